@@ -1,0 +1,1 @@
+"""OneFlow's programming model on PyTorch's kernels."""
