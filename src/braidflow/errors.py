@@ -39,3 +39,7 @@ class RankError(BraidflowError, RuntimeError):
 
 class ArgumentError(BraidflowError, AssertionError, ValueError):
     """An argument outside its range."""
+
+
+class LaunchError(BraidflowError, ValueError):
+    """A run that cannot start as it was asked to."""

@@ -1,0 +1,51 @@
+"""Gathers the subcommands, and turns a wrong command line into one line of text."""
+
+from __future__ import annotations
+
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from braidflow.cli._run import run
+from braidflow.errors import LaunchError
+
+_USAGE_STATUS = 2
+
+_app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+# Options end at the program's name: whatever follows belongs to the program.
+_app.command(context_settings={"allow_interspersed_args": False})(run)
+
+
+@_app.callback(invoke_without_command=True)
+def _braidflow(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """OneFlow's programming model on PyTorch's kernels."""
+    if version:
+        print(f"braidflow {metadata.version('braidflow')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main() -> None:
+    """Run the command line in `sys.argv` and exit with its status."""
+    command = typer.main.get_command(_app)
+    try:
+        sys.exit(command.main(prog_name="braidflow", standalone_mode=False))
+    except LaunchError as error:
+        problem = str(error)
+    except Exception as error:
+        # The parser's error classes are click's in some versions of typer, private in others.
+        if not hasattr(error, "format_message"):
+            raise
+        problem = error.format_message()
+    print(f"braidflow: {problem}", file=sys.stderr)
+    sys.exit(_USAGE_STATUS)

@@ -1,0 +1,58 @@
+"""`braidflow run`: start a program on one rank or several."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated
+
+import torch
+import typer
+
+from braidflow.distributed._program import Program
+from braidflow.distributed._rank import run_alone
+from braidflow.distributed._topology import Address, Topology
+
+
+def run(
+    program: Annotated[
+        str, typer.Argument(metavar="PROGRAM", help="A Python script, or with -m a module.")
+    ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the program.")
+    ] = None,
+    module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module's name.")] = False,
+    ranks: Annotated[
+        int, typer.Option(metavar="N", help="Processes to start on this machine.")
+    ] = 1,
+    nnodes: Annotated[int, typer.Option(metavar="N", help="Machines in the run.")] = 1,
+    node_rank: Annotated[
+        int | None, typer.Option(metavar="I", help="Which machine this is, from 0.")
+    ] = None,
+    rendezvous: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where machine 0 listens for the others.  [default: a free loopback port]",
+        ),
+    ] = None,
+) -> None:
+    """Run a Python program, with `import oneflow` resolving to braidflow."""
+    if nnodes > 1 and (node_rank is None or rendezvous is None):
+        raise typer.BadParameter("it needs --node-rank and --rendezvous", param_hint="--nnodes")
+    address = Address() if rendezvous is None else Address.parse(rendezvous)
+    topology = Topology(ranks, nnodes, node_rank or 0, address)
+    target = Program(program, tuple(arguments or ()), is_module=module)
+    target.check()
+    if ranks == nnodes == 1:
+        raise typer.Exit(run_alone(target, address))
+
+    from braidflow.distributed._agent import launch  # One rank starts sooner without it.
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _usable_cores() // ranks)))
+    raise typer.Exit(launch(target, topology))
+
+
+def _usable_cores() -> int:
+    # PyTorch's default counts physical cores, but can overlook the affinity mask.
+    cores = torch.get_num_threads()
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores

@@ -1,0 +1,1 @@
+"""What existing OneFlow programs need: the name `oneflow`, and its way of printing."""

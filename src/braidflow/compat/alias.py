@@ -1,0 +1,107 @@
+"""Resolves `oneflow` and its submodules to braidflow's own module objects."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
+from typing import Any
+
+import braidflow
+from braidflow.compat import printing
+
+_ONEFLOW_VERSION = "0.9.0"
+
+# OneFlow's module paths that are not braidflow's with the first name swapped.
+_MOVED = {
+    "oneflow.nn.graph.block": "braidflow.nn.graph",
+    "oneflow.nn.graph.graph": "braidflow.nn.graph",
+    "oneflow.nn.optimizer": "braidflow.optim",
+}
+
+
+def install() -> None:
+    """Make `import oneflow` give braidflow. Nothing else changes until that import happens."""
+    if not any(isinstance(finder, _AliasFinder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _AliasFinder())
+
+
+class _OneFlow(ModuleType):
+    """`oneflow` itself: a view of `braidflow`, and a separate object only for its version."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return getattr(braidflow, name)
+        except AttributeError:
+            if name == "__all__":
+                return [public for public in dir(braidflow) if not public.startswith("_")]
+            raise AttributeError(
+                f"module 'oneflow' has no attribute {name!r}: braidflow does not provide it"
+            ) from None
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *dir(braidflow)})
+
+
+class _RootLoader(Loader):
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _OneFlow(spec.name, braidflow.__doc__)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(__version__=_ONEFLOW_VERSION, __path__=[])
+        printing.install()
+
+
+class _SubmoduleLoader(Loader):
+    def __init__(self, target: ModuleType) -> None:
+        self._target = target
+
+    def exec_module(self, module: ModuleType) -> None:
+        # Import hands out whatever is in sys.modules afterwards. Returning the target from
+        # create_module would instead overwrite its __spec__.
+        sys.modules[module.__name__] = self._target
+
+    def get_code(self, name: str) -> CodeType | None:
+        """The code that `python -m` runs."""
+        loader: Any = self._target.__loader__
+        return loader.get_code(self._target.__name__)
+
+
+class _AliasFinder(MetaPathFinder):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname == "oneflow":
+            return ModuleSpec(fullname, _RootLoader(), origin=braidflow.__file__, is_package=True)
+        if not fullname.startswith("oneflow."):
+            return None
+        module = _counterpart(fullname)
+        if module is None:
+            # Declining would let the next finder load a second copy from braidflow's folders.
+            raise ModuleNotFoundError(
+                f"No module named {fullname!r}: braidflow does not provide it", name=fullname
+            )
+        return ModuleSpec(
+            fullname,
+            _SubmoduleLoader(module),
+            origin=getattr(module, "__file__", None),
+            is_package=hasattr(module, "__path__"),
+        )
+
+
+def _counterpart(name: str) -> ModuleType | None:
+    """The module that stands for a submodule of `oneflow`, if there is one."""
+    if name in _MOVED:
+        return importlib.import_module(_MOVED[name])
+    parent_name, _, child = name.rpartition(".")
+    parent = braidflow if parent_name == "oneflow" else importlib.import_module(parent_name)
+    if hasattr(parent, child):
+        # The attribute decides: importing the package `tensor` would replace `flow.tensor()`.
+        attribute = getattr(parent, child)
+        return attribute if isinstance(attribute, ModuleType) else None
+    real_name = f"{parent.__name__}.{child}"
+    return importlib.import_module(real_name) if importlib.util.find_spec(real_name) else None

@@ -1,0 +1,1 @@
+"""Starting and stopping the processes of a run. Collectives are in `braidflow.comm`."""

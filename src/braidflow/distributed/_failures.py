@@ -1,0 +1,81 @@
+"""How ranks failed, which failure caused the others, and what to tell the user."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The end of one rank. A negative `status` is the signal that killed it."""
+
+    rank: int
+    status: int
+    time: float
+    exception: str = ""
+    traceback: str = ""
+    message: str = ""  # The argument of sys.exit("...").
+    blames_peer: bool = False
+
+    @property
+    def exit_status(self) -> int:
+        """The status as a shell would report it."""
+        return 128 - self.status if self.killed else self.status
+
+    @property
+    def killed(self) -> bool:
+        return self.status < 0
+
+    @property
+    def outcome(self) -> str:
+        if self.exception:
+            return f"raised {self.exception}"
+        if self.message:
+            return f"exited: {self.message}"
+        if self.killed:
+            return f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        return f"exited with status {self.status}"
+
+    def save(self, reports: Path) -> None:
+        """Leave this for the launcher, which may look at any moment."""
+        draft = reports / f"{self.rank}.draft"
+        draft.write_text(json.dumps(dataclasses.asdict(self)))
+        draft.rename(draft.with_suffix(".json"))
+
+
+def read_reports(reports: Path) -> list[Failure]:
+    """The failures that ranks have saved so far."""
+    return [Failure(**json.loads(path.read_text())) for path in reports.glob("*.json")]
+
+
+def by_cause(reported: list[Failure], statuses: dict[int, int]) -> list[Failure]:
+    """Every failure, the root cause first.
+
+    `statuses` maps ranks to non-zero exit statuses, in the order in which the agent saw them.
+    It stops all ranks on seeing the first, so later deaths by SIGTERM are its own doing.
+    """
+    failures = {failure.rank: failure for failure in reported}
+    for position, (rank, status) in enumerate(statuses.items()):
+        if rank not in failures and (position == 0 or status != -signal.SIGTERM):
+            failures[rank] = Failure(rank, status, time=math.inf if position else 0.0)
+    return sorted(failures.values(), key=lambda failure: (failure.blames_peer, failure.time))
+
+
+def explain(failures: list[Failure]) -> str:
+    """The root cause in full, then one line for each other way in which ranks failed."""
+    cause = failures[0]
+    if cause.message:
+        return f"{cause.message}\n"  # The program chose its last words: add nothing.
+    ranks_by_outcome: dict[str, list[int]] = {}
+    for failure in failures:
+        ranks_by_outcome.setdefault(failure.outcome, []).append(failure.rank)
+    lines = [cause.traceback]
+    for outcome, ranks in ranks_by_outcome.items():
+        noun = "rank" if len(ranks) == 1 else "ranks"
+        lines.append(f"braidflow: {noun} {', '.join(map(str, sorted(ranks)))} {outcome}\n")
+    return "".join(lines)

@@ -1,0 +1,15 @@
+"""Makes `import oneflow` mean braidflow in processes that `braidflow run` did not set up.
+
+Those are the children of multiprocessing, the ranks of torchrun, and
+`python -m oneflow.distributed.launch`. This is a single file so that it can never overwrite, or
+take precedence over, an installed `oneflow` package.
+"""
+
+import importlib
+import sys
+
+from braidflow.compat import alias
+
+alias.install()
+del sys.modules["oneflow"]
+importlib.import_module("oneflow")
