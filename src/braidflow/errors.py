@@ -43,3 +43,7 @@ class ArgumentError(BraidflowError, AssertionError, ValueError):
 
 class LaunchError(BraidflowError, ValueError):
     """A run that cannot start as it was asked to."""
+
+
+class OptimizerError(BraidflowError, RuntimeError):
+    """An update that cannot be done, or an option that an optimizer lacks."""
