@@ -1,0 +1,76 @@
+"""Slots: the tensors that an optimizer keeps for each parameter, in that parameter's layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braidflow import _torch
+from braidflow.errors import LayoutError, OptimizerError
+from braidflow.runtime.updates import Algorithm, Options, Slots
+from braidflow.sbp import broadcast, partial_sum
+from braidflow.tensor.local import tag
+from braidflow.tensor.shards import local_piece
+
+__all__ = ["laid_out_like", "whole_slots"]
+
+
+def whole_slots(
+    optimizer: torch.optim.Optimizer, algorithm: Algorithm, group: Options, params: list[Tensor]
+) -> Slots:
+    """Return the slots of `params` from `optimizer.state`, making the missing ones.
+
+    A slot follows its parameter if that has changed dtype, device or layout.
+    """
+    fills = algorithm.slots(group)
+    slots: Slots = {name: [] for name in fills}
+    with torch.no_grad(), _torch.no_subclass_functions():
+        for param in params:
+            if _is_global(param) and partial_sum in param.sbp:  # type: ignore[attr-defined]
+                raise LayoutError("a parameter cannot be a partial sum; make it broadcast or split")
+            state = optimizer.state[param]
+            for name, fill in fills.items():
+                if name == "step":
+                    state[name] = _step_counter(state.get(name, fill), param, group)
+                elif name in state:
+                    state[name] = laid_out_like(state[name], param)
+                else:
+                    state[name] = torch.full_like(param, fill)
+                slots[name].append(state[name])
+    return slots
+
+
+def laid_out_like(tensor: Any, param: Any) -> Tensor:
+    """Return the tensor with the dtype and the device or layout of `param`; itself if it has them.
+
+    A local tensor that meets a global parameter is taken to be the whole value.
+    """
+    if tensor.shape != param.shape:
+        raise OptimizerError(
+            f"a parameter of shape {tuple(param.shape)} has optimizer state of shape "
+            f"{tuple(tensor.shape)}; was the state saved for another model?"
+        )
+    if tensor.dtype != param.dtype:
+        tensor = tensor.to(param.dtype)
+    if not _is_global(param):
+        if _is_global(tensor):
+            tensor = local_piece(tensor.to_global(sbp=[broadcast] * len(tensor.sbp)))
+        return tensor if tensor.device == param.device else tensor.to(param.device)
+    if not _is_global(tensor):
+        whole = [broadcast] * len(param.sbp)
+        tensor = tag(tensor.detach()).to_global(placement=param.placement, sbp=whole)
+    if (tensor.placement, tensor.sbp) != (param.placement, param.sbp):
+        tensor = tensor.to_global(placement=param.placement, sbp=param.sbp)
+    return tensor
+
+
+def _is_global(tensor: Tensor) -> bool:
+    return getattr(tensor, "is_global", False)
+
+
+def _step_counter(count: Tensor | float, param: Tensor, group: Options) -> Tensor:
+    """A parameter's own step count, kept where `torch.optim` keeps it."""
+    device = local_piece(param).device if group.get("fused") else "cpu"
+    return torch.as_tensor(count, dtype=torch.float32, device=device)
