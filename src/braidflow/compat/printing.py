@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from typing import Any
 import torch
 
 import braidflow
+from braidflow._ranks import get_local_rank
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 # In a PyTypeObject, tp_flags follows the object header, ob_size and 18 pointer-sized fields.
@@ -46,7 +46,7 @@ def _renamed(spell: Callable[[Any], str], value: object) -> str:
 
 def _indexed(spell: Callable[[Any], str], device: torch.device) -> str:
     if device.index is None and device.type in ("cpu", "cuda"):
-        device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
+        device = torch.device(device.type, get_local_rank())
     return spell(device)
 
 

@@ -1,0 +1,70 @@
+"""Command lines that are refused before any process starts."""
+
+import sys
+
+import pytest
+
+from braidflow import cli
+from braidflow.distributed import launch
+
+
+@pytest.fixture(autouse=True)
+def folder_with_script(tmp_path, monkeypatch):
+    (tmp_path / "ok.py").touch()
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("run", "PROGRAM"),
+        ("run missing.py", "'missing.py': no such file"),
+        ("run --ranks 2 missing.py", "'missing.py': no such file"),
+        ("run .", "is a directory"),
+        ("run --ranks 0 ok.py", "at least 1, got 0"),
+        ("run --ranks -2 ok.py", "at least 1, got -2"),
+        ("run --ranks two ok.py", "--ranks"),
+        ("run --rank 2 ok.py", "--rank"),
+        ("run --nnodes 0 ok.py", "at least 1, got 0"),
+        ("run --nnodes 2 ok.py", "--node-rank and --rendezvous"),
+        ("run --node-rank 1 ok.py", "from 0 to 0, got 1"),
+        ("run --rendezvous localhost ok.py", "HOST:PORT"),
+        ("run --rendezvous localhost:70000 ok.py", "got 70000"),
+        ("run --nnodes 2 --node-rank 0 --rendezvous localhost:0 ok.py", "fixed port"),
+        ("walk", "walk"),
+    ],
+)
+def test_a_bad_command_line_gets_one_line(line, complaint, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["braidflow", *line.split()])
+    with pytest.raises(SystemExit) as stop:
+        cli.main()
+    assert stop.value.code == 2
+    [message] = capsys.readouterr().err.splitlines()
+    assert message.startswith("braidflow: ")
+    assert complaint in message
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"), [("--version", "braidflow 0."), ("", "run"), ("run -h", "--ranks N")]
+)
+def test_help_and_version(line, shown, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["braidflow", *line.split()])
+    with pytest.raises(SystemExit) as stop:
+        cli.main()
+    assert not stop.value.code
+    assert shown in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("-m --no_python ok.py", "together"),
+        ("--no_python ./ok.py", "no such executable"),
+        ("--nproc_per_node 0 ok.py", "at least 1"),
+        ("--nnodes 2 --node_rank 2 ok.py", "from 0 to 1"),
+    ],
+)
+def test_oneflows_launcher_raises_value_errors(line, complaint, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["launch", *line.split()])
+    with pytest.raises(ValueError, match=complaint):
+        launch.main()
