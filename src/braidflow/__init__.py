@@ -1,1 +1,36 @@
 """OneFlow's programming model on PyTorch's kernels."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from braidflow import _C, amp, autograd, backends, cuda, functional, linalg, nn, optim, utils
+from braidflow._forward import reexport
+
+# From here on the attribute `tensor` is this function and not the package, which is still
+# reached by `from braidflow.tensor.local import ...`.
+from braidflow.functional.creation import tensor
+from braidflow.tensor.local import Tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "_C",
+    "Tensor",
+    "amp",
+    "autograd",
+    "backends",
+    "cuda",
+    "linalg",
+    "nn",
+    "optim",
+    "tensor",
+    "utils",
+]
+
+# This rebinds built-in names too (`bool`, `int`, `max`, `slice`), so keep logic out of this file.
+reexport(globals(), functional)
+
+if TYPE_CHECKING:  # Most functions are PyTorch's, which type checkers cannot list from here.
+
+    def __getattr__(name: str) -> Any: ...

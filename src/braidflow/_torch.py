@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import torch
+import torch.utils._python_dispatch
+import torch.utils._pytree
 
 OpOverload = torch._ops.OpOverload
 TensorBase = torch._C.TensorBase
@@ -50,3 +58,197 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Tell PyTorch's schedulers that an update has run, or they warn about the order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+# Eager API
+format_values = torch._tensor_str._tensor_str
+add_repr_suffixes = torch._tensor_str._add_suffixes
+foreach_norm = torch._foreach_norm
+no_torch_dispatch = torch._C._disabled_torch_dispatch_impl
+
+
+
+# Wrapper tensors, and the modes under which jobs are recorded and run.
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+disabled_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper = torch.Tensor._make_wrapper_subclass
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+no_autocast = torch._C._DisableAutocast
+any_autocast = torch._C._is_any_autocast_enabled
+tree_flatten = torch.utils._pytree.tree_flatten
+tree_unflatten = torch.utils._pytree.tree_unflatten
+tree_map = torch.utils._pytree.tree_map
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def direct_call(op: OpOverload) -> Callable[..., Any]:
+    """The op without its Python wrapper."""
+    return op._op
+
+
+def binding(name: str) -> Callable[..., Any]:
+    """The Python binding of an ATen op, which parses arguments faster than the op does."""
+    for namespace in (torch._C._VariableFunctions, torch._C._nn, TensorBase):
+        if hasattr(namespace, name):
+            return getattr(namespace, name)
+    raise AttributeError(name)
+
+
+def version(tensor: torch.Tensor) -> int:
+    with no_torch_functions():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def swap_contents(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Give a tensor object another's class and contents, keeping its attributes and hooks."""
+    tensor.__class__, new.__class__ = new.__class__, tensor.__class__
+    tensor.__dict__, new.__dict__ = new.__dict__, tensor.__dict__
+    torch._C._swap_tensor_impl(tensor, new)
+    # Assigning attaches the hooks to the new contents.
+    tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+def set_geometry(wrapper: torch.Tensor, shape: Any, stride: Any, offset: int) -> None:
+    """Change the sizes that a wrapper tensor reports."""
+    before = torch._C._meta_in_tls_dispatch_include()
+    with torch._C._DisableTorchDispatch(), no_torch_functions():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            reach = offset + 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
+            torch.ops.aten.resize_(wrapper, [max(reach, 0)])
+            torch.ops.aten.as_strided_(wrapper, shape, stride, offset)
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(before)
+
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@functools.cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether the op is defined by other ops, and has no kernel of its own."""
+    name, has_kernel = op.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, _COMPOSITE)
+        and not has_kernel(name, torch._C.DispatchKey.CPU)
+    )
+
+
+def decomposed(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Compute for real, even while a job is being recorded."""
+    with torch.utils._python_dispatch._disable_current_modes(), no_torch_functions():
+        yield
+
+
+@functools.cache
+def _fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    # An op that fails on fake tensors is reported by the exception alone.
+    logging.getLogger("torch._subclasses.fake_tensor").addFilter(
+        lambda record: not str(record.msg).startswith("failed while attempting to run meta")
+    )
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Make tensors that have a shape, a dtype and a device but no data."""
+    with real_tensors(), no_autocast(), torch.no_grad(), _fake_mode():
+        yield
+
+
+def value_dependence_errors() -> tuple[type[Exception], ...]:
+    from torch._subclasses import fake_tensor as fake
+
+    return fake.DataDependentOutputException, fake.DynamicOutputShapeException
+
+
+def unsupported_fake_errors() -> tuple[type[Exception], ...]:
+    from torch._subclasses import fake_tensor as fake
+
+    return (fake.UnsupportedOperatorException,)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true: libraries then avoid reading tensor values."""
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def backward_node_number() -> int | None:
+    """The sequence number of the autograd node that is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def newest_node_number() -> int:
+    return torch.autograd._get_sequence_nr() - 1
+
+
+@contextlib.contextmanager
+def functionalizing() -> Iterator[None]:
+    torch._enable_functionalization(reapply_views=True)
+    try:
+        yield
+    finally:
+        torch._disable_functionalization()
+
+
+to_functional = torch._to_functional_tensor
+
+
+def from_functional(tensor: torch.Tensor) -> torch.Tensor:
+    """The current value of a functional tensor, with the writes through its views applied."""
+    if not torch._is_functional_tensor(tensor):
+        return tensor
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor)
+
+
+def process_group(
+    device_type: str, store: Any, rank: int, size: int, timeout: Any, address: str | None
+) -> Any:
+    """A gloo or NCCL group that `torch.distributed` does not know of."""
+    import torch.distributed as dist
+
+    if device_type == "cuda":
+        nccl = dist.ProcessGroupNCCL.Options()
+        nccl._timeout = timeout
+        return dist.ProcessGroupNCCL(store, rank, size, nccl)
+    if address is None:
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    gloo = dist.ProcessGroupGloo._Options()
+    gloo._timeout = timeout
+    gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    return dist.ProcessGroupGloo(store, rank, size, gloo)
+
+
+def onednn_linear() -> Callable[..., torch.Tensor] | None:
+    """oneDNN's `x @ weight.T + bias`, if this build of PyTorch has it."""
+    if not torch.backends.mkldnn.is_available():
+        return None
+    return torch.ops.mkldnn._linear_pointwise.default._op

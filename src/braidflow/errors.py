@@ -47,3 +47,7 @@ class LaunchError(BraidflowError, ValueError):
 
 class OptimizerError(BraidflowError, RuntimeError):
     """An update that cannot be done, or an option that an optimizer lacks."""
+
+
+class ShapeError(BraidflowError, RuntimeError):
+    """Tensors whose shapes do not suit an op."""

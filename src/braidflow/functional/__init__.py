@@ -1,0 +1,28 @@
+"""The functions and constants at the top level: OneFlow's where they differ, else PyTorch's."""
+
+from __future__ import annotations
+
+from torch.nn.functional import (
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    gelu,
+    mish,
+    pad,
+    relu,
+    selu,
+    silu,
+    softplus,
+    softsign,
+)
+
+from braidflow._forward import reexport
+from braidflow.functional import creation, indexing, inherited, ops, types, vision
+from braidflow.functional.neural import quick_gelu, softshrink
+from braidflow.tensor.ranking import in_top_k, nms
+
+__all__ = [
+    "adaptive_avg_pool2d", "adaptive_avg_pool3d", "gelu", "in_top_k", "mish", "nms", "pad",
+    "quick_gelu", "relu", "selu", "silu", "softplus", "softshrink", "softsign",
+]  # fmt: skip
+
+reexport(globals(), creation, indexing, ops, types, vision, inherited)

@@ -1,0 +1,22 @@
+"""Modules, layers and losses."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from braidflow._forward import mirror_submodule, reexport
+from braidflow.nn import functional, init, modules, utils
+from braidflow.nn.module import Module
+from braidflow.tensor.local import Parameter
+
+__all__ = ["Module", "Parameter", "functional", "init", "modules", "utils"]
+
+reexport(globals(), modules)
+mirror_submodule(__name__, torch.nn.parameter, {"Parameter": Parameter})
+mirror_submodule(__name__, torch.nn.common_types, {})
+
+if TYPE_CHECKING:  # The layers are generated, so type checkers cannot list them.
+
+    def __getattr__(name: str) -> Any: ...
