@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from braidflow import amp, optim
-from braidflow.runtime.clipping import clip_coefficient
+from braidflow.tensor.clipping import clip_coefficient
 
 
 def ones(*shape):

@@ -14,9 +14,8 @@ from braidflow import _torch
 from braidflow.errors import ArgumentError, OptimizerError
 from braidflow.optim.groups import ParamGroup, clip_settings, parse_group
 from braidflow.optim.slots import laid_out_like
-from braidflow.runtime.clipping import beside, clip_coefficient
+from braidflow.tensor.clipping import beside, clip_coefficient
 from braidflow.tensor.local import tag
-from braidflow.tensor.shards import local_piece
 
 __all__ = ["Optimizer"]
 
@@ -68,7 +67,7 @@ class Optimizer(torch.optim.Optimizer):
                     continue
                 if grad.requires_grad:  # left by backward(create_graph=True)
                     param.grad = grad = grad.detach()
-                local_piece(grad).zero_()
+                grad.zero_()
 
     def clip_grad(self, error_if_nonfinite: bool = False) -> None:
         """Clip each group that has both `clip_grad_max_norm` and `clip_grad_norm_type`."""
@@ -124,7 +123,7 @@ class Optimizer(torch.optim.Optimizer):
         for hook in _torch.optimizer_hooks(self, "load_state_dict_pre"):
             saved = hook(self, saved) or saved
         params = self._parameters_by_saved_index(saved)
-        state = {}
+        state: dict[Any, Any] = {}
         for key, value in saved["state"].items():
             if key in params:
                 state[params[key]] = self._load_slots(value, params[key])

@@ -25,7 +25,6 @@ class Stepper:
     def __init__(self, optimizer: torch.optim.Optimizer, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
         self._optimizer = optimizer
-        self._updates = 0
         # By first parameter: the tensors that were last checked, and the answer made from them.
         self._checked: dict[int, tuple[list[Tensor | None], Slots]] = {}
 
@@ -43,15 +42,16 @@ class Stepper:
         self._checked[key] = self._tensors(names, params), pieces
         return pieces
 
-    def advance(self) -> int:
-        """Count one update, and return its number, from 1."""
-        optimizer = self._optimizer
-        _torch.mark_stepped(optimizer)
-        if isinstance(optimizer, Optimizer):
-            optimizer._steps_done += 1
-            return optimizer._steps_done
-        self._updates += 1  # the counts that matter are slots, which the kernel advances
-        return self._updates
+    @property
+    def next_step(self) -> int:
+        """The number of the coming update, from 1. PyTorch's Adam counts in its slots instead."""
+        return self._optimizer._steps_done + 1 if isinstance(self._optimizer, Optimizer) else 0
+
+    def advance(self) -> None:
+        """Count an update that has been made."""
+        _torch.mark_stepped(self._optimizer)
+        if isinstance(self._optimizer, Optimizer):
+            self._optimizer._steps_done += 1
 
     def _tensors(self, names: Iterable[str], params: list[Tensor]) -> list[Tensor | None]:
         states = map(self._optimizer.state.__getitem__, params)

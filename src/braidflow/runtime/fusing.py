@@ -16,26 +16,24 @@ from torch import Tensor
 Columns = list[list[Tensor]]
 
 _is_contiguous = Tensor.is_contiguous
-_device, _dtype = attrgetter("device"), attrgetter("dtype")
+_device, _dtype, _is_cpu = attrgetter("device"), attrgetter("dtype"), attrgetter("is_cpu")
+# Fused SGD on the CPU skips most elements of a half-precision tensor, so those get float32 copies.
+_CPU_DTYPES = {torch.float32, torch.float64}
 
 
 def fusable_batches(columns: Columns, steps: list[Tensor]) -> Iterator[Columns]:
     """Yield `[params, grads, *slots, steps]` in batches that are safe for one fused call.
 
     `columns` is `[params, grads, *slots]`; `steps` holds a scalar for each parameter, or is
-    empty. An operand in another form is replaced by a copy. Copies of parameters and slots are
+    empty. Operands have their parameter's dtype and device.
+
+    An operand in another form is replaced by a copy. Copies of parameters and slots are
     written back once the caller has asked for the next batch, so exhaust the iterator.
     """
     params = columns[0]
     if not params:
         return
-    operands = list(chain(*columns))
-    if (
-        all(map(_is_contiguous, operands))
-        and len(set(map(_dtype, operands))) == 1
-        and len(set(map(_device, params))) == 1
-        and _working_form(params[0]) == (params[0].device, params[0].dtype)
-    ):
+    if _ready_together(params) and all(map(_is_contiguous, chain(*columns))):
         yield [*columns, steps]
         return
 
@@ -53,13 +51,19 @@ def fusable_batches(columns: Columns, steps: list[Tensor]) -> Iterator[Columns]:
                 original.copy_(used)
 
 
+def _ready_together(params: list[Tensor]) -> bool:
+    """Whether one call can take all these parameters where they are. This runs on every step."""
+    dtypes = set(map(_dtype, params))
+    if all(map(_is_cpu, params)):
+        return dtypes <= _CPU_DTYPES
+    return params[0].is_cuda and len(dtypes) == 1 == len(set(map(_device, params)))
+
+
 def _working_form(param: Tensor) -> tuple[torch.device, torch.dtype]:
     """The device and dtype in which the fused kernels can be trusted with this parameter."""
     if param.is_cuda:
         return param.device, param.dtype
-    # Some releases' half-precision CPU kernels leave elements unchanged.
-    dtype = torch.float64 if param.dtype is torch.float64 else torch.float32
-    return (param.device if param.is_cpu else torch.device("cpu")), dtype
+    return torch.device("cpu"), param.dtype if param.dtype in _CPU_DTYPES else torch.float32
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from braidflow._ranks import get_rank
 from braidflow.errors import ArgumentError
 
 __all__ = ["LRScheduler"]
@@ -72,7 +72,7 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
 
 def announce(scheduler: object, step: int, group: int, lr: Any) -> None:
     """Print a verbose scheduler's line, once for all ranks."""
-    if os.environ.get("RANK", "0") == "0":
+    if get_rank() == 0:
         print(f"{type(scheduler).__name__}: step {step}, group {group}: learning rate {lr:.6g}")
 
 

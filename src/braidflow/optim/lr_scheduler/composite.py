@@ -1,5 +1,8 @@
 """Schedulers made of other schedulers."""
 
+# mypy: disable-error-code="override"
+# `get_lr` has OneFlow's signature, not that of its PyTorch ancestor.
+
 from __future__ import annotations
 
 from bisect import bisect_right

@@ -1,5 +1,8 @@
 """Schedulers whose rate is a formula of the initial rate and the step."""
 
+# mypy: disable-error-code="override"
+# `get_lr` has OneFlow's signature, not that of its PyTorch ancestor.
+
 from __future__ import annotations
 
 import math
