@@ -1,0 +1,109 @@
+"""The networks, their weights and their data, identical for every contestant.
+
+`library` is the module `torch` or `oneflow`. All numbers come from NumPy, never from a
+framework's own generator.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from benchmarks.works import Model
+
+# Enough that the small model does not memorize its data: denormal gradients would skew timings.
+_MOST_BATCHES = 64
+
+
+def build(library: Any, model: Model) -> Any:
+    """Return a module that maps `(inputs, labels)` to the mean cross entropy."""
+    nn = library.nn
+
+    class WithLoss(nn.Module):  # type: ignore[name-defined]
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = _gpt(library, model) if model.heads else _feed_forward(nn, model)
+
+        def forward(self, inputs: Any, labels: Any) -> Any:
+            logits = self.network(inputs)
+            if model.heads:
+                logits, labels = logits.reshape(-1, model.classes), labels.reshape(-1)
+            return nn.functional.cross_entropy(logits, labels)
+
+    module = WithLoss()
+    _set_weights(library, module)
+    return module
+
+
+def batches(model: Model) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Whole batches of inputs and labels, to be used in rotation."""
+    rng = np.random.RandomState(1)
+
+    def classes() -> np.ndarray:
+        return rng.randint(model.classes, size=model.labels, dtype=np.int64)
+
+    def rows() -> np.ndarray:
+        return rng.standard_normal((*model.labels, model.width)).astype(np.float32)
+
+    inputs = classes if model.heads else rows
+    return [(inputs(), classes()) for _ in range(min(model.timed_steps, _MOST_BATCHES))]
+
+
+def _expand_and_contract(nn: Any, model: Model, activation: Any) -> Any:
+    up, down = nn.Linear(model.width, model.hidden), nn.Linear(model.hidden, model.width)
+    return nn.Sequential(up, activation, down)
+
+
+def _feed_forward(nn: Any, model: Model) -> Any:
+    return nn.Sequential(*(_expand_and_contract(nn, model, nn.ReLU()) for _ in range(model.layers)))
+
+
+def _gpt(library: Any, model: Model) -> Any:
+    nn, length = library.nn, model.labels[1]
+    head_width = model.width // model.heads
+    fused_attention = getattr(nn.functional, "scaled_dot_product_attention", None)
+
+    class Layer(nn.Module):  # type: ignore[name-defined]
+        def __init__(self) -> None:
+            super().__init__()
+            self.norm1, self.norm2 = nn.LayerNorm(model.width), nn.LayerNorm(model.width)
+            self.qkv = nn.Linear(model.width, 3 * model.width)
+            self.out = nn.Linear(model.width, model.width)
+            self.mlp = _expand_and_contract(nn, model, nn.GELU())
+            if fused_attention is None:
+                future = np.triu(np.full((length, length), -1e9, np.float32), 1)
+                self.register_buffer("future", library.tensor(future))
+
+        def attend(self, q: Any, k: Any, v: Any) -> Any:
+            if fused_attention is not None:
+                return fused_attention(q, k, v, is_causal=True)
+            scores = library.matmul(q, k.transpose(2, 3)) / math.sqrt(head_width)
+            return library.matmul(library.softmax(scores + self.future, dim=-1), v)
+
+        def forward(self, x: Any) -> Any:
+            q, k, v = (
+                part.reshape(-1, length, model.heads, head_width).transpose(1, 2)
+                for part in self.qkv(self.norm1(x)).chunk(3, dim=-1)
+            )
+            x = x + self.out(self.attend(q, k, v).transpose(1, 2).reshape(-1, length, model.width))
+            return x + self.mlp(self.norm2(x))
+
+    return nn.Sequential(
+        nn.Embedding(model.classes, model.width),
+        *(Layer() for _ in range(model.layers)),
+        nn.Linear(model.width, model.classes, bias=False),
+    )
+
+
+def _set_weights(library: Any, module: Any) -> None:
+    rng = np.random.RandomState(0)
+    parameters = dict(module.named_parameters())
+    with library.no_grad():
+        for name in sorted(parameters):
+            if "norm" in name:  # ones and zeros in every framework
+                continue
+            shape = tuple(parameters[name].shape)
+            values = rng.uniform(-1, 1, shape) / math.sqrt(shape[-1])
+            parameters[name].copy_(library.tensor(values.astype(np.float32)))
