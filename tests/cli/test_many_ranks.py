@@ -180,3 +180,17 @@ def test_a_port_in_use_gets_one_line(shell):
         result = shell.run("--ranks", 2, "--rendezvous", address, "empty.py")
     assert result.returncode == 2
     assert result.stderr == f"braidflow: cannot listen on {address}: Address already in use\n"
+
+
+def test_a_rank_that_hangs_after_failing_still_ends_the_run(shell):
+    shell.write(
+        "hang.py",
+        """
+        import os, threading
+        threading.Thread(target=threading.Event().wait).start()
+        assert os.environ["RANK"] == "0"
+        """,
+    )
+    result = shell.run("--ranks", 2, "hang.py")
+    assert result.returncode == 1
+    assert result.stderr.endswith("AssertionError\nbraidflow: rank 1 raised AssertionError\n")

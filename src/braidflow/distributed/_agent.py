@@ -113,19 +113,20 @@ class _Agent(LocalElasticAgent):
             return 128 + stop.sigval
         except OtherNodeFailed as reason:
             self.kill_ranks()
-            if self.report_failures({}) is None:
-                print(f"braidflow: {reason}", file=sys.stderr)
+            failures = _failures.by_cause(_failures.read_reports(self.reports), {})
+            # The news from the other node may be only an echo of a failure on this one.
+            if failures and not failures[0].blames_peer:
+                return self.report(failures)
+            print(f"braidflow: {reason}", file=sys.stderr)
             return 1
         if not result.is_failed():
             return 0
         self.kill_ranks()
         statuses = {rank: failure.exitcode for rank, failure in result.failures.items()}
-        return self.report_failures(statuses) or 1
-
-    def report_failures(self, statuses: dict[int, int]) -> int | None:
         failures = _failures.by_cause(_failures.read_reports(self.reports), statuses)
-        if not failures:
-            return None
+        return self.report(failures) if failures else 1
+
+    def report(self, failures: list[_failures.Failure]) -> int:
         local_ranks = {w.global_rank: w.local_rank for w in self.get_worker_group().workers}
         for failure in failures:
             self.outputs.log_failure(local_ranks[failure.rank], failure)
@@ -134,18 +135,17 @@ class _Agent(LocalElasticAgent):
         self.rendezvous.announce_failure(f"rank {cause.rank} {cause.outcome}")
         return cause.exit_status
 
-    def kill_ranks(self) -> None:
+    def kill_ranks(self, only: set[int] | None = None) -> None:
         """Kill each rank's process group, which holds what the rank started as well."""
         for worker in self.get_worker_group().workers:
-            if worker.id is not None:
+            if worker.id is not None and (only is None or worker.global_rank in only):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(worker.id, signal.SIGKILL)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         # A rank that has failed can hang on its way out, in a thread or an exit handler.
         reported = _failures.read_reports(self.reports)
-        if any(time.time() - failure.time > _GRACE_SECONDS for failure in reported):
-            self.kill_ranks()
+        self.kill_ranks({f.rank for f in reported if time.time() - f.time > _GRACE_SECONDS})
         result = super()._monitor_workers(worker_group)
         if not result.is_failed():
             self.rendezvous.check_others()
