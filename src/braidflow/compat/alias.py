@@ -18,8 +18,6 @@ _ONEFLOW_VERSION = "0.9.0"
 
 # OneFlow's module paths that are not braidflow's with the first name swapped.
 _MOVED = {
-    "oneflow.nn.graph.block": "braidflow.nn.graph",
-    "oneflow.nn.graph.graph": "braidflow.nn.graph",
     "oneflow.nn.optimizer": "braidflow.optim",
 }
 
