@@ -4,12 +4,27 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from braidflow import _C, amp, autograd, backends, cuda, functional, linalg, nn, optim, utils
+from braidflow import (
+    _C,
+    amp,
+    autograd,
+    backends,
+    cuda,
+    env,
+    functional,
+    linalg,
+    nn,
+    optim,
+    sbp,
+    utils,
+)
 from braidflow._forward import reexport
 
 # From here on the attribute `tensor` is this function and not the package, which is still
 # reached by `from braidflow.tensor.local import ...`.
 from braidflow.functional.creation import tensor
+from braidflow.sbp.placement import Placement as placement
+from braidflow.tensor.convert import global_to_global, local_to_global, to_global, to_local
 from braidflow.tensor.local import Tensor
 
 __version__ = "0.1.0"
@@ -21,10 +36,17 @@ __all__ = [
     "autograd",
     "backends",
     "cuda",
+    "env",
+    "global_to_global",
     "linalg",
+    "local_to_global",
     "nn",
     "optim",
+    "placement",
+    "sbp",
     "tensor",
+    "to_global",
+    "to_local",
     "utils",
 ]
 

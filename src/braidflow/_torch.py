@@ -59,12 +59,17 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Tell PyTorch's schedulers that an update has run, or they warn about the order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
+
 # Eager API
 format_values = torch._tensor_str._tensor_str
 add_repr_suffixes = torch._tensor_str._add_suffixes
 foreach_norm = torch._foreach_norm
 no_torch_dispatch = torch._C._disabled_torch_dispatch_impl
 
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the class gives the tensor its meaning, as for global, lazy and fake tensors."""
+    return type(tensor).__torch_dispatch__ is not no_torch_dispatch
 
 
 # Wrapper tensors, and the modes under which jobs are recorded and run.
@@ -120,14 +125,13 @@ def swap_contents(tensor: torch.Tensor, new: torch.Tensor) -> None:
         tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
 
 
-def set_geometry(wrapper: torch.Tensor, shape: Any, stride: Any, offset: int) -> None:
+def set_geometry(wrapper: torch.Tensor, shape: Any, stride: Any, offset: int, reach: int) -> None:
     """Change the sizes that a wrapper tensor reports."""
     before = torch._C._meta_in_tls_dispatch_include()
     with torch._C._DisableTorchDispatch(), no_torch_functions():
         torch._C._set_meta_in_tls_dispatch_include(True)
         try:
-            reach = offset + 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
-            torch.ops.aten.resize_(wrapper, [max(reach, 0)])
+            torch.ops.aten.resize_(wrapper, [reach])
             torch.ops.aten.as_strided_(wrapper, shape, stride, offset)
         finally:
             torch._C._set_meta_in_tls_dispatch_include(before)

@@ -8,12 +8,20 @@ existing `except` clauses keep working.
 class BraidflowError(Exception):
     """Base of every error below."""
 
+    def __init_subclass__(cls) -> None:
+        # OneFlow programs also compare `type(error).__name__`. Tracebacks show the qualified name.
+        cls.__name__ = next(
+            base.__name__
+            for base in cls.__mro__
+            if base.__module__ == "builtins" and base is not Exception
+        )
+
 
 class LayoutError(BraidflowError, RuntimeError):
     """A placement or SBP that is malformed, or does not suit its tensor or op."""
 
 
-class MissingLayoutError(LayoutError, ValueError):
+class MissingLayoutError(BraidflowError, ValueError, RuntimeError):
     """A call that needs both a placement and an SBP got only one."""
 
 
@@ -23,6 +31,10 @@ class TensorKindError(BraidflowError, AssertionError, RuntimeError):
 
 class LazyValueError(BraidflowError, AssertionError, RuntimeError):
     """Python code asked for the values of a tensor while its job was being recorded."""
+
+
+class LazyItemError(BraidflowError, RuntimeError, AssertionError):
+    """The same for `item()` and for ops whose result's shape depends on values."""
 
 
 class JobError(BraidflowError, RuntimeError):
@@ -51,3 +63,19 @@ class OptimizerError(BraidflowError, RuntimeError):
 
 class ShapeError(BraidflowError, RuntimeError):
     """Tensors whose shapes do not suit an op."""
+
+
+class GraphArgumentError(BraidflowError, NotImplementedError, TypeError):
+    """A graph's input or output holds something that a plan cannot carry."""
+
+
+class GraphSetupError(BraidflowError, ValueError, AssertionError, RuntimeError):
+    """A graph whose modules, optimizers and `build` do not fit together."""
+
+
+class BackwardError(BraidflowError, RuntimeError):
+    """A backward pass that autograd refuses, or that fails on its way."""
+
+
+# OneFlow raises a class of its own with this name, and programs report and compare the name.
+BackwardError.__name__ = "Exception"

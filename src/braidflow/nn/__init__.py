@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from braidflow import graph
 from braidflow._forward import mirror_submodule, reexport
+from braidflow.graph import Graph
 from braidflow.nn import functional, init, modules, utils
 from braidflow.nn.module import Module
 from braidflow.tensor.local import Parameter
 
-__all__ = ["Module", "Parameter", "functional", "init", "modules", "utils"]
+__all__ = ["Graph", "Module", "Parameter", "functional", "graph", "init", "modules", "utils"]
 
+sys.modules[f"{__name__}.graph"] = graph
 reexport(globals(), modules)
 mirror_submodule(__name__, torch.nn.parameter, {"Parameter": Parameter})
 mirror_submodule(__name__, torch.nn.common_types, {})

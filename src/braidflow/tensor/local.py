@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from braidflow._torch import make_subclass, no_subclass_functions, no_torch_dispatch
+from braidflow._torch import is_wrapper, make_subclass, no_subclass_functions, no_torch_dispatch
 from braidflow.errors import LayoutError
+from braidflow.tensor.backward import backward
 from braidflow.tensor.methods import OneFlowMethods
 from braidflow.tensor.printing import format_tensor
 from braidflow.tensor.sources import construct
@@ -32,7 +33,7 @@ class Tensor(OneFlowMethods):
 
     def __new__(cls, *args: Any, **options: Any) -> Tensor:
         made = construct(args, **options)
-        if not _is_wrapper(made):
+        if not is_wrapper(made):
             made.__class__ = cls
         return made
 
@@ -45,8 +46,11 @@ class Tensor(OneFlowMethods):
     ) -> Any:
         # Every eager op comes through here. Changing a fresh result's class costs far less than
         # PyTorch's default, which makes an alias of it and an autograd node for the alias.
-        if len(types) > 1 and any(not issubclass(t, Tensor) and t is not _Plain for t in types):
-            return func(*_as_plain(args), **_as_plain(kwargs or {}))
+        if len(types) > 1:
+            if any(not issubclass(t, Tensor) and t is not _Plain for t in types):
+                return func(*_as_plain(args), **_as_plain(kwargs or {}))
+            if any(t.__torch_dispatch__ is not no_torch_dispatch for t in types):
+                return NotImplemented  # A global operand checks the call for itself.
         with no_subclass_functions():
             result = func(*args, **kwargs) if kwargs else func(*args)
         if type(result) is _Plain:
@@ -64,6 +68,21 @@ class Tensor(OneFlowMethods):
         # A view's base may be the caller's plain tensor, so it must bypass the retagging.
         with no_subclass_functions():
             return super()._base
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        """As in PyTorch, but a leaf that has a gradient shows the node that accumulates it.
+
+        Parameters never do: PyTorch's modules refuse one that has a `grad_fn`.
+        """
+        with no_subclass_functions():
+            node = super().grad_fn
+            if node is not None or not self.requires_grad or self.grad is None:
+                return node
+            if isinstance(self, Parameter) or is_wrapper(self) or torch.is_inference_mode_enabled():
+                return None
+            with torch.enable_grad():
+                return self.view_as(self).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
 
     @property
     def is_global(self) -> bool:
@@ -116,11 +135,11 @@ class Tensor(OneFlowMethods):
         create_graph: bool = False,
         inputs: Any = None,
     ) -> None:
-        # The inherited method would run inside `__torch_function__`, and so would every hook and
-        # custom backward, where ops give plain tensors.
-        torch.autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
+        backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 
     def register_hook(self, hook: Callable[[Any], Any]) -> torch.utils.hooks.RemovableHandle:
+        if is_wrapper(self):  # Its gradients are of its own kind already.
+            return super().register_hook(hook)
         return super().register_hook(lambda gradient: hook(tag(gradient)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -154,7 +173,7 @@ class _ParameterType(type(torch.nn.Parameter)):  # type: ignore[misc]
         return bool(super().__instancecheck__(instance))
 
 
-class Parameter(Tensor, torch.nn.Parameter, metaclass=_ParameterType):  # type: ignore[misc]
+class Parameter(Tensor, torch.nn.Parameter, metaclass=_ParameterType):
     """A tensor that a module registers as trainable. It shares memory with `data`."""
 
     def __new__(cls, data: torch.Tensor | None = None, requires_grad: bool = True) -> Any:
@@ -162,7 +181,7 @@ class Parameter(Tensor, torch.nn.Parameter, metaclass=_ParameterType):  # type: 
             data = torch.empty(0)
         if not isinstance(data, torch.Tensor):
             raise TypeError(f"Parameter takes a tensor, not {type(data).__name__}")
-        if _is_wrapper(data):
+        if is_wrapper(data):
             return torch.nn.Parameter(data, requires_grad)
         return make_subclass(cls, data, requires_grad)
 
@@ -203,14 +222,9 @@ def _plain_leaves(nest: object) -> Iterable[torch.Tensor]:
             yield from _plain_leaves(item)
 
 
-def _is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether the class gives the tensor its meaning, as for global, lazy and fake tensors."""
-    return type(tensor).__torch_dispatch__ is not no_torch_dispatch
-
-
 def _as_plain(nest: Any) -> Any:
     """Swap local tensors for plain aliases, so that another library's subclass handles the op."""
-    if isinstance(nest, Tensor) and not _is_wrapper(nest):
+    if isinstance(nest, Tensor) and not is_wrapper(nest):
         return nest.as_subclass(_Plain)
     if type(nest) in (tuple, list):
         return type(nest)(map(_as_plain, nest))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,13 @@ def softmax_dim(tensor: torch.Tensor, dim: int | None) -> int:
     if dim is not None:
         return dim
     return 0 if tensor.ndim in (0, 1, 3) else 1
+
+
+def _initializing(tensor: torch.Tensor, source: Any = None) -> AbstractContextManager[Any]:
+    """OneFlow lets a few methods overwrite a leaf that requires grad, without `no_grad`."""
+    if torch.is_grad_enabled() and tensor.requires_grad and tensor.is_leaf:
+        return nullcontext() if getattr(source, "requires_grad", False) else torch.no_grad()
+    return nullcontext()
 
 
 def _new_method(factory: Callable[..., torch.Tensor]) -> Any:
@@ -101,7 +109,16 @@ class OneFlowMethods(torch.Tensor):
         """As in PyTorch; also takes a NumPy array, which for a global tensor is the whole value."""
         if isinstance(other, np.ndarray):
             other = self._tensor_of(other)
-        return super().copy_(other, non_blocking)
+        with _initializing(self, other):
+            return super().copy_(other, non_blocking)
+
+    def normal_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with _initializing(self):
+            return super().normal_(*args, **kwargs)
+
+    def uniform_(self, a: float = 0, b: float = 1, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+        with _initializing(self):
+            return super().uniform_(kwargs.pop("from", a), kwargs.pop("to", b), **kwargs)
 
     def _tensor_of(self: Any, array: np.ndarray) -> torch.Tensor:
         layout = (self.placement, self.sbp) if self.is_global else (None, None)

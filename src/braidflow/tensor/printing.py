@@ -38,7 +38,7 @@ def format_tensor(
             fields.append(f"size={tuple(values.shape)}")
         body = "..." if values.is_meta else format_values(values, len(_PREFIX))
         fields.append(f"dtype=oneflow.{_dtype_name(tensor.dtype)}")
-        if tensor.grad_fn is not None:
+        if not tensor.is_leaf and tensor.grad_fn is not None:
             fields.append(f"grad_fn=<{_op_name(tensor.grad_fn)}_backward>")
         elif tensor.requires_grad:
             fields.append("requires_grad=True")

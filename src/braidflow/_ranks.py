@@ -1,0 +1,41 @@
+"""This process's place in the run, as the launcher's environment variables give it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+
+_REQUIRED = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK")
+
+
+@functools.cache
+def _identity() -> tuple[int, int, int, int]:
+    missing = [name for name in _REQUIRED if name not in os.environ]
+    if missing:
+        if len(missing) < len(_REQUIRED):
+            warnings.warn(f"{', '.join(missing)} not set: running as one process", stacklevel=3)
+        return 0, 1, 0, 1
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    return rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size))
+
+
+def get_rank() -> int:
+    """Return this process's number, from 0."""
+    return _identity()[0]
+
+
+def get_world_size() -> int:
+    """Return the number of processes in the run."""
+    return _identity()[1]
+
+
+def get_local_rank() -> int:
+    """Return this process's number on its own host, which is also the number of its GPU."""
+    return _identity()[2]
+
+
+def get_node_size() -> int:
+    """Return the number of hosts in the run."""
+    return max(1, get_world_size() // _identity()[3])

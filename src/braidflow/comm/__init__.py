@@ -1,0 +1,1 @@
+"""Process groups, and the execution of boxing plans."""

@@ -1,0 +1,1 @@
+"""Turn a recorded job into one plan per rank."""

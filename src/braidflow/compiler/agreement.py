@@ -1,0 +1,60 @@
+"""Ranks agree or stop: before the first step they compare the part of the job that they share."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+
+from braidflow.comm import groups, world
+from braidflow.compiler.boxing import adopted_values
+from braidflow.errors import RankError
+from braidflow.job.ir import Job, Value
+from braidflow.job.text import arguments_text, op_type
+from braidflow.tensor.creation import checksum
+
+
+def ranks_of(job: Job) -> list[int]:
+    values = [*(feed.value for feed in job.feeds), *(v for op in job.ops for v in op.outputs)]
+    layouts = {value.layout for value in values if value.layout is not None}
+    return sorted({rank for layout in layouts for rank in layout.members})
+
+
+def require_agreement(job: Job, bound: Mapping[Value, torch.Tensor]) -> None:
+    ranks = ranks_of(job)
+    if len(ranks) < 2 or world.get_rank() not in ranks:
+        return
+    lines = _shared_lines(job, bound)
+    digest = hashlib.sha256("\n".join(text for text, _ in lines).encode()).hexdigest()
+    if len(set(groups.gather_values(digest, ranks).values())) == 1:
+        return
+    told = groups.gather_values([*lines, ("the end of the job", "")], ranks)
+    for steps in zip(*told.values(), strict=False):
+        if len({text for text, _ in steps}) > 1:
+            found = (f"rank {r}: {text} {at}" for r, (text, at) in zip(told, steps, strict=True))
+            raise RankError(
+                "\n  ".join([f"the ranks built different jobs for {job.name}:", *found])
+            )
+
+
+def _shared_lines(job: Job, bound: Mapping[Value, torch.Tensor]) -> list[tuple[str, str]]:
+    """List the global feeds and ops, and the local ones that flow into them, with their sources."""
+    adopted = adopted_values(job.ops)
+    names: dict[Value, str] = {}
+
+    def declared(values: tuple[Value, ...]) -> str:
+        shared = [value for value in values if value.layout is not None or value in adopted]
+        names.update({value: f"%{len(names) + n}" for n, value in enumerate(shared)})
+        return ", ".join(f"{value.spec} {value.layout or ''}".strip() for value in shared)
+
+    lines = []
+    for feed in job.feeds:
+        if text := declared((feed.value,)):
+            data = f" crc {checksum(bound[feed.value])}" if feed.kind == "constant" else ""
+            lines.append((f"{feed.kind} {text}{data}", f"({feed.name})"))
+    for op in job.ops:
+        if (text := declared(op.outputs)) or any(value.layout for value in op.inputs):
+            source = "".join(f"at {line}" for line in op.origin.source[:1])
+            lines.append((f"{text} = {op_type(op)}({arguments_text(op, names)})", source))
+    return lines

@@ -1,0 +1,69 @@
+"""Join all-reduces into buckets, each started as soon as its last member exists."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from braidflow.job.ir import Bucket, Job, Op, ToLayout
+from braidflow.sbp import boxing
+
+BUCKET_BYTES = 25 << 20
+
+
+@dataclass
+class _Open:
+    ready: int
+    """The position of the op after which every member exists."""
+    deadline: int
+    """The position of the first op that reads a member's result."""
+    size: int = 0
+    members: list[Op] = field(default_factory=list)
+
+
+def bucket_all_reduces(job: Job, limit: int = BUCKET_BYTES) -> Job:
+    made = {value: position for position, op in enumerate(job.ops) for value in op.outputs}
+    first_read = {v: at for at, op in reversed(list(enumerate(job.ops))) for v in op.inputs}
+    kinds = {op: kind for op in job.ops if (kind := _kind(op)) is not None}
+    # An all-reduce of another's result stays where it is, since that other may move.
+    results = {op.outputs[0] for op in kinds}
+    candidates = [op for op in kinds if op.inputs[0] not in results]
+    filling: dict[Any, list[_Open]] = defaultdict(list)
+    for op in sorted(candidates, key=lambda op: made.get(op.inputs[0], -1)):
+        ready, size = made.get(op.inputs[0], -1), op.inputs[0].spec.nbytes
+        deadline = first_read.get(op.outputs[0], len(job.ops))
+        buckets = filling[kinds[op]]
+        if not buckets or ready >= buckets[-1].deadline or buckets[-1].size + size > limit:
+            buckets.append(_Open(ready, deadline))
+        bucket = buckets[-1]
+        bucket.members.append(op)
+        bucket.ready, bucket.deadline = ready, min(bucket.deadline, deadline)
+        bucket.size += size
+    after: dict[int, list[Op]] = defaultdict(list)
+    for (axes, *_), buckets in filling.items():
+        for bucket in buckets:
+            inputs = tuple(op.inputs[0] for op in bucket.members)
+            outputs = tuple(op.outputs[0] for op in bucket.members)
+            after[bucket.ready].append(Op(Bucket(axes), inputs, outputs, bucket.members[-1].origin))
+    moved = set(candidates)
+    ops = list(after[-1])
+    for position, op in enumerate(job.ops):
+        ops += after[position] if op in moved else [op, *after[position]]
+    return job.rewritten(ops)
+
+
+def _kind(op: Op) -> tuple[Any, ...] | None:
+    """Return what all-reduces must share to be sent together, if the op is a plain one."""
+    if not isinstance(op.action, ToLayout):
+        return None
+    (before,), (after,) = op.inputs, op.outputs
+    if before.layout is None or after.layout is None:
+        return None
+    steps = boxing.plan(before.spec.shape, before.layout, after.layout)
+    if len(steps) != 1 or not isinstance(steps[0], boxing.AllReduce):
+        return None
+    if before.layout.placement != after.layout.placement:
+        return None
+    reduction = boxing.reduction_of(before.layout)
+    return steps[0].axes, before.layout.placement, before.spec.dtype, reduction

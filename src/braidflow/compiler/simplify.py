@@ -1,0 +1,52 @@
+"""Remove from a pure job the ops that do nothing, and those whose results nothing reads."""
+
+from __future__ import annotations
+
+import torch
+
+from braidflow.job.ir import Job, Op, Value
+
+aten = torch.ops.aten
+_ALIASES = (aten.alias.default, aten.detach.default, aten.lift_fresh.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_REARRANGEMENTS = (*_RESHAPES, aten.t.default, aten.transpose.int, aten.permute.default)
+_NARROWINGS = (aten.expand.default, aten.slice.Tensor)
+
+
+def simplify(job: Job) -> Job:
+    renamed: dict[Value, Value] = {}
+    producers: dict[Value, Op] = {}
+    ops = []
+    for recorded in job.ops:
+        op = recorded.reading(renamed)
+        if (same := _same_as(op, producers)) is not None:
+            renamed[op.outputs[0]] = same
+        else:
+            ops.append(op)
+            producers.update(dict.fromkeys(op.outputs, op))
+    return prune(job.rewritten(ops, renamed))
+
+
+def prune(job: Job) -> Job:
+    needed = set(job.results)
+    kept = []
+    for op in reversed(job.ops):
+        if op.has_effect or not needed.isdisjoint(op.outputs):
+            kept.append(op)
+            needed.update(op.inputs)
+    return job.rewritten(reversed(kept))
+
+
+def _same_as(op: Op, producers: dict[Value, Op]) -> Value | None:
+    """Return the earlier value, if there is one, that a chain of views has come back to."""
+    if op.call is None or op.call.op not in (*_ALIASES, *_REARRANGEMENTS, *_NARROWINGS):
+        return None
+    (value,), (result,) = op.inputs, op.outputs
+    # Views of one tensor with equal shapes, strides and offsets show the same elements.
+    while value.spec != result.spec:
+        earlier = producers.get(value)
+        if earlier is None or earlier.call is None or earlier.call.op not in _REARRANGEMENTS:
+            return None
+        value = earlier.inputs[0]
+    overlapping = any(n > 1 and not s for n, s in zip(*value.spec[:2], strict=True))
+    return None if overlapping and value is not op.inputs[0] else value

@@ -1,0 +1,260 @@
+"""Blocks: the stand-ins for modules and tensors inside a graph. The originals are never altered."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from braidflow.errors import JobError
+from braidflow.graph.config import GraphConfig
+from braidflow.graph.settings import GraphBlock, GraphBlockType, GraphModule, GraphTensor
+from braidflow.job.source import located
+from braidflow.tensor.convert import to_global
+from braidflow.tensor.lazy import summary
+from braidflow.tensor.recorder import current_recorder, map_tensors
+from braidflow.tensor.wrapper import layout_of
+
+_FROM_SETTINGS = ("name", "name_prefix", "scope", "prev_scope", "scope_context")
+_TABLES = {"_parameters": GraphBlockType.PARAMETER, "_buffers": GraphBlockType.BUFFER}
+
+
+class Block:
+    _block_origin: Any
+    _block_settings: Any
+
+    def _block_attribute(self, name: str) -> Any:
+        """Serve the older spellings, such as `block.config`, unless the original has the name."""
+        if name == "origin":
+            return self._block_origin
+        if name == "config":
+            return self._block_settings
+        if name in _FROM_SETTINGS:
+            return getattr(self._block_settings, name)
+        settings = self._block_settings
+        raise AttributeError(f"'{settings.name_prefix}{settings.name}' has no attribute {name!r}")
+
+    def _block_as(self, args: Any) -> Any:
+        """Answer `to(GraphModule)`, `to(nn.Module)` and the like; None for any other `to`."""
+        if len(args) != 1 or not isinstance(args[0], type):
+            return None
+        if issubclass(args[0], GraphBlock):
+            return self._block_settings
+        return self._block_origin if issubclass(args[0], (torch.nn.Module, torch.Tensor)) else None
+
+
+class TensorBlock(Block):
+    def __init__(self, tensor: torch.Tensor, settings: GraphTensor) -> None:
+        self._block_origin, self._block_settings = tensor, settings
+
+    @property
+    def _tensor(self) -> torch.Tensor:
+        recorder = current_recorder()
+        return self._block_origin if recorder is None else recorder.lazy(self._block_origin)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        found = self._block_as(args)
+        return self._tensor.to(*args, **kwargs) if found is None else found
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("origin", "config", *_FROM_SETTINGS):
+            return self._block_attribute(name)
+        if name.startswith(("_block_", "__")):
+            raise AttributeError(name)
+        return self._block_settings.type if name == "type" else getattr(self._tensor, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_block_"):
+            vars(self)[name] = value
+        else:
+            setattr(self._tensor, name, value)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def unwrapped(x: Any) -> Any:
+            if type(x) in (list, tuple):
+                return type(x)(map(unwrapped, x))
+            return x._tensor if isinstance(x, TensorBlock) else x
+
+        return func(*unwrapped(args), **{k: unwrapped(v) for k, v in (kwargs or {}).items()})
+
+    def __repr__(self) -> str:
+        settings = self._block_settings
+        return f"({settings.type}:{settings.name_prefix}{settings.name}:{summary(self.origin)})"
+
+
+class ModuleBlock(Block):
+    """Its class also derives from the module's, so `super()` and `isinstance` work."""
+
+    _block_class: type
+    _block_settings: GraphModule
+    _block_rebound: dict[str, Any]
+    """The buffers that `forward` has assigned in this build."""
+    _block_outside: dict[str, Any] | None
+    """The block's attributes as they were before the last build."""
+    _modules: dict[str, Any]
+    _parameters: dict[str, Any]
+    _buffers: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Slicing a container calls `self.__class__(items)`, and should get a plain one.
+        return cls._block_class(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current_recorder() is None:
+            return self._block_origin(*args, **kwargs)
+        settings = self._block_settings
+        with settings.scope_context():
+            if (placement := settings.stage_placement) is not None:
+                args, kwargs = map_tensors(
+                    lambda x: to_global(x, placement) if layout_of(x) else x, (args, kwargs)
+                )
+            settings._inputs = _summaries((args, kwargs))
+            result = super().__call__(*args, **kwargs)  # type: ignore[misc]
+            settings._outputs = _summaries(result)
+        return result
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        if (found := self._block_as(args)) is not None:
+            return found
+        self._block_origin.to(*args, **kwargs)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_block_"):
+            raise AttributeError(name)
+        if name in self._modules:
+            return self._modules[name]
+        building = current_recorder() is not None
+        if building and name in self._block_rebound:
+            return self._block_rebound[name]
+        for table in (self._parameters, self._buffers):
+            if name in table:
+                entry = table[name]
+                return entry._tensor if building and isinstance(entry, TensorBlock) else entry
+        try:
+            return self._adopted(getattr(self._block_origin, name))
+        except AttributeError:
+            return self._block_attribute(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        building = current_recorder() is not None
+        if hasattr(getattr(type(self), name, None), "__set__"):
+            object.__setattr__(self, name, value)
+        elif building and name in self._buffers:
+            self.register_buffer(name, value)
+        elif name in self._parameters or name in self._buffers or name in self._modules:
+            if not building:
+                setattr(self._block_origin, name, value)
+                refresh(self)
+            elif value is not getattr(self, name):
+                raise JobError(located(f"a graph cannot replace {name!r} in the middle of a step"))
+        else:
+            vars(self)[name] = value
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        if current_recorder() is None:
+            self._block_origin.register_buffer(name, tensor, persistent)
+            refresh(self)
+        elif name not in self._buffers:
+            raise JobError(located(f"register the buffer {name!r} before the graph is built"))
+        elif tensor is not getattr(self, name):
+            self._block_rebound[name] = tensor
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return self._members(self._block_origin.named_parameters(*args, **kwargs), args, kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return self._members(self._block_origin.named_buffers(*args, **kwargs), args, kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._block_origin.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._block_origin.load_state_dict(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._block_origin._apply(*args, **kwargs)
+        return self
+
+    def _members(self, named: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any]]:
+        """Yield blocks in place of the original's tensors; while building, lazy tensors."""
+        prefix = args[0] if args else kwargs.get("prefix", "")
+        for name, _ in named:
+            path = name[len(prefix) + 1 if prefix else 0 :].split(".")
+            owner = functools.reduce(lambda block, part: block._modules[part], path[:-1], self)
+            yield name, ModuleBlock.__getattr__(owner, path[-1])
+
+    def _adopted(self, attribute: Any) -> Any:
+        if isinstance(attribute, types.MethodType) and attribute.__self__ is self._block_origin:
+            return types.MethodType(attribute.__func__, self)
+        return attribute
+
+    def __repr__(self) -> str:
+        from braidflow.graph.printing import block_text
+
+        return block_text(self)
+
+
+def block_for(module: torch.nn.Module, prefix: str, name: str, config: GraphConfig) -> ModuleBlock:
+    origin = module._block_origin if isinstance(module, ModuleBlock) else module
+    block: ModuleBlock = object.__new__(_class_for(type(origin)))
+    vars(block).update(
+        _block_origin=origin,
+        _block_settings=GraphModule(prefix, name, config),
+        _block_rebound={},
+        _block_outside=None,
+        _modules={},
+    )
+    refresh(block)
+    return block
+
+
+def refresh(block: ModuleBlock) -> None:
+    """Follow the original's present children and tensors. Kept children keep their settings."""
+    origin, settings = block._block_origin, block._block_settings
+    prefix = f"{settings.name_prefix}{settings.name}."
+    children = {}
+    for name, child in origin._modules.items():
+        known = block._modules.get(name)
+        if known is not None and known._block_origin is child:
+            refresh(known)
+        else:
+            known = None if child is None else block_for(child, prefix, name, settings._config)
+        children[name] = known
+    vars(block)["_modules"] = children
+    for table, kind in _TABLES.items():
+        vars(block)[table] = {
+            name: None if tensor is None else TensorBlock(tensor, GraphTensor(settings, name, kind))
+            for name, tensor in getattr(origin, table).items()
+        }
+
+
+def blocks_in(block: ModuleBlock) -> Iterator[ModuleBlock]:
+    yield block
+    for child in block._modules.values():
+        if child is not None:
+            yield from blocks_in(child)
+
+
+@functools.cache
+def _class_for(kind: Any) -> type[ModuleBlock]:
+    @functools.wraps(kind.forward)
+    def forward(self: ModuleBlock, *args: Any, **kwargs: Any) -> Any:
+        with self._block_settings.scope_context():
+            return kind.forward(self, *args, **kwargs)
+
+    # `transformers` looks classes up by their printed names.
+    members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    members |= {"_block_class": kind, "forward": forward, "__doc__": kind.__doc__}
+    make: Callable[..., type[ModuleBlock]] = type(kind)
+    return make(kind.__name__, (ModuleBlock, kind), members)
+
+
+def _summaries(nest: Any) -> list[str]:
+    found: list[str] = []
+    map_tensors(lambda tensor: found.append(summary(tensor)), nest)
+    return found

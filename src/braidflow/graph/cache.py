@@ -1,0 +1,152 @@
+"""A graph's compiled steps, by everything that a step assumes about its call."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+
+from braidflow import _torch
+from braidflow.comm import groups, world
+from braidflow.compiler.agreement import ranks_of
+from braidflow.errors import RecompileError
+from braidflow.graph import nest
+from braidflow.graph.config import GraphConfig
+from braidflow.graph.step import Recipe, Step
+from braidflow.graph.variables import Variables, first_places, traits, variable_traits
+
+_log = logging.getLogger("braidflow.graph")
+
+
+class Signature(NamedTuple):
+    arguments: Any
+    inputs: tuple[Any, ...]
+    variables: tuple[Any, ...]
+    ties: Any
+    optimizers: tuple[Any, ...]
+    autocast: Any
+    other_ranks: Any = None
+
+
+class StepCache:
+    def __init__(self, recipe: Recipe, config: GraphConfig) -> None:
+        self.recipe, self._config = recipe, config
+        self.latest: Step | None = None
+        self._latest_signature: Signature | None = None
+        self._steps: dict[Signature, Step] = {}
+        self._variables = self._find_variables()
+        self._mixes_local_inputs = False
+
+    def prepare(self, args: Any, kwargs: Any) -> tuple[Step, list[torch.Tensor], list[Any]]:
+        """Return the step for a call, compiled if need be, with the tensors to run it on."""
+        inputs: list[torch.Tensor] = []
+        arguments = nest.flatten((args, kwargs), inputs)
+        if (variables := self._variables.tensors()) is None:
+            self._allow("a module or a parameter was replaced")
+            self._steps.clear()
+            self._variables, self._latest_signature = self._find_variables(), None
+            variables = self._variables.tensors() or []
+        with _torch.no_torch_functions():
+            distinct = len(set(map(id, variables))) == len(variables)
+            signature = Signature(
+                arguments,
+                tuple(map(traits, inputs)),
+                variable_traits(variables),
+                None if distinct else tuple(first_places(variables).values()),
+                tuple([trainer.traits() for trainer in self.recipe.trainers]),
+                _torch.any_autocast() and _autocast_state(),
+            )
+            if self._mixes_local_inputs:
+                signature = _with_other_ranks(signature)
+            step = (
+                self.latest if signature == self._latest_signature else self._steps.get(signature)
+            )
+            if step is not None and not step.fits_free_tensors():
+                step = None
+        if step is None:
+            signature, step = self._compile(signature, inputs, variables)
+        if step is not self.latest:
+            self._steps.pop(signature, None)
+            self._steps[signature] = step
+            while len(self._steps) > self._config._plans:
+                del self._steps[next(iter(self._steps))]
+            self.latest, self._latest_signature = step, signature
+        return step, inputs, variables
+
+    def _compile(
+        self, signature: Signature, inputs: list[torch.Tensor], variables: list[Any]
+    ) -> tuple[Signature, Step]:
+        names = self._variables.names
+        if self._latest_signature is not None:
+            self._allow(_difference(self._latest_signature, signature, names))
+        with self.recipe.debug.reporting("building graph got error."):
+            step = Step(self.recipe, signature.arguments, inputs, variables, names)
+        self._config._compiled = True
+        # A local input may change shape on one rank alone, and then all must compile anew.
+        job = step.program.job
+        local_inputs = any(f.kind == "input" and f.value.layout is None for f in job.feeds)
+        if (
+            local_inputs
+            and ranks_of(job)
+            and world.get_world_size() > 1
+            and not self._mixes_local_inputs
+        ):
+            self._mixes_local_inputs, signature = True, _with_other_ranks(signature)
+        return signature, step
+
+    def _allow(self, change: str) -> None:
+        if self.latest is None:
+            return
+        if not self._config._recompile:
+            raise RecompileError(f"{self.recipe.name} may not be compiled again, but {change}")
+        message = f"compiling {self.recipe.name} again: {change}"
+        _log.info("%s", message)
+        self.recipe.debug.say(0, message)
+
+    def _find_variables(self) -> Variables:
+        return Variables({b._block_settings.name: b._block_origin for b in self.recipe.blocks})
+
+
+def _autocast_state() -> Any:
+    return tuple(
+        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
+    )
+
+
+def _with_other_ranks(signature: Signature) -> Signature:
+    constants = [leaf for _, leaf in nest.argument_leaves(signature.arguments)]
+    digest = zlib.crc32(repr((constants, signature.inputs)).encode())
+    return signature._replace(other_ranks=tuple(groups.gather_values(digest).values()))
+
+
+def _difference(old: Signature, new: Signature, variable_names: list[str]) -> str:
+    before, after = _facts(old, variable_names), _facts(new, variable_names)
+    changes = [
+        f"{name} was {before.get(name, 'absent')} and is now {after.get(name, 'absent')}"
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    ]
+    more = [f"and {len(changes) - 4} more"] if len(changes) > 4 else []
+    return (
+        "; ".join(changes[:4] + more)
+        or "a free tensor, a container or another rank's input changed"
+    )
+
+
+def _facts(signature: Signature, variable_names: list[str]) -> dict[str, str]:
+    def tensor(shape: Any, dtype: Any, place: Any, requires_grad: bool) -> str:
+        kind = f"{str(dtype).partition('.')[2]}[{','.join(map(str, shape))}]"
+        return f"{kind} on {place}" + " requiring grad" * requires_grad
+
+    inputs = iter(signature.inputs)
+    facts = {
+        path: tensor(*next(inputs)) if leaf is nest.TENSOR else repr(leaf.value)
+        for path, leaf in nest.argument_leaves(signature.arguments)
+    }
+    for name, entry in zip(variable_names, signature.variables, strict=True):
+        facts[name] = "None" if entry is None else f"{tensor(*entry[0])} with strides {entry[1]}"
+    facts["each parameter group's (size, clipping)"] = repr(signature.optimizers)
+    facts["autocast"] = repr(signature.autocast)
+    return facts

@@ -1,0 +1,174 @@
+"""`nn.Graph`: record `build` once for each input shape, compile it, and run it as one step."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from braidflow.comm import world
+from braidflow.errors import ArgumentError, GraphSetupError
+from braidflow.graph import state
+from braidflow.graph.block import ModuleBlock, block_for
+from braidflow.graph.cache import StepCache
+from braidflow.graph.config import GraphConfig
+from braidflow.graph.debugging import Debug
+from braidflow.graph.printing import graph_text
+from braidflow.graph.step import Recipe, Step
+from braidflow.graph.training import Trainer
+from braidflow.job.ir import Job
+
+_counters: dict[str, Any] = collections.defaultdict(itertools.count)
+
+
+class Graph:
+    """Subclass it, call `super().__init__()`, assign modules as attributes and write `build`."""
+
+    def __init__(self) -> None:
+        kind = type(self).__name__
+        self._name = f"{kind}_{next(_counters[kind])}"
+        self.config = GraphConfig()
+        self._blocks: dict[str, ModuleBlock] = {}
+        self._trainers: list[Trainer] = []
+        self._debug = Debug(f"(GRAPH:{self._name}:{kind})")
+        self._cache: StepCache | None = None
+
+    def build(self, *args: Any, **kwargs: Any) -> Any:
+        """One step, written on lazy tensors. To train, call `loss.backward()` in it."""
+        raise NotImplementedError(f"{type(self).__name__} must define build()")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        step, inputs, variables = self._steps().prepare(args, kwargs)
+        try:
+            return step.run(inputs, variables)
+        except Exception as error:
+            self._debug.report(f"run got error: {error}")
+            raise
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def training(self) -> bool:
+        return self.config.training
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.config._compiled
+
+    def add_optimizer(self, optim: Any, *, lr_sch: Any = None, is_sparse: bool = False) -> None:
+        """Have every call end with one step of the optimizer, and then of its scheduler."""
+        self.config._require_uncompiled("add_optimizer")
+        if not isinstance(optim, torch.optim.Optimizer):
+            raise ArgumentError(f"add_optimizer takes an optimizer, not {type(optim).__name__}")
+        if lr_sch is not None and getattr(lr_sch, "optimizer", None) is not optim:
+            raise ArgumentError("lr_sch must be a scheduler of the optimizer that it is added with")
+        if is_sparse:
+            raise NotImplementedError("is_sparse=True is not supported: every row is updated")
+        self._trainers.append(Trainer(optim, lr_sch))
+        self.config._training = True
+
+    def state_dict(self, destination: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Return each module's state dict by name, then the optimizers' state as flat entries."""
+        found = collections.OrderedDict() if destination is None else destination
+        found.update(state.collect(self._blocks, self._trainers))
+        return found
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Load what `state_dict` gave, before or after compiling. `strict` is for the modules."""
+        state.load(self._blocks, self._trainers, state_dict, strict)
+
+    def debug(
+        self,
+        v_level: int = -1,
+        *older: Any,
+        ranks: int | list[int] | None = None,
+        max_py_stack_depth: int = 2,
+        only_user_py_stack: bool = True,
+        op_repr_with_py_stack: bool = False,
+        mode: bool | None = None,
+    ) -> None:
+        """Print while compiling: 0 phases, 1 also blocks, 2 also ops, 3 also passes and code."""
+        if isinstance(v_level, bool):  # Up to OneFlow 0.5: debug(mode, v_level, ranks).
+            mode, v_level, ranks = v_level, *older, *(0, ranks)[len(older) :]
+        elif older:
+            raise TypeError("debug() takes one positional argument, the level")
+        if v_level not in range(-1, 4):
+            raise ArgumentError(f"the debug level is from -1 (off) to 3, not {v_level!r}")
+        listed = [0] if ranks is None else [ranks] if isinstance(ranks, int) else ranks
+        if not isinstance(listed, (list, tuple)) or not all(isinstance(r, int) for r in listed):
+            raise ArgumentError(f"ranks is an int or a list of them, not {ranks!r}")
+        debug = self._debug
+        debug.level = v_level if mode is None else max(v_level, 0) if mode else -1
+        debug.ranks = range(world.get_world_size()) if -1 in listed else listed
+        debug.stack_depth, debug.only_user_stack = max_py_stack_depth, only_user_py_stack
+        debug.sources_in_repr = op_repr_with_py_stack
+
+    @staticmethod
+    def trace(func: Callable[..., Any]) -> Graph:
+        """Make a graph whose `build` is a plain function."""
+        if not inspect.isfunction(func):
+            raise ArgumentError(f"Graph.trace takes a plain function, not {type(func).__name__}")
+        graph: Graph = type(f"{func.__name__}_graph", (Graph,), {"build": staticmethod(func)})()
+        return graph
+
+    def _compile(self, *args: Any, **kwargs: Any) -> None:
+        if self.is_compiled:
+            raise GraphSetupError(f"{self.name} is compiled already")
+        self._steps().prepare(args, kwargs)
+
+    @property
+    def _graph_proto(self) -> Job | None:
+        return self._latest and self._latest.recorded
+
+    @property
+    def _full_graph_proto(self) -> Job | None:
+        return self._latest and self._latest.program.job
+
+    _compiled_graph_proto = _full_graph_proto
+
+    @property
+    def _latest(self) -> Step | None:
+        return self._cache and self._cache.latest
+
+    def _steps(self) -> StepCache:
+        if "_blocks" not in vars(self):
+            raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__()")
+        if self._cache is None or not self.is_compiled:
+            blocks = list(self._blocks.values())
+            recipe = Recipe(self._name, self.build, blocks, self._trainers, self._debug)
+            self._cache = StepCache(recipe, self.config)
+        return self._cache
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.nn.Module):
+            self._add_module(name, value)
+        elif isinstance(value, torch.Tensor):
+            raise AttributeError(f"a graph cannot hold the tensor {name!r}: put it in a module")
+        elif isinstance(value, torch.optim.Optimizer):
+            raise AttributeError(f"a graph cannot hold the optimizer {name!r}: use add_optimizer()")
+        elif name in vars(self).get("_blocks", ()):
+            raise AttributeError(
+                f"{name!r} is a module of the graph, and only a module replaces it"
+            )
+        else:
+            super().__setattr__(name, value)
+
+    def _add_module(self, name: str, module: torch.nn.Module) -> None:
+        if "_blocks" not in vars(self):
+            raise AttributeError(f"call super().__init__() before assigning the module {name!r}")
+        if not name or "." in name or (hasattr(self, name) and name not in self._blocks):
+            raise KeyError(f"a module's name must be new, not empty and without a dot: {name!r}")
+        self.config._require_uncompiled("assigning a module")
+        self._blocks[name] = vars(self)[name] = block_for(module, "", name, self.config)
+
+    def __repr__(self) -> str:
+        blocks, debug = list(self._blocks.values()), self._debug
+        return graph_text(
+            debug.title, self._name, self.config, blocks, self._latest, debug.sources_in_repr
+        )

@@ -1,0 +1,114 @@
+"""What a graph knows of each module, parameter and buffer: its name, scope and settings."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from typing import Any
+
+from braidflow.errors import ArgumentError
+from braidflow.graph.config import GraphConfig
+from braidflow.job import scope as scopes
+from braidflow.job.scope import Scope
+from braidflow.sbp.placement import Placement
+
+
+class GraphBlockType:
+    MODULE = "MODULE"
+    PARAMETER = "PARAMETER"
+    BUFFER = "BUFFER"
+
+
+class GraphBlock:
+    def __init__(self, name_prefix: str, name: str, type: str) -> None:
+        self.name_prefix, self.name, self.type = name_prefix, name, type
+        self._scope: Scope | None = None
+
+    @property
+    def scope(self) -> Scope:
+        """The block's own scope: a child of the one that was current at its first use."""
+        if self._scope is None:
+            self._scope = self._parent_scope().child(
+                self.name_prefix + self.name, self._attributes()
+            )
+        return self._scope
+
+    @property
+    def prev_scope(self) -> Scope:
+        assert self.scope.parent is not None
+        return self.scope.parent
+
+    def scope_context(self) -> contextlib.AbstractContextManager[Scope]:
+        return scopes.entered(self.scope)
+
+    def _parent_scope(self) -> Scope:
+        return scopes.current_scope()
+
+    def _attributes(self) -> dict[str, Any]:
+        return {}
+
+
+class GraphTensor(GraphBlock):
+    """`block.to(GraphTensor)`, for a parameter or a buffer."""
+
+    def __init__(self, owner: GraphModule, name: str, type: str) -> None:
+        super().__init__(f"{owner.name_prefix}{owner.name}.", name, type)
+        self._owner = owner
+
+    def _parent_scope(self) -> Scope:
+        return self._owner.scope
+
+
+class GraphModule(GraphBlock):
+    """`block.to(GraphModule)`. Blocks called within this one inherit its settings."""
+
+    def __init__(self, name_prefix: str, name: str, config: GraphConfig) -> None:
+        super().__init__(name_prefix, name, GraphBlockType.MODULE)
+        self._config = config
+        self._stage_id: int | None = None
+        self._stage_placement: Placement | None = None
+        self._checkpointing: bool | None = None
+        self._training: bool | None = None
+        """The module's mode at the first build, which later builds keep."""
+        self._inputs: list[str] = []
+        self._outputs: list[str] = []
+
+    def set_stage(self, stage_id: int | None = None, placement: Placement | None = None) -> None:
+        """Name the block's pipeline stage. With a placement, its tensor inputs are moved there."""
+        self._config._require_uncompiled("set_stage")
+        if stage_id is not None and (not isinstance(stage_id, int) or stage_id < 0):
+            raise ArgumentError(f"a stage id is an int from 0, not {stage_id!r}")
+        if placement is not None and not isinstance(placement, Placement):
+            raise TypeError(f"placement must be a flow.placement, not {placement!r}")
+        self._stage_id, self._stage_placement = stage_id, placement
+
+    @property
+    def stage_id(self) -> int | None:
+        return self._stage_id
+
+    @stage_id.setter
+    def stage_id(self, value: int | None) -> None:
+        warnings.warn("assigning stage_id is now set_stage(...)", DeprecationWarning, stacklevel=2)
+        self.set_stage(value, self._stage_placement)
+
+    @property
+    def stage_placement(self) -> Placement | None:
+        return self._stage_placement
+
+    @property
+    def activation_checkpointing(self) -> bool | None:
+        """Whether backward recomputes the block's forward, instead of keeping its activations."""
+        return self._checkpointing
+
+    @activation_checkpointing.setter
+    def activation_checkpointing(self, value: bool | None) -> None:
+        self._config._require_uncompiled("activation_checkpointing")
+        self._checkpointing = None if value is None else bool(value)
+
+    def _attributes(self) -> dict[str, Any]:
+        return {scopes.STAGE: self._stage_id, scopes.CHECKPOINTING: self._checkpointing}
+
+    def __repr__(self) -> str:
+        settings = {"stage_id": self._stage_id, "activation_checkpointing": self._checkpointing}
+        shown = "".join(f"{key}={value}, " for key, value in settings.items() if value is not None)
+        return f"(GraphModule:{self.name_prefix}{self.name}({shown}))"

@@ -1,0 +1,144 @@
+"""The optimizers of a training graph: what the job needs to know of them, and their steps."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from braidflow.comm import world
+from braidflow.compiler.optimizer import Group
+from braidflow.errors import GraphSetupError
+from braidflow.job.ir import Value
+from braidflow.job.source import located
+from braidflow.optim.groups import clip_settings
+from braidflow.optim.stepping import Stepper, describe
+from braidflow.tensor.wrapper import layout_of
+
+
+@dataclass
+class Trainer:
+    optimizer: torch.optim.Optimizer
+    scheduler: Any
+    steps: int = 0
+
+    def traits(self) -> tuple[Any, ...]:
+        """Return what a plan assumes. All other hyperparameters are read at each step."""
+        return tuple([(len(g["params"]), clip_settings(g)) for g in self.optimizer.param_groups])
+
+
+class Updates:
+    """One plan's link to the optimizers: `begin`, run the plan, `finish`."""
+
+    def __init__(
+        self, trainers: list[Trainer], variables: Mapping[int, Value], trained: Mapping[Value, Any]
+    ) -> None:
+        self.groups: list[Group] = []
+        self._trainers = trainers
+        self._fused: list[tuple[Stepper, list[_FusedGroup]]] = []
+        self._eager: list[tuple[torch.optim.Optimizer, list[torch.Tensor]]] = []
+        self.functions: list[Any] = []
+        for trainer in trainers:
+            optimizer, stepper = trainer.optimizer, describe(trainer.optimizer)
+            fused, eager = [], []
+            for index, group in enumerate(optimizer.param_groups):
+                params = [p for p in group["params"] if variables.get(id(p)) in trained]
+                if not params:
+                    continue
+                values = tuple(variables[id(p)] for p in params)
+                algorithm = None if stepper is None else stepper.algorithm.name
+                self.groups.append(Group(values, algorithm, clip_settings(group)))
+                if stepper is None:
+                    eager += params
+                else:
+                    fused.append(_FusedGroup(optimizer, stepper, index, params))
+                self.functions.append(fused[-1] if stepper else None)
+            if stepper is None:
+                self._eager.append((optimizer, eager))
+            else:
+                self._fused.append((stepper, fused))
+
+    def begin(self) -> list[Callable[..., None]]:
+        """Make sure that every slot exists, and return the functions that the plan calls."""
+        for stepper, groups in self._fused:
+            for group in groups:
+                group.prepare(stepper.next_step)
+        return self.functions
+
+    def finish(self, grads: Iterator[torch.Tensor]) -> None:
+        """Count the step, and take it for the optimizers that the plan does not hold."""
+        for stepper, _ in self._fused:
+            stepper.advance()
+        for optimizer, params in self._eager:
+            given = {id(param): next(grads) for param in params}
+            with _grads_replaced(optimizer, given):
+                optimizer.step()
+        for trainer in self._trainers:
+            trainer.steps += 1
+            if trainer.scheduler is not None and not needs_metric(trainer.scheduler):
+                trainer.scheduler.step()
+
+
+class _FusedGroup:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, stepper: Stepper, index: int, params: list[Any]
+    ) -> None:
+        self._optimizer, self._stepper, self._index = optimizer, stepper, index
+        self._params = params
+        layouts = [layout_of(param) for param in params]
+        self._held = [i for i, a in enumerate(layouts) if a is None or a.holds(world.get_rank())]
+
+    def prepare(self, step: int) -> None:
+        self._options = self._optimizer.param_groups[self._index]
+        self._slots, self._step = self._stepper.slots(self._options, self._params), step
+        if len(self._held) < len(self._params):
+            self._slots = {n: [column[i] for i in self._held] for n, column in self._slots.items()}
+
+    def __call__(self, params: Any, grads: Any) -> None:
+        kernel = self._stepper.algorithm.kernel
+        kernel(list(params), list(grads), self._slots, self._options, self._step)
+
+
+def require_own_parameters(trainers: list[Trainer], known: Mapping[int, Any], graph: str) -> None:
+    seen: set[int] = set()
+    for trainer in trainers:
+        for param in (p for group in trainer.optimizer.param_groups for p in group["params"]):
+            if id(param) not in known:
+                raise GraphSetupError(
+                    f"an optimizer of {graph} has a parameter of shape {tuple(param.shape)} that "
+                    "is in none of the graph's modules; assign its module to the graph"
+                )
+            if id(param) in seen:
+                raise GraphSetupError(f"{known[id(param)]} is in two optimizers of {graph}")
+            seen.add(id(param))
+
+
+@contextlib.contextmanager
+def steps_refused(trainers: list[Trainer]) -> Iterator[None]:
+    def refuse(*args: Any) -> None:
+        raise GraphSetupError(located("`build` must not call step(): the graph does, once a call"))
+
+    with contextlib.ExitStack() as hooks:
+        for trainer in trainers:
+            hooks.enter_context(trainer.optimizer.register_step_pre_hook(refuse))
+        yield
+
+
+def needs_metric(scheduler: Any) -> bool:
+    return any(kind.__name__ == "ReduceLROnPlateau" for kind in type(scheduler).__mro__)
+
+
+@contextlib.contextmanager
+def _grads_replaced(optimizer: torch.optim.Optimizer, given: dict[int, Any]) -> Iterator[None]:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    before = [param.grad for param in params]
+    try:
+        for param in params:
+            param.grad = given.get(id(param))
+        yield
+    finally:
+        for param, grad in zip(params, before, strict=True):
+            param.grad = grad

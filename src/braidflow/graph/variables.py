@@ -1,0 +1,55 @@
+"""Follow a graph's parameters and buffers from call to call, so that no plan goes stale."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from operator import is_
+from typing import Any
+
+import torch
+
+from braidflow.tensor.global_tensor import GlobalTensor
+
+
+def traits(tensor: Any) -> tuple[Any, ...]:
+    """Return what a plan assumes about an input. Call with torch functions disabled."""
+    if type(tensor) is GlobalTensor:
+        return tensor._spec.shape, tensor._spec.dtype, tensor._layout, tensor.requires_grad
+    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def variable_traits(tensors: Iterable[Any]) -> tuple[Any, ...]:
+    """Variables are used as they lie in memory, so their strides count too."""
+    return tuple([None if t is None else (traits(t), t.stride()) for t in tensors])
+
+
+class Variables:
+    """Every place in the modules that holds a parameter or a buffer, in a fixed order."""
+
+    def __init__(self, modules: dict[str, torch.nn.Module]) -> None:
+        self.names: list[str] = []
+        self._tables: list[dict[str, Any]] = []
+        self._structure: list[dict[str, Any]] = []
+        for root, top in modules.items():
+            for prefix, module in top.named_modules(prefix=root):
+                self._structure += [module._modules, module._parameters]
+                for table in (module._parameters, module._buffers):
+                    self._tables.append(table)
+                    self.names += [f"{prefix}.{name}" for name in table]
+        self._members = _values(self._structure)
+
+    def tensors(self) -> list[Any] | None:
+        """Return what each place holds now; None if a module or a parameter was replaced."""
+        members, tensors = _values(self._structure), _values(self._tables)
+        if len(members) != len(self._members) or len(tensors) != len(self.names):
+            return None
+        return tensors if all(map(is_, members, self._members)) else None
+
+
+def first_places(tensors: list[Any]) -> dict[int, int]:
+    """Map each tensor's id to the first place that holds it."""
+    return {id(tensor): place for place, tensor in reversed(list(enumerate(tensors)))}
+
+
+def _values(tables: list[dict[str, Any]]) -> list[Any]:
+    return [value for table in tables for value in table.values()]

@@ -1,0 +1,1 @@
+"""Scopes, and the job: a recorded program as plain data."""

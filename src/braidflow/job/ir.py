@@ -1,0 +1,137 @@
+"""A job: a straight-line program over whole tensors, as immutable data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from braidflow.job.scope import Scope
+from braidflow.sbp.calls import Call, TensorSpec
+from braidflow.sbp.choice import Choice
+from braidflow.sbp.layout import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    spec: TensorSpec
+    layout: Layout | None = None
+    """None for a local tensor. Provisional until boxing has been inserted."""
+    uniform: bool = False
+    """A local tensor made from no fed one, such as a mask. It may serve as a broadcast tensor."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A value that is bound to a real tensor at each step."""
+
+    name: str
+    kind: Literal["input", "variable", "free", "constant"]
+    value: Value
+
+
+@dataclass(frozen=True)
+class ToLayout:
+    """The same tensor in the layout of the op's output."""
+
+
+@dataclass(frozen=True)
+class FromLocal:
+    """A global tensor whose pieces are the ranks' local tensors."""
+
+
+@dataclass(frozen=True)
+class ToLocal:
+    """Each rank's piece, under `layout`, as a local tensor."""
+
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """An ATen call whose layouts are final. Its inputs are already in them."""
+
+    call: Call
+    choice: Choice
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Several all-reduces along the same mesh axes, sent as one."""
+
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Update:
+    """An optimizer's update of one group. The inputs are its variables, then their gradients."""
+
+    algorithm: str
+    number: int
+    """Which of the step's update functions to call. They hold the state and hyperparameters."""
+
+
+Action = Call | Sharded | ToLayout | FromLocal | ToLocal | Bucket | Update
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an op came from. Ops that a pass adds take the origin of the op that they serve."""
+
+    scope: Scope
+    source: tuple[str, ...] = ()
+    phase: Literal["forward", "backward", "update"] = "forward"
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    action: Action
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    origin: Origin
+
+    @property
+    def call(self) -> Call | None:
+        if isinstance(self.action, Sharded):
+            return self.action.call
+        return self.action if isinstance(self.action, Call) else None
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether the op must run even if nothing reads it: checks, draws and updates."""
+        return not self.outputs or (self.call is not None and self.call.is_random)
+
+    def reading(self, renamed: Mapping[Value, Value]) -> Op:
+        return replace(self, inputs=tuple(renamed.get(value, value) for value in self.inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    name: str
+    feeds: tuple[Feed, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Value, ...] = ()
+    gradients: Mapping[Value, Value] = field(default_factory=dict)
+    """From a variable to its gradient, until the optimizer pass has used them."""
+    writes: Mapping[Value, Value] = field(default_factory=dict)
+    """From a fed value to what the step leaves in its tensor."""
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (*self.outputs, *self.gradients.values(), *self.writes.values())
+
+    def rewritten(self, ops: Iterable[Op], renamed: Mapping[Value, Value] | None = None) -> Job:
+        """Return the job with other ops, among which some results go by other values."""
+        new = renamed or {}
+        return replace(
+            self,
+            ops=tuple(ops),
+            outputs=tuple(new.get(value, value) for value in self.outputs),
+            gradients={key: new.get(value, value) for key, value in self.gradients.items()},
+            writes={key: new.get(value, value) for key, value in self.writes.items()},
+        )
+
+    def __str__(self) -> str:
+        from braidflow.job.text import job_text
+
+        return job_text(self)

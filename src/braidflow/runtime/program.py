@@ -1,0 +1,101 @@
+"""A job made ready to run on this rank."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from braidflow import _torch
+from braidflow.comm.boxing import in_order
+from braidflow.compiler.lowering import lower
+from braidflow.errors import JobError
+from braidflow.job.ir import Job, Update, Value
+from braidflow.runtime.codegen import Source
+from braidflow.runtime.memory import keep_freed_memory
+from braidflow.runtime.tuning import tune
+from braidflow.sbp.calls import TensorSpec
+from braidflow.tensor.global_tensor import GlobalTensor
+from braidflow.tensor.local import tag
+
+_FILENAME = "<braidflow plan>"
+
+
+class Program:
+    def __init__(self, job: Job) -> None:
+        plan = tune(lower(job))
+        source = Source(plan)
+        self.job, self.source = job, source.text
+        self._step = source.function(_FILENAME)
+        self._origins = [instruction.origin for instruction in plan.instructions]
+        positions = {feed.value: position for position, feed in enumerate(job.feeds)}
+        self._global = [positions[f.value] for f in job.feeds if f.value.layout is not None]
+        self._written = [positions[value] for value in job.writes]
+        updates = [op.inputs for op in job.ops if isinstance(op.action, Update)]
+        self._changed = self._written + [positions[v] for i in updates for v in i[: len(i) // 2]]
+        self._outputs = [_output_maker(value) for value in job.outputs]
+        if any(value.spec.device.type == "cpu" for value in positions):
+            keep_freed_memory()
+
+    def run(self, feeds: list[Any], updates: Sequence[Callable[..., None]] = ()) -> list[Any]:
+        """Run one step on a real tensor for each feed. Call with torch functions disabled."""
+        shards = list(feeds)
+        for position in self._global:
+            shards[position] = feeds[position]._shard()
+        if self._written:
+            self._refuse_shared_writes(shards)
+        try:
+            with _torch.below_autograd(), _torch.no_autocast():
+                results = self._step(shards, updates)
+        except Exception as error:
+            self._locate(error)
+            raise
+        if self._changed:
+            # So that an eager backward which saved the old values fails, as it would in eager.
+            torch.autograd.graph.increment_version([feeds[position] for position in self._changed])
+        for position in self._written:
+            if isinstance(feeds[position], GlobalTensor):
+                feeds[position]._note_write()
+        return [make(result) for make, result in zip(self._outputs, results, strict=True)]
+
+    def _refuse_shared_writes(self, shards: list[torch.Tensor | None]) -> None:
+        """A job treats its feeds as separate, so it would miss a write to one in the other."""
+        spans = sorted(
+            (*_addresses(shard), position)
+            for position, shard in enumerate(shards)
+            if shard is not None and shard.numel()
+        )
+        written, reach, furthest = set(self._written), 0, -1
+        for start, stop, position in spans:
+            if start < reach and not written.isdisjoint((position, furthest)):
+                first, second = (self.job.feeds[index].name for index in (furthest, position))
+                raise JobError(
+                    f"{first} and {second} share memory, and {self.job.name} changes one of them "
+                    "in place; pass a clone"
+                )
+            if stop > reach:
+                reach, furthest = stop, position
+
+    def _locate(self, error: Exception) -> None:
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            position = line - Source.FIRST_LINE
+            if frame.f_code is self._step.__code__ and 0 <= position < len(self._origins):
+                origin = self._origins[position]
+                where = " at ".join([origin.scope.name, *origin.source[:1]])
+                error.add_note(f"in the {origin.phase} part of {where}")
+
+
+def _addresses(shard: torch.Tensor) -> tuple[int, int]:
+    spec = TensorSpec.of(shard)
+    return shard.data_ptr(), shard.data_ptr() + (spec.reach - spec.offset) * spec.dtype.itemsize
+
+
+def _output_maker(value: Value) -> Callable[[Any], torch.Tensor]:
+    if (layout := value.layout) is None:
+        return tag
+    spec, order = value.spec.resized(value.spec.shape), value.spec.axis_order
+    return lambda shard: GlobalTensor._of(
+        None if shard is None else in_order(shard, order), spec, layout
+    )

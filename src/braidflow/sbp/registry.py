@@ -1,0 +1,73 @@
+"""The table of SBP rules, by op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+
+from braidflow import _torch
+from braidflow.sbp.calls import Call
+from braidflow.sbp.kinds import Sbp
+from braidflow.sbp.signatures import Kernel, Shard, Signature
+
+
+class Description(Protocol):
+    def signatures(self, call: Call, present: Sequence[Sbp]) -> Iterable[Signature]:
+        """List the legal signatures, including those that keep the inputs' present factors."""
+
+
+Describe = TypeVar("Describe", bound=Callable[[Call], Description | None])
+Localize = Callable[[Call, Shard], Kernel]
+
+POINTWISE = "pointwise"
+"""The name under which the rule for every op tagged as pointwise is registered."""
+
+
+class Rule(NamedTuple):
+    describe: Callable[[Call], Description | None]
+    """May return None, to leave a call to the broadcast fallback."""
+    localize: Localize | None
+    """Adapts the call to a shard, for ops that take sizes or positions."""
+
+
+_RULES: dict[str, Rule] = {}
+
+
+def rule(names: str, localize: Localize | None = None) -> Callable[[Describe], Describe]:
+    """Register a rule for ops, given as `mm`, `max.dim` or `library::op`, between spaces."""
+
+    def register(describe: Describe) -> Describe:
+        for name in names.split():
+            _RULES[name] = Rule(describe, localize)
+        return describe
+
+    return register
+
+
+def sized(argument: str) -> Localize:
+    """Localize an op whose named argument is the shape of its result."""
+
+    def localize(call: Call, shard: Shard) -> Kernel:
+        return Kernel(call.op, *call.replacing(**{argument: list(shard.output_shapes[0])}))
+
+    return localize
+
+
+@functools.cache
+def base_name(op: _torch.OpOverload) -> str:
+    """Return the name that an op shares with its overloads and its in-place form."""
+    name = _torch.schema(op).name.removeprefix("aten::")
+    return name.removesuffix("_") if not name.endswith("__") else name
+
+
+def rule_for(op: _torch.OpOverload) -> Rule | None:
+    if any(argument.is_out for argument in _torch.schema(op).arguments):
+        return None
+    name = base_name(op)
+    found = _RULES.get(f"{name}.{_torch.schema(op).overload_name or 'default'}") or _RULES.get(name)
+    if found is None and torch.Tag.pointwise in op.tags:
+        return _RULES[POINTWISE]
+    return found

@@ -1,0 +1,52 @@
+"""Reductions, and ops that work along one axis."""
+
+from __future__ import annotations
+
+from braidflow.sbp.calls import Call
+from braidflow.sbp.kinds import Partial
+from braidflow.sbp.registry import base_name, rule
+from braidflow.sbp.signatures import Dims, Labels, axes
+
+
+def reduced_axes(ndim: int, dim: int | list[int] | None) -> list[int]:
+    dims = [dim] if isinstance(dim, int) else dim or range(ndim)
+    return [axis % ndim for axis in dims] if ndim else []
+
+
+def _labels(call: Call) -> tuple[list[int], Labels]:
+    """Return the reduced axes and the names of the result's axes."""
+    ndim = call.inputs[0].ndim
+    reduced = reduced_axes(ndim, call.get("dim"))
+    if call.outputs[0].ndim == ndim:
+        return reduced, axes(ndim, *reduced)
+    return reduced, [axis for axis in range(ndim) if axis not in reduced]
+
+
+@rule("sum")
+def total(call: Call) -> Dims:
+    return Dims([axes(call.inputs[0].ndim)], [_labels(call)[1]], linear=[[0]])
+
+
+@rule("amax amin max.default min.default")
+def extreme(call: Call) -> Dims:
+    kind = Partial("max") if "max" in base_name(call.op) else Partial("min")
+    return Dims([axes(call.inputs[0].ndim)], [_labels(call)[1]], reduction=kind)
+
+
+@rule("""
+    mean prod var std var_mean std_mean logsumexp linalg_vector_norm nansum any all
+    argmax argmin max.dim min.dim aminmax median.dim mode kthvalue
+""")
+def along_whole_axes(call: Call) -> Dims:
+    reduced, out = _labels(call)
+    linear = [[0]] if base_name(call.op) == "mean" else []
+    return Dims([axes(call.inputs[0].ndim, *reduced)], [out] * len(call.outputs), linear=linear)
+
+
+@rule("""
+    _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
+    cumsum cumprod cummax cummin logcumsumexp sort topk glu glu_backward
+""")
+def scan(call: Call) -> Dims:
+    labels = axes(call.inputs[0].ndim, call["dim"])
+    return Dims([labels] * len(call.inputs), [labels] * len(call.outputs))

@@ -1,0 +1,115 @@
+"""Ops that rearrange, cut or join tensors. All are linear, and keep the axes they work on whole."""
+
+from __future__ import annotations
+
+from braidflow.sbp.calls import Call
+from braidflow.sbp.registry import base_name, rule, sized
+from braidflow.sbp.signatures import Dims, Labels, aligned, axes
+
+
+def _moving(call: Call, inputs: list[Labels], output: Labels) -> Dims:
+    return Dims(inputs, [output] * len(call.outputs), linear=[range(len(inputs))])
+
+
+def _along(call: Call, *dims: int) -> Dims:
+    labels = axes(call.inputs[0].ndim, *dims)
+    return _moving(call, [labels] * len(call.inputs), labels)
+
+
+def _without(labels: Labels, dim: int) -> Labels:
+    return [label for axis, label in enumerate(labels) if axis != dim % len(labels)]
+
+
+@rule("t transpose permute")
+def permute(call: Call) -> Dims:
+    ndim = call.inputs[0].ndim
+    order = list(range(ndim))
+    if base_name(call.op) == "permute":
+        order = [dim % ndim for dim in call["dims"]]
+    elif ndim > 1:
+        first, second = call.get("dim0", 0), call.get("dim1", 1)
+        order[first], order[second] = order[second], order[first]
+    return _moving(call, [axes(ndim)], order)
+
+
+@rule("expand", sized("size"))
+def expand(call: Call) -> Dims:
+    shape = call.outputs[0].shape
+    return _moving(call, [aligned(call.inputs[0].shape, shape)], axes(len(shape)))
+
+
+@rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+def split(call: Call) -> Dims:
+    return _along(call, call["dim"])
+
+
+@rule("slice slice_scatter")
+def slice_(call: Call) -> Dims:
+    dim, start, end = call["dim"], call["start"], call["end"]
+    # `x[:, 0]` slices all of axis 0 first, which must not cost its split.
+    everything = not start and call["step"] == 1
+    if everything and (end is None or end >= call.inputs[0].shape[dim]):
+        return _along(call)
+    return _along(call, dim)
+
+
+@rule("slice_backward", sized("input_sizes"))
+def slice_backward(call: Call) -> Dims:
+    everything = call.inputs[0].shape == call.outputs[0].shape and call["start"] == 0
+    return _along(call) if everything else _along(call, call["dim"])
+
+
+@rule("select unbind")
+def select(call: Call) -> Dims:
+    labels = axes(call.inputs[0].ndim, call["dim"])
+    return _moving(call, [labels], _without(labels, call["dim"]))
+
+
+@rule("select_backward", sized("input_sizes"))
+def select_backward(call: Call) -> Dims:
+    labels = axes(call.outputs[0].ndim, call["dim"])
+    return _moving(call, [_without(labels, call["dim"])], labels)
+
+
+@rule("select_scatter")
+def select_scatter(call: Call) -> Dims:
+    labels = axes(call.outputs[0].ndim, call["dim"])
+    return _moving(call, [labels, _without(labels, call["dim"])], labels)
+
+
+@rule("cat")
+def cat(call: Call) -> Dims:
+    ndim = call.outputs[0].ndim
+    labels = axes(ndim, call["dim"])
+    # An empty vector may be joined to tensors of any rank.
+    return _moving(call, [labels if s.ndim == ndim else [None] for s in call.inputs], labels)
+
+
+@rule("stack")
+def stack(call: Call) -> Dims:
+    labels = axes(call.outputs[0].ndim, call["dim"])
+    return _moving(call, [_without(labels, call["dim"])] * len(call.inputs), labels)
+
+
+@rule("flip roll")
+def reorder(call: Call) -> Dims:
+    return _along(call, *(call["dims"] or range(call.inputs[0].ndim)))
+
+
+@rule("tril triu")
+def triangle(call: Call) -> Dims:
+    return _along(call, -2, -1)
+
+
+@rule("repeat")
+def repeat(call: Call) -> Dims:
+    labels = [axis if count == 1 else None for axis, count in enumerate(call["repeats"])]
+    extra = len(labels) - call.inputs[0].ndim
+    return _moving(call, [labels[extra:]], [None] * extra + labels[extra:])
+
+
+@rule("constant_pad_nd")
+def pad(call: Call) -> Dims:
+    padded = [-1 - index // 2 for index, amount in enumerate(call["pad"]) if amount]
+    labels = axes(call.inputs[0].ndim, *padded)
+    return Dims([labels], [labels], linear=[[0]] if call["value"] == 0 else [])

@@ -1,0 +1,139 @@
+"""Record a user's program, which reaches real tensors: inputs, variables and free tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from braidflow import _torch
+from braidflow.errors import JobError
+from braidflow.job.ir import Feed, Value
+from braidflow.job.source import located
+from braidflow.sbp.calls import TensorSpec
+from braidflow.tensor.global_tensor import GradientAligner, user_attributes
+from braidflow.tensor.lazy import LazyTensor, values_needed
+from braidflow.tensor.recorder import Recorder, map_tensors
+from braidflow.tensor.wrapper import layout_of, spec_of
+
+_VALUE_READS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
+
+
+class ProgramRecorder(Recorder):
+    """A real tensor is fed at its first use: as a variable if `variable_names` has its id."""
+
+    def __init__(
+        self, name: str, source: Callable[[], tuple[str, ...]], variable_names: Mapping[int, str]
+    ) -> None:
+        super().__init__(name, source)
+        self.bound: dict[Value, torch.Tensor] = {}
+        """The real tensor behind each feed but the inputs."""
+        self._variable_names = variable_names
+        self._captured: dict[int, LazyTensor] = {}
+        self._hidden_grads: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+
+    def feed_input(self, name: str, tensor: torch.Tensor) -> LazyTensor:
+        spec = spec_of(tensor)
+        dense = TensorSpec.dense(spec.shape, spec.dtype, spec.device)
+        lazy = self.feed(Feed(name, "input", Value(dense, layout_of(tensor))))
+        with _torch.no_torch_functions():
+            # Not a leaf, so that the program may change it in place, as it could its argument.
+            return lazy.requires_grad_().clone() if tensor.requires_grad else lazy  # type: ignore[return-value]
+
+    def gradients(self) -> dict[Value, Value]:
+        """Return the gradient that `backward` has left for each variable."""
+        found = {}
+        for feed in self.feeds:
+            if feed.kind == "variable":
+                real = self.bound[feed.value]
+                with _torch.no_torch_functions():
+                    # An `autograd.Function` given the real parameter leaves its gradient there.
+                    grads = [t.grad for t in (self._captured[id(real)], real) if t.is_leaf]
+                if terms := [grad for grad in grads if isinstance(grad, LazyTensor)]:
+                    found[feed.value] = self.lazy(sum(terms[1:], terms[0]))._value
+        return found
+
+    def _modes(self) -> list[Any]:
+        return [
+            *super()._modes(),
+            _Functions(self),
+            _torch.compiling(),
+            self._restoring_grads(),
+            _portable_kernels(),
+        ]
+
+    def _capture(self, tensor: torch.Tensor, kind: Any) -> LazyTensor:
+        if (lazy := self._captured.get(id(tensor))) is not None:
+            return lazy
+        name = self._variable_names.get(id(tensor))
+        value = Value(spec_of(tensor), layout_of(tensor), uniform=kind == "constant")
+        feed = Feed(
+            name or f"FreeEagerTensor-{len(self.feeds)}", "variable" if name else kind, value
+        )
+        lazy = self._captured[id(tensor)] = self.feed(feed)
+        self.bound[value] = tensor
+        with _torch.no_torch_functions():
+            if name is None and isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
+                advice = "it will not be trained; assign its module to the graph"
+                warnings.warn(
+                    located(f"a parameter is outside {self.name}: {advice}"), stacklevel=2
+                )
+            if name is not None:
+                vars(lazy).update(user_attributes(tensor))
+                lazy._is_param = isinstance(tensor, torch.nn.Parameter)  # type: ignore[attr-defined]
+            if tensor.requires_grad and tensor.is_leaf:
+                self._hidden_grads.append((tensor, tensor.grad))
+                tensor.grad = None
+                if name is not None:
+                    _follow_hooks(name, tensor, lazy.requires_grad_())
+        return lazy
+
+    @contextlib.contextmanager
+    def _restoring_grads(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            with _torch.real_tensors():
+                while self._hidden_grads:
+                    tensor, grad = self._hidden_grads.pop()
+                    tensor.grad = grad
+            torch.clear_autocast_cache()
+
+
+class _Functions(TorchFunctionMode):
+    """Swaps real tensors for lazy ones above autograd, so that gradients never reach them."""
+
+    def __init__(self, recorder: ProgramRecorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _VALUE_READS:
+            raise values_needed(f"{func.__name__}()")
+        args, kwargs = map_tensors(self._recorder.lazy, (tuple(args), kwargs or {}))
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _portable_kernels() -> Iterator[None]:
+    # cuDNN's and oneDNN's own ops for batch norm and RNNs keep state that a job cannot describe.
+    # Convolutions choose their library when they run, and are not affected.
+    cudnn, onednn = torch.backends.cudnn, torch.backends.mkldnn
+    before = cudnn.enabled, onednn.enabled
+    cudnn.enabled = onednn.enabled = False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        cudnn.enabled, onednn.enabled = before
+
+
+def _follow_hooks(name: str, real: torch.Tensor, lazy: torch.Tensor) -> None:
+    if _torch.has_accumulation_hooks(real):
+        raise JobError(located(f"{name} has a post-accumulate-grad hook, which a graph cannot run"))
+    for hook in _torch.gradient_hooks(real):
+        if not isinstance(hook, GradientAligner):
+            lazy.register_hook(hook)

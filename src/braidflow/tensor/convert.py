@@ -1,0 +1,123 @@
+"""`to_global` and `to_local`, for tensors and modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from braidflow import _torch
+from braidflow.comm import groups
+from braidflow.errors import LayoutError, MissingLayoutError, TensorKindError
+from braidflow.job.source import located
+from braidflow.sbp.layout import Layout, checked_layout
+from braidflow.tensor.global_tensor import GlobalTensor, GradientAligner, user_attributes
+from braidflow.tensor.local import Parameter
+from braidflow.tensor.recorder import current_recorder
+from braidflow.tensor.relayout import from_pieces, relayout, to_piece
+from braidflow.tensor.wrapper import layout_of, spec_of
+
+__all__ = ["global_to_global", "local_to_global", "to_global", "to_local"]
+
+
+def to_global(input: Any, placement: Any = None, sbp: Any = None, **kwargs: Any) -> Any:
+    """Make a tensor global, or change its layout. A module is converted in place."""
+    if isinstance(input, torch.nn.Module):
+        return _convert_module(input, lambda tensor: to_global(tensor, placement, sbp, **kwargs))
+    if layout_of(input) is not None:
+        return global_to_global(input, placement, sbp, **kwargs)
+    kwargs.pop("grad_sbp", None)
+    return local_to_global(input, placement, sbp, **kwargs)
+
+
+def local_to_global(
+    input: torch.Tensor,
+    placement: Any = None,
+    sbp: Any = None,
+    *,
+    check_meta: bool = True,
+    copy: bool = False,
+) -> Any:
+    """Join each rank's piece into a global tensor. The ranks' arguments are always compared."""
+    x = _operand(input, "local_to_global", must_be_global=False)
+    if placement is None or sbp is None:
+        raise MissingLayoutError("a local tensor needs both a placement and an sbp to be global")
+    layout = checked_layout(placement, sbp)
+    return from_pieces(x.clone() if copy else x, layout)
+
+
+def global_to_global(
+    input: torch.Tensor,
+    placement: Any = None,
+    sbp: Any = None,
+    *,
+    grad_sbp: Any = None,
+    check_meta: bool = False,
+    copy: bool = False,
+) -> Any:
+    """Return the same value in another layout. An omitted argument is kept."""
+    x = _operand(input, "global_to_global", must_be_global=True)
+    shape = spec_of(x).shape
+    placement = x.placement if placement is None else placement
+    layout = checked_layout(placement, x.sbp if sbp is None else sbp, shape)
+    grad_layout = None if grad_sbp is None else checked_layout(x.placement, grad_sbp, shape)
+    if check_meta and len(set((asked := groups.gather_values(repr(layout))).values())) > 1:
+        raise LayoutError(located(f"to_global: the ranks ask for different layouts: {asked}"))
+    if layout is x._layout and grad_layout is None:
+        return x.clone() if copy else x
+    return relayout(x, layout, grad_layout)
+
+
+def to_local(input: Any, *, copy: bool = False) -> Any:
+    """Return this rank's piece, sharing memory. A module is converted in place."""
+    if isinstance(input, torch.nn.Module):
+        return _convert_module(input, lambda t: to_local(t, copy=copy) if layout_of(t) else t)
+    x = _operand(input, "to_local", must_be_global=True)
+    layout: Layout = x._layout
+    piece = to_piece(x, layout.plain())
+    return piece.clone() if copy else piece
+
+
+def _operand(x: Any, name: str, must_be_global: bool) -> Any:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} takes a tensor, not {type(x).__name__}")
+    if (layout_of(x) is not None) != must_be_global:
+        kinds = ("a global", "a local") if must_be_global else ("a local", "a global")
+        raise TensorKindError(located("{} takes {} tensor, not {} one".format(name, *kinds)))
+    if (recorder := current_recorder()) is not None:
+        return recorder.lazy(x)
+    if isinstance(x, GlobalTensor) and x.requires_grad and not x._aligns_gradient:
+        x._align_gradient()
+    return x
+
+
+def _convert_module(module: torch.nn.Module, convert: Callable[[Any], Any]) -> torch.nn.Module:
+    """Convert each distinct tensor once and keep its object, so ties and optimizers hold."""
+    if current_recorder() is not None:
+        raise LayoutError(located("convert a module before the graph is built, not in `build`"))
+    tensors = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    with torch.no_grad():
+        # All are converted before any is replaced, so an error leaves the module as it was.
+        converted = [
+            (old, convert(old), None if old.grad is None else convert(old.grad))
+            for old in tensors.values()
+        ]
+    for old, new, grad in converted:
+        if new is not old:
+            _replace(old, new.detach(), grad)
+    return module
+
+
+def _replace(old: Any, new: Any, grad: torch.Tensor | None) -> None:
+    attributes = user_attributes(old)
+    attributes.pop("_is_param", None)
+    if isinstance(old, torch.nn.Parameter):
+        new = Parameter(new, old.requires_grad)
+    vars(new).update(attributes)
+    for hook in _torch.gradient_hooks(old):
+        if isinstance(hook, GradientAligner):
+            hook.layout, new._aligns_gradient = layout_of(new), True
+    with _torch.no_torch_functions():
+        _torch.swap_contents(old, new)
+        old.grad = grad

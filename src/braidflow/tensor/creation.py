@@ -1,0 +1,99 @@
+"""Create global tensors. Each rank makes only its own shard."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from braidflow import _torch
+from braidflow.comm import groups, world
+from braidflow.errors import LayoutError, MissingLayoutError
+from braidflow.job.source import located
+from braidflow.sbp.layout import Layout, broadcast_on, checked_layout
+from braidflow.tensor.recorder import current_recorder
+from braidflow.tensor.relayout import relayout
+
+
+def _random_integers(x: torch.Tensor, *args: Any, generator: Any = None, **kwargs: Any) -> None:
+    bounds = [arg for arg in args if not isinstance(arg, (list, tuple))]
+    high = kwargs["high"] if "high" in kwargs else bounds.pop()
+    x.random_(bounds[0] if bounds else kwargs.get("low", 0), high, generator=generator)
+
+
+def _normal(x: torch.Tensor, mean: float, std: float, *args: Any, **kwargs: Any) -> None:
+    x.normal_(mean, std, generator=kwargs.get("generator"))
+
+
+# How to fill an uninitialized tensor as each factory would, from the factory's arguments.
+_FILLS: dict[Callable[..., Any], Callable[..., Any]] = {
+    torch.empty: lambda x, *args, **kwargs: x,
+    torch.zeros: lambda x, *args, **kwargs: x.zero_(),
+    torch.ones: lambda x, *args, **kwargs: x.fill_(1),
+    torch.full: lambda x, size, fill_value, **kwargs: x.fill_(fill_value),
+    torch.rand: lambda x, *args, generator=None, **kwargs: x.uniform_(generator=generator),
+    torch.randn: lambda x, *args, generator=None, **kwargs: x.normal_(generator=generator),
+    torch.randint: _random_integers,
+    torch.normal: _normal,
+}
+
+
+def create_global(
+    factory: Callable[..., Any], args: Any, kwargs: dict[str, Any], placement: Any, sbp: Any
+) -> Any:
+    """Return what `factory(*args, **kwargs)` makes, as a global tensor."""
+    if placement is None or sbp is None:
+        raise MissingLayoutError("give both placement= and sbp=, or neither")
+    kwargs = dict(kwargs)
+    if kwargs.pop("device", None) is not None:
+        raise LayoutError("give device= or placement=, not both")
+    requires_grad = kwargs.pop("requires_grad", False)
+    checked_layout(placement, sbp)
+    with torch.no_grad(), _torch.no_subclass_functions():
+        if factory in _FILLS or factory is torch.randperm:
+            tensor = _filled(factory, args, kwargs, placement, sbp)
+        else:
+            whole = factory(*args, **kwargs)
+            layout = checked_layout(placement, sbp, whole.shape)
+            if factory not in (torch.arange, torch.linspace, torch.eye):
+                _require_same_data(whole, layout)
+            tensor = relayout(whole.to(world.device_for(placement.type)), layout)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _filled(factory: Any, args: Any, kwargs: dict[str, Any], placement: Any, sbp: Any) -> Any:
+    with _torch.real_tensors():
+        like = factory(*args, **{**kwargs, "device": "meta"})
+        shape, dtype = tuple(like.shape), like.dtype
+    layout = checked_layout(placement, sbp, shape)
+    blank = torch.empty((), dtype=dtype, device=world.device_for(placement.type))
+    # Expanding takes no memory, so the first real allocation is the shard itself.
+    tensor = relayout(relayout(blank, broadcast_on(placement)).expand(shape), layout.reduced())
+    if factory is torch.randperm:
+        keys = torch.empty_like(tensor, dtype=torch.float64)
+        tensor = keys.uniform_(generator=kwargs.get("generator")).argsort().to(dtype)
+    else:
+        _FILLS[factory](tensor, *args, **kwargs)
+    return tensor if tensor._layout is layout else relayout(tensor, layout)
+
+
+def _require_same_data(whole: torch.Tensor, layout: Layout) -> None:
+    # In a job the data is a constant, and the ranks compare those with the job's digest.
+    if current_recorder() is not None or world.get_world_size() == 1:
+        return
+    told = groups.gather_values(f"{tuple(whole.shape)} {whole.dtype} crc {checksum(whole)}")
+    if len(set(told.values())) > 1:
+        raise LayoutError(
+            located(
+                f"the data of a {layout} tensor must be the whole, the same on every rank, but "
+                f"it differs: {told}. To join pieces, use to_global on a local tensor"
+            )
+        )
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    with _torch.real_tensors():
+        flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return zlib.crc32(flat.view(torch.uint8).numpy().data)

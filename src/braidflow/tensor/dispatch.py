@@ -1,0 +1,200 @@
+"""Run one ATen op on eager global tensors: choose layouts, box, and run on the shards."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from braidflow import _torch
+from braidflow.comm import groups, world
+from braidflow.comm.boxing import converter, in_order
+from braidflow.errors import LayoutError
+from braidflow.job.source import located
+from braidflow.sbp import boxing
+from braidflow.sbp.calls import Call, TensorSpec, abstracted, filled, flattened
+from braidflow.sbp.choice import Choice, choose
+from braidflow.sbp.layout import Layout, broadcast_on
+from braidflow.sbp.registry import base_name
+from braidflow.sbp.signatures import Kernel
+from braidflow.tensor import inference
+from braidflow.tensor.decompositions import DECOMPOSITIONS
+from braidflow.tensor.global_tensor import GlobalTensor, from_whole
+from braidflow.tensor.kernels import rank_kernel
+from braidflow.tensor.views import CopiedView
+from braidflow.tensor.wrapper import common_placement, layout_of, mixed_error
+
+aten = torch.ops.aten
+
+
+class _Decision(NamedTuple):
+    choice: Choice
+    kernel: Kernel | None
+    inside: bool
+    moves_first: bool
+    """Whether the first operand has to move, so that a view of it is a copy."""
+    orders: tuple[tuple[int, ...] | None, ...]
+
+
+def dispatch(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    op, args = inference.with_honest_schema(op, args)
+    if (special := _special_case(op)) is not None:
+        if (result := special(*args, **kwargs)) is not NotImplemented:
+            return result
+    try:
+        call, tensors = inference.infer(op, args, kwargs)
+    except inference.NeedsValues as unknown:
+        return _run_on_whole_values(unknown.call, _all_global(unknown.call, unknown.tensors))
+    operands = _all_global(call, tensors)
+    decision = _decide(call, tuple([operand._layout for operand in operands]))
+    choice, kernel = decision.choice, decision.kernel
+    shards = [t._shard(layout) for t, layout in zip(operands, choice.inputs, strict=True)]
+    if op is aten.as_strided.default:
+        shards[0] = _with_logical_strides(operands[0], shards[0], decision.moves_first)
+    results: list[Any] = [None] * len(call.outputs)
+    if kernel is not None:
+        result = kernel.function(*filled(kernel.args, shards), **filled(kernel.kwargs, shards))
+        if decision.inside:
+            results = _matched(call.returns, result)
+    if call.written:
+        return _finish_writes(call, choice, operands, shards, results)
+    outputs = []
+    for index, (spec, shard) in enumerate(zip(call.outputs, results, strict=True)):
+        if choice.produced[index] is not choice.outputs[index]:
+            shard = converter(spec, choice.produced[index], choice.outputs[index])(shard)
+        if shard is not None and not op.is_view:
+            shard = in_order(shard, decision.orders[index])
+        output = GlobalTensor._of(shard, spec, choice.outputs[index])
+        if op.is_view:
+            output._writes = operands[0]._writes
+            if decision.moves_first or operands[0]._copied is not None:
+                output._copied = CopiedView(operands[0], call, index)
+        outputs.append(output)
+    return filled(call.returns, outputs)
+
+
+@functools.cache
+def _special_case(op: _torch.OpOverload) -> Any:
+    if op in DECOMPOSITIONS:
+        return DECOMPOSITIONS[op]
+    if (view := inference.view_behind(op)) is not None:
+        return functools.partial(_view_in_place, view)
+    if torch.Tag.inplace_view in op.tags:
+        return functools.partial(_refuse, op)
+    if _torch.is_composite(op):  # Seen only in inference mode, which skips autograd.
+        return functools.partial(_torch.decomposed, op)
+    return None
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _decide(call: Call, layouts: tuple[Layout, ...]) -> _Decision:
+    common_placement(call, list(layouts))
+    choice = choose(call, layouts)
+    return _Decision(
+        choice,
+        rank_kernel(call, choice),
+        layouts[0].holds(world.get_rank()),
+        bool(boxing.plan(call.inputs[0].shape, layouts[0], choice.inputs[0])),
+        tuple(spec.axis_order for spec in call.outputs),
+    )
+
+
+def _all_global(call: Call, tensors: list[Any]) -> list[GlobalTensor]:
+    """Users' local operands are refused earlier, so these are PyTorch's own constants."""
+    if all([type(tensor) is GlobalTensor for tensor in tensors]):
+        return tensors
+    layouts = [layout_of(tensor) for tensor in tensors]
+    placement = common_placement(call, layouts)
+    if placement is None or any(layouts[index] is None for index in call.written):
+        raise mixed_error(base_name(call.op), call.inputs, layouts)
+    everywhere = broadcast_on(placement)
+    return [t if a else from_whole(t, everywhere) for t, a in zip(tensors, layouts, strict=True)]
+
+
+def _matched(template: Any, result: Any) -> list[Any]:
+    """Return a kernel's tensors in the places where inference found one."""
+    if isinstance(template, (list, tuple)):
+        return [t for pair in zip(template, result, strict=True) for t in _matched(*pair)]
+    return [result] if isinstance(result, torch.Tensor) and template is not None else []
+
+
+def _finish_writes(
+    call: Call, choice: Choice, operands: list[GlobalTensor], shards: list[Any], results: list[Any]
+) -> Any:
+    outputs = [
+        GlobalTensor._of(shard, spec, layout)
+        for shard, spec, layout in zip(results, call.outputs, choice.outputs, strict=True)
+    ]
+    returned = {call[name].index: i for i, name in inference.returned_arguments(call.op).items()}
+    for index in call.written:
+        target, shard = operands[index], shards[index]
+        if index in returned:
+            result, outputs[returned[index]] = outputs[returned[index]], target
+            if result._spec.shape != target._spec.shape:  # An `out=` tensor was resized.
+                target._reshape_in_place(result._spec)
+                target._local, target._layout, target._copied = result._local, result._layout, None
+                continue
+        # The op may have needed another layout, and then it changed a copy.
+        shard = converter(target._spec, choice.inputs[index], target._layout)(shard)
+        if shard is not None and shard is not target._local:
+            target._local.copy_(shard)
+        target._note_write()
+    return filled(call.returns, outputs)
+
+
+def _view_in_place(view: _torch.OpOverload, x: GlobalTensor, *args: Any) -> GlobalTensor:
+    before = dispatch(aten.alias.default, (x,), {})
+    before._copied = x._copied
+    after = dispatch(view, (before, *args), {})
+    x._reshape_in_place(after._spec)
+    x._local, x._layout, x._copied = after._local, after._layout, after._copied
+    return x
+
+
+def _refuse(op: _torch.OpOverload, *args: Any, **kwargs: Any) -> None:
+    raise LayoutError(located(f"{base_name(op)}_ cannot change the storage of a global tensor"))
+
+
+def _with_logical_strides(x: GlobalTensor, shard: Any, moved: bool) -> Any:
+    spec = x._spec
+    dense = torch.empty_like(torch.empty_strided(spec.shape, spec.stride, device="meta"))
+    if moved and (spec.offset or dense.stride() != spec.stride):
+        raise LayoutError(located("as_strided of a split or partial view: clone the view first"))
+    return shard
+
+
+def _run_on_whole_values(call: Call, operands: list[GlobalTensor]) -> Any:
+    """Run an op such as `item` or `nonzero`, and tell the ranks outside what came of it."""
+    placement = common_placement(call, [operand._layout for operand in operands])
+    assert placement is not None
+    if call.written:
+        raise LayoutError(located(f"{call.op} cannot write to a global tensor: use its result"))
+    layout, inside = broadcast_on(placement), operands[0]._layout.holds(world.get_rank())
+    if call.op in (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default):
+        wholes = [operand._whole() for operand in operands]
+        return call.op(*filled(call.args, wholes), **filled(call.kwargs, wholes))
+    shards = [operand._shard(layout) for operand in operands]
+    results: list[Any] = []
+    if inside:
+        kernel = rank_kernel(call, Choice((layout,) * len(operands), (), ()))
+        assert kernel is not None
+        result = kernel.function(*filled(call.args, shards), **filled(call.kwargs, shards))
+        call = replace(call, returns=abstracted(result, []))
+        results = [shard.contiguous() for shard in flattened(result)]
+    described = [[list(shard.shape), str(shard.dtype).split(".")[1]] for shard in results]
+    if len(layout.members) < world.get_world_size():
+        described = groups.gather_values(described)[layout.members[0]]
+    device = world.device_for(placement.type)
+    outputs = [
+        GlobalTensor._of(
+            results[index] if inside else None,
+            TensorSpec.dense(shape, getattr(torch, dtype), device),
+            layout,
+        )
+        for index, (shape, dtype) in enumerate(described)
+    ]
+    if inside:
+        return filled(call.returns, outputs)
+    return outputs[0] if len(_torch.schema(call.op).returns) == 1 else tuple(outputs)

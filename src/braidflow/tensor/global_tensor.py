@@ -1,0 +1,193 @@
+"""The eager global tensor: one shard on each rank, and the shape of the whole."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from braidflow import _torch
+from braidflow.comm import world
+from braidflow.comm.boxing import converter
+from braidflow.sbp.calls import TensorSpec
+from braidflow.sbp.layout import Layout, broadcast_on
+from braidflow.sbp.placement import Placement
+from braidflow.tensor.local import tag
+from braidflow.tensor.wrapper import WrapperTensor, layout_of, mixed_error, spec_of
+
+if TYPE_CHECKING:
+    from braidflow.tensor.views import CopiedView
+
+# These read only the dtype, device or shape of their other tensor.
+_MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
+_STORAGE_FIELDS = ("_spec", "_layout", "_local", "_writes", "_copied")
+
+
+class GlobalTensor(WrapperTensor):
+    _layout: Layout
+    _local: torch.Tensor
+    """This rank's shard; outside the placement, an empty tensor."""
+    _writes: list[int]
+    """The count of writes, in a cell shared by all views of one tensor."""
+    _copied: CopiedView | None = None
+    _aligns_gradient = False
+
+    @classmethod
+    def _of(cls, shard: torch.Tensor | None, spec: TensorSpec, layout: Layout) -> GlobalTensor:
+        tensor = cls._described(spec, layout)
+        if shard is None:
+            shape = layout.local_shape(spec.shape, world.get_rank())
+            shard = torch.empty(shape, dtype=spec.dtype, device=spec.device)
+        tensor._local, tensor._writes = shard, [0]
+        return tensor
+
+    def _shard(self, layout: Layout | None = None) -> torch.Tensor | None:
+        """Return this rank's up-to-date shard under a layout, or None if it has none."""
+        if self._copied is not None:
+            self._copied.refresh(self)
+        shard = self._local if self._layout.holds(world.get_rank()) else None
+        if layout is None or layout is self._layout:
+            return shard
+        return converter(self._spec, self._layout, layout)(shard)
+
+    def _note_write(self) -> None:
+        self._writes[0] += 1
+        if self._copied is not None:
+            self._copied.write_back(self)
+
+    def _whole(self) -> torch.Tensor:
+        """Give every rank, inside the placement or not, the whole value on the CPU."""
+        with _torch.real_tensors():
+            whole = self._shard(broadcast_on(Placement.all("cpu")))
+        assert whole is not None
+        return tag(whole.detach())
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with _torch.no_subclass_functions():
+            operands: list[torch.Tensor] = []
+            _collect((*args, *kwargs.values()) if kwargs else args, operands)
+            for operand in operands:
+                if isinstance(operand, GlobalTensor):
+                    if operand.requires_grad and not operand._aligns_gradient:
+                        operand._align_gradient()
+                elif func not in _MAY_MIX and not isinstance(operand, WrapperTensor):
+                    name = getattr(func, "__name__", "op")
+                    raise mixed_error(name, map(spec_of, operands), [*map(layout_of, operands)])
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with _torch.no_subclass_functions():
+            return _dispatcher()(op, args, kwargs or {})
+
+    def _align_gradient(self) -> None:
+        """Make a leaf's gradient arrive in the leaf's own layout."""
+        if self.is_leaf:
+            self._aligns_gradient = True
+            self.register_hook(GradientAligner(self._layout))
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return _torch.TensorBase.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, other: torch.Tensor) -> None:
+        if not isinstance(other, GlobalTensor):
+            tensors = [self, other]
+            raise mixed_error("data", map(spec_of, tensors), [*map(layout_of, tensors)])
+        _torch.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
+        for name in _STORAGE_FIELDS:
+            setattr(self, name, getattr(other, name))
+        for hook in _torch.gradient_hooks(self):
+            if isinstance(hook, GradientAligner):
+                hook.layout = other._layout
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        return self._whole().numpy()
+
+    def tolist(self) -> Any:
+        return self._whole().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype=dtype)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        head, _, tail = repr(self._whole()).rpartition("dtype=")
+        if self.requires_grad:
+            tail = f"{tail[:-1]}, requires_grad=True)"
+        return f"{head}placement={self.placement}, sbp={self.sbp}, dtype={tail}"
+
+    def __format__(self, spec: str) -> str:
+        return (
+            format(self._whole().item(), spec) if self.ndim == 0 else object.__format__(self, spec)
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GlobalTensor:
+        twin: Any = self.detach().clone().requires_grad_(self.requires_grad)
+        memo[id(self)] = twin
+        vars(twin).update(copy.deepcopy(user_attributes(self), memo))
+        if self.is_leaf and self.grad is not None:
+            twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        whole = self._whole().as_subclass(torch.Tensor)
+        return _restored, (whole, self._layout.plain(), self.requires_grad, user_attributes(self))
+
+
+class GradientAligner:
+    __torch_unserializable__ = True
+
+    def __init__(self, layout: Layout | None) -> None:
+        self.layout = layout
+
+    def __call__(self, grad: Any) -> Any:
+        from braidflow.tensor.relayout import relayout
+
+        if self.layout is None or grad is None or layout_of(grad) is self.layout:
+            return grad
+        return relayout(grad, self.layout)
+
+
+def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Return what a program has stored on a tensor, without our own fields."""
+    ours = (*_STORAGE_FIELDS, "_aligns_gradient")
+    return {name: value for name, value in vars(tensor).items() if name not in ours}
+
+
+def from_whole(whole: torch.Tensor, layout: Layout) -> GlobalTensor:
+    """Make a global tensor from a value that every rank has. Nothing is sent."""
+    with _torch.real_tensors():
+        device = world.device_for(layout.placement.type)
+        spec = TensorSpec.dense(whole.shape, whole.dtype, device)
+        shard = whole.detach().to(device).contiguous() if layout.holds(world.get_rank()) else None
+        shard = converter(spec, broadcast_on(layout.placement), layout)(shard)
+        return GlobalTensor._of(shard, spec, layout)
+
+
+def _restored(whole: torch.Tensor, layout: Layout, requires_grad: bool, attributes: Any) -> Any:
+    tensor = from_whole(whole, layout).requires_grad_(requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _collect(arguments: Any, found: list[torch.Tensor]) -> None:
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            found.append(argument)
+        elif type(argument) in (list, tuple):
+            _collect(argument, found)
+
+
+@functools.cache
+def _dispatcher() -> Callable[..., Any]:
+    from braidflow.tensor.dispatch import dispatch  # which needs this class
+
+    return dispatch

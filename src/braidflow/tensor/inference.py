@@ -1,0 +1,106 @@
+"""Turn an ATen call into data, and infer the shapes of its results without running it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from braidflow import _torch
+from braidflow.sbp.calls import Call, TensorSpec, abstracted, filled
+from braidflow.tensor.wrapper import spec_of
+
+aten = torch.ops.aten
+_CACHE_SIZE = 1 << 14
+_calls: dict[Any, Call] = {}
+
+
+class NeedsValues(Exception):
+    """The shapes of a call's results cannot be known without running it."""
+
+    def __init__(self, call: Call, tensors: list[torch.Tensor], has_fake_kernel: bool) -> None:
+        self.call, self.tensors, self.has_fake_kernel = call, tensors, has_fake_kernel
+
+
+def infer(op: _torch.OpOverload, args: Any, kwargs: Any) -> tuple[Call, list[torch.Tensor]]:
+    """Return a call with its outputs described, and its tensors. Equal calls are one object."""
+    tensors: list[torch.Tensor] = []
+    key = op, _key((*args, *kwargs.items()), tensors), torch.get_default_dtype()
+    if (call := _calls.get(key)) is None:
+        operands = abstracted((tuple(args), dict(kwargs)), [])
+        call = _with_outputs(Call(op, *operands, tuple(map(spec_of, tensors))), tensors)
+        if len(_calls) >= _CACHE_SIZE:
+            _calls.clear()
+        _calls[key] = call
+    return call, tensors
+
+
+def with_honest_schema(op: _torch.OpOverload, args: Any) -> tuple[_torch.OpOverload, Any]:
+    """Replace batch norm, which changes its statistics without saying so, by a form that does."""
+    if op is not aten.native_batch_norm.default:
+        return op, args
+    x, weight, bias, mean, variance, training, *rest = args
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats, (x, weight, bias, training, *rest)
+    if training:
+        return aten._native_batch_norm_legit.default, args
+    return aten._native_batch_norm_legit_no_training.default, (*args[:5], *rest)
+
+
+@functools.cache
+def view_behind(op: _torch.OpOverload) -> _torch.OpOverload | None:
+    """Return the view that an op such as `squeeze_` takes in place."""
+    if torch.Tag.inplace_view not in op.tags:
+        return None
+    schema = _torch.schema(op)
+    packet = getattr(aten, schema.name.removeprefix("aten::").removesuffix("_"))
+    view = getattr(packet, schema.overload_name or "default", None)
+    if view is None:
+        view = getattr(packet, packet.overloads()[0])
+    return view if view.is_view else None
+
+
+@functools.cache
+def returned_arguments(op: _torch.OpOverload) -> dict[int, str]:
+    """Map each result that is really an argument, changed in place, to that argument's name."""
+    schema = _torch.schema(op)
+    return {
+        position: argument.name
+        for position, result in enumerate(schema.returns)
+        for argument in schema.arguments
+        if result.is_write
+        and argument.is_write
+        and result.alias_info.before_set == argument.alias_info.before_set  # type: ignore[union-attr]
+    }
+
+
+def _key(argument: Any, tensors: list[torch.Tensor]) -> Any:
+    kind = type(argument)
+    if kind is tuple or kind is list:
+        return tuple([_key(item, tensors) for item in argument])
+    if isinstance(argument, torch.Tensor):
+        tensors.append(argument)
+        return spec_of(argument)
+    # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but their results are not.
+    return (kind, repr(argument)) if kind in (float, bool, complex) else argument
+
+
+def _with_outputs(call: Call, tensors: list[torch.Tensor]) -> Call:
+    results: list[torch.Tensor] = []
+    try:
+        with _torch.fake_tensors():
+            fakes = [_fake(spec) for spec in call.inputs]
+            result = call.op(*filled(call.args, fakes), **filled(call.kwargs, fakes))
+            returns = abstracted(result, results)
+    except _torch.value_dependence_errors():
+        raise NeedsValues(call, tensors, has_fake_kernel=True) from None
+    except _torch.unsupported_fake_errors():
+        raise NeedsValues(call, tensors, has_fake_kernel=False) from None
+    return replace(call, outputs=tuple(map(spec_of, results)), returns=returns)
+
+
+def _fake(spec: TensorSpec) -> torch.Tensor:
+    storage = torch.empty(spec.reach, dtype=spec.dtype, device=spec.device)
+    return storage.as_strided(spec.shape, spec.stride, spec.offset)

@@ -1,0 +1,60 @@
+"""Random ops on global tensors: replicas draw the same numbers, and shards different ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from braidflow.comm import groups, world
+from braidflow.sbp.calls import Call
+from braidflow.sbp.kinds import Split
+from braidflow.sbp.layout import Layout
+
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+
+
+def seeded(function: Callable[..., Any], call: Call, layout: Layout) -> Callable[..., Any]:
+    """Wrap the kernel of a random op whose result has `layout`.
+
+    Every rank takes one seed from its own generator, so a run repeats under `manual_seed`,
+    and the generators stay in step. Only replicas have to talk.
+    """
+    if world.get_world_size() == 1:
+        return function
+    rank, own = world.get_rank(), call.get("generator")
+    if not layout.holds(rank):
+        return lambda: _draw_seed(own)
+    replicas = layout.peers(
+        rank, tuple(axis for axis, sbp in enumerate(layout.sbp) if not isinstance(sbp, Split))
+    )
+    stream = layout.members.index(replicas[0]) + 1
+    device = world.device_for(layout.placement.type)
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        seed = _draw_seed(own)
+        if len(replicas) > 1:
+            seed *= rank == replicas[0]
+            groups.group(replicas).all_reduce(seed)()
+        generator = own or _default_generator(device)
+        state = generator.get_state()
+        generator.manual_seed((int(seed) + stream * _GOLDEN_RATIO) % 2**63)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            generator.set_state(state)
+
+    return draw
+
+
+def _draw_seed(generator: torch.Generator | None) -> torch.Tensor:
+    device = "cpu" if generator is None else generator.device
+    return torch.randint(2**62, (1,), generator=generator, device=device).cpu()
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[device.index]

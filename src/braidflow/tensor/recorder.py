@@ -1,0 +1,208 @@
+"""The recorder: while it is open, every ATen op is appended to a job and not run."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+
+from braidflow import _torch
+from braidflow.errors import JobError, LazyItemError
+from braidflow.job.ir import Action, Feed, Job, Op, Origin, Value
+from braidflow.job.scope import current_scope
+from braidflow.job.source import located, user_lines
+from braidflow.sbp.calls import Call, filled
+from braidflow.sbp.choice import choose
+from braidflow.sbp.layout import Layout, broadcast_on
+from braidflow.sbp.registry import base_name
+from braidflow.tensor import inference
+from braidflow.tensor.decompositions import DECOMPOSITIONS
+from braidflow.tensor.lazy import LazyTensor, values_needed
+from braidflow.tensor.wrapper import common_placement, mixed_error
+
+aten = torch.ops.aten
+
+
+class _Open(threading.local):
+    recorder: Recorder | None = None
+
+
+_open = _Open()
+
+
+def current_recorder() -> Recorder | None:
+    return _open.recorder
+
+
+class Recorder:
+    """Open it with `with`, feed values, apply ops to the lazy tensors, and take the `job`."""
+
+    def __init__(self, name: str, source: Callable[[], tuple[str, ...]] = user_lines) -> None:
+        self.name = name
+        self.feeds: list[Feed] = []
+        self.ops: list[Op] = []
+        self._source = source
+        self._fixed_origin: Origin | None = None
+        self._origins_by_node: dict[int, Origin] = {}
+        self._contexts: contextlib.ExitStack | None = None
+
+    def __enter__(self) -> Self:
+        if _open.recorder is not None:
+            raise JobError(
+                located(f"cannot open job {self.name} while {_open.recorder.name} is being built")
+            )
+        with contextlib.ExitStack() as contexts:
+            for context in self._modes():
+                contexts.enter_context(context)
+            self._contexts, _open.recorder = contexts.pop_all(), self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        assert self._contexts is not None
+        contexts, self._contexts, _open.recorder = self._contexts, None, None
+        contexts.close()
+
+    def _modes(self) -> list[Any]:
+        return [torch.inference_mode(False), _Dispatch(self)]
+
+    def job(self, outputs: Sequence[Value] = (), **results: Any) -> Job:
+        return Job(self.name, tuple(self.feeds), tuple(self.ops), tuple(outputs), **results)
+
+    def feed(self, feed: Feed) -> LazyTensor:
+        self.feeds.append(feed)
+        return self.tensor(feed.value)
+
+    def tensor(self, value: Value) -> LazyTensor:
+        return LazyTensor._of(value, self)
+
+    def lazy(self, tensor: torch.Tensor) -> LazyTensor:
+        """Return the lazy tensor that stands for `tensor` in this job."""
+        if not isinstance(tensor, LazyTensor):
+            return self._capture(tensor, "free")
+        if tensor._recorder is not self or self._contexts is None:
+            name = tensor._recorder.name
+            raise JobError(located(f"a lazy tensor of {name} is used after that job was built"))
+        return tensor
+
+    def _capture(self, tensor: torch.Tensor, kind: Any) -> LazyTensor:
+        raise JobError(f"job {self.name} cannot capture a real tensor")
+
+    @contextlib.contextmanager
+    def at(self, origin: Origin) -> Iterator[None]:
+        """Give all ops one origin, as passes do."""
+        outer, self._fixed_origin = self._fixed_origin, origin
+        try:
+            yield
+        finally:
+            self._fixed_origin = outer
+
+    def append(
+        self, action: Action, inputs: Sequence[torch.Tensor], outputs: Sequence[Value]
+    ) -> None:
+        values = tuple(self.lazy(tensor)._value for tensor in inputs)
+        self.ops.append(Op(action, values, tuple(outputs), self._origin()))
+
+    def record(self, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default and not isinstance(args[0], LazyTensor):
+            # The program may change its new tensor, and the next step needs the constant again.
+            op, args = aten.clone.default, (self._capture(args[0], "constant"),)
+        op, args = inference.with_honest_schema(op, args)
+        args, kwargs = map_tensors(self.lazy, (args, kwargs))
+        if (result := self._rewritten(op, args, kwargs)) is not NotImplemented:
+            return result
+        try:
+            call, tensors = inference.infer(op, args, kwargs)
+        except inference.NeedsValues as unknown:
+            raise _unrecordable(unknown) from None
+        if not call.outputs and call.returns is not None:
+            return call.returns
+        operands = [self.lazy(tensor) for tensor in tensors]
+        values = list(infer_values(call, [operand._value for operand in operands]))
+        changed = {i: operands[call[n].index] for i, n in inference.returned_arguments(op).items()}
+        for position, tensor in changed.items():
+            values[position] = replace(
+                values[position], layout=tensor._layout or values[position].layout
+            )
+        self.append(call, operands, values)
+        for position, tensor in changed.items():
+            tensor._become(values[position])
+        outputs = [changed[i] if i in changed else self.tensor(v) for i, v in enumerate(values)]
+        return filled(call.returns, outputs)
+
+    def _rewritten(self, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op in DECOMPOSITIONS:
+            return DECOMPOSITIONS[op](*args, **kwargs)
+        if (view := inference.view_behind(op)) is not None:
+            args[0]._become(self.record(view, args, kwargs)._value)
+            return args[0]
+        if torch.Tag.inplace_view in op.tags:
+            raise JobError(located(f"{base_name(op)}_ changes storage, and cannot be recorded"))
+        if _torch.is_composite(op):
+            with _Dispatch(self):
+                return _torch.decomposed(op, *args, **kwargs)
+        return NotImplemented
+
+    def _origin(self) -> Origin:
+        if self._fixed_origin is not None:
+            return self._fixed_origin
+        if (node := _torch.backward_node_number()) is not None:
+            forward = self._origins_by_node.get(node) or Origin(current_scope(), self._source())
+            return replace(forward, phase="backward")
+        origin = Origin(current_scope(), self._source())
+        # Autograd has just made this op's node, if it needs one.
+        self._origins_by_node.setdefault(_torch.newest_node_number(), origin)
+        return origin
+
+
+class _Dispatch(_torch.DispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.no_torch_functions():
+            return self._recorder.record(op, args, kwargs or {})
+
+
+def operand_layouts(call: Call, inputs: Sequence[Value]) -> tuple[Layout, ...] | None:
+    """Return the layouts in which a call finds its operands, or None if all are local."""
+    layouts = [value.layout for value in inputs]
+    if (placement := common_placement(call, layouts)) is None:
+        return None
+    if not all(value.layout or value.uniform for value in inputs):
+        raise mixed_error(base_name(call.op), call.inputs, layouts)
+    return tuple(layout or broadcast_on(placement) for layout in layouts)
+
+
+def infer_values(call: Call, inputs: Sequence[Value]) -> tuple[Value, ...]:
+    if (layouts := operand_layouts(call, inputs)) is None:
+        uniform = all(value.uniform for value in inputs)
+        return tuple(Value(spec, None, uniform) for spec in call.outputs)
+    return tuple(map(Value, call.outputs, choose(call, layouts).outputs))
+
+
+def map_tensors(function: Callable[[Any], Any], argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return function(argument)
+    if type(argument) in (list, tuple):
+        return type(argument)([map_tensors(function, item) for item in argument])
+    if type(argument) is dict:
+        return {name: map_tensors(function, item) for name, item in argument.items()}
+    return argument
+
+
+def _unrecordable(unknown: inference.NeedsValues) -> Exception:
+    op = unknown.call.op
+    if not unknown.has_fake_kernel:
+        hint = "give it one with torch.library.register_fake"
+        return JobError(located(f"{op} has no rule for the shape of its result; {hint}"))
+    if op is aten._local_scalar_dense.default:
+        return values_needed("item(), or a tensor used as a Python number,", LazyItemError)
+    name = "indexing with a mask" if op is aten.index.Tensor else base_name(op).strip("_2")
+    return values_needed(name, LazyItemError)

@@ -1,0 +1,60 @@
+"""Views of global tensors that cannot share memory, because data had to move to make them.
+
+`x[3]` of a tensor split by rows is one. It still behaves as a view: a write to it is carried
+to its base, and it is taken anew when the base has changed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from braidflow import _torch
+from braidflow.comm.boxing import converter, in_order
+from braidflow.sbp.calls import Call, filled, flattened
+from braidflow.sbp.layout import broadcast_on
+from braidflow.tensor.global_tensor import GlobalTensor
+
+
+class CopiedView:
+    def __init__(self, base: GlobalTensor, call: Call, output: int) -> None:
+        self._base, self._call, self._output = base, call, output
+        self._seen = self._state()
+
+    def refresh(self, view: GlobalTensor) -> None:
+        if self._seen != self._state():
+            self._seen = self._state()
+            with _torch.no_subclass_functions(), _torch.below_autograd():
+                fresh = self._taken_from(self._base)
+            shard = fresh._shard(view._layout)
+            view._local = view._local if shard is None else shard
+
+    def write_back(self, view: GlobalTensor) -> None:
+        """Carry the view's present contents to the tensor that really holds them."""
+        root, take = self._chain()
+        everywhere = broadcast_on(root._layout.placement)
+        self._seen = self._state()
+        new, whole = view._shard(everywhere), root._shard(everywhere)
+        if new is not None and whole is not None:
+            whole = in_order(whole, root._spec.axis_order).clone()
+            take(whole).copy_(new)
+            root._local.copy_(converter(root._spec, everywhere, root._layout)(whole))  # type: ignore[arg-type]
+
+    def _taken_from(self, base: torch.Tensor) -> Any:
+        call = self._call
+        return flattened(call.op(*filled(call.args, [base]), **call.kwargs))[self._output]
+
+    def _chain(self) -> tuple[GlobalTensor, Callable[[torch.Tensor], torch.Tensor]]:
+        if self._base._copied is None:
+            return self._base, self._taken_from
+        root, take = self._base._copied._chain()
+        return root, lambda whole: self._taken_from(take(whole))
+
+    def _state(self) -> tuple[int, int]:
+        # Optimizers and graphs write straight to shards, and only count a version.
+        root = self._base
+        while root._copied is not None:
+            root = root._copied._base
+        return root._writes[0], _torch.version(root)

@@ -1,0 +1,89 @@
+"""What global and lazy tensors share: they report a whole tensor that they do not hold."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import torch
+
+from braidflow import _torch
+from braidflow.errors import LayoutError
+from braidflow.job.source import located
+from braidflow.sbp.calls import Call, TensorSpec
+from braidflow.sbp.kinds import Sbp
+from braidflow.sbp.layout import Layout
+from braidflow.sbp.placement import Placement
+from braidflow.sbp.registry import base_name
+from braidflow.tensor.local import Tensor
+
+
+class WrapperTensor(Tensor):
+    _spec: TensorSpec
+    _layout: Layout | None
+
+    @classmethod
+    def _described(cls, spec: TensorSpec, layout: Layout | None) -> Self:
+        wrapper: Any = _torch.make_wrapper(
+            cls, spec.shape, spec.stride, spec.offset, dtype=spec.dtype, device=spec.device
+        )
+        wrapper._spec, wrapper._layout = spec, layout
+        return wrapper
+
+    def _reshape_in_place(self, spec: TensorSpec) -> None:
+        self._spec = spec
+        _torch.set_geometry(self, spec.shape, spec.stride, spec.offset, spec.reach)
+
+    @property
+    def is_global(self) -> bool:
+        return self._layout is not None
+
+    @property
+    def placement(self) -> Placement:
+        return self._global_layout().placement
+
+    @property
+    def sbp(self) -> tuple[Sbp, ...]:
+        return self._global_layout().plain().sbp
+
+    def _global_layout(self) -> Layout:
+        if self._layout is None:
+            raise LayoutError("a local tensor has no placement or sbp: call to_global() first")
+        return self._layout
+
+
+def spec_of(tensor: torch.Tensor) -> TensorSpec:
+    if isinstance(tensor, WrapperTensor):
+        return tensor._spec
+    with _torch.no_torch_functions():
+        return TensorSpec.of(tensor)
+
+
+def layout_of(tensor: torch.Tensor) -> Layout | None:
+    return tensor._layout if isinstance(tensor, WrapperTensor) else None
+
+
+def common_placement(call: Call, layouts: list[Layout | None]) -> Placement | None:
+    """Return the one placement of a call's global operands, if it has any."""
+    placements = list(dict.fromkeys(layout.placement for layout in layouts if layout is not None))
+    if len(placements) > 1:
+        raise LayoutError(
+            located(
+                f"{base_name(call.op)}: operands {_operands(call.inputs, layouts)} are on different "
+                "placements; move one with to_global(placement=...)"
+            )
+        )
+    return placements[0] if placements else None
+
+
+def mixed_error(name: str, specs: Any, layouts: list[Layout | None]) -> LayoutError:
+    return LayoutError(
+        located(
+            f"{name}: operands {_operands(specs, layouts)} mix local and global tensors; "
+            "make the local one global with to_global(placement, sbp)"
+        )
+    )
+
+
+def _operands(specs: Any, layouts: list[Layout | None]) -> str:
+    pairs = zip(specs, layouts, strict=True)
+    return ", ".join(f"{spec} {layout or 'local'}" for spec, layout in pairs)
