@@ -8,7 +8,13 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-PROSE = "Où est passé l'été ? Déjà la fenêtre s'ouvre sur une forêt dorée, près du château.\n" * 9
+# An 8-bit code page can only be guessed, and the guess needs some natural text to go on.
+PROSE = """\
+The café by the river opened at seven, and Zoë was always the first to arrive.
+She ordered a crème brûlée, read the paper, and wrote to her brother in Málaga.
+“It is quiet here,” she wrote, “and the rent is only £300 a month.”
+He never answered, but she kept writing all the same.
+"""
 
 
 @pytest.fixture
