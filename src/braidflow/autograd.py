@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from braidflow._forward import forward, mirror_submodule
+from braidflow.tensor.backward import backward, gradients
 from braidflow.tensor.local import tag_all
 
-__all__ = ["Function", "functional", "graph", "is_grad_enabled", "profiler"]
+__all__ = ["Function", "backward", "functional", "grad", "graph", "is_grad_enabled", "profiler"]
 __path__: list[str] = []  # Makes this a package, so that `autograd.function` can be imported.
 
 functional = torch.autograd.functional
@@ -29,12 +30,17 @@ class Function(torch.autograd.Function):
             cls.backward = staticmethod(_tagging_gradients(cls.backward))  # type: ignore[method-assign]
 
 
-def _tagging_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(backward)
-    def tagged(ctx: Any, *gradients: Any) -> Any:
-        return backward(ctx, *tag_all(gradients))
+def _tagging_gradients(formula: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(formula)
+    def tagged(ctx: Any, *incoming: Any) -> Any:
+        return formula(ctx, *tag_all(incoming))
 
     return tagged
+
+
+def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """As `torch.autograd.grad`."""
+    return tag_all(gradients(outputs, inputs, grad_outputs, *args, **kwargs), keep=grad_outputs)
 
 
 mirror_submodule(__name__, torch.autograd.function, {"Function": Function})

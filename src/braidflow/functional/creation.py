@@ -36,7 +36,7 @@ def tensor(
 def as_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> torch.Tensor:
     """As `tensor`, but shares memory and autograd history with `data` where it can."""
     data, dtype = read_data(data, dtype)
-    result = torch.as_tensor(data, dtype, device)
+    result = torch.as_tensor(data, dtype=dtype, device=device)
     if result is data and not isinstance(data, Tensor):
         result = result.view_as(result)  # The caller's object keeps its class.
     return tag(result)
@@ -65,7 +65,7 @@ def _created(
     factory: Callable[..., Any], args: Any, options: dict[str, Any], placement: Any, sbp: Any
 ) -> Tensor:
     result = create(factory, args, options, placement, sbp)
-    return result if result is options.get("out") else tag(result)
+    return tag(result) if options.get("out") is None else result
 
 
 def _from_torch(factory: Callable[..., Any]) -> Callable[..., Tensor]:

@@ -22,7 +22,8 @@ _SETTINGS = [
     "manual_seed", "seed", "set_default_dtype", "set_num_threads", "set_printoptions",
     "set_rng_state", "use_deterministic_algorithms",
 ]  # fmt: skip
-_OTHERS = ["e", "inf", "is_tensor", "nan", "pi", "return_types", "to_dlpack"]
+_OTHERS = ["e", "inf", "is_tensor", "nan", "pi", "to_dlpack"]
+_NAMESPACES = ["distributions", "fft", "multiprocessing", "return_types", "special"]
 
 # ATen's functions are the built-in methods of one class, which their qualified names show.
 _OPS_AND_CONSTANTS = [
@@ -38,5 +39,13 @@ _OPS_AND_CONSTANTS = [
 __getattr__ = forward(
     globals(),
     torch,
-    [*_CLASSES, *_MODES, *_SETTINGS, *_OTHERS, *_OPS_AND_CONSTANTS, *torch.functional.__all__],
+    [
+        *_CLASSES,
+        *_MODES,
+        *_SETTINGS,
+        *_OTHERS,
+        *_NAMESPACES,
+        *_OPS_AND_CONSTANTS,
+        *torch.functional.__all__,
+    ],
 )

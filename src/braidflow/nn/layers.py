@@ -58,7 +58,7 @@ def adopt_tensors(module: torch.nn.Module, given: Sequence[object] = ()) -> None
             if id(tensor) in foreign:
                 continue
             if is_lazy(tensor):
-                tensor.cls_to_become = kind  # type: ignore[attr-defined]
+                tensor.cls_to_become = kind  # type: ignore[union-attr]
             elif kind is Parameter and type(tensor) in (torch.nn.Parameter, Tensor):
                 tensor.__class__ = Parameter
             else:

@@ -169,7 +169,7 @@ class PixelShuffle(Module, nn.PixelShuffle):
             h_upscale_factor = w_upscale_factor = upscale_factor
         if min(h_upscale_factor or 0, w_upscale_factor or 0) < 1:
             raise ArgumentError("PixelShuffle needs a positive factor for height and for width")
-        super().__init__(upscale_factor)
+        super().__init__(upscale_factor)  # type: ignore[arg-type]
         self.h_upscale_factor: Any = h_upscale_factor
         self.w_upscale_factor = w_upscale_factor
 

@@ -46,7 +46,7 @@ class Tensor(OneFlowMethods):
     ) -> Any:
         # Every eager op comes through here. Changing a fresh result's class costs far less than
         # PyTorch's default, which makes an alias of it and an autograd node for the alias.
-        if len(types) > 1:
+        if len(types) > 1 and not _LOCAL_TYPES.issuperset(types):
             if any(not issubclass(t, Tensor) and t is not _Plain for t in types):
                 return func(*_as_plain(args), **_as_plain(kwargs or {}))
             if any(t.__torch_dispatch__ is not no_torch_dispatch for t in types):
@@ -193,6 +193,8 @@ class Parameter(Tensor, torch.nn.Parameter, metaclass=_ParameterType):
             detached.__class__ = type(self)
         return detached
 
+
+_LOCAL_TYPES = frozenset({Tensor, Parameter, _Plain})
 
 # NumPy 2 changed `copy=False` to mean "never".
 _COPY_IF_NEEDED = None if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else False

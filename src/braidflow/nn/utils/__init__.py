@@ -8,7 +8,7 @@ from braidflow._forward import forward, mirror_submodule
 from braidflow.nn.utils import clip_grad
 from braidflow.nn.utils.clip_grad import clip_grad_norm_, clip_grad_value_
 
-__all__ = ["clip_grad", "clip_grad_norm_", "clip_grad_value_", "rnn"]  # noqa: F822
+__all__ = ["clip_grad", "clip_grad_norm_", "clip_grad_value_", "rnn"]
 
 mirror_submodule(__name__, torch.nn.utils.rnn, {})
 __getattr__ = forward(globals(), torch.nn.utils)
