@@ -1,0 +1,21 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from rank_pool import RankPool
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def _pool(size):
+    @pytest.fixture(scope="session")
+    def ranks():
+        pool = RankPool(size)
+        yield pool
+        pool.close()
+
+    return ranks
+
+
+two_ranks, three_ranks, four_ranks = _pool(2), _pool(3), _pool(4)
