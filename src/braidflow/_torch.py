@@ -245,7 +245,7 @@ def process_group(
         return dist.ProcessGroupNCCL(store, rank, size, nccl)
     if address is None:
         return dist.ProcessGroupGloo(store, rank, size, timeout)
-    gloo = dist.ProcessGroupGloo._Options()
+    gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     gloo._timeout = timeout
     gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
     return dist.ProcessGroupGloo(store, rank, size, gloo)

@@ -35,7 +35,8 @@ def described_step(optimizer, stepper):
     group = optimizer.param_groups[0]
     params = group["params"]
     grads = [param.sin() for param in params]
-    stepper.algorithm.kernel(params, grads, stepper.slots(group, params), group, stepper.advance())
+    stepper.algorithm.kernel(params, grads, stepper.slots(group, params), group, stepper.next_step)
+    stepper.advance()
 
 
 @pytest.mark.parametrize("make", DESCRIBED)

@@ -50,7 +50,9 @@ class RankPool:
         context = multiprocessing.get_context("spawn")
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self.size, port, theirs), daemon=True)
+            process = context.Process(
+                target=_serve, args=(rank, self.size, port, theirs), daemon=True
+            )
             process.start()
             theirs.close()
             self._workers.append((process, ours))

@@ -74,7 +74,9 @@ def assert_trains_like_pytorch(
     if configure is not None:
         configure(graph)
     torch.manual_seed(5)
-    assert_close([whole(graph(*batch)) for batch in batches], list(map(whole, expected)), **tolerance)
+    assert_close(
+        [whole(graph(*batch)) for batch in batches], list(map(whole, expected)), **tolerance
+    )
     assert_same_state(model, reference, **tolerance)
     return graph
 
@@ -86,6 +88,11 @@ def op_types(graph):
     return [op_type(op) for op in graph._compiled_graph_proto.ops]
 
 
-def collectives(graph):
+def collectives(graph, floating_only=False):
     kinds = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "transfer")
-    return [part for name in op_types(graph) for part in name.split("+") if part in kinds]
+    return [
+        part
+        for op, name in zip(graph._compiled_graph_proto.ops, op_types(graph), strict=True)
+        for part in name.split("+")
+        if part in kinds and (op.inputs[0].spec.dtype.is_floating_point or not floating_only)
+    ]

@@ -108,13 +108,13 @@ class _Lowering:
                     adopt = functools.partial(adopt_piece, whole.spec, whole.layout)
                     self._apply(adopt, op.inputs, whole, aliases=True, has_effect=True)
             case ToLocal() if self._holds(op.inputs[0]):
-                self._apply(torch.Tensor.contiguous, op.inputs, *op.outputs, aliases=True)
+                self._apply(torch.Tensor.contiguous, op.inputs, op.outputs[0], aliases=True)
             case ToLocal():
                 spec = op.outputs[0].spec
                 empty = functools.partial(
                     torch.empty, spec.shape, dtype=spec.dtype, device=spec.device
                 )
-                self._apply(empty, [], *op.outputs)
+                self._apply(empty, [], op.outputs[0])
             case Bucket() if self._holds(op.inputs[0]):
                 layout, buffer = self._buffers[op]
                 self._emit(layout.start, [buffer], wait := Register())

@@ -9,6 +9,8 @@ from typing import Any
 from braidflow.job.ir import Origin
 from braidflow.sbp.calls import Operand, TensorSpec
 
+_ONE_TENSOR = Operand(0)
+
 
 @dataclass(frozen=True, eq=False)
 class Register:
@@ -32,7 +34,7 @@ class Instruction:
     outputs: tuple[Register, ...]
     origin: Origin
     kwargs: dict[str, Any] = field(default_factory=dict)
-    returns: Any = Operand(0)
+    returns: Any = _ONE_TENSOR
     """The shape of the function's result, with `Operand(i)` for `outputs[i]`."""
     has_effect: bool = False
 

@@ -200,8 +200,8 @@ class ModuleBlock(Block):
 
 
 def block_for(module: torch.nn.Module, prefix: str, name: str, config: GraphConfig) -> ModuleBlock:
-    origin = module._block_origin if isinstance(module, ModuleBlock) else module
-    block: ModuleBlock = object.__new__(_class_for(type(origin)))
+    origin: Any = module._block_origin if isinstance(module, ModuleBlock) else module
+    block: ModuleBlock = object.__new__(_class_for(origin.__class__))
     vars(block).update(
         _block_origin=origin,
         _block_settings=GraphModule(prefix, name, config),

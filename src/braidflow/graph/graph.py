@@ -95,7 +95,8 @@ class Graph:
     ) -> None:
         """Print while compiling: 0 phases, 1 also blocks, 2 also ops, 3 also passes and code."""
         if isinstance(v_level, bool):  # Up to OneFlow 0.5: debug(mode, v_level, ranks).
-            mode, v_level, ranks = v_level, *older, *(0, ranks)[len(older) :]
+            mode, v_level = v_level, older[0] if older else 0
+            ranks = older[1] if len(older) > 1 else ranks
         elif older:
             raise TypeError("debug() takes one positional argument, the level")
         if v_level not in range(-1, 4):
@@ -124,17 +125,17 @@ class Graph:
 
     @property
     def _graph_proto(self) -> Job | None:
-        return self._latest and self._latest.recorded
+        return None if self._latest is None else self._latest.recorded
 
     @property
     def _full_graph_proto(self) -> Job | None:
-        return self._latest and self._latest.program.job
+        return None if self._latest is None else self._latest.program.job
 
     _compiled_graph_proto = _full_graph_proto
 
     @property
     def _latest(self) -> Step | None:
-        return self._cache and self._cache.latest
+        return None if self._cache is None else self._cache.latest
 
     def _steps(self) -> StepCache:
         if "_blocks" not in vars(self):

@@ -109,12 +109,13 @@ def _signature_cost(call: Call, present: Sequence[Sbp], ranks: int, signature: S
         cost += conversion_cost(spec.shape, spec.dtype.itemsize, source, target, ranks)
         if index in call.written:
             cost += conversion_cost(spec.shape, spec.dtype.itemsize, target, source, ranks)
-    if P in signature.inputs and P in signature.outputs and not call.op.is_view:
-        # Passing a partial sum on only pays while there is no more to reduce afterwards.
-        before = sum(s.nbytes for s, sbp in zip(call.inputs, present, strict=True) if sbp == P)
-        after = sum(spec.nbytes for spec in call.outputs)
-        if before and not any(isinstance(sbp, Split) for sbp in signature.inputs):
-            cost += 2 * max(0, after - before) * (ranks - 1) / ranks
+    splits = any(isinstance(sbp, Split) for sbp in signature.inputs)
+    if splits and not any(isinstance(sbp, Split) for sbp in present):
+        # A reduce-scatter is half an all-reduce, but a split of our own making is gathered again.
+        return 2 * cost + _LOCAL_STEP
+    if P in present and P in signature.outputs and not splits and not call.op.is_view:
+        # A sum that is passed on is reduced later. At equal cost wait, since terms may yet merge.
+        cost += 2 * sum(spec.nbytes for spec in call.outputs) * (ranks - 1) / ranks
     return cost
 
 

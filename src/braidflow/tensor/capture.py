@@ -84,7 +84,7 @@ class ProgramRecorder(Recorder):
                 )
             if name is not None:
                 vars(lazy).update(user_attributes(tensor))
-                lazy._is_param = isinstance(tensor, torch.nn.Parameter)  # type: ignore[attr-defined]
+                lazy._is_param = isinstance(tensor, torch.nn.Parameter)
             if tensor.requires_grad and tensor.is_leaf:
                 self._hidden_grads.append((tensor, tensor.grad))
                 tensor.grad = None

@@ -95,7 +95,7 @@ def _register_element_loss(op: _torch.OpOverload, backward: bool) -> None:
 
     @decomposes(op)
     def element_loss(*given: Any) -> Any:
-        args = [*given, *defaults[len(given) :]]
+        args: list[Any] = [*given, *defaults[len(given) :]]
         x, target = args[backward : backward + 2]
         if args[position] != MEAN or x.shape != target.shape or not split_dims(x, target):
             return NotImplemented

@@ -40,9 +40,9 @@ class _Decision(NamedTuple):
 
 def dispatch(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     op, args = inference.with_honest_schema(op, args)
-    if (special := _special_case(op)) is not None:
-        if (result := special(*args, **kwargs)) is not NotImplemented:
-            return result
+    special = _special_case(op)
+    if special is not None and (result := special(*args, **kwargs)) is not NotImplemented:
+        return result
     try:
         call, tensors = inference.infer(op, args, kwargs)
     except inference.NeedsValues as unknown:
@@ -103,7 +103,7 @@ def _decide(call: Call, layouts: tuple[Layout, ...]) -> _Decision:
 
 def _all_global(call: Call, tensors: list[Any]) -> list[GlobalTensor]:
     """Users' local operands are refused earlier, so these are PyTorch's own constants."""
-    if all([type(tensor) is GlobalTensor for tensor in tensors]):
+    if set(map(type, tensors)) == {GlobalTensor}:
         return tensors
     layouts = [layout_of(tensor) for tensor in tensors]
     placement = common_placement(call, layouts)
@@ -183,7 +183,9 @@ def _run_on_whole_values(call: Call, operands: list[GlobalTensor]) -> Any:
         result = kernel.function(*filled(call.args, shards), **filled(call.kwargs, shards))
         call = replace(call, returns=abstracted(result, []))
         results = [shard.contiguous() for shard in flattened(result)]
-    described = [[list(shard.shape), str(shard.dtype).split(".")[1]] for shard in results]
+    described: list[Any] = [
+        [list(shard.shape), str(shard.dtype).split(".")[1]] for shard in results
+    ]
     if len(layout.members) < world.get_world_size():
         described = groups.gather_values(described)[layout.members[0]]
     device = world.device_for(placement.type)

@@ -93,7 +93,7 @@ class GlobalTensor(WrapperTensor):
             self._aligns_gradient = True
             self.register_hook(GradientAligner(self._layout))
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return _torch.TensorBase.data.__get__(self)  # type: ignore[attr-defined]
 
@@ -118,7 +118,7 @@ class GlobalTensor(WrapperTensor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype=dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         head, _, tail = repr(self._whole()).rpartition("dtype=")
         if self.requires_grad:
             tail = f"{tail[:-1]}, requires_grad=True)"

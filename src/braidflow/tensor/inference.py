@@ -29,8 +29,8 @@ def infer(op: _torch.OpOverload, args: Any, kwargs: Any) -> tuple[Call, list[tor
     tensors: list[torch.Tensor] = []
     key = op, _key((*args, *kwargs.items()), tensors), torch.get_default_dtype()
     if (call := _calls.get(key)) is None:
-        operands = abstracted((tuple(args), dict(kwargs)), [])
-        call = _with_outputs(Call(op, *operands, tuple(map(spec_of, tensors))), tensors)
+        args, kwargs = abstracted((tuple(args), dict(kwargs)), [])
+        call = _with_outputs(Call(op, args, kwargs, tuple(map(spec_of, tensors))), tensors)
         if len(_calls) >= _CACHE_SIZE:
             _calls.clear()
         _calls[key] = call
@@ -41,7 +41,7 @@ def with_honest_schema(op: _torch.OpOverload, args: Any) -> tuple[_torch.OpOverl
     """Replace batch norm, which changes its statistics without saying so, by a form that does."""
     if op is not aten.native_batch_norm.default:
         return op, args
-    x, weight, bias, mean, variance, training, *rest = args
+    x, weight, bias, mean, _, training, *rest = args
     if mean is None:
         return aten._native_batch_norm_legit.no_stats, (x, weight, bias, training, *rest)
     if training:

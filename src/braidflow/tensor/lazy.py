@@ -44,7 +44,7 @@ class LazyTensor(WrapperTensor):
     def is_lazy(self) -> bool:
         return True
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return _torch.TensorBase.data.__get__(self)  # type: ignore[attr-defined]
 
@@ -72,7 +72,7 @@ class LazyTensor(WrapperTensor):
             raise values_needed(f"format({spec!r})")
         return repr(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return summary(self)
 
 

@@ -68,8 +68,8 @@ def common_placement(call: Call, layouts: list[Layout | None]) -> Placement | No
     if len(placements) > 1:
         raise LayoutError(
             located(
-                f"{base_name(call.op)}: operands {_operands(call.inputs, layouts)} are on different "
-                "placements; move one with to_global(placement=...)"
+                f"{base_name(call.op)}: operands {_operands(call.inputs, layouts)} are on "
+                "different placements; move one with to_global(placement=...)"
             )
         )
     return placements[0] if placements else None

@@ -115,10 +115,14 @@ def class_loss_backward(call: Call) -> Dims:
     return Dims(_named(call, self=scores, target=targets, **each), [scores])
 
 
-ELEMENT_LOSSES = (
-    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy "
-    "binary_cross_entropy_with_logits"
-).split()
+ELEMENT_LOSSES = [
+    "mse_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "soft_margin_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+]
 
 
 @rule(" ".join(f"{name} {name}_backward" for name in ELEMENT_LOSSES))
