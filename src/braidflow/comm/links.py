@@ -1,0 +1,198 @@
+"""Messages between two ranks of one Linux host, through shared memory.
+
+A message crosses in chunks, through a small ring of slots. A pipe announces each chunk and
+returns each free slot; it also wakes a sleeping rank, and closes when a rank dies. Memory and
+pipes have no names, so nothing outlives the ranks, however they end.
+
+Messages arrive in order, and move only while their ranks are in `wait`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import select
+import struct
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+
+from braidflow.comm import world
+from braidflow.errors import RankError
+
+CHUNK_BYTES = 1 << 19
+_SLOTS = 4
+_TOKEN = struct.Struct("qq")
+"""A chunk's message size and tag, or `_FREED`."""
+_FREED = _TOKEN.pack(-1, 0)
+_SPIN_SECONDS = 2e-3
+
+
+@dataclass(slots=True)
+class Message:
+    tensor: torch.Tensor
+    """Contiguous."""
+    tag: int
+    """Equal at both ends, unless the ranks are out of step."""
+    combine: Callable[..., torch.Tensor] | None = None
+    """For a receiver: reduces what arrives into the tensor."""
+    moved: int = 0
+    done: bool = False
+
+
+class Link:
+    def __init__(self, peer: int) -> None:
+        """Make this end's memory and pipe. The peer opens them by `address`."""
+        self.peer = peer
+        self._memory_file = os.memfd_create("braidflow")
+        os.ftruncate(self._memory_file, _SLOTS * CHUNK_BYTES)
+        self.incoming, self._own_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.address = f"{_host()} {os.getpid()} {self._memory_file} {self._own_end}"
+        self._sends: deque[Message] = deque()
+        self._receives: deque[Message] = deque()
+        self._announced: deque[tuple[int, int]] = deque()
+        self._free_slots, self._chunks_sent, self._chunks_received = _SLOTS, 0, 0
+        self._peer_is_gone = False
+
+    def connect(self, address: str) -> None:
+        """Raises OSError if the peer is on another host, or hidden from this process."""
+        host, process, memory, pipe = address.split()
+        if host != _host():
+            raise OSError(f"rank {self.peer} is on another host")
+        with open(f"/proc/{int(process)}/fd/{int(memory)}", "r+b") as file:
+            self._inbox = mmap.mmap(file.fileno(), 0)
+        self._outbox = mmap.mmap(self._memory_file, 0)
+        self._inbox_start, self._outbox_start = map(_start_of, (self._inbox, self._outbox))
+        self._outgoing = os.open(f"/proc/{int(process)}/fd/{int(pipe)}", os.O_WRONLY)
+
+    def settle(self) -> None:
+        """Call once the peer has connected: from now on only it keeps the pipe open."""
+        os.close(self._own_end)
+        os.close(self._memory_file)
+
+    def send(self, message: Message) -> Message:
+        self._sends.append(message)
+        self._push()
+        if self._sends:
+            _busy.add(self)
+        return message
+
+    def receive(self, message: Message) -> Message:
+        self._receives.append(message)
+        _busy.add(self)
+        return message
+
+    def advance(self) -> None:
+        """Move every chunk that can move now."""
+        self._read_tokens()
+        self._push()
+        self._pull()
+        if not (self._sends or self._receives):
+            _busy.discard(self)
+        elif self._peer_is_gone:
+            raise RankError(f"rank {self.peer} has ended, while rank {world.get_rank()} needs it")
+
+    def _read_tokens(self) -> None:
+        try:
+            tokens = os.read(self.incoming, 2 * _SLOTS * _TOKEN.size)
+        except BlockingIOError:
+            return
+        self._peer_is_gone = not tokens
+        for token in _TOKEN.iter_unpack(tokens):
+            if token[0] < 0:
+                self._free_slots += 1
+            else:
+                self._announced.append(token)
+
+    def _push(self) -> None:
+        while self._sends and self._free_slots:
+            message, size = self._sends[0], self._sends[0].tensor.nbytes
+            slot = self._outbox_start + self._chunks_sent % _SLOTS * CHUNK_BYTES
+            count = min(CHUNK_BYTES, size - message.moved)
+            ctypes.memmove(slot, message.tensor.data_ptr() + message.moved, count)
+            self._write(_TOKEN.pack(size, message.tag))
+            self._free_slots -= 1
+            self._chunks_sent += 1
+            _count(self._sends, count)
+
+    def _pull(self) -> None:
+        while self._receives and self._announced:
+            message, (size, tag) = self._receives[0], self._announced.popleft()
+            tensor = message.tensor
+            if (size, tag) != (tensor.nbytes, message.tag):
+                raise RankError(
+                    f"the ranks are out of step: rank {world.get_rank()} expects {tensor.nbytes} "
+                    f"bytes, and rank {self.peer} sends {size}"
+                    + (" in another collective" if tag != message.tag else "")
+                )
+            offset = self._chunks_received % _SLOTS * CHUNK_BYTES
+            count = min(CHUNK_BYTES, size - message.moved)
+            if message.combine is None:
+                ctypes.memmove(tensor.data_ptr() + message.moved, self._inbox_start + offset, count)
+            elif count:
+                first, length = message.moved // tensor.itemsize, count // tensor.itemsize
+                term = torch.frombuffer(
+                    self._inbox, dtype=tensor.dtype, count=length, offset=offset
+                )
+                part = tensor if count == size else tensor[first : first + length]
+                message.combine(part, term, out=part)
+            self._write(_FREED)
+            self._chunks_received += 1
+            _count(self._receives, count)
+
+    def _write(self, token: bytes) -> None:
+        # A peer may end once it has sent its all. If it is still needed, reading finds out.
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._outgoing, token)
+
+
+_busy: set[Link] = set()
+
+
+def wait(messages: Iterable[Message]) -> None:
+    """Return when the messages are through. All others move meanwhile, so none blocks a peer."""
+    for message in messages:
+        spin_until = time.monotonic() + _SPIN_SECONDS * _has_own_core()
+        while not message.done:
+            for link in tuple(_busy):
+                link.advance()
+            if not message.done and time.monotonic() > spin_until:
+                _sleep()
+
+
+def _sleep() -> None:
+    poll = select.poll()
+    for link in _busy:
+        poll.register(link.incoming, select.POLLIN)
+    if not poll.poll(world.TIMEOUT.total_seconds() * 1e3):
+        peers = sorted(link.peer for link in _busy)
+        raise RankError(f"rank {world.get_rank()} waited {world.TIMEOUT} for ranks {peers}")
+
+
+def _count(queue: deque[Message], count: int) -> None:
+    message = queue[0]
+    message.moved += count
+    if message.moved == message.tensor.nbytes:
+        queue.popleft().done = True
+
+
+def _start_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+@functools.cache
+def _has_own_core() -> bool:
+    return world.get_world_size() // world.get_node_size() <= len(os.sched_getaffinity(0))
+
+
+@functools.cache
+def _host() -> str:
+    """Equal for processes that give the same meaning to a process id."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return f"{file.read().strip()}/{os.readlink('/proc/self/ns/pid')}"
