@@ -110,6 +110,16 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def hook_ids(tensor: torch.Tensor) -> tuple[int, ...]:
+    hooks, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return (*(hooks or ()), *(after or ())) if hooks or after else ()
+
+
+def module_hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    forward = module._forward_pre_hooks, module._forward_hooks
+    return [*forward, module._backward_pre_hooks, module._backward_hooks]
+
+
 def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
@@ -256,3 +266,23 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
     if not torch.backends.mkldnn.is_available():
         return None
     return torch.ops.mkldnn._linear_pointwise.default._op
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward pass is over."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def foreach_ops() -> list[OpOverload]:
+    """Every overload of the multi-tensor ops."""
+    names = [name for name in dir(torch._C._VariableFunctions) if name.startswith("_foreach_")]
+    packets = [getattr(torch.ops.aten, name) for name in names]
+    return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
+
+
+def overload_of(op: Any) -> OpOverload | None:
+    """The op behind a `torch.library.custom_op`, or a `torch.ops` name with one overload."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverloadPacket) and len(op.overloads()) == 1:
+        op = getattr(op, op.overloads()[0])
+    return op if isinstance(op, OpOverload) else None

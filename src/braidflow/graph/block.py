@@ -91,8 +91,6 @@ class ModuleBlock(Block):
 
     _block_class: type
     _block_settings: GraphModule
-    _block_rebound: dict[str, Any]
-    """The buffers that `forward` has assigned in this build."""
     _block_outside: dict[str, Any] | None
     """The block's attributes as they were before the last build."""
     _modules: dict[str, Any]
@@ -128,13 +126,12 @@ class ModuleBlock(Block):
             raise AttributeError(name)
         if name in self._modules:
             return self._modules[name]
-        building = current_recorder() is not None
-        if building and name in self._block_rebound:
-            return self._block_rebound[name]
         for table in (self._parameters, self._buffers):
             if name in table:
-                entry = table[name]
-                return entry._tensor if building and isinstance(entry, TensorBlock) else entry
+                entry, recorder = table[name], current_recorder()
+                if recorder is None or entry is None:
+                    return entry
+                return entry._tensor if isinstance(entry, TensorBlock) else recorder.lazy(entry)
         try:
             return self._adopted(getattr(self._block_origin, name))
         except AttributeError:
@@ -162,7 +159,7 @@ class ModuleBlock(Block):
         elif name not in self._buffers:
             raise JobError(located(f"register the buffer {name!r} before the graph is built"))
         elif tensor is not getattr(self, name):
-            self._block_rebound[name] = tensor
+            self._buffers[name] = tensor
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
         return self._members(self._block_origin.named_parameters(*args, **kwargs), args, kwargs)
@@ -205,7 +202,6 @@ def block_for(module: torch.nn.Module, prefix: str, name: str, config: GraphConf
     vars(block).update(
         _block_origin=origin,
         _block_settings=GraphModule(prefix, name, config),
-        _block_rebound={},
         _block_outside=None,
         _modules={},
     )
@@ -216,6 +212,8 @@ def block_for(module: torch.nn.Module, prefix: str, name: str, config: GraphConf
 def refresh(block: ModuleBlock) -> None:
     """Follow the original's present children and tensors. Kept children keep their settings."""
     origin, settings = block._block_origin, block._block_settings
+    if block._block_class is not origin.__class__:  # Lazy and parametrized modules change class.
+        object.__setattr__(block, "__class__", _class_for(origin.__class__))
     prefix = f"{settings.name_prefix}{settings.name}."
     children = {}
     for name, child in origin._modules.items():

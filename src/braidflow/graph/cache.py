@@ -26,6 +26,7 @@ class Signature(NamedTuple):
     variables: tuple[Any, ...]
     ties: Any
     optimizers: tuple[Any, ...]
+    hooks: tuple[int, ...]
     autocast: Any
     other_ranks: Any = None
 
@@ -56,6 +57,7 @@ class StepCache:
                 variable_traits(variables),
                 None if distinct else tuple(first_places(variables).values()),
                 tuple([trainer.traits() for trainer in self.recipe.trainers]),
+                self._variables.hooks(),
                 _torch.any_autocast() and _autocast_state(),
             )
             if self._mixes_local_inputs:
@@ -147,6 +149,13 @@ def _facts(signature: Signature, variable_names: list[str]) -> dict[str, str]:
     }
     for name, entry in zip(variable_names, signature.variables, strict=True):
         facts[name] = "None" if entry is None else f"{tensor(*entry[0])} with strides {entry[1]}"
-    facts["each parameter group's (size, clipping)"] = repr(signature.optimizers)
+        facts[f"the list of hooks of {name}"] = repr(list(entry[2] if entry else ()))
+    for number, (hooked, groups_of) in enumerate(signature.optimizers):
+        facts[f"optimizer {number}"] = "with step hooks" if hooked else "without step hooks"
+        for index, (params, clipping) in enumerate(groups_of):
+            facts[f"group {index} of optimizer {number}"] = (
+                f"{len(params)} parameters (id {hash(params) % 16**6:06x}) with clipping {clipping}"
+            )
+    facts["the list of module hooks"] = repr(list(signature.hooks))
     facts["autocast"] = repr(signature.autocast)
     return facts

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from braidflow.comm import world
-from braidflow.errors import ArgumentError, GraphSetupError
+from braidflow.errors import ArgumentError, GraphSetupError, JobError
 from braidflow.graph import state
 from braidflow.graph.block import ModuleBlock, block_for
 from braidflow.graph.cache import StepCache
@@ -21,6 +21,8 @@ from braidflow.graph.printing import graph_text
 from braidflow.graph.step import Recipe, Step
 from braidflow.graph.training import Trainer
 from braidflow.job.ir import Job
+from braidflow.job.source import located
+from braidflow.tensor.recorder import current_recorder
 
 _counters: dict[str, Any] = collections.defaultdict(itertools.count)
 
@@ -68,6 +70,9 @@ class Graph:
             raise ArgumentError(f"add_optimizer takes an optimizer, not {type(optim).__name__}")
         if lr_sch is not None and getattr(lr_sch, "optimizer", None) is not optim:
             raise ArgumentError("lr_sch must be a scheduler of the optimizer that it is added with")
+        closure = inspect.signature(type(optim).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise ArgumentError(f"{type(optim).__name__} needs a closure, and a graph has none")
         if is_sparse:
             raise NotImplementedError("is_sparse=True is not supported: every row is updated")
         self._trainers.append(Trainer(optim, lr_sch))
@@ -140,6 +145,8 @@ class Graph:
     def _steps(self) -> StepCache:
         if "_blocks" not in vars(self):
             raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__()")
+        if (recorder := current_recorder()) is not None:
+            raise JobError(located(f"cannot call {self.name} while {recorder.name} is being built"))
         if self._cache is None or not self.is_compiled:
             blocks = list(self._blocks.values())
             recipe = Recipe(self._name, self.build, blocks, self._trainers, self._debug)

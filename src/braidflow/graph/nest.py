@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,10 @@ from braidflow.sbp.placement import Placement
 
 MAX_DEPTH = 64
 TENSOR = "tensor"
+_ITEM = "the item of the same name"
+_SEQUENCES = (tuple, list, set, slice)
 _CONSTANTS = (
-    *(type(None), type(...), bool, int, float, complex, str, bytes, range, frozenset, enum.Enum),
+    *(type(None), type(...), bool, int, complex, str, bytes, range, frozenset, enum.Enum),
     *(np.generic, torch.dtype, torch.device, torch.Size, torch.Generator, Placement, Sbp),
     *(type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, torch.nn.Module),
 )
@@ -28,10 +31,19 @@ class Constant(NamedTuple):
     value: Any
 
 
+class Float(NamedTuple):
+    text: str  # As numbers, 0.0 would find the plan of -0.0, and a NaN would not find its own.
+
+    @property
+    def value(self) -> float:
+        return float(self.text)
+
+
 class Container(NamedTuple):
     kind: type
     keys: tuple[Any, ...] | None
     items: tuple[Any, ...]
+    attributes: tuple[tuple[str, Any], ...] = ()
 
 
 def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
@@ -39,29 +51,42 @@ def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
     if isinstance(nest, torch.Tensor):
         tensors.append(nest)
         return TENSOR
-    if isinstance(nest, _CONSTANTS):
-        return Constant(type(nest), nest)
     if depth > MAX_DEPTH:
         raise GraphArgumentError(f"a graph's inputs and outputs may nest {MAX_DEPTH} deep at most")
-    if isinstance(nest, (tuple, list)):
-        return Container(type(nest), None, tuple([flatten(x, tensors, depth + 1) for x in nest]))
-    fields = nest if isinstance(nest, dict) else _attributes(nest)
-    items = tuple([flatten(item, tensors, depth + 1) for item in fields.values()])
-    return Container(type(nest), tuple(fields), items)
+    kind, depth = type(nest), depth + 1
+    if kind is tuple or kind is list:
+        return Container(kind, None, tuple([flatten(x, tensors, depth) for x in nest]))
+    if kind is dict:
+        items = tuple([flatten(x, tensors, depth) for x in nest.values()])
+        return Container(kind, tuple(nest), items)
+    if kind is float:
+        return Float(repr(nest))
+    if isinstance(nest, (*_CONSTANTS, float)):
+        return Constant(kind, nest)
+    keys = tuple(nest) if isinstance(nest, dict) else None
+    items = tuple([flatten(x, tensors, depth) for x in _items(nest)])
+    attributes = [
+        (name, _ITEM if keys and name in keys and nest[name] is x else flatten(x, tensors, depth))
+        for name, x in _attributes(nest).items()
+    ]
+    return Container(kind, keys, items, tuple(attributes))
 
 
 def rebuild(structure: Any, tensors: Iterator[Any]) -> Any:
     if structure is TENSOR:
         return next(tensors)
-    if type(structure) is Constant:
+    if type(structure) is not Container:
         return structure.value
-    kind, keys, parts = structure
-    items = [rebuild(part, tensors) for part in parts]
-    if keys is None:
-        return kind(*items) if hasattr(kind, "_fields") else kind(items)
-    nest = kind.__new__(kind)
-    for key, item in zip(keys, items, strict=True):
-        (nest if isinstance(nest, dict) else vars(nest))[key] = item
+    kind: Any = structure.kind
+    items = [rebuild(part, tensors) for part in structure.items]
+    if issubclass(kind, _SEQUENCES):
+        nest = kind(*items) if kind is slice or hasattr(kind, "_make") else kind(items)
+    else:
+        nest = kind.__new__(kind)
+        for key, item in zip(structure.keys or (), items, strict=True):
+            nest[key] = item
+    for name, part in structure.attributes:
+        object.__setattr__(nest, name, nest[name] if part is _ITEM else rebuild(part, tensors))
     return nest
 
 
@@ -77,14 +102,31 @@ def _leaves(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
         return
     for index, item in enumerate(structure.items):
         yield from _leaves(item, f"{path}[{structure.keys[index] if structure.keys else index!r}]")
+    for name, part in structure.attributes:
+        if part is not _ITEM:
+            yield from _leaves(part, f"{path}.{name}")
+
+
+def _items(nest: Any) -> Iterable[Any]:
+    if isinstance(nest, slice):
+        return nest.start, nest.stop, nest.step
+    if isinstance(nest, dict):
+        return nest.values()
+    if isinstance(nest, _SEQUENCES):
+        return nest
+    # Only an object that is nothing but its attributes can be taken apart and made again.
+    kind: Any = type(nest)
+    plain = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
+    if not plain or not (hasattr(nest, "__dict__") or hasattr(kind, "__slots__")):
+        hint = "; use flow.tensor(array)" if isinstance(nest, np.ndarray) else ""
+        raise GraphArgumentError(f"a graph cannot take or return a {kind.__name__}{hint}")
+    return ()
 
 
 def _attributes(instance: Any) -> dict[str, Any]:
-    # Only an object that is nothing but its attributes can be taken apart and made again.
-    kind = type(instance)
-    plain = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
-    slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    if not plain or slots or not hasattr(instance, "__dict__"):
-        hint = "; use flow.tensor(array)" if isinstance(instance, np.ndarray) else ""
-        raise GraphArgumentError(f"a graph cannot take or return a {kind.__name__}{hint}")
-    return vars(instance)
+    state = object.__getstate__(instance)
+    parts = state if isinstance(state, tuple) else (state,)  # With slots, it is a pair.
+    found = {name: value for part in parts for name, value in (part or {}).items()}
+    if isinstance(instance, collections.defaultdict):
+        found["default_factory"] = instance.default_factory
+    return found

@@ -29,6 +29,8 @@ _SAVED_AS = {
     "grad_avg": "mean_gradient",
 }
 _SLOT_OF = {saved: slot for slot, saved in _SAVED_AS.items()}
+_TORCH_SLOT_OF = _SLOT_OF | {"momentum": "momentum_buffer"}
+_SAVED_AS["momentum_buffer"] = "momentum"
 
 
 def collect(blocks: Mapping[str, ModuleBlock], trainers: list[Trainer]) -> dict[str, Any]:
@@ -39,8 +41,8 @@ def collect(blocks: Mapping[str, ModuleBlock], trainers: list[Trainer]) -> dict[
             if value is not None:
                 tensor = value.detach() if isinstance(value, torch.Tensor) else torch.tensor(value)
                 state[f"{name}-{_SAVED_AS.get(slot, slot)}"] = tag(tensor)
-    if trainers and (trainers[0].steps or len(state) > len(blocks)):
-        count = torch.tensor([trainers[0].steps])
+    if trainers and (trainers[0].steps_done() or len(state) > len(blocks)):
+        count = torch.tensor([trainers[0].steps_done()])
         layout = next((layout_of(param) for param, _ in trained.values()), None)
         state[TRAIN_STEP] = (
             from_whole(count, broadcast_on(layout.placement)) if layout else tag(count)
@@ -61,9 +63,15 @@ def load(
         if name in trained:
             param, optimizer = trained[name]
             value = value.detach().clone()
-            if saved != "step" and value.ndim == param.ndim:
+            # Slots that are not known here may have any shape, as Adafactor's do.
+            if saved in _SLOT_OF or (saved != "step" and value.shape == param.shape):
                 value = laid_out_like(value, param)
-            slots.append((optimizer, param, _SLOT_OF.get(saved, saved), value))
+            names = _SLOT_OF if isinstance(optimizer, Optimizer) else _TORCH_SLOT_OF
+            slots.append((optimizer, param, names.get(saved, saved), value))
+            counts_alone = isinstance(optimizer, (torch.optim.Adam, torch.optim.RMSprop))
+            if counts_alone and f"{name}-step" not in state and TRAIN_STEP in state:
+                steps = torch.tensor(float(state[TRAIN_STEP].item()))
+                slots.append((optimizer, param, "step", steps))
         elif strict and key not in blocks and isinstance(value, Mapping):
             raise GraphSetupError(f"the state has a module {key!r}, and the graph does not")
     if strict and (missing := [name for name in blocks if name not in state]):

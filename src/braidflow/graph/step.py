@@ -16,6 +16,7 @@ from braidflow.graph import nest
 from braidflow.graph.block import ModuleBlock
 from braidflow.graph.building import building
 from braidflow.graph.debugging import Debug
+from braidflow.graph.draws import DrawRecorder
 from braidflow.graph.training import Trainer, Updates, require_own_parameters, steps_refused
 from braidflow.graph.variables import first_places, variable_traits
 from braidflow.job import scope
@@ -48,7 +49,7 @@ class Step:
         places = first_places(variables)
         names = {key: variable_names[place] for key, place in places.items()}
         require_own_parameters(recipe.trainers, names, recipe.name)
-        recorder = ProgramRecorder(recipe.name, recipe.debug.source, names)
+        recorder = DrawRecorder(recipe.name, recipe.debug.source, names)
         with recipe.debug.phase("record"):
             self.recorded = self._record(recipe, recorder, arguments, inputs)
         recipe.debug.show_blocks(recipe.blocks)
@@ -76,7 +77,7 @@ class Step:
     ) -> Job:
         paths = [path for path, leaf in nest.argument_leaves(arguments) if leaf is nest.TENSOR]
         with (
-            building(recipe.blocks) as blocks,
+            building(recipe.blocks) as build,
             steps_refused(recipe.trainers),
             scope.entered(scope.Scope().child(recipe.name)),
             recorder,
@@ -84,16 +85,14 @@ class Step:
         ):
             args, kwargs = nest.rebuild(arguments, map(recorder.feed_input, paths, inputs))
             result = recipe.build(*args, **kwargs)
-            rebound = [
-                (b._block_origin, *item) for b in blocks for item in b._block_rebound.items()
-            ]
+            build.refuse_carried_attributes(recorder)
+            rebound = build.rebound_buffers()
             outputs: list[torch.Tensor] = []
             self._results = nest.flatten((result, [value for *_, value in rebound]), outputs)
             self._rebound = [(module, name) for module, name, _ in rebound]
             self.input_summaries = list(map(summary, inputs))
             self.output_summaries = list(map(summary, outputs))
-            values = [recorder.lazy(output)._value for output in outputs]
-            return recorder.job(values, gradients=recorder.gradients())
+            return recorder.finish(outputs)
 
     def fits_free_tensors(self) -> bool:
         return not self._free or variable_traits(self._free) == self._free_traits

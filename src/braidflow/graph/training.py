@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from braidflow import _torch
 from braidflow.comm import world
 from braidflow.compiler.optimizer import Group
 from braidflow.errors import GraphSetupError
@@ -27,7 +28,14 @@ class Trainer:
 
     def traits(self) -> tuple[Any, ...]:
         """Return what a plan assumes. All other hyperparameters are read at each step."""
-        return tuple([(len(g["params"]), clip_settings(g)) for g in self.optimizer.param_groups])
+        groups = self.optimizer.param_groups
+        return _torch.has_step_hooks(self.optimizer), tuple(
+            [(tuple(map(id, group["params"])), clip_settings(group)) for group in groups]
+        )
+
+    def steps_done(self) -> int:
+        """A flow optimizer also counts its steps in eager code and in other graphs."""
+        return max(self.steps, getattr(self.optimizer, "_steps_done", 0))
 
 
 class Updates:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from operator import is_
 from typing import Any
 
 import torch
 
+from braidflow import _torch
+from braidflow.errors import GraphSetupError
 from braidflow.tensor.global_tensor import GlobalTensor
 
 
@@ -19,8 +22,9 @@ def traits(tensor: Any) -> tuple[Any, ...]:
 
 
 def variable_traits(tensors: Iterable[Any]) -> tuple[Any, ...]:
-    """Variables are used as they lie in memory, so their strides count too."""
-    return tuple([None if t is None else (traits(t), t.stride()) for t in tensors])
+    """Variables are used as they lie in memory, so their strides count too. So do their hooks."""
+    hooks = _torch.hook_ids
+    return tuple([None if t is None else (traits(t), t.stride(), hooks(t)) for t in tensors])
 
 
 class Variables:
@@ -30,13 +34,22 @@ class Variables:
         self.names: list[str] = []
         self._tables: list[dict[str, Any]] = []
         self._structure: list[dict[str, Any]] = []
+        self._hook_tables: list[dict[int, Any]] = []
         for root, top in modules.items():
             for prefix, module in top.named_modules(prefix=root):
                 self._structure += [module._modules, module._parameters]
+                self._hook_tables += _torch.module_hook_tables(module)
                 for table in (module._parameters, module._buffers):
                     self._tables.append(table)
                     self.names += [f"{prefix}.{name}" for name in table]
         self._members = _values(self._structure)
+        for name, tensor in zip(self.names, _values(self._tables), strict=True):
+            if torch.nn.parameter.is_lazy(tensor):
+                raise GraphSetupError(f"{name} has no shape yet: call its module once, eagerly")
+
+    def hooks(self) -> tuple[int, ...]:
+        """Return the ids of the modules' hooks."""
+        return tuple(itertools.chain.from_iterable(filter(None, self._hook_tables)))
 
     def tensors(self) -> list[Any] | None:
         """Return what each place holds now; None if a module or a parameter was replaced."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from braidflow import _torch
-from braidflow.errors import JobError
-from braidflow.job.ir import Feed, Value
+from braidflow.errors import GraphArgumentError, JobError
+from braidflow.job.ir import Feed, Job, Value
 from braidflow.job.source import located
 from braidflow.sbp.calls import TensorSpec
 from braidflow.tensor.global_tensor import GradientAligner, user_attributes
@@ -21,6 +21,9 @@ from braidflow.tensor.recorder import Recorder, map_tensors
 from braidflow.tensor.wrapper import layout_of, spec_of
 
 _VALUE_READS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
+_CAST = torch.ops.aten._to_copy.default
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class ProgramRecorder(Recorder):
@@ -35,14 +38,46 @@ class ProgramRecorder(Recorder):
         self._variable_names = variable_names
         self._captured: dict[int, LazyTensor] = {}
         self._hidden_grads: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._fed: dict[Feed, LazyTensor] = {}
+
+    def feed(self, feed: Feed) -> LazyTensor:
+        self._fed[feed] = super().feed(feed)
+        return self._fed[feed]
 
     def feed_input(self, name: str, tensor: torch.Tensor) -> LazyTensor:
+        _require_dense(name, tensor)
         spec = spec_of(tensor)
         dense = TensorSpec.dense(spec.shape, spec.dtype, spec.device)
         lazy = self.feed(Feed(name, "input", Value(dense, layout_of(tensor))))
         with _torch.no_torch_functions():
             # Not a leaf, so that the program may change it in place, as it could its argument.
             return lazy.requires_grad_().clone() if tensor.requires_grad else lazy  # type: ignore[return-value]
+
+    def finish(self, outputs: Sequence[torch.Tensor]) -> Job:
+        """Return the job, in which fed tensors end with the `.data` that they were assigned."""
+        gradients = self.gradients()
+        if assigned := {feed: t for feed, t in self._fed.items() if t._data_assigned}:
+            with torch.no_grad():
+                outputs = [output.clone() for output in outputs]
+                for feed, data in [(feed, tensor.clone()) for feed, tensor in assigned.items()]:
+                    if data.shape != feed.value.spec.shape:
+                        raise JobError(f"assigning .data cannot change the shape of {feed.name}")
+                    self.tensor(feed.value).copy_(data)
+        return self.job([self.lazy(output)._value for output in outputs], gradients=gradients)
+
+    def is_computed_from(self, new: torch.Tensor, real: torch.Tensor) -> bool:
+        """Tell whether `new` depends on a captured tensor, and is more than a view or a cast."""
+        if not isinstance(new, LazyTensor) or self._captured.get(id(real), new) is new:
+            return False
+        same = {value for value, tensor in self.bound.items() if tensor is real}
+        computed: set[Value] = set()
+        for op in self.ops:
+            if not computed.isdisjoint(op.inputs):
+                computed.update(op.outputs)
+            elif not same.isdisjoint(op.inputs):
+                keeps = op.call is None or op.call.op.is_view or op.call.op is _CAST
+                (same if keeps else computed).update(op.outputs)
+        return new._value in computed
 
     def gradients(self) -> dict[Value, Value]:
         """Return the gradient that `backward` has left for each variable."""
@@ -70,6 +105,7 @@ class ProgramRecorder(Recorder):
         if (lazy := self._captured.get(id(tensor))) is not None:
             return lazy
         name = self._variable_names.get(id(tensor))
+        _require_dense(name or "a free tensor", tensor)
         value = Value(spec_of(tensor), layout_of(tensor), uniform=kind == "constant")
         feed = Feed(
             name or f"FreeEagerTensor-{len(self.feeds)}", "variable" if name else kind, value
@@ -114,8 +150,24 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _VALUE_READS:
             raise values_needed(f"{func.__name__}()")
+        if func in _FROM_DATA and any(map(_is_list_of_tensors, args)):
+            raise values_needed(f"{func.__name__}() of a list of tensors, unlike stack(),")
         args, kwargs = map_tensors(self._recorder.lazy, (tuple(args), kwargs or {}))
+        if func == _SET_DATA:
+            return setattr(args[0], "data", args[1])
         return func(*args, **kwargs)
+
+
+def _is_list_of_tensors(data: Any) -> bool:
+    return isinstance(data, (list, tuple)) and any(
+        isinstance(item, torch.Tensor) or _is_list_of_tensors(item) for item in data
+    )
+
+
+def _require_dense(name: str, tensor: torch.Tensor) -> None:
+    with _torch.no_torch_functions():
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise GraphArgumentError(located(f"{name} is sparse or nested: make it a dense tensor"))
 
 
 @contextlib.contextmanager

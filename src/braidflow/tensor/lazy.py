@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from braidflow import _torch
-from braidflow.errors import LazyValueError
+from braidflow.errors import JobError, LazyValueError
 from braidflow.job.ir import Value
 from braidflow.job.source import located
 from braidflow.tensor.wrapper import WrapperTensor
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class LazyTensor(WrapperTensor):
     _value: Value
     _recorder: Recorder
+    _data_assigned = False
 
     __torch_function__ = _torch.disabled_torch_function  # type: ignore[assignment]
 
@@ -50,7 +51,12 @@ class LazyTensor(WrapperTensor):
 
     @data.setter
     def data(self, other: torch.Tensor) -> None:
-        self.data.copy_(other.detach())
+        # As in eager code, views taken earlier keep the old values.
+        value = self._recorder.lazy(other)._value
+        if (value.spec.dtype, value.spec.device) != (self._spec.dtype, self._spec.device):
+            raise JobError(located("in a graph, assigning .data cannot change a dtype or a device"))
+        self._become(value)
+        self._data_assigned = True
 
     def numpy(self, *, force: bool = False) -> NoReturn:
         raise values_needed("numpy()")

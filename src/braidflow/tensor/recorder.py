@@ -122,9 +122,12 @@ class Recorder:
             raise _unrecordable(unknown) from None
         if not call.outputs and call.returns is not None:
             return call.returns
-        operands = [self.lazy(tensor) for tensor in tensors]
+        return filled(call.returns, self._apply(call, [self.lazy(tensor) for tensor in tensors]))
+
+    def _apply(self, call: Call, operands: list[LazyTensor]) -> list[LazyTensor]:
         values = list(infer_values(call, [operand._value for operand in operands]))
-        changed = {i: operands[call[n].index] for i, n in inference.returned_arguments(op).items()}
+        returned = inference.returned_arguments(call.op)
+        changed = {position: operands[call[name].index] for position, name in returned.items()}
         for position, tensor in changed.items():
             values[position] = replace(
                 values[position], layout=tensor._layout or values[position].layout
@@ -132,8 +135,7 @@ class Recorder:
         self.append(call, operands, values)
         for position, tensor in changed.items():
             tensor._become(values[position])
-        outputs = [changed[i] if i in changed else self.tensor(v) for i, v in enumerate(values)]
-        return filled(call.returns, outputs)
+        return [changed[i] if i in changed else self.tensor(v) for i, v in enumerate(values)]
 
     def _rewritten(self, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if op in DECOMPOSITIONS:
@@ -141,6 +143,9 @@ class Recorder:
         if (view := inference.view_behind(op)) is not None:
             args[0]._become(self.record(view, args, kwargs)._value)
             return args[0]
+        if base_name(op).lstrip("_").startswith(("sparse_coo", "sparse_compressed", "to_sparse")):
+            hint = "keep them dense (for an embedding, sparse=False)"
+            raise JobError(located(f"a graph cannot hold sparse tensors or gradients: {hint}"))
         if torch.Tag.inplace_view in op.tags:
             raise JobError(located(f"{base_name(op)}_ changes storage, and cannot be recorded"))
         if _torch.is_composite(op):
