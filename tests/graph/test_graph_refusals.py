@@ -1,5 +1,7 @@
 """Bad graphs get an error that names the cause, and the process carries on."""
 
+import copy
+
 import pytest
 import torch
 from graph_helpers import Infer, graph_of, mlp, squared
@@ -170,3 +172,22 @@ def test_a_module_without_its_shapes_is_refused():
 def test_seeding_in_build_is_refused():
     with pytest.raises(RuntimeError, match="seeded or rewound"):
         graph_of(lambda: (torch.manual_seed(3), torch.rand(2)))()
+
+
+def test_state_cannot_arrive_as_an_argument():
+    model = mlp()
+    with pytest.raises(TypeError, match=r"model\.0\.weight is passed as an input"):
+        Train(model, sgd(model.parameters()), squared)(model[0].weight)
+    apply = graph_of(lambda module, x: module(x))
+    with pytest.raises(TypeError, match="assign it to the graph"):
+        apply(model, X)
+    assert_close(apply(nn.Tanh(), X), X.tanh())
+
+
+def test_a_block_copies_as_its_module_and_a_graph_does_not_copy():
+    graph = Infer(mlp())
+    twin = copy.deepcopy(graph.model)
+    assert type(twin) is nn.Sequential and twin is not graph.model.origin
+    assert_close(twin(X), graph(X))
+    with pytest.raises(TypeError, match="state_dict"):
+        copy.deepcopy(graph)

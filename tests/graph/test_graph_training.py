@@ -145,6 +145,21 @@ def weight_penalty(model, x):
     return squared(model, x) + sum(parameter.abs().sum() for parameter in model.parameters())
 
 
+def substituted_weights(model, x):
+    doubled = {name: parameter * 2 for name, parameter in model.named_parameters()}
+    return torch.func.functional_call(model, doubled, (x,)).sum()
+
+
+def common_losses(model, x):
+    y, labels, weight = model(x), torch.tensor([0, 1, 2, 0, 1]), torch.tensor([1.0, 2.0, 3.0])
+    return (
+        nn.functional.cross_entropy(y, labels, weight, label_smoothing=0.1)
+        + nn.functional.binary_cross_entropy(y.sigmoid(), torch.ones(5, 3))
+        + torch.cdist(y, -y).mean()
+        + torch.distributions.Normal(y, 1.0, validate_args=False).rsample().square().mean()
+    )
+
+
 def detached_target(model, x):
     with torch.no_grad():
         target = model(x.flip(0))
@@ -155,7 +170,7 @@ def detached_target(model, x):
     "loss_of",
     [
         *(custom_function, two_backward_calls, gradient_penalty),
-        *(hooked_activation, weight_penalty, detached_target),
+        *(hooked_activation, weight_penalty, detached_target, substituted_weights, common_losses),
     ],
 )
 def test_autograd_features(loss_of):

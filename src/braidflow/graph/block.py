@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -172,6 +173,9 @@ class ModuleBlock(Block):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._block_origin.load_state_dict(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.nn.Module:
+        return copy.deepcopy(self._block_origin, memo)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._block_origin._apply(*args, **kwargs)

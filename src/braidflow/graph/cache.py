@@ -11,7 +11,7 @@ import torch
 from braidflow import _torch
 from braidflow.comm import groups, world
 from braidflow.compiler.agreement import ranks_of
-from braidflow.errors import RecompileError
+from braidflow.errors import GraphArgumentError, RecompileError
 from braidflow.graph import nest
 from braidflow.graph.config import GraphConfig
 from braidflow.graph.step import Recipe, Step
@@ -50,6 +50,8 @@ class StepCache:
             self._variables, self._latest_signature = self._find_variables(), None
             variables = self._variables.tensors() or []
         with _torch.no_torch_functions():
+            if self.recipe.trainers and (trainable := [x for x in inputs if x.requires_grad]):
+                self._refuse_parameters(trainable, variables)
             distinct = len(set(map(id, variables))) == len(variables)
             signature = Signature(
                 arguments,
@@ -97,6 +99,14 @@ class StepCache:
         ):
             self._mixes_local_inputs, signature = True, _with_other_ranks(signature)
         return signature, step
+
+    def _refuse_parameters(self, inputs: list[torch.Tensor], variables: list[Any]) -> None:
+        places = first_places(variables)
+        for place in (places[id(x)] for x in inputs if id(x) in places):
+            raise GraphArgumentError(
+                f"{self._variables.names[place]} is passed as an input, and inputs get no "
+                "gradient: read it from its module in `build`"
+            )
 
     def _allow(self, change: str) -> None:
         if self.latest is None:

@@ -6,7 +6,7 @@ import collections
 import inspect
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -174,6 +174,11 @@ class Graph:
             raise KeyError(f"a module's name must be new, not empty and without a dot: {name!r}")
         self.config._require_uncompiled("assigning a module")
         self._blocks[name] = vars(self)[name] = block_for(module, "", name, self.config)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "a graph cannot be copied or pickled: make another, and load its state_dict"
+        )
 
     def __repr__(self) -> str:
         blocks, debug = list(self._blocks.values()), self._debug

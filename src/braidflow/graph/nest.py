@@ -61,6 +61,8 @@ def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
         return Container(kind, tuple(nest), items)
     if kind is float:
         return Float(repr(nest))
+    if isinstance(nest, torch.nn.Module) and [*nest.parameters(), *nest.buffers()]:
+        raise GraphArgumentError(f"this {kind.__name__} has state: assign it to the graph instead")
     if isinstance(nest, (*_CONSTANTS, float)):
         return Constant(kind, nest)
     keys = tuple(nest) if isinstance(nest, dict) else None
@@ -112,7 +114,7 @@ def _items(nest: Any) -> Iterable[Any]:
         return nest.start, nest.stop, nest.step
     if isinstance(nest, dict):
         return nest.values()
-    if isinstance(nest, _SEQUENCES):
+    if isinstance(nest, (tuple, list, set)):
         return nest
     # Only an object that is nothing but its attributes can be taken apart and made again.
     kind: Any = type(nest)
