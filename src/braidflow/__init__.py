@@ -9,6 +9,8 @@ from braidflow import (
     amp,
     autograd,
     backends,
+    boxing,
+    comm,
     cuda,
     env,
     functional,
@@ -19,12 +21,19 @@ from braidflow import (
     utils,
 )
 from braidflow._forward import reexport
+from braidflow.functional import collectives as _collectives
 
 # From here on the attribute `tensor` is this function and not the package, which is still
 # reached by `from braidflow.tensor.local import ...`.
 from braidflow.functional.creation import tensor
 from braidflow.sbp.placement import Placement as placement
-from braidflow.tensor.convert import global_to_global, local_to_global, to_global, to_local
+from braidflow.tensor.convert import (
+    global_to_global,
+    local_to_global,
+    to_consistent,
+    to_global,
+    to_local,
+)
 from braidflow.tensor.local import Tensor
 
 __version__ = "0.1.0"
@@ -35,6 +44,8 @@ __all__ = [
     "amp",
     "autograd",
     "backends",
+    "boxing",
+    "comm",
     "cuda",
     "env",
     "global_to_global",
@@ -45,11 +56,13 @@ __all__ = [
     "placement",
     "sbp",
     "tensor",
+    "to_consistent",
     "to_global",
     "to_local",
     "utils",
 ]
 
+reexport(vars(comm), _collectives)
 # This rebinds built-in names too (`bool`, `int`, `max`, `slice`), so keep logic out of this file.
 reexport(globals(), functional)
 

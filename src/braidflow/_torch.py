@@ -286,3 +286,8 @@ def overload_of(op: Any) -> OpOverload | None:
     if isinstance(op, torch._ops.OpOverloadPacket) and len(op.overloads()) == 1:
         op = getattr(op, op.overloads()[0])
     return op if isinstance(op, OpOverload) else None
+
+
+def when_cuda_starts(callback: Callable[[], object]) -> None:
+    """Call back when CUDA is first used, or now if it has been."""
+    torch.cuda._lazy_call(callback)

@@ -79,3 +79,7 @@ class BackwardError(BraidflowError, RuntimeError):
 
 # OneFlow raises a class of its own with this name, and programs report and compare the name.
 BackwardError.__name__ = "Exception"
+
+
+class CollectiveError(BraidflowError, AssertionError, RuntimeError):
+    """A collective on local tensors whose arguments are unsound, or differ between ranks."""

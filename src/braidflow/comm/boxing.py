@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from braidflow.comm import groups, world
+from braidflow.comm.reduction import all_reduced
 from braidflow.comm.shards import Window
 from braidflow.sbp import boxing, regions
 from braidflow.sbp.boxing import AllReduce, Exchange
@@ -53,11 +54,7 @@ class _AllReduce:
         self._reduction = boxing.reduction_of(step.source)
 
     def __call__(self, shard: torch.Tensor | None) -> torch.Tensor | None:
-        if shard is None or not shard.numel():
-            return shard
-        total = shard.clone(memory_format=torch.contiguous_format)
-        groups.group(self._peers, shard.device.type).all_reduce(total, self._reduction)()
-        return total
+        return None if shard is None else all_reduced(shard, self._peers, self._reduction)
 
 
 class _Exchange:

@@ -28,6 +28,8 @@ def device_for(device_type: str) -> torch.device:
         raise LayoutError(
             f'a "cuda" placement needs one GPU per rank, but rank {get_rank()} finds {count}'
         )
+    # NCCL works on the current device, and plain "cuda" should mean this rank's own.
+    torch.cuda.set_device(get_local_rank())
     return torch.device("cuda", get_local_rank())
 
 

@@ -11,7 +11,11 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
+import torch
+
 import braidflow
+from braidflow import _torch
+from braidflow._ranks import get_local_rank
 from braidflow.compat import printing
 
 _ONEFLOW_VERSION = "0.9.0"
@@ -52,6 +56,13 @@ class _RootLoader(Loader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(__version__=_ONEFLOW_VERSION, __path__=[])
         printing.install()
+        _torch.when_cuda_starts(_select_own_gpu)
+
+
+def _select_own_gpu() -> None:
+    """In OneFlow, plain "cuda" means the GPU numbered by the local rank."""
+    if 0 < get_local_rank() < torch.cuda.device_count():
+        torch.cuda.set_device(get_local_rank())
 
 
 class _SubmoduleLoader(Loader):

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from braidflow.tensor.global_mode import current_global_mode, global_mode, with_mode_layout
 from braidflow.tensor.local import Tensor, tag
 from braidflow.tensor.sources import create, read_data
+
+_MEMORY_SHARERS = (torch.frombuffer, torch.from_dlpack)
 
 
 def tensor(
@@ -23,6 +26,9 @@ def tensor(
     sbp: Any = None,
 ) -> Tensor:
     """A copy of `data`. Arrays and tensors keep their dtype; other floats become float32."""
+    if not getattr(data, "is_global", False):
+        home = with_mode_layout({"device": device, "placement": placement, "sbp": sbp})
+        device, placement, sbp = home["device"], home["placement"], home["sbp"]
     if isinstance(data, torch.Tensor) and placement is None and sbp is None:
         copy = data.detach().to(device=device, dtype=dtype, copy=True)
         return tag((copy.pin_memory() if pin_memory else copy).requires_grad_(requires_grad))  # type: ignore[return-value]
@@ -35,6 +41,8 @@ def tensor(
 
 def as_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> torch.Tensor:
     """As `tensor`, but shares memory and autograd history with `data` where it can."""
+    if current_global_mode().is_enabled and not isinstance(data, torch.Tensor):
+        return tensor(data, dtype, device)
     data, dtype = read_data(data, dtype)
     result = torch.as_tensor(data, dtype=dtype, device=device)
     if result is data and not isinstance(data, Tensor):
@@ -58,12 +66,18 @@ def normal(
 ) -> Tensor:
     """Normal draws, shaped by `size` or else by whichever of `mean` and `std` is a tensor."""
     args = (mean, std) if size is None else (mean, std, (size,) if isinstance(size, int) else size)
+    if size is None and placement is None and sbp is None:
+        with global_mode(False):  # The result is of the same kind as the tensors given.
+            return _created(torch.normal, args, options, None, None)
     return _created(torch.normal, args, options, placement, sbp)
 
 
 def _created(
     factory: Callable[..., Any], args: Any, options: dict[str, Any], placement: Any, sbp: Any
 ) -> Tensor:
+    if factory not in _MEMORY_SHARERS:
+        options = with_mode_layout({**options, "placement": placement, "sbp": sbp})
+        placement, sbp = options.pop("placement"), options.pop("sbp")
     result = create(factory, args, options, placement, sbp)
     return tag(result) if options.get("out") is None else result
 

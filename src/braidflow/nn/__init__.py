@@ -10,11 +10,13 @@ import torch
 from braidflow import graph
 from braidflow._forward import mirror_submodule, reexport
 from braidflow.graph import Graph
-from braidflow.nn import functional, init, modules, utils
+from braidflow.nn import functional, init, modules, parallel, utils
 from braidflow.nn.module import Module
 from braidflow.tensor.local import Parameter
 
-__all__ = ["Graph", "Module", "Parameter", "functional", "graph", "init", "modules", "utils"]
+__all__ = [
+    "Graph", "Module", "Parameter", "functional", "graph", "init", "modules", "parallel", "utils",
+]  # fmt: skip
 
 sys.modules[f"{__name__}.graph"] = graph
 reexport(globals(), modules)

@@ -9,7 +9,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from braidflow.errors import LayoutError
 from braidflow.functional.creation import tensor
+from braidflow.tensor.convert import to_global, to_local
+from braidflow.tensor.global_mode import global_mode
 
 __all__ = ["Module"]
 
@@ -26,25 +29,35 @@ class Module(torch.nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """As in PyTorch; the values may also be NumPy arrays."""
-        return super().load_state_dict(self._with_arrays_as_tensors(state_dict), strict, assign)
+        """As in PyTorch; values may be NumPy arrays. Global ones take their target's layout."""
+        if isinstance(state_dict, Mapping):
+            state_dict = self._fitted(state_dict, assign)
+        return super().load_state_dict(state_dict, strict, assign)
 
-    def _with_arrays_as_tensors(self, state_dict: Any) -> Any:
-        if not isinstance(state_dict, Mapping):
-            return state_dict
-        arrays = {k: v for k, v in state_dict.items() if isinstance(v, (np.ndarray, np.generic))}
-        if not arrays:
-            return state_dict
+    def _fitted(self, state_dict: Mapping[str, Any], assign: bool) -> Mapping[str, Any]:
         # A shallow copy keeps the version numbers that PyTorch attaches to a state dict.
         converted = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
-        targets = self.state_dict()
-        for key, array in arrays.items():
+        targets: dict[str, Any] = {
+            **dict(self.named_buffers(remove_duplicate=False)),
+            **dict(self.named_parameters(remove_duplicate=False)),
+        }
+        for key, value in state_dict.items():
+            if str(key).endswith("_extra_state"):
+                continue  # That is the module's own to read.
             target = targets.get(key)
-            if target is not None and not isinstance(target, torch.Tensor):
-                continue  # A module's extra state is its own to read.
             is_global = getattr(target, "is_global", False)
             layout = {name: getattr(target, name) for name in ("placement", "sbp") if is_global}
-            converted[key] = tensor(np.asarray(array), **layout)
+            if isinstance(value, (np.ndarray, np.generic)):
+                with global_mode(False):
+                    converted[key] = tensor(np.asarray(value), **layout)
+            elif target is None or not isinstance(value, torch.Tensor) or target.is_meta:
+                continue
+            elif is_global != getattr(value, "is_global", False):
+                kinds = ("global", "local") if is_global else ("local", "global")
+                raise LayoutError("{} is {}, and cannot load a {} tensor".format(key, *kinds))
+            elif is_global and assign and value.shape == target.shape:
+                # Without `assign`, `copy_` converts one tensor at a time.
+                converted[key] = to_global(value.detach(), **layout)
         return converted
 
     def zero_grad(self, set_to_none: bool = False) -> None:
@@ -53,8 +66,6 @@ class Module(torch.nn.Module):
 
     def to_global(self, placement: Any = None, sbp: Any = None) -> Self:
         """Give every parameter, gradient and buffer this layout, in place."""
-        from braidflow.tensor.convert import to_global
-
         return to_global(self, placement, sbp)
 
     def to_consistent(self, placement: Any = None, sbp: Any = None) -> Self:
@@ -63,6 +74,4 @@ class Module(torch.nn.Module):
 
     def to_local(self) -> Self:
         """Replace every global parameter, gradient and buffer by this rank's piece."""
-        from braidflow.tensor.convert import to_local
-
         return to_local(self)

@@ -106,7 +106,7 @@ def _replaced(layout: Layout, changes: dict) -> Layout:
     return Layout(layout.placement, (changes.get(a, s) for a, s in enumerate(layout.sbp)))
 
 
-def _holders(shape: Shape, layout: Layout) -> dict[Region, dict[tuple[int, ...], list[int]]]:
+def holders(shape: Shape, layout: Layout) -> dict[Region, dict[tuple[int, ...], list[int]]]:
     """Group the ranks by region and then by term. The ranks in one list are replicas."""
     groups: dict[Region, dict[tuple[int, ...], list[int]]] = defaultdict(dict)
     for rank in layout.members:
@@ -116,7 +116,7 @@ def _holders(shape: Shape, layout: Layout) -> dict[Region, dict[tuple[int, ...],
 
 
 def _exchange(shape: Shape, source: Layout, target: Layout) -> tuple[Exchange, ...]:
-    held, wanted = _holders(shape, source), _holders(shape, target)
+    held, wanted = holders(shape, source), holders(shape, target)
     if held == wanted and source.placement.type == target.placement.type:
         return ()
     pieces = []

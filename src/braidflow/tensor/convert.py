@@ -18,7 +18,7 @@ from braidflow.tensor.recorder import current_recorder
 from braidflow.tensor.relayout import from_pieces, relayout, to_piece
 from braidflow.tensor.wrapper import layout_of, spec_of
 
-__all__ = ["global_to_global", "local_to_global", "to_global", "to_local"]
+__all__ = ["global_to_global", "local_to_global", "to_consistent", "to_global", "to_local"]
 
 
 def to_global(input: Any, placement: Any = None, sbp: Any = None, **kwargs: Any) -> Any:
@@ -29,6 +29,11 @@ def to_global(input: Any, placement: Any = None, sbp: Any = None, **kwargs: Any)
         return global_to_global(input, placement, sbp, **kwargs)
     kwargs.pop("grad_sbp", None)
     return local_to_global(input, placement, sbp, **kwargs)
+
+
+def to_consistent(input: Any, placement: Any = None, sbp: Any = None, grad_sbp: Any = None) -> Any:
+    """The name of `to_global` up to OneFlow 0.6."""
+    return to_global(input, placement, sbp, grad_sbp=grad_sbp)
 
 
 def local_to_global(

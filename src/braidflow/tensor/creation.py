@@ -12,9 +12,14 @@ from braidflow import _torch
 from braidflow.comm import groups, world
 from braidflow.errors import LayoutError, MissingLayoutError
 from braidflow.job.source import located
+from braidflow.sbp.kinds import B, Split
 from braidflow.sbp.layout import Layout, broadcast_on, checked_layout
+from braidflow.sbp.regions import Shape
+from braidflow.tensor.positions import SHUFFLE_ROUNDS, positions, shuffled
 from braidflow.tensor.recorder import current_recorder
 from braidflow.tensor.relayout import relayout
+from braidflow.tensor.sequences import SEQUENCES
+from braidflow.tensor.wrapper import layout_of
 
 
 def _random_integers(x: torch.Tensor, *args: Any, generator: Any = None, **kwargs: Any) -> None:
@@ -51,32 +56,64 @@ def create_global(
         raise LayoutError("give device= or placement=, not both")
     requires_grad = kwargs.pop("requires_grad", False)
     checked_layout(placement, sbp)
+    if kwargs.get("out") is not None:
+        raise LayoutError("give out= or placement=, not both")
     with torch.no_grad(), _torch.no_subclass_functions():
-        if factory in _FILLS or factory is torch.randperm:
-            tensor = _filled(factory, args, kwargs, placement, sbp)
+        if factory in _FILLS or factory in SEQUENCES or factory is torch.randperm:
+            tensor = _made_in_shards(factory, args, kwargs, placement, sbp)
+        elif factory is torch.tensor and layout_of(args[0]) is not None:
+            whole = args[0].detach().to(kwargs.get("dtype") or args[0].dtype)
+            tensor = relayout(whole, checked_layout(placement, sbp, whole.shape))
         else:
-            whole = factory(*args, **kwargs)
-            layout = checked_layout(placement, sbp, whole.shape)
-            if factory not in (torch.arange, torch.linspace, torch.eye):
-                _require_same_data(whole, layout)
+            if factory is torch.tensor and isinstance(args[0], torch.Tensor):
+                whole = args[0].detach().to(kwargs.get("dtype") or args[0].dtype, copy=True)
+            else:
+                whole = factory(*args, **kwargs)
+            layout = checked_layout(placement, sbp)
+            # First, since data that differs may have the split axis on some ranks only.
+            _require_same_data(whole, layout)
+            checked_layout(placement, sbp, whole.shape)
             tensor = relayout(whole.to(world.device_for(placement.type)), layout)
     return tensor.requires_grad_(requires_grad)
 
 
-def _filled(factory: Any, args: Any, kwargs: dict[str, Any], placement: Any, sbp: Any) -> Any:
+def _made_in_shards(
+    factory: Any, args: Any, kwargs: dict[str, Any], placement: Any, sbp: Any
+) -> Any:
     with _torch.real_tensors():
         like = factory(*args, **{**kwargs, "device": "meta"})
         shape, dtype = tuple(like.shape), like.dtype
     layout = checked_layout(placement, sbp, shape)
-    blank = torch.empty((), dtype=dtype, device=world.device_for(placement.type))
-    # Expanding takes no memory, so the first real allocation is the shard itself.
-    tensor = relayout(relayout(blank, broadcast_on(placement)).expand(shape), layout.reduced())
-    if factory is torch.randperm:
-        keys = torch.empty_like(tensor, dtype=torch.float64)
-        tensor = keys.uniform_(generator=kwargs.get("generator")).argsort().to(dtype)
-    else:
+    if factory in _FILLS:
+        tensor = _blank(shape, dtype, layout.reduced())
         _FILLS[factory](tensor, *args, **kwargs)
-    return tensor if tensor._layout is layout else relayout(tensor, layout)
+    elif factory is torch.randperm:
+        tensor = _permutation(shape, layout.reduced(), kwargs.get("generator")).to(dtype)
+    elif layout.split_dims:
+        axes = [_positions_along(dim, shape, layout) for dim in range(len(shape))]
+        tensor = SEQUENCES[factory](axes, dtype, *args, **kwargs).to(dtype)
+    else:
+        tensor = factory(*args, **kwargs, device=world.device_for(placement.type))
+    return tensor if layout_of(tensor) is layout else relayout(tensor, layout)
+
+
+def _blank(shape: Shape, dtype: torch.dtype, layout: Layout) -> Any:
+    one = torch.empty((), dtype=dtype, device=world.device_for(layout.placement.type))
+    # Expanding takes no memory, so the first real allocation is the shard itself.
+    return relayout(relayout(one, broadcast_on(layout.placement)).expand(shape), layout)
+
+
+def _positions_along(dim: int, shape: Shape, layout: Layout) -> Any:
+    along = Layout(layout.placement, (Split(0) if s == Split(dim) else B for s in layout.sbp))
+    return positions(_blank((shape[dim],), torch.uint8, along))
+
+
+def _permutation(shape: Shape, layout: Layout, generator: torch.Generator | None) -> Any:
+    if not layout.split_dims:
+        return _blank(shape, torch.float64, layout).uniform_(generator=generator).argsort()
+    keys = _blank((SHUFFLE_ROUNDS,), torch.int64, broadcast_on(layout.placement))
+    keys.random_(0, 2**62, generator=generator)
+    return shuffled(_positions_along(0, shape, layout), keys, shape[0])
 
 
 def _require_same_data(whole: torch.Tensor, layout: Layout) -> None:

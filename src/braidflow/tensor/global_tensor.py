@@ -13,10 +13,14 @@ import torch
 from braidflow import _torch
 from braidflow.comm import world
 from braidflow.comm.boxing import converter
+from braidflow.errors import LayoutError
+from braidflow.job.source import located
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout, broadcast_on
 from braidflow.sbp.placement import Placement
+from braidflow.tensor.global_mode import current_global_mode
 from braidflow.tensor.local import tag
+from braidflow.tensor.printing import format_tensor
 from braidflow.tensor.wrapper import WrapperTensor, layout_of, mixed_error, spec_of
 
 if TYPE_CHECKING:
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
 
 # These read only the dtype, device or shape of their other tensor.
 _MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
+_NUMBERS = frozenset({int, float, bool})
 _STORAGE_FIELDS = ("_spec", "_layout", "_local", "_writes", "_copied")
 
 
@@ -38,11 +43,14 @@ class GlobalTensor(WrapperTensor):
 
     @classmethod
     def _of(cls, shard: torch.Tensor | None, spec: TensorSpec, layout: Layout) -> GlobalTensor:
-        tensor = cls._described(spec, layout)
+        shape, stride, offset, dtype, device = spec
         if shard is None:
-            shape = layout.local_shape(spec.shape, world.get_rank())
-            shard = torch.empty(shape, dtype=spec.dtype, device=spec.device)
-        tensor._local, tensor._writes = shard, [0]
+            own_shape = layout.local_shape(shape, world.get_rank())
+            shard = torch.empty(own_shape, dtype=dtype, device=device)
+        tensor: Any = _torch.make_wrapper(
+            cls, shape, stride, offset, None, dtype, torch.strided, device
+        )
+        tensor._spec, tensor._layout, tensor._local, tensor._writes = spec, layout, shard, [0]
         return tensor
 
     def _shard(self, layout: Layout | None = None) -> torch.Tensor | None:
@@ -71,21 +79,20 @@ class GlobalTensor(WrapperTensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with _torch.no_subclass_functions():
-            operands: list[torch.Tensor] = []
-            _collect((*args, *kwargs.values()) if kwargs else args, operands)
-            for operand in operands:
-                if isinstance(operand, GlobalTensor):
-                    if operand.requires_grad and not operand._aligns_gradient:
-                        operand._align_gradient()
-                elif func not in _MAY_MIX and not isinstance(operand, WrapperTensor):
-                    name = getattr(func, "__name__", "op")
-                    raise mixed_error(name, map(spec_of, operands), [*map(layout_of, operands)])
-            return func(*args, **(kwargs or {}))
+            arguments = (*args, *kwargs.values()) if kwargs else args
+            for argument in arguments:
+                if type(argument) is not GlobalTensor:
+                    if type(argument) not in _NUMBERS:
+                        _check_operands(func, arguments)
+                        break
+                elif not argument._aligns_gradient and argument.requires_grad:
+                    argument._align_gradient()
+            return func(*args, **kwargs) if kwargs else func(*args)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with _torch.no_subclass_functions():
-            return _dispatcher()(op, args, kwargs or {})
+            return _dispatcher()(op, args, kwargs)
 
     def _align_gradient(self) -> None:
         """Make a leaf's gradient arrive in the leaf's own layout."""
@@ -109,8 +116,21 @@ class GlobalTensor(WrapperTensor):
             if isinstance(hook, GradientAligner):
                 hook.layout = other._layout
 
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """As in PyTorch. A device changes the placement's type, and keeps its ranks and SBP."""
+        if args and isinstance(args[0], (str, int, torch.device)):
+            args = (_own_device(args[0]), *args[1:])
+        elif kwargs.get("device") is not None:
+            kwargs["device"] = _own_device(kwargs["device"])
+        return super().to(*args, **kwargs)
+
+    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return super().cuda(_own_device("cuda" if device is None else device), *args, **kwargs)
+
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        return self._whole().numpy()
+        # Always a copy, or a write to the array would change one replica alone.
+        whole = self._whole()
+        return (whole.clone() if whole.data_ptr() == self._local.data_ptr() else whole).numpy()
 
     def tolist(self) -> Any:
         return self._whole().tolist()
@@ -119,10 +139,8 @@ class GlobalTensor(WrapperTensor):
         return np.array(self.numpy(), dtype=dtype)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        head, _, tail = repr(self._whole()).rpartition("dtype=")
-        if self.requires_grad:
-            tail = f"{tail[:-1]}, requires_grad=True)"
-        return f"{head}placement={self.placement}, sbp={self.sbp}, dtype={tail}"
+        fields = [f"placement={self.placement}", f"sbp={self.sbp}"]
+        return format_tensor(self, self._whole(), fields)
 
     def __format__(self, spec: str) -> str:
         return (
@@ -172,10 +190,39 @@ def from_whole(whole: torch.Tensor, layout: Layout) -> GlobalTensor:
         return GlobalTensor._of(shard, spec, layout)
 
 
+def _own_device(asked: Any) -> torch.device:
+    """Return this rank's device of the type asked for. An index can only come from `.device`."""
+    device = torch.device("cuda", asked) if isinstance(asked, int) else torch.device(asked)
+    may_have_index = isinstance(asked, torch.device) or current_global_mode().is_enabled
+    if device.type not in ("cpu", "cuda") or (
+        device.index is not None and not (may_have_index and device.index == world.get_local_rank())
+    ):
+        raise LayoutError(
+            located(
+                f'a global tensor moves to "cpu" or "cuda", not to {asked!r}; '
+                "choose its ranks with to_global(placement=...)"
+            )
+        )
+    return world.device_for(device.type)
+
+
 def _restored(whole: torch.Tensor, layout: Layout, requires_grad: bool, attributes: Any) -> Any:
     tensor = from_whole(whole, layout).requires_grad_(requires_grad)
     vars(tensor).update(attributes)
     return tensor
+
+
+def _check_operands(func: Callable[..., Any], arguments: Any) -> None:
+    """Refuse local tensors among the arguments, and prepare the global leaves for backward."""
+    operands: list[torch.Tensor] = []
+    _collect(arguments, operands)
+    for operand in operands:
+        if isinstance(operand, GlobalTensor):
+            if not operand._aligns_gradient and operand.requires_grad:
+                operand._align_gradient()
+        elif func not in _MAY_MIX and not isinstance(operand, WrapperTensor):
+            name = getattr(func, "__name__", "op")
+            raise mixed_error(name, map(spec_of, operands), [*map(layout_of, operands)])
 
 
 def _collect(arguments: Any, found: list[torch.Tensor]) -> None:
@@ -188,6 +235,6 @@ def _collect(arguments: Any, found: list[torch.Tensor]) -> None:
 
 @functools.cache
 def _dispatcher() -> Callable[..., Any]:
-    from braidflow.tensor.dispatch import dispatch  # which needs this class
+    from braidflow.tensor.shortcuts import run  # which needs this class
 
-    return dispatch
+    return run

@@ -13,6 +13,7 @@ import torch
 from braidflow._torch import is_wrapper, make_subclass, no_subclass_functions, no_torch_dispatch
 from braidflow.errors import LayoutError
 from braidflow.tensor.backward import backward
+from braidflow.tensor.global_mode import with_mode_layout
 from braidflow.tensor.methods import OneFlowMethods
 from braidflow.tensor.printing import format_tensor
 from braidflow.tensor.sources import construct
@@ -32,6 +33,8 @@ class Tensor(OneFlowMethods):
     """
 
     def __new__(cls, *args: Any, **options: Any) -> Tensor:
+        if not (args and isinstance(args[0], _Plain)):
+            options = with_mode_layout(options)
         made = construct(args, **options)
         if not is_wrapper(made):
             made.__class__ = cls

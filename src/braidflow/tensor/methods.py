@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from braidflow.sbp.kinds import B
+from braidflow.sbp.placement import Placement
 from braidflow.tensor import initializers, ranking
 from braidflow.tensor.sources import create, read_data
 
@@ -34,12 +36,17 @@ def _new_method(factory: Callable[..., torch.Tensor]) -> Any:
     inherited = getattr(torch.Tensor, name)
 
     def method(
-        self: torch.Tensor, *args: Any, placement: Any = None, sbp: Any = None, **options: Any
+        self: Any, *args: Any, placement: Any = None, sbp: Any = None, **options: Any
     ) -> torch.Tensor:
-        if not args and "size" not in options and "data" not in options:
+        if "data" in options:
+            args = (options.pop("data"), *args)
+        if not args and "size" not in options:
             args = (self.shape,)
         if placement is None and sbp is None:
-            return inherited(self, *args, **options)
+            if factory is not torch.tensor or not self.is_global:
+                return inherited(self, *args, **options)
+            device = torch.device(options.pop("device", None) or self.device)
+            placement, sbp = Placement(device.type, self.placement.ranks), [B] * len(self.sbp)
         options["dtype"] = options.get("dtype") or self.dtype
         return create(factory, args, options, placement, sbp)
 
@@ -106,9 +113,13 @@ class OneFlowMethods(torch.Tensor):
         return self
 
     def copy_(self, other: Any, non_blocking: bool = False) -> torch.Tensor:
-        """As in PyTorch; also takes a NumPy array, which for a global tensor is the whole value."""
+        """As in PyTorch; also takes a NumPy array, which for a global tensor is the whole value.
+
+        A global source may be on another placement, as a local one may be on another device.
+        """
         if isinstance(other, np.ndarray):
             other = self._tensor_of(other)
+        other = self._brought_over(other)
         with _initializing(self, other):
             return super().copy_(other, non_blocking)
 
@@ -123,6 +134,14 @@ class OneFlowMethods(torch.Tensor):
     def _tensor_of(self: Any, array: np.ndarray) -> torch.Tensor:
         layout = (self.placement, self.sbp) if self.is_global else (None, None)
         return create(torch.tensor, read_data(array, None)[:1], {"dtype": self.dtype}, *layout)
+
+    def _brought_over(self: Any, other: Any) -> Any:
+        if not (self.is_global and getattr(other, "is_global", False)):
+            return other
+        if other.placement == self.placement:
+            return other
+        sbp = self.sbp if other.shape == self.shape else [B] * len(self.sbp)
+        return other.to_global(self.placement, sbp)
 
     def to_numpy(self) -> np.ndarray:
         return self.numpy()

@@ -12,10 +12,12 @@ from braidflow.sbp.kinds import B, Split
 from braidflow.sbp.layout import Layout, checked_layout
 
 
-def whole_description(piece: TensorSpec, layout: Layout) -> TensorSpec:
-    """Work out the whole from every rank's piece. All ranks raise if the pieces do not fit."""
+def whole_description(
+    piece: TensorSpec, requires_grad: bool, layout: Layout
+) -> tuple[TensorSpec, bool]:
+    """Work out the whole, and whether it needs a gradient. All raise if the pieces do not fit."""
     dtype = str(piece.dtype).partition(".")[2]
-    told = groups.gather_values([piece.shape, dtype, repr(layout)])
+    told = groups.gather_values([piece.shape, dtype, repr(layout), requires_grad])
     if len({entry[2] for entry in told.values()}) > 1:
         asked = {rank: entry[2] for rank, entry in told.items()}
         raise LayoutError(located(f"to_global: the ranks ask for different layouts: {asked}"))
@@ -39,7 +41,8 @@ def whole_description(piece: TensorSpec, layout: Layout) -> TensorSpec:
             )
         )
     device = world.device_for(layout.placement.type)
-    return TensorSpec.dense(shape, getattr(torch, dtypes[first]), device)
+    whole = TensorSpec.dense(shape, getattr(torch, dtypes[first]), device)
+    return whole, any(told[rank][3] for rank in layout.members)
 
 
 def adopt_piece(spec: TensorSpec, layout: Layout, piece: torch.Tensor) -> torch.Tensor | None:
@@ -47,7 +50,7 @@ def adopt_piece(spec: TensorSpec, layout: Layout, piece: torch.Tensor) -> torch.
     rank = world.get_rank()
     if not layout.holds(rank):
         return None
-    shard = piece.to(spec.device).contiguous()
+    shard = piece.to(spec.device).resolve_conj().resolve_neg().contiguous()
     first, *others = layout.peers(rank, tuple(a for a, sbp in enumerate(layout.sbp) if sbp == B))
     if not others or not shard.numel():
         return shard

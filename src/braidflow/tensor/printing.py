@@ -19,7 +19,14 @@ _ARITHMETIC = {
     "div": ("broadcast_div", "scalar_div"),
     "pow": ("pow", "scalar_pow"),
 }
-_RENAMED = {"sum": "reduce_sum", "mm": "matmul", "neg": "negative"}
+_RENAMED = {
+    "sum": "reduce_sum",
+    "mm": "matmul",
+    "neg": "negative",
+    "_relayout": "global_to_global",
+    "_from_pieces": "local_to_global",
+    "_to_piece": "global_to_local",
+}
 
 
 def format_tensor(

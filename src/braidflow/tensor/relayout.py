@@ -27,7 +27,12 @@ def relayout(x: torch.Tensor, layout: Layout, grad_layout: Layout | None = None)
 
 def from_pieces(x: torch.Tensor, layout: Layout, spec: TensorSpec | None = None) -> Any:
     """Join the ranks' local tensors. Unless `spec` describes the whole, the ranks work it out."""
-    return _FromPieces.apply(x, layout, spec or whole_description(spec_of(x), layout))
+    if spec is None:
+        spec, requires_grad = whole_description(spec_of(x), x.requires_grad, layout)
+        # Backward is collective, so it must run on all ranks or on none.
+        if requires_grad != x.requires_grad:
+            x = x.detach().to(spec.dtype).requires_grad_(requires_grad)
+    return _FromPieces.apply(x, layout, spec)
 
 
 def to_piece(x: torch.Tensor, layout: Layout) -> Any:

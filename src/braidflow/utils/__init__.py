@@ -1,5 +1,5 @@
-"""Data loading, activation checkpointing and exchange with PyTorch."""
+"""Data loading, activation checkpointing, nests of global tensors and exchange with PyTorch."""
 
-from braidflow.utils import checkpoint, data, tensor
+from braidflow.utils import checkpoint, data, global_view, tensor
 
-__all__ = ["checkpoint", "data", "tensor"]
+__all__ = ["checkpoint", "data", "global_view", "tensor"]

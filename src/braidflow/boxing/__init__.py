@@ -1,0 +1,12 @@
+"""OneFlow's switches for tuning its communication.
+
+They never change a result there, and here they change nothing at all: plans are chosen by bytes
+moved, and graphs bucket their all-reduces by themselves. A bad value is still refused.
+"""
+
+from braidflow.boxing import nccl
+from braidflow.boxing._switches import flag
+
+enable_fusion = flag("enable_fusion")
+
+__all__ = ["enable_fusion", "nccl"]

@@ -1,0 +1,5 @@
+"""Data parallelism on local tensors."""
+
+from braidflow.nn.parallel.distributed import DistributedDataParallel
+
+__all__ = ["DistributedDataParallel"]

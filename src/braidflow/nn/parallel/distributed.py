@@ -1,0 +1,89 @@
+"""Keep a module's replicas alike on all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import torch
+
+from braidflow import _torch
+from braidflow.comm import groups, world
+from braidflow.errors import ArgumentError, CollectiveError, TensorKindError
+from braidflow.job.source import located
+from braidflow.nn.parallel._averaging import GradientAverager
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
+
+
+def DistributedDataParallel(
+    module: _Module,
+    *,
+    broadcast_buffers: bool = True,
+    broadcast_parameters: bool = True,
+    bucket_size: int = 10,
+) -> _Module:
+    """Return the same module, with hooks that average its gradients over all ranks.
+
+    Parameters are copied from rank 0 now, and buffers before each forward. Gradients are sent
+    during backward, `bucket_size` tensors at a time.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"DistributedDataParallel takes a module, not {type(module).__name__}")
+    if not isinstance(bucket_size, int) or bucket_size < 1:
+        raise ArgumentError(f"bucket_size is a count of tensors, at least 1, not {bucket_size!r}")
+    _require_replicas(module)
+    if world.get_world_size() == 1:
+        return module
+    parameters = list(module.parameters())
+    if broadcast_parameters:
+        for parameter in parameters:
+            _copy_from_first_rank([parameter])
+    averager = GradientAverager(parameters, bucket_size)
+
+    def before_forward(called: torch.nn.Module, args: Any) -> None:
+        # A deep copy shares this hook, and recomputation calls it in the midst of backward.
+        if called is module and _torch.backward_node_number() is None:
+            averager.forget_failed_pass()
+            if broadcast_buffers:
+                _copy_from_first_rank(list(module.buffers()))
+
+    module.register_forward_pre_hook(before_forward)
+    module.register_forward_hook(lambda called, args, result: averager.watch(result))
+    return module
+
+
+def _require_replicas(module: torch.nn.Module) -> None:
+    named = [*module.named_parameters(), *module.named_buffers()]
+    for name, tensor in named:
+        if _torch.is_wrapper(tensor):
+            raise TensorKindError(
+                located(f"DistributedDataParallel takes local tensors, but {name} is global")
+            )
+    told = groups.gather_values(
+        [f"{n} {t.dtype}{list(t.shape)}{'' if t.requires_grad else ' frozen'}" for n, t in named]
+    )
+    for entries in zip_longest(*told.values()):
+        if len(set(entries)) > 1:
+            by_rank = dict(enumerate(entries))
+            raise CollectiveError(located(f"DistributedDataParallel: modules differ: {by_rank}"))
+
+
+def _copy_from_first_rank(tensors: Sequence[torch.Tensor]) -> None:
+    everyone = range(world.get_world_size())
+    with _torch.no_torch_functions():
+        kinds: dict[tuple[torch.dtype, str], list[torch.Tensor]] = {}
+        for tensor in tensors:
+            if tensor.numel():
+                # Through `data`, since an earlier forward may have saved a buffer for backward.
+                kinds.setdefault((tensor.dtype, tensor.device.type), []).append(tensor.data)
+        for (_, device_type), alike in kinds.items():
+            flat = torch.cat([tensor.flatten() for tensor in alike])
+            group = groups.group(everyone, device_type)
+            if world.get_rank() == 0:
+                group.exchange(dict.fromkeys(everyone[1:], flat), {})()
+                continue
+            group.exchange({}, {0: flat})()
+            for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
