@@ -23,6 +23,7 @@ CALLS = [
     ("arange", (0,), {}),
     ("arange", (2**60, 2**60 - 9, -2), {}),
     ("arange", (0.5, 2.0), {"step": 0.25}),
+    ("arange", (0.5, 7.5, 1.5), {"dtype": torch.int32}),
     ("arange", (2,), {"end": 7, "dtype": torch.bfloat16}),
     ("linspace", (-1, 0.3, 7), {}),
     ("linspace", (2, 5, 1), {}),

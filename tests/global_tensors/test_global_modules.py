@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import pickle
 
 import pytest
 import torch
@@ -140,6 +141,19 @@ def data_parallel(bucket_size, nested):
 @pytest.mark.parametrize(("bucket_size", "nested"), [(1, False), (3, True), (10, False)])
 def test_data_parallel_trains_as_one_process(four_ranks, bucket_size, nested):
     four_ranks(data_parallel, bucket_size, nested)
+
+
+def copies_on_one_rank():
+    layer = DistributedDataParallel(flow.nn.BatchNorm1d(1))
+    if flow.env.get_rank() == 1:
+        for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+            twin(flow.ones(3, 1)).sum().backward()
+            assert twin.bias.grad.item() == 3
+    flow.comm.barrier()
+
+
+def test_a_copy_of_a_data_parallel_module_works_alone(four_ranks):
+    four_ranks(copies_on_one_rank)
 
 
 def without_copying():

@@ -40,18 +40,30 @@ def DistributedDataParallel(
     if broadcast_parameters:
         for parameter in parameters:
             _copy_from_first_rank([parameter])
-    averager = GradientAverager(parameters, bucket_size)
+    hooks = _ForwardHooks(GradientAverager(parameters, bucket_size), broadcast_buffers)
+    module.register_forward_pre_hook(hooks.before)
+    module.register_forward_hook(hooks.after)
+    return module
 
-    def before_forward(called: torch.nn.Module, args: Any) -> None:
-        # A deep copy shares this hook, and recomputation calls it in the midst of backward.
-        if called is module and _torch.backward_node_number() is None:
-            averager.forget_failed_pass()
-            if broadcast_buffers:
+
+class _ForwardHooks:
+    def __init__(self, averager: GradientAverager | None, copies_buffers: bool) -> None:
+        self._averager, self._copies_buffers = averager, copies_buffers
+
+    def before(self, module: torch.nn.Module, args: Any) -> None:
+        # Recomputation calls forward in the midst of backward.
+        if self._averager is not None and _torch.backward_node_number() is None:
+            self._averager.forget_failed_pass()
+            if self._copies_buffers:
                 _copy_from_first_rank(list(module.buffers()))
 
-    module.register_forward_pre_hook(before_forward)
-    module.register_forward_hook(lambda called, args, result: averager.watch(result))
-    return module
+    def after(self, module: torch.nn.Module, args: Any, result: Any) -> None:
+        if self._averager is not None:
+            self._averager.watch(result)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Copies of parameters lose their hooks, so a copy of the module is an ordinary one.
+        return _ForwardHooks, (None, False)
 
 
 def _require_replicas(module: torch.nn.Module) -> None:
