@@ -35,6 +35,9 @@ class Rule(NamedTuple):
 
 _RULES: dict[str, Rule] = {}
 
+ON_NEW_RULE: list[Callable[[], None]] = []
+"""Called when a rule is added, so that choices made without it are forgotten."""
+
 
 def rule(names: str, localize: Localize | None = None) -> Callable[[Describe], Describe]:
     """Register a rule for ops, given as `mm`, `max.dim` or `library::op`, between spaces."""
@@ -42,6 +45,8 @@ def rule(names: str, localize: Localize | None = None) -> Callable[[Describe], D
     def register(describe: Describe) -> Describe:
         for name in names.split():
             _RULES[name] = Rule(describe, localize)
+        for forget in ON_NEW_RULE:
+            forget()
         return describe
 
     return register
@@ -63,11 +68,32 @@ def base_name(op: _torch.OpOverload) -> str:
     return name.removesuffix("_") if not name.endswith("__") else name
 
 
-def rule_for(op: _torch.OpOverload) -> Rule | None:
+def full_name(op: _torch.OpOverload) -> str:
+    return f"{base_name(op)}.{_torch.schema(op).overload_name or 'default'}"
+
+
+def rule_name(op: _torch.OpOverload) -> str | None:
+    """Return the name under which an op's rule is registered, if it has one."""
     if any(argument.is_out for argument in _torch.schema(op).arguments):
         return None
-    name = base_name(op)
-    found = _RULES.get(f"{name}.{_torch.schema(op).overload_name or 'default'}") or _RULES.get(name)
-    if found is None and torch.Tag.pointwise in op.tags:
-        return _RULES[POINTWISE]
-    return found
+    for name in (full_name(op), base_name(op)):
+        if name in _RULES:
+            return name
+    return POINTWISE if _is_pointwise(op) else None
+
+
+@functools.cache
+def _is_pointwise(op: _torch.OpOverload) -> bool:
+    """PyTorch leaves the tag off the in-place forms of some ops."""
+    packet = getattr(torch.ops.aten, base_name(op), None) if op.namespace == "aten" else None
+    pure = getattr(packet, _torch.schema(op).overload_name or "default", op)
+    return torch.Tag.pointwise in (*op.tags, *pure.tags)
+
+
+def rule_names() -> frozenset[str]:
+    return frozenset(_RULES)
+
+
+def rule_for(op: _torch.OpOverload) -> Rule | None:
+    name = rule_name(op)
+    return None if name is None else _RULES[name]

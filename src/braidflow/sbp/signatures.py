@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from braidflow.sbp.calls import Call
@@ -12,6 +12,14 @@ from braidflow.sbp.regions import Region, Shape
 
 Labels = Sequence[Hashable | None]
 """A name for each axis of a tensor. An axis named None must stay whole."""
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """The label of an axis that has `size` consecutive indices for each index of `name`."""
+
+    name: Hashable
+    size: int
 
 
 class Signature(NamedTuple):
@@ -57,17 +65,12 @@ class Dims:
     reduction: Partial = P
 
     def signatures(self, call: Call, present: Sequence[Sbp]) -> Iterator[Signature]:
-        names = dict.fromkeys(n for labels in (*self.inputs, *self.outputs) for n in labels or ())
+        labelled = (*self.inputs, *self.outputs)
+        names = dict.fromkeys(_grouping(label)[0] for labels in labelled for label in labels or ())
         for name in names:
-            if name is None:
-                continue
-            factors = [
-                sbp
-                for sbp, labels in zip(present, self.inputs, strict=True)
-                if isinstance(sbp, Split) and labels[sbp.dim] == name
-            ]
-            for factor in dict.fromkeys(replace(f, dim=0) for f in (*factors, Split(0))):
-                yield self._split(name, factor)
+            if name is not None:
+                for factor in dict.fromkeys((*self._factors(name, present), Split(0))):
+                    yield self._split(name, factor)
         for group in self.linear:
             if _keeps_sums(call, group):
                 inputs = tuple(P if i in group else B for i in range(len(self.inputs)))
@@ -75,9 +78,19 @@ class Dims:
         if self.shape_only:
             yield Signature((P, *[B] * (len(self.inputs) - 1)), (B,) * len(self.outputs))
 
+    def _factors(self, name: Hashable, present: Sequence[Sbp]) -> Iterator[Split]:
+        for sbp, labels in zip(present, self.inputs, strict=True):
+            if isinstance(sbp, Split):
+                split_name, size = _grouping(labels[sbp.dim])
+                if split_name == name and sbp.inner % size == 0:
+                    yield Split(0, sbp.outer, sbp.inner // size)
+
     def _split(self, name: Hashable, factor: Split) -> Signature:
         def sbp(labels: Labels, otherwise: Sbp) -> Sbp:
-            return replace(factor, dim=labels.index(name)) if name in labels else otherwise
+            for dim, (axis_name, size) in enumerate(map(_grouping, labels)):
+                if axis_name == name:
+                    return Split(dim, factor.outer, factor.inner * size)
+            return otherwise
 
         outputs = tuple(B if o is None else sbp(o, self.reduction) for o in self.outputs)
         inputs = tuple(
@@ -85,6 +98,10 @@ class Dims:
             for index, labels in enumerate(self.inputs)
         )
         return Signature(inputs, outputs)
+
+
+def _grouping(label: Hashable | None) -> tuple[Hashable | None, int]:
+    return (label.name, label.size) if isinstance(label, Grouped) else (label, 1)
 
 
 def _keeps_sums(call: Call, group: Sequence[int]) -> bool:
@@ -110,3 +127,12 @@ def aligned(shape: Shape, to: Shape, labels: Labels | None = None) -> list[Hasha
         labels[axis + extra] if axis + extra >= 0 and size == to[axis + extra] else None
         for axis, size in enumerate(shape)
     ]
+
+
+def named(call: Call, **labels: Labels) -> list[Labels]:
+    """Order labels by operand. Operands that are not named stay whole."""
+    ordered: list[Labels] = [[None] * spec.ndim for spec in call.inputs]
+    for name, names in labels.items():
+        if (operand := call.get(name)) is not None:
+            ordered[operand.index] = names
+    return ordered

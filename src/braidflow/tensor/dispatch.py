@@ -23,7 +23,12 @@ from braidflow.tensor import inference
 from braidflow.tensor.decompositions import DECOMPOSITIONS
 from braidflow.tensor.global_tensor import GlobalTensor, from_whole
 from braidflow.tensor.kernels import rank_kernel
-from braidflow.tensor.views import CopiedView
+from braidflow.tensor.views import (
+    SIGN_VIEWS,
+    CopiedView,
+    require_distinct_elements,
+    with_logical_strides,
+)
 from braidflow.tensor.wrapper import common_placement, layout_of, mixed_error
 
 aten = torch.ops.aten
@@ -34,8 +39,9 @@ class _Decision(NamedTuple):
     kernel: Kernel | None
     inside: bool
     moves_first: bool
-    """Whether the first operand has to move, so that a view of it is a copy."""
+    """Whether a view of the first operand is a copy, as when that has to move."""
     orders: tuple[tuple[int, ...] | None, ...]
+    addresses_memory: bool
 
 
 def dispatch(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -51,8 +57,8 @@ def dispatch(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     decision = _decide(call, tuple([operand._layout for operand in operands]))
     choice, kernel = decision.choice, decision.kernel
     shards = [t._shard(layout) for t, layout in zip(operands, choice.inputs, strict=True)]
-    if op is aten.as_strided.default:
-        shards[0] = _with_logical_strides(operands[0], shards[0], decision.moves_first)
+    if decision.addresses_memory:
+        shards[0] = with_logical_strides(operands[0], shards[0], decision.moves_first)
     results: list[Any] = [None] * len(call.outputs)
     if kernel is not None:
         result = kernel.function(*filled(kernel.args, shards), **filled(kernel.kwargs, shards))
@@ -92,12 +98,19 @@ def _special_case(op: _torch.OpOverload) -> Any:
 def _decide(call: Call, layouts: tuple[Layout, ...]) -> _Decision:
     common_placement(call, list(layouts))
     choice = choose(call, layouts)
+    for index in call.written:
+        require_distinct_elements(call.inputs[index])
+    kernel = rank_kernel(call, choice)
+    if kernel is not None and call.op in SIGN_VIEWS:
+        kernel = kernel._replace(function=SIGN_VIEWS[call.op])
+    moves_first = bool(boxing.plan(call.inputs[0].shape, layouts[0], choice.inputs[0]))
     return _Decision(
         choice,
-        rank_kernel(call, choice),
+        kernel,
         layouts[0].holds(world.get_rank()),
-        bool(boxing.plan(call.inputs[0].shape, layouts[0], choice.inputs[0])),
+        moves_first or call.op in SIGN_VIEWS,
         tuple(spec.axis_order for spec in call.outputs),
+        base_name(call.op).startswith("as_strided"),
     )
 
 
@@ -155,14 +168,6 @@ def _view_in_place(view: _torch.OpOverload, x: GlobalTensor, *args: Any) -> Glob
 
 def _refuse(op: _torch.OpOverload, *args: Any, **kwargs: Any) -> None:
     raise LayoutError(located(f"{base_name(op)}_ cannot change the storage of a global tensor"))
-
-
-def _with_logical_strides(x: GlobalTensor, shard: Any, moved: bool) -> Any:
-    spec = x._spec
-    dense = torch.empty_like(torch.empty_strided(spec.shape, spec.stride, device="meta"))
-    if moved and (spec.offset or dense.stride() != spec.stride):
-        raise LayoutError(located("as_strided of a split or partial view: clone the view first"))
-    return shard
 
 
 def _run_on_whole_values(call: Call, operands: list[GlobalTensor]) -> Any:

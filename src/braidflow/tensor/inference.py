@@ -9,12 +9,17 @@ from typing import Any
 import torch
 
 from braidflow import _torch
+from braidflow.errors import LayoutError
+from braidflow.job.source import located
 from braidflow.sbp.calls import Call, TensorSpec, abstracted, filled
+from braidflow.sbp.registry import ON_NEW_RULE
 from braidflow.tensor.wrapper import spec_of
 
 aten = torch.ops.aten
 _CACHE_SIZE = 1 << 14
 _calls: dict[Any, Call] = {}
+# Every later cache is keyed by the identity of a call.
+ON_NEW_RULE.append(_calls.clear)
 
 
 class NeedsValues(Exception):
@@ -98,6 +103,8 @@ def _with_outputs(call: Call, tensors: list[torch.Tensor]) -> Call:
         raise NeedsValues(call, tensors, has_fake_kernel=True) from None
     except _torch.unsupported_fake_errors():
         raise NeedsValues(call, tensors, has_fake_kernel=False) from None
+    if any(result.layout != torch.strided for result in results):
+        raise LayoutError(located(f"{call.op}: global and lazy tensors cannot be sparse"))
     return replace(call, outputs=tuple(map(spec_of, results)), returns=returns)
 
 

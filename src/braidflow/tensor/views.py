@@ -13,9 +13,19 @@ import torch
 
 from braidflow import _torch
 from braidflow.comm.boxing import converter, in_order
-from braidflow.sbp.calls import Call, filled, flattened
+from braidflow.errors import LayoutError
+from braidflow.job.source import located
+from braidflow.sbp.calls import Call, TensorSpec, filled, flattened
 from braidflow.sbp.layout import broadcast_on
 from braidflow.tensor.global_tensor import GlobalTensor
+
+aten = torch.ops.aten
+
+SIGN_VIEWS = {
+    aten._conj.default: aten.conj_physical.default,
+    aten._neg_view.default: aten.neg.default,
+}
+"""Views that only set a flag, which kernels on shards would not see, and what computes them."""
 
 
 class CopiedView:
@@ -34,6 +44,7 @@ class CopiedView:
     def write_back(self, view: GlobalTensor) -> None:
         """Carry the view's present contents to the tensor that really holds them."""
         root, take = self._chain()
+        require_distinct_elements(root._spec)
         everywhere = broadcast_on(root._layout.placement)
         self._seen = self._state()
         new, whole = view._shard(everywhere), root._shard(everywhere)
@@ -47,6 +58,8 @@ class CopiedView:
         return flattened(call.op(*filled(call.args, [base]), **call.kwargs))[self._output]
 
     def _chain(self) -> tuple[GlobalTensor, Callable[[torch.Tensor], torch.Tensor]]:
+        if self._call.op in SIGN_VIEWS:
+            raise LayoutError(located("cannot write through conj() of a global tensor: clone it"))
         if self._base._copied is None:
             return self._base, self._taken_from
         root, take = self._base._copied._chain()
@@ -58,3 +71,30 @@ class CopiedView:
         while root._copied is not None:
             root = root._copied._base
         return root._writes[0], _torch.version(root)
+
+
+def require_distinct_elements(spec: TensorSpec) -> None:
+    """Refuse a write to an expanded tensor on every rank, whatever each one's shard is like."""
+    if _overlaps(spec):
+        raise LayoutError(
+            located(
+                f"cannot write to {spec} with strides {spec.stride}, where more than one element "
+                "refers to a single memory location: clone it first"
+            )
+        )
+
+
+def with_logical_strides(x: GlobalTensor, shard: torch.Tensor | None, moved: bool) -> Any:
+    """Return the whole of `x` lying in memory as `x` says it does, for ops like `as_strided`."""
+    if not moved and x._copied is None:
+        return shard
+    spec = x._spec
+    # A copy has the same addresses only if the tensor fills its memory from the start.
+    if spec.offset or spec.reach > max(spec.numel, 1) or _overlaps(spec):
+        raise LayoutError(located("as_strided of a split or partial view: clone the view first"))
+    return None if shard is None else in_order(shard, spec.axis_order).clone()
+
+
+def _overlaps(spec: TensorSpec) -> bool:
+    steps = zip(spec.shape, spec.stride, strict=True)
+    return bool(spec.numel) and any(size > 1 and not step for size, step in steps)

@@ -1,4 +1,4 @@
-"""Lookups by index, and the scatters that are their gradients."""
+"""Advanced indexing and writes by index. The indexed axes stay whole."""
 
 from __future__ import annotations
 
@@ -6,53 +6,25 @@ import torch
 
 from braidflow.sbp.calls import Call
 from braidflow.sbp.registry import rule
+from braidflow.sbp.rules.lookups import labels_beside_dim
 from braidflow.sbp.signatures import Dims, Labels, aligned, axes
 
 
-@rule("embedding")
-def embedding(call: Call) -> Dims:
-    indices = axes(call.spec("indices").ndim)
-    return Dims([[None, "width"], indices], [[*indices, "width"]], linear=[[0]])
-
-
-@rule("embedding_dense_backward")
-def embedding_backward(call: Call) -> Dims:
-    ndim = call.spec("indices").ndim
-    indices: Labels = [None] * ndim if call["scale_grad_by_freq"] else axes(ndim)
-    return Dims([[*indices, "width"], indices], [[None, "width"]], linear=[[0]])
-
-
-@rule("gather scatter.src scatter.value scatter_add")
-def along_axis(call: Call) -> Dims | None:
-    shapes = [spec.shape for spec in call.inputs]
-    if len({len(shape) for shape in shapes}) != 1:
+@rule("scatter scatter_reduce")
+def scatter(call: Call) -> Dims | None:
+    if (labels := labels_beside_dim(call)) is None:
         return None
-    # Along the other axes an index may cover only a corner, and then the shards would differ.
-    uneven = [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
-    labels = axes(len(shapes[0]), call["dim"], *uneven)
-    values = [index for index in range(len(shapes)) if index != 1]
-    linear = [values] if call.get("value") is None else []
-    return Dims([labels] * len(shapes), [labels], linear=linear)
+    linear = [[0, 2]] if len(call.inputs) == 3 and call.get("reduce") is None else []
+    return Dims([labels] * len(call.inputs), [labels], linear=linear)
 
 
-@rule("index_select")
-def index_select(call: Call) -> Dims | None:
-    ndim = call.inputs[0].ndim
-    if not ndim or call.inputs[1].ndim != 1:
-        return None
-    source = axes(ndim, call["dim"])
-    result = ["picked" if label is None else label for label in source]
-    return Dims([source, ["picked"]], [result], linear=[[0]])
-
-
-@rule("index_add")
-def index_add(call: Call) -> Dims | None:
-    ndim = call.inputs[0].ndim
-    if not ndim or call.inputs[1].ndim != 1:
-        return None
-    table = axes(ndim, call["dim"])
-    source = ["picked" if label is None else label for label in table]
-    return Dims([table, ["picked"], source], [table], linear=[[0, 2]], added=[0])
+@rule("index_copy index_fill")
+def overwrite_slices(call: Call) -> Dims:
+    labels = axes(call.inputs[0].ndim, call["dim"])
+    inputs = [labels, *([None] * spec.ndim for spec in call.inputs[1:])]
+    if call.get("source") is not None and call.spec("source").ndim == len(labels):
+        inputs[2] = labels
+    return Dims(inputs, [labels])
 
 
 def _advanced(call: Call) -> tuple[Labels, list[Labels], Labels, tuple[int, ...]] | None:

@@ -1,22 +1,11 @@
-"""Norms, pooling, resampling and losses."""
+"""Norms, pooling and resampling."""
 
 from __future__ import annotations
 
-from braidflow.sbp.calls import Call
+from braidflow.sbp.calls import Call, TensorSpec
 from braidflow.sbp.regions import shape_of
 from braidflow.sbp.registry import base_name, rule
-from braidflow.sbp.signatures import Dims, Kernel, Labels, Shard, aligned, axes
-
-NO_REDUCTION, MEAN, SUM = 0, 1, 2
-
-
-def _named(call: Call, **labels: Labels) -> list[Labels]:
-    """Order labels by operand. Operands that are not named stay whole."""
-    ordered: list[Labels] = [[None] * spec.ndim for spec in call.inputs]
-    for name, names in labels.items():
-        if (operand := call.get(name)) is not None:
-            ordered[operand.index] = names
-    return ordered
+from braidflow.sbp.signatures import Dims, Grouped, Kernel, Labels, Shard, axes, named
 
 
 def _returned(call: Call, *labels: Labels | None) -> list[Labels | None]:
@@ -28,7 +17,7 @@ def _returned(call: Call, *labels: Labels | None) -> list[Labels | None]:
 def layer_norm(call: Call) -> Dims:
     count = len(call["normalized_shape"])
     rows = axes(call.spec("input").ndim, *range(-count, 0))
-    inputs = _named(call, input=rows, grad_out=rows, mean=rows, rstd=rows)
+    inputs = named(call, input=rows, grad_out=rows, mean=rows, rstd=rows)
     if not base_name(call.op).endswith("backward"):
         return Dims(inputs, [rows] * len(call.outputs))
     weights = [[None] * count] * (len(call.returns) - 1)
@@ -36,27 +25,43 @@ def layer_norm(call: Call) -> Dims:
 
 
 def _group_norm_kernel(call: Call, shard: Shard) -> Kernel:
-    return Kernel(call.op, *call.replacing(N=shape_of(shard.inputs[0])[0]))
+    batch, channels = shape_of(shard.inputs[0])[:2]
+    groups = call["group"] * channels // call["C"]
+    return Kernel(call.op, *call.replacing(N=batch, C=channels, group=groups))
 
 
 @rule("native_group_norm native_group_norm_backward", _group_norm_kernel)
-def group_norm(call: Call) -> Dims:
-    x, statistics = ["batch", *[None] * (call.spec("input").ndim - 1)], ["batch", None]
-    inputs = _named(call, input=x, grad_out=x, mean=statistics, rstd=statistics)
+def group_norm(call: Call) -> Dims | None:
+    if not call["C"]:
+        return None
+    channels, statistics = [Grouped("group", call["C"] // call["group"])], ["batch", "group"]
+    x = ["batch", *channels, *[None] * (call.spec("input").ndim - 2)]
+    inputs = named(
+        call, input=x, grad_out=x, mean=statistics, rstd=statistics, weight=channels, bias=channels
+    )
     if base_name(call.op) == "native_group_norm":
         return Dims(inputs, [x, statistics, statistics])
-    return Dims(inputs, _returned(call, x, [None], [None]))
+    return Dims(inputs, _returned(call, x, channels, channels))
 
 
 @rule("_native_batch_norm_legit_no_training native_batch_norm_backward")
 def batch_norm_with_fixed_statistics(call: Call) -> Dims | None:
     if call.get("train"):
         return None
-    x = axes(call.spec("input").ndim, 1)
-    inputs = _named(call, input=x, grad_out=x)
-    if base_name(call.op).endswith("backward"):
-        return Dims(inputs, _returned(call, x, [None], [None]))
-    return Dims(inputs, [x, None, None])
+    x = call.spec("input")
+
+    def labels(spec: TensorSpec) -> Labels:
+        if spec.ndim > 1:
+            return axes(x.ndim)
+        return [1 if spec.shape == x.shape[1:2] else None]
+
+    # Saved statistics are empty on the CPU, and the running ones elsewhere.
+    saved = not base_name(call.op).endswith("backward")
+    outputs = [None if saved and s.ndim == 1 else labels(s) for s in call.outputs]
+    if saved and any(spec.ndim == 1 and spec.numel for spec in call.outputs):
+        rows = axes(x.ndim, 1)
+        return Dims(named(call, input=rows), [rows, None, None])
+    return Dims([labels(spec) for spec in call.inputs], outputs)
 
 
 def _spatial_kernel(call: Call, shard: Shard) -> Kernel:
@@ -78,6 +83,7 @@ _register_spatial(1, "upsample_nearest1d upsample_linear1d reflection_pad1d repl
 _register_spatial(
     2,
     "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d "
+    "_upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa "
     "upsample_nearest2d upsample_bilinear2d upsample_bicubic2d reflection_pad2d replication_pad2d",
 )
 _register_spatial(
@@ -87,50 +93,12 @@ _register_spatial(
 )
 
 
-def _class_loss_labels(call: Call) -> tuple[Labels, Labels]:
-    """Name the axes of the scores and of the targets."""
-    targets = axes(call.spec("target").ndim)
-    if call.spec("self").ndim == 1:
-        return [None], [None] * len(targets)
-    return [targets[0], None, *targets[1:]], targets
-
-
-@rule("nll_loss_forward nll_loss2d_forward")
-def class_loss(call: Call) -> Dims | None:
-    if call["reduction"] == MEAN:
-        return None  # Over a split batch, a decomposition turns this into a sum.
-    scores, targets = _class_loss_labels(call)
-    inputs = _named(call, self=scores, target=targets)
-    if call["reduction"] == SUM or len(scores) == 1:
-        return Dims(inputs, [[], []])
-    return Dims(inputs, [targets, None])
-
-
-@rule("nll_loss_backward nll_loss2d_backward")
-def class_loss_backward(call: Call) -> Dims:
-    scores, targets = _class_loss_labels(call)
-    each = {"grad_output": targets} if call.spec("grad_output").ndim == len(targets) > 0 else {}
-    if call["reduction"] != NO_REDUCTION:
-        each = {}
-    return Dims(_named(call, self=scores, target=targets, **each), [scores])
-
-
-ELEMENT_LOSSES = [
-    "mse_loss",
-    "smooth_l1_loss",
-    "huber_loss",
-    "soft_margin_loss",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-]
-
-
-@rule(" ".join(f"{name} {name}_backward" for name in ELEMENT_LOSSES))
-def element_loss(call: Call) -> Dims | None:
-    if call["reduction"] == MEAN:
-        return None  # As for `class_loss`.
-    shape = call.spec("self").shape
-    if shape != call.spec("target").shape:
-        return None
-    out = call.outputs[0]
-    return Dims([aligned(spec.shape, shape) for spec in call.inputs], [axes(out.ndim)])
+@rule("grid_sampler_2d grid_sampler_2d_backward im2col col2im pixel_shuffle pixel_unshuffle")
+def per_image(call: Call) -> Dims | None:
+    if max(spec.ndim for spec in (*call.inputs, *call.outputs)) < 4:
+        return None  # There is no batch axis.
+    inputs, outputs = (
+        [["batch", *[None] * (spec.ndim - 1)] for spec in specs]
+        for specs in (call.inputs, call.outputs)
+    )
+    return Dims(inputs, outputs)

@@ -13,12 +13,12 @@ from braidflow.sbp.signatures import Dims, Kernel, Shard, Signature, aligned, ax
 
 # Pointwise, though PyTorch does not tag them so (or tags only some overloads).
 _UNTAGGED = """
-    _to_copy copy alias detach lift_fresh lift_fresh_copy fill masked_fill where rsub floor_divide
+    _to_copy copy alias detach lift_fresh_copy lift_fresh fill masked_fill where rsub floor_divide
     gelu elu celu hardtanh hardsigmoid hardswish hardshrink softshrink leaky_relu softplus mish
     threshold relu silu log_sigmoid_forward _prelu_kernel _prelu_kernel_backward
     elu_backward hardtanh_backward hardsigmoid_backward hardswish_backward softshrink_backward
-    leaky_relu_backward softplus_backward mish_backward log_sigmoid_backward
-    native_dropout native_dropout_backward bernoulli eq ne lt le gt ge
+    leaky_relu_backward softplus_backward mish_backward hardshrink_backward log_sigmoid_backward
+    native_dropout native_dropout_backward bernoulli eq ne lt le gt ge complex polar
 """
 
 
@@ -34,6 +34,8 @@ def _linear_groups(call: Call) -> list[tuple[int, ...]]:
         return [(0,)]
     if name == "where" and count == 3:
         return [(1, 2)]
+    if name == "masked_fill" and call["value"] == 0:
+        return [(0,)]
     return []
 
 

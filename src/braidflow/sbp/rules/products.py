@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from braidflow.sbp.calls import Call, operands_in
+from braidflow.sbp.regions import shape_of
 from braidflow.sbp.registry import base_name, rule
-from braidflow.sbp.signatures import Dims, Kernel, Labels, Shard, aligned
+from braidflow.sbp.signatures import Dims, Grouped, Kernel, Labels, Shard, aligned
 
 _PRODUCTS = {
     "dot": ("k", "k", ""),
@@ -38,13 +41,20 @@ def attention(call: Call) -> Dims | None:
     query, key = call.spec("query").shape, call.spec("key").shape
     if len(query) != 4 or query[0] != key[0]:
         return None
-    # With grouped queries, a split of the heads could part a group from its key.
-    names = ["batch", "heads" if query[1] == key[1] else None]
+    # Query heads stay with the key head that they share. A single key head serves every rank.
+    shared = key[1] == 1 < query[1]
+    heads: dict[int, Hashable] = {query[1]: "heads"}
+    if not shared and key[1] != query[1]:
+        if query[1] % key[1] or call.spec("value").shape[1] != key[1]:
+            return None
+        heads = {key[1]: "heads", query[1]: Grouped("heads", query[1] // key[1])}
+    names = ["batch", heads[query[1]]]
 
     def labels(shape: tuple[int, ...]) -> Labels:
         if len(shape) < 3:
             return [None] * len(shape)
-        return [*aligned(shape[:2], query[:2], names), *[None] * (len(shape) - 2)]
+        batch = "batch" if shape[0] == query[0] else None
+        return [batch, heads.get(shape[1]), *[None] * (len(shape) - 2)]
 
     mask = {o.index for name in ("attn_mask", "attn_bias") for o in operands_in(call.get(name))}
     return Dims(
@@ -60,12 +70,27 @@ def attention(call: Call) -> Dims | None:
 def _convolution_labels(call: Call) -> tuple[Labels, Labels, Labels, Labels]:
     """Name the axes of the input, weight, bias and output."""
     space = [None] * (call.spec("weight").ndim - 2)
-    ins, outs = ("in", "out") if call["groups"] == 1 else (None, None)
-    weight = [ins, outs] if call["transposed"] else [outs, ins]
-    return ["batch", ins, *space], [*weight, *space], [outs], ["batch", outs, *space]
+    if (groups := call["groups"]) == 1:
+        weight = ["in", "out"] if call["transposed"] else ["out", "in"]
+        return ["batch", "in", *space], [*weight, *space], ["out"], ["batch", "out", *space]
+    first, second = call.spec("weight").shape[:2]
+    ins = Grouped("group", call.spec("input").shape[1] // groups)
+    outs = Grouped("group", second if call["transposed"] else first // groups)
+    filters = [ins if call["transposed"] else outs, None, *space]
+    return ["batch", ins, *space], filters, [outs], ["batch", outs, *space]
 
 
-@rule("convolution")
+def _convolution_kernel(call: Call, shard: Shard) -> Kernel:
+    changes: dict[str, object] = {}
+    if call["groups"] > 1:
+        held = shape_of(shard.inputs[call["input"].index])[1]
+        changes["groups"] = call["groups"] * held // call.spec("input").shape[1]
+    if call.get("bias_sizes") is not None:
+        changes["bias_sizes"] = [shape_of(shard.inputs[0])[1]]
+    return Kernel(call.op, *call.replacing(**changes))
+
+
+@rule("convolution", _convolution_kernel)
 def convolution(call: Call) -> Dims:
     x, weight, bias, out = _convolution_labels(call)
     if call["bias"] is None:
@@ -75,14 +100,7 @@ def convolution(call: Call) -> Dims:
     return Dims([x, weight, bias], [out])
 
 
-def _convolution_backward_kernel(call: Call, shard: Shard) -> Kernel:
-    if call["bias_sizes"] is None:
-        return Kernel(call.op, call.args, call.kwargs)
-    channels = sum(stop - start for start, stop in shard.inputs[0][1])
-    return Kernel(call.op, *call.replacing(bias_sizes=[channels]))
-
-
-@rule("convolution_backward", _convolution_backward_kernel)
+@rule("convolution_backward", _convolution_kernel)
 def convolution_backward(call: Call) -> Dims:
     x, weight, bias, out = _convolution_labels(call)
     if call.returns[2] is not None:

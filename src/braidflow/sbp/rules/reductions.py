@@ -17,25 +17,28 @@ def _labels(call: Call) -> tuple[list[int], Labels]:
     """Return the reduced axes and the names of the result's axes."""
     ndim = call.inputs[0].ndim
     reduced = reduced_axes(ndim, call.get("dim"))
+    if base_name(call.op) in ("any", "all") and call.get("dim") in ([], ()):
+        reduced = []  # For these two, an empty list does not mean every axis.
     if call.outputs[0].ndim == ndim:
         return reduced, axes(ndim, *reduced)
     return reduced, [axis for axis in range(ndim) if axis not in reduced]
 
 
-@rule("sum")
+@rule("sum nansum count_nonzero")
 def total(call: Call) -> Dims:
-    return Dims([axes(call.inputs[0].ndim)], [_labels(call)[1]], linear=[[0]])
+    linear = [[0]] if base_name(call.op) == "sum" else []
+    return Dims([axes(call.inputs[0].ndim)], [_labels(call)[1]], linear=linear)
 
 
-@rule("amax amin max.default min.default")
+@rule("amax amin max.default min.default any all")
 def extreme(call: Call) -> Dims:
-    kind = Partial("max") if "max" in base_name(call.op) else Partial("min")
+    kind = Partial("max") if base_name(call.op) in ("amax", "max", "any") else Partial("min")
     return Dims([axes(call.inputs[0].ndim)], [_labels(call)[1]], reduction=kind)
 
 
 @rule("""
-    mean prod var std var_mean std_mean logsumexp linalg_vector_norm nansum any all
-    argmax argmin max.dim min.dim aminmax median.dim mode kthvalue
+    mean prod var std var_mean std_mean logsumexp linalg_vector_norm
+    argmax argmin max.dim min.dim aminmax median.dim nanmedian.dim mode kthvalue
 """)
 def along_whole_axes(call: Call) -> Dims:
     reduced, out = _labels(call)
@@ -49,4 +52,5 @@ def along_whole_axes(call: Call) -> Dims:
 """)
 def scan(call: Call) -> Dims:
     labels = axes(call.inputs[0].ndim, call["dim"])
-    return Dims([labels] * len(call.inputs), [labels] * len(call.outputs))
+    linear = [[0]] if base_name(call.op) == "cumsum" else []
+    return Dims([labels] * len(call.inputs), [labels] * len(call.outputs), linear=linear)

@@ -1,4 +1,4 @@
-"""Ops that rearrange, cut or join tensors. All are linear, and keep the axes they work on whole."""
+"""Ops that rearrange tensors. They are linear, and keep the axes they work on whole."""
 
 from __future__ import annotations
 
@@ -34,29 +34,10 @@ def permute(call: Call) -> Dims:
 
 @rule("expand", sized("size"))
 def expand(call: Call) -> Dims:
-    shape = call.outputs[0].shape
-    return _moving(call, [aligned(call.inputs[0].shape, shape)], axes(len(shape)))
-
-
-@rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
-def split(call: Call) -> Dims:
-    return _along(call, call["dim"])
-
-
-@rule("slice slice_scatter")
-def slice_(call: Call) -> Dims:
-    dim, start, end = call["dim"], call["start"], call["end"]
-    # `x[:, 0]` slices all of axis 0 first, which must not cost its split.
-    everything = not start and call["step"] == 1
-    if everything and (end is None or end >= call.inputs[0].shape[dim]):
-        return _along(call)
-    return _along(call, dim)
-
-
-@rule("slice_backward", sized("input_sizes"))
-def slice_backward(call: Call) -> Dims:
-    everything = call.inputs[0].shape == call.outputs[0].shape and call["start"] == 0
-    return _along(call) if everything else _along(call, call["dim"])
+    (before,), (after,) = call.inputs, call.outputs
+    # A partial sum is cheaper to reduce before it grows.
+    linear = [[0]] if after.numel <= before.numel else []
+    return Dims([aligned(before.shape, after.shape)], [axes(after.ndim)], linear=linear)
 
 
 @rule("select unbind")
@@ -75,14 +56,6 @@ def select_backward(call: Call) -> Dims:
 def select_scatter(call: Call) -> Dims:
     labels = axes(call.outputs[0].ndim, call["dim"])
     return _moving(call, [labels, _without(labels, call["dim"])], labels)
-
-
-@rule("cat")
-def cat(call: Call) -> Dims:
-    ndim = call.outputs[0].ndim
-    labels = axes(ndim, call["dim"])
-    # An empty vector may be joined to tensors of any rank.
-    return _moving(call, [labels if s.ndim == ndim else [None] for s in call.inputs], labels)
 
 
 @rule("stack")
@@ -113,3 +86,22 @@ def pad(call: Call) -> Dims:
     padded = [-1 - index // 2 for index, amount in enumerate(call["pad"]) if amount]
     labels = axes(call.inputs[0].ndim, *padded)
     return Dims([labels], [labels], linear=[[0]] if call["value"] == 0 else [])
+
+
+@rule("view_as_real view_as_complex")
+def complex_pairs(call: Call) -> Dims:
+    before, after = call.inputs[0].ndim, call.outputs[0].ndim
+    labels = [*axes(min(before, after)), None]
+    return Dims([labels[:before]], [labels[:after]])
+
+
+@rule("unfold")
+def windows(call: Call) -> Dims:
+    labels = axes(call.inputs[0].ndim, call["dimension"])
+    return _moving(call, [labels], [*labels, None])
+
+
+@rule("diagonal")
+def diagonal(call: Call) -> Dims:
+    labels = axes(call.inputs[0].ndim, call["dim1"], call["dim2"])
+    return _moving(call, [labels], [*(label for label in labels if label is not None), None])

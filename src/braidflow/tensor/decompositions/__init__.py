@@ -1,0 +1,10 @@
+"""Ops that need more than one step when their input is split, written in terms of simpler ops.
+
+Each function returns NotImplemented when the op's own rule will do. They use only ATen ops on
+their operands, so they run alike in eager mode and in the recorder.
+"""
+
+from braidflow.tensor.decompositions import batch_norm, foreach, losses, reductions, softmax
+from braidflow.tensor.decompositions.table import DECOMPOSITIONS
+
+__all__ = ["DECOMPOSITIONS", "batch_norm", "foreach", "losses", "reductions", "softmax"]

@@ -1,0 +1,57 @@
+"""Multi-tensor ops, one tensor at a time, since each has a layout and placement of its own."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from braidflow import _torch
+from braidflow.errors import ShapeError
+from braidflow.job.source import located
+from braidflow.sbp.registry import base_name
+from braidflow.tensor.decompositions.table import (
+    decomposes,
+)
+from braidflow.tensor.wrapper import layout_of
+
+aten = torch.ops.aten
+
+
+_OTHER_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max"}
+
+
+def _each(op: _torch.OpOverload, single: Any, *args: Any, **kwargs: Any) -> Any:
+    lists = [argument for argument in args if isinstance(argument, (list, tuple))]
+    if not any(layout_of(item) for items in lists for item in items):
+        return NotImplemented
+    if len(lengths := {len(items) for items in lists}) > 1:
+        raise ShapeError(located(f"{op}: the lists differ in length: {sorted(lengths)}"))
+    schema = _torch.schema(op)
+    results = []
+    for index in range(len(lists[0])):
+        own = [a[index] if isinstance(a, (list, tuple)) else a for a in args]
+        # These take by keyword what the multi-tensor op takes by position.
+        if "addc" in schema.name and len(own) == 4:
+            kwargs = {**kwargs, "value": own.pop()}
+        elif "norm" in schema.name and len(own) == 3:
+            kwargs = {**kwargs, "dtype": own.pop()}
+        results.append(single(*own, **kwargs))
+    return results if schema.returns else None
+
+
+def _register(op: _torch.OpOverload) -> None:
+    schema = _torch.schema(op)
+    name = base_name(op).removeprefix("_foreach_")
+    name = _OTHER_NAMES.get(name, name) + ("" if schema.returns else "_")
+    # With a tensor of factors, `addcmul` and `addcdiv` read its values on the host.
+    reads_values = name.startswith("addc") and schema.overload_name == "Tensor"
+    if hasattr(aten, name) and not reads_values and not any(a.is_out for a in schema.arguments):
+        # Not `getattr(aten, name)`, which prints, and so gathers, a tensor that fails an overload.
+        single = aten.linalg_vector_norm.default if name == "norm" else _torch.binding(name)
+        decomposes(op)(functools.partial(_each, op, single))
+
+
+for _op in _torch.foreach_ops():
+    _register(_op)

@@ -1,0 +1,42 @@
+"""The table of decompositions, and what they share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braidflow import _torch
+from braidflow.sbp.rules.reductions import reduced_axes
+from braidflow.tensor.wrapper import layout_of
+
+DECOMPOSITIONS: dict[_torch.OpOverload, Callable[..., Any]] = {}
+
+
+def decomposes(*ops: _torch.OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        DECOMPOSITIONS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def split_dims(*tensors: Tensor) -> set[int]:
+    return {dim for t in tensors if (layout := layout_of(t)) for dim in layout.split_dims}
+
+
+def is_split_along(x: Tensor, dim: Any) -> bool:
+    dims = split_dims(x)
+    return bool(dims and x.numel()) and not dims.isdisjoint(reduced_axes(x.ndim, dim))
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half precision overflows in sums that the whole op would survive."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def count_along(x: Tensor, dim: Any) -> int:
+    return math.prod(x.shape[axis] for axis in reduced_axes(x.ndim, dim))

@@ -1,0 +1,64 @@
+"""Every signature of every rule gives the unsplit op's result, on simulated ranks."""
+
+import functools
+
+import pytest
+import torch
+from rule_samples import SAMPLES
+from simulated_calls import all_signatures, calls_of, check_signatures
+
+from braidflow.sbp import registry
+from braidflow.sbp.signatures import Dims, axes
+
+# These have no CPU kernel. Each shares its rule with the op named beside it.
+GPU_ONLY = {
+    f"{name}{suffix}": f"{twin}{suffix}"
+    for suffix in ("", "_backward")
+    for name, twin in [
+        ("_fused_rms_norm", "native_layer_norm"),
+        *(
+            (f"_scaled_dot_product_{kind}_attention", "_scaled_dot_product_flash_attention_for_cpu")
+            for kind in ("flash", "efficient", "cudnn")
+        ),
+    ]
+}
+
+
+@functools.cache
+def sampled_calls(name):
+    function, shapes = SAMPLES[name]
+    torch.manual_seed(0)
+    return calls_of(
+        function, [torch.randn(s, dtype=torch.float64).requires_grad_() for s in shapes]
+    )
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_signatures_match_the_unsplit_op(name):
+    assert sampled_calls(name)
+    for call, tensors in sampled_calls(name).items():
+        check_signatures(call, tensors)
+
+
+def test_every_rule_has_a_sample():
+    calls = [call for name in SAMPLES for call in sampled_calls(name)]
+    reached = {registry.rule_name(call.op) for call in calls if all_signatures(call)}
+    built_in = {name for name in registry.rule_names() if "::" not in name}
+    assert sorted(built_in - reached - set(GPU_ONLY)) == []
+    for name, twin in GPU_ONLY.items():
+        assert registry._RULES[name] == registry._RULES[twin]
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "wrong"),
+    [
+        ("abs", torch.abs, Dims([axes(2)], [axes(2)], linear=[[0]])),
+        ("cumsum", lambda x: x.cumsum(0), Dims([axes(2)], [axes(2)])),
+        ("mean", lambda x: x.mean(0), Dims([axes(2)], [[1]])),
+    ],
+)
+def test_a_wrong_rule_is_caught(monkeypatch, name, function, wrong):
+    monkeypatch.setitem(registry._RULES, name, registry.Rule(lambda call: wrong, None))
+    ((call, tensors),) = calls_of(function, [torch.randn(5, 3)]).items()
+    with pytest.raises(AssertionError, match="not close"):
+        check_signatures(call, tensors)
