@@ -10,6 +10,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import os
 import random
 import sys
 import warnings
@@ -175,6 +176,7 @@ def main():
     parser.add_argument("names", nargs="*", help="OpInfo names; by default all")
     options = parser.parse_args()
     rank_pool.SECONDS_PER_CALL = 60
+    os.environ["PYTHONHASHSEED"] = "0"  # The samples of `meshgrid` come in the order of a set.
     counts, cases = collections.Counter(), 0
     with contextlib.closing(rank_pool.RankPool(2)) as ranks:
         for name in options.names or ranks(opinfo_sweep.op_names)[0]:

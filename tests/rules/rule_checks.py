@@ -19,9 +19,9 @@ class _Watched:
         self._sent.append(("all_reduce", tensor.numel()))
         return self._group.all_reduce(tensor, *args)
 
-    def exchange(self, sends, receives):
+    def exchange(self, sends, receives, *args):
         self._sent.append(("exchange", sum(tensor.numel() for tensor in receives.values())))
-        return self._group.exchange(sends, receives)
+        return self._group.exchange(sends, receives, *args)
 
 
 @contextlib.contextmanager

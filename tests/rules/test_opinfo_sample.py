@@ -16,7 +16,9 @@ EXPECTED = {
 
 
 def test_a_sample_of_ops_gives_no_wrong_value(two_ranks):
-    names = random.Random(0).sample(two_ranks(opinfo_sweep.op_names)[0], 60)
+    # The samples of `meshgrid` come in the order of a set, which differs between these ranks.
+    every = [name for name in two_ranks(opinfo_sweep.op_names)[0] if "meshgrid" not in name]
+    names = random.Random(0).sample(every, 60)
     outcomes = {name: two_ranks(opinfo_sweep.sweep_op, name, 2)[0] for name in names}
     assert {n: told for n, told in outcomes.items() if told[0] in ("wrong", "error")} == {}
     assert sum(told[0] == "rule" for told in outcomes.values()) >= 30

@@ -219,7 +219,7 @@ def foreach():
         [whole(t) for t in results], [*update(plain), *torch._foreach_norm(plain)]
     )
     assert [x.sbp[0] for x in spread_out] == sbps
-    with pytest.raises(RuntimeError, match="differ in length"):
+    with pytest.raises(RuntimeError, match="same number of tensors"):
         torch._foreach_add(spread_out, spread_out[:2])
 
 

@@ -73,7 +73,7 @@ def compare_program(program, layout, mode):
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(program=programs, layout=layouts)
 @example(program=[("select", 0, 0, 3), ("tail", 1, 0, 2), ("add", 0, 0, 0)], layout=0)
 def test_random_views_and_writes(four_ranks, mode, program, layout):

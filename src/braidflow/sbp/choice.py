@@ -41,15 +41,22 @@ def signatures(call: Call, present: Sequence[Sbp]) -> list[Signature]:
 
 
 @functools.lru_cache(maxsize=1 << 13)
-def choose(call: Call, layouts: tuple[Layout, ...]) -> Choice:
-    """Pick, along each mesh axis, the signature that is cheapest to reach."""
+def choose(
+    call: Call, layouts: tuple[Layout, ...], pinned: frozenset[tuple[int, int]] = frozenset()
+) -> Choice:
+    """Pick, along each mesh axis, the signature that is cheapest to reach.
+
+    `pinned` holds the (operand, mesh axis) pairs that must keep their SBP if they can.
+    """
     placement = layouts[0].placement
     chosen: list[Signature] = []
     for axis, ranks in enumerate(layouts[0].mesh):
         present = [layout.sbp[axis] for layout in layouts]
         cost = functools.partial(_signature_cost, call, present, max(ranks, 2))
         legal = [s for s in signatures(call, present) if _combines(s, chosen)]
-        chosen.append(min(legal, key=cost))
+        kept = [index for index, along in pinned if along == axis]
+        keeping = [s for s in legal if all(s.inputs[index] == present[index] for index in kept)]
+        chosen.append(min(keeping or legal, key=cost))
     inputs = zip(*(signature.inputs for signature in chosen), strict=True)
     outputs = list(zip(*(signature.outputs for signature in chosen), strict=True))
     moved = call.get("device")

@@ -88,7 +88,11 @@ def _special_case(op: _torch.OpOverload) -> Any:
     if (view := inference.view_behind(op)) is not None:
         return functools.partial(_view_in_place, view)
     if torch.Tag.inplace_view in op.tags:
-        return functools.partial(_refuse, op)
+        return functools.partial(
+            _refuse, f"{base_name(op)}_ cannot change the storage of a global tensor"
+        )
+    if base_name(op).startswith("_to_sparse"):
+        return functools.partial(_refuse, "a global tensor cannot be sparse")
     if _torch.is_composite(op):  # Seen only in inference mode, which skips autograd.
         return functools.partial(_torch.decomposed, op)
     return None
@@ -166,8 +170,8 @@ def _view_in_place(view: _torch.OpOverload, x: GlobalTensor, *args: Any) -> Glob
     return x
 
 
-def _refuse(op: _torch.OpOverload, *args: Any, **kwargs: Any) -> None:
-    raise LayoutError(located(f"{base_name(op)}_ cannot change the storage of a global tensor"))
+def _refuse(message: str, *args: Any, **kwargs: Any) -> None:
+    raise LayoutError(located(message))
 
 
 def _run_on_whole_values(call: Call, operands: list[GlobalTensor]) -> Any:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from braidflow.comm import world
 from braidflow.sbp import choice as choices
-from braidflow.sbp.calls import Call
+from braidflow.sbp.calls import Call, Operand, filled
 from braidflow.sbp.choice import Choice
+from braidflow.sbp.layout import Layout
 from braidflow.sbp.signatures import Kernel
+from braidflow.tensor import positional_draws
 from braidflow.tensor.randomness import seeded
 
 
@@ -19,6 +22,16 @@ def rank_kernel(call: Call, choice: Choice) -> Kernel | None:
     if not layout.holds(rank):
         return Kernel(seeded(call.op, call, layout), (), {}) if call.is_random else None
     kernel = choices.kernel(call, choice, rank)
-    if call.is_random:
-        return kernel._replace(function=seeded(kernel.function, call, layout))
-    return kernel
+    return _random_kernel(call, layout, kernel) if call.is_random else kernel
+
+
+def _random_kernel(call: Call, layout: Layout, kernel: Kernel) -> Kernel:
+    by_shard = seeded(kernel.function, call, layout)
+
+    def draw(*shards: Any) -> Any:
+        if positional_draws.is_enabled() and call.outputs:
+            seed = positional_draws.shared_seed(layout.members, call.get("generator"))
+            return positional_draws.positional(call, layout)(seed, 0, *shards)
+        return by_shard(*filled(kernel.args, shards), **filled(kernel.kwargs, shards))
+
+    return Kernel(draw, tuple(map(Operand, range(len(call.inputs)))), {})

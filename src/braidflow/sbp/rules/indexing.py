@@ -21,7 +21,7 @@ def scatter(call: Call) -> Dims | None:
 @rule("index_copy index_fill")
 def overwrite_slices(call: Call) -> Dims:
     labels = axes(call.inputs[0].ndim, call["dim"])
-    inputs = [labels, *([None] * spec.ndim for spec in call.inputs[1:])]
+    inputs: list[Labels] = [labels, *([None] * spec.ndim for spec in call.inputs[1:])]
     if call.get("source") is not None and call.spec("source").ndim == len(labels):
         inputs[2] = labels
     return Dims(inputs, [labels])
