@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.utils._python_dispatch
 import torch.utils._pytree
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 OpOverload = torch._ops.OpOverload
 TensorBase = torch._C.TensorBase
@@ -43,8 +44,6 @@ def optimizer_hooks(optimizer: torch.optim.Optimizer, event: str) -> list:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether calling `optimizer.step()` runs user code beside the class's own method."""
-    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
     replaced = vars(optimizer).get("step")
     return bool(
         _global_optimizer_pre_hooks

@@ -36,7 +36,10 @@ class BackendGroup:
         return self._started(lambda: [self._backend.allreduce([tensor], _REDUCTIONS[reduction])])
 
     def exchange(
-        self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
+        self,
+        sends: Mapping[int, torch.Tensor],
+        receives: Mapping[int, torch.Tensor],
+        buffered: bool = False,
     ) -> Wait:
         outgoing = {self.ranks.index(peer): _bytes(t) for peer, t in sends.items()}
         incoming = {self.ranks.index(peer): _bytes(t) for peer, t in receives.items()}

@@ -17,6 +17,7 @@ from braidflow.sbp.layout import Layout
 
 Move = Callable[[torch.Tensor | None], torch.Tensor | None]
 """From a rank's shard to its next one. A rank outside a placement has None."""
+Finish = Callable[[], torch.Tensor | None]
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -25,12 +26,7 @@ def converter(spec: TensorSpec, source: Layout, target: Layout) -> Move:
 
     It never writes to its argument, and returns that very tensor if nothing has to move.
     """
-    rank = world.get_rank()
-    moves = [
-        _AllReduce(step, rank) if isinstance(step, AllReduce) else _Exchange(step, spec.dtype, rank)
-        for step in boxing.plan(spec.shape, source, target)
-    ]
-    order = spec.axis_order
+    moves, order = _moves(spec, source, target), spec.axis_order
 
     def convert(shard: torch.Tensor | None) -> torch.Tensor | None:
         for move in moves:
@@ -39,6 +35,28 @@ def converter(spec: TensorSpec, source: Layout, target: Layout) -> Move:
         return in_order(shard, order) if moves and order and shard is not None else shard
 
     return convert
+
+
+def starter(spec: TensorSpec, source: Layout, target: Layout) -> Callable[..., Finish]:
+    """As `converter`, for a plan that ends in an exchange: the function only starts that."""
+    (*moves, last), order = _moves(spec, source, target), spec.axis_order
+    assert isinstance(last, _Exchange)
+
+    def start(shard: torch.Tensor | None, buffered: bool) -> Finish:
+        for move in moves:
+            shard = move(shard)
+        finish = last.start(shard, buffered)
+        return lambda: None if (result := finish()) is None else in_order(result, order)
+
+    return start
+
+
+def _moves(spec: TensorSpec, source: Layout, target: Layout) -> list[Move]:
+    rank = world.get_rank()
+    return [
+        _AllReduce(step, rank) if isinstance(step, AllReduce) else _Exchange(step, spec.dtype, rank)
+        for step in boxing.plan(spec.shape, source, target)
+    ]
 
 
 def in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
@@ -86,8 +104,11 @@ class _Exchange:
         )
 
     def __call__(self, shard: torch.Tensor | None) -> torch.Tensor | None:
+        return self.start(shard)()
+
+    def start(self, shard: torch.Tensor | None, buffered: bool = False) -> Finish:
         if shard is None and self._shape is None:
-            return None
+            return lambda: None
         device = world.device_for(self._wire_type)
         parts = (
             {} if shard is None else {p: w.read(shard).to(device) for p, w in self._sends.items()}
@@ -106,12 +127,19 @@ class _Exchange:
                 direct.add(sender)
             else:
                 buffers[sender] = result.new_empty(window.shape)
+        wait = None
         if self._members:
             sends = {peer: part.contiguous() for peer, part in parts.items()}
-            groups.group(self._members, self._wire_type).exchange(sends, buffers)()
-        for sender, window, first in self._receives:
-            if sender not in direct:
-                part = own if sender == self._rank else buffers[sender]
-                assert part is not None
-                window.write(result, part, None if first else self._reduction)
-        return None if self._shape is None else result.to(world.device_for(self._target_type))
+            wait = groups.group(self._members, self._wire_type).exchange(sends, buffers, buffered)
+
+        def finish() -> torch.Tensor | None:
+            if wait is not None:
+                wait()
+            for sender, window, first in self._receives:
+                if sender not in direct:
+                    part = own if sender == self._rank else buffers[sender]
+                    assert part is not None
+                    window.write(result, part, None if first else self._reduction)
+            return None if self._shape is None else result.to(world.device_for(self._target_type))
+
+        return finish

@@ -28,9 +28,15 @@ class Group(Protocol):
         """Start reducing a contiguous tensor in place."""
 
     def exchange(
-        self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
+        self,
+        sends: Mapping[int, torch.Tensor],
+        receives: Mapping[int, torch.Tensor],
+        buffered: bool = False,
     ) -> Wait:
-        """Start sending and receiving contiguous tensors, by peer. Every member must call."""
+        """Start sending and receiving contiguous tensors, by peer. Every member must call.
+
+        With `buffered`, the sender is about to compute, and the tensors should arrive meanwhile.
+        """
 
 
 _GROUPS: dict[tuple[tuple[int, ...], str], Group] = {}

@@ -1,6 +1,6 @@
 """Messages between two ranks of one Linux host, through shared memory.
 
-A message crosses in chunks, through a small ring of slots. A pipe announces each chunk and
+A message crosses in chunks, through a few slots. A pipe announces each chunk and
 returns each free slot; it also wakes a sleeping rank, and closes when a rank dies. Memory and
 pipes have no names, so nothing outlives the ranks, however they end.
 
@@ -27,10 +27,12 @@ from braidflow.comm import world
 from braidflow.errors import RankError
 
 CHUNK_BYTES = 1 << 19
-_SLOTS = 4
-_TOKEN = struct.Struct("qq")
-"""A chunk's message size and tag, or `_FREED`."""
-_FREED = _TOKEN.pack(-1, 0)
+_SLOTS = 128
+_WINDOW = 4
+"""The slots that a message may fill unless it is buffered. Untouched ones take no memory."""
+_TOKEN = struct.Struct("qqq")
+"""A slot's number; then the size and tag of the message with a chunk in it, or `_FREED`."""
+_FREED = -1
 _SPIN_SECONDS = 2e-3
 
 
@@ -42,6 +44,7 @@ class Message:
     """Equal at both ends, unless the ranks are out of step."""
     combine: Callable[..., torch.Tensor] | None = None
     """For a receiver: reduces what arrives into the tensor."""
+    buffered: bool = False
     moved: int = 0
     done: bool = False
 
@@ -56,8 +59,8 @@ class Link:
         self.address = f"{_host()} {os.getpid()} {self._memory_file} {self._own_end}"
         self._sends: deque[Message] = deque()
         self._receives: deque[Message] = deque()
-        self._announced: deque[tuple[int, int]] = deque()
-        self._free_slots, self._chunks_sent, self._chunks_received = _SLOTS, 0, 0
+        self._announced: deque[tuple[int, int, int]] = deque()
+        self._free_slots = list(reversed(range(_SLOTS)))
         self._peer_is_gone = False
 
     def connect(self, address: str) -> None:
@@ -77,6 +80,8 @@ class Link:
         os.close(self._memory_file)
 
     def send(self, message: Message) -> Message:
+        if message.buffered:
+            self._read_tokens()  # So that it reuses the slots that have been freed.
         self._sends.append(message)
         self._push()
         if self._sends:
@@ -105,25 +110,25 @@ class Link:
             return
         self._peer_is_gone = not tokens
         for token in _TOKEN.iter_unpack(tokens):
-            if token[0] < 0:
-                self._free_slots += 1
+            if token[1] == _FREED:
+                self._free_slots.append(token[0])
             else:
                 self._announced.append(token)
 
     def _push(self) -> None:
-        while self._sends and self._free_slots:
+        while self._sends:
             message, size = self._sends[0], self._sends[0].tensor.nbytes
-            slot = self._outbox_start + self._chunks_sent % _SLOTS * CHUNK_BYTES
-            count = min(CHUNK_BYTES, size - message.moved)
-            ctypes.memmove(slot, message.tensor.data_ptr() + message.moved, count)
-            self._write(_TOKEN.pack(size, message.tag))
-            self._free_slots -= 1
-            self._chunks_sent += 1
+            if len(self._free_slots) <= (0 if message.buffered else _SLOTS - _WINDOW):
+                return
+            slot, count = self._free_slots.pop(), min(CHUNK_BYTES, size - message.moved)
+            source = message.tensor.data_ptr() + message.moved
+            ctypes.memmove(self._outbox_start + slot * CHUNK_BYTES, source, count)
+            self._write(_TOKEN.pack(slot, size, message.tag))
             _count(self._sends, count)
 
     def _pull(self) -> None:
         while self._receives and self._announced:
-            message, (size, tag) = self._receives[0], self._announced.popleft()
+            message, (slot, size, tag) = self._receives[0], self._announced.popleft()
             tensor = message.tensor
             if (size, tag) != (tensor.nbytes, message.tag):
                 raise RankError(
@@ -131,7 +136,7 @@ class Link:
                     f"bytes, and rank {self.peer} sends {size}"
                     + (" in another collective" if tag != message.tag else "")
                 )
-            offset = self._chunks_received % _SLOTS * CHUNK_BYTES
+            offset = slot * CHUNK_BYTES
             count = min(CHUNK_BYTES, size - message.moved)
             if message.combine is None:
                 ctypes.memmove(tensor.data_ptr() + message.moved, self._inbox_start + offset, count)
@@ -142,8 +147,7 @@ class Link:
                 )
                 part = tensor if count == size else tensor[first : first + length]
                 message.combine(part, term, out=part)
-            self._write(_FREED)
-            self._chunks_received += 1
+            self._write(_TOKEN.pack(slot, _FREED, 0))
             _count(self._receives, count)
 
     def _write(self, token: bytes) -> None:

@@ -47,12 +47,15 @@ class SharedMemoryGroup:
         return _done
 
     def exchange(
-        self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
+        self,
+        sends: Mapping[int, torch.Tensor],
+        receives: Mapping[int, torch.Tensor],
+        buffered: bool = False,
     ) -> Callable[[], None]:
         assert all(tensor.is_contiguous() for tensor in (*sends.values(), *receives.values()))
         messages = [
             *(
-                self._peers[peer].send(Message(_resolved(t), self._tag))
+                self._peers[peer].send(Message(_resolved(t), self._tag, buffered=buffered))
                 for peer, t in sends.items()
             ),
             *(self._peers[peer].receive(Message(t, self._tag)) for peer, t in receives.items()),

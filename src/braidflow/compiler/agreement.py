@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
-
-import torch
+import zlib
+from collections.abc import Sequence
+from typing import Any
 
 from braidflow.comm import groups, world
 from braidflow.compiler.boxing import adopted_values
@@ -21,7 +21,8 @@ def ranks_of(job: Job) -> list[int]:
     return sorted({rank for layout in layouts for rank in layout.members})
 
 
-def require_agreement(job: Job, bound: Mapping[Value, torch.Tensor]) -> None:
+def require_agreement(job: Job, bound: Sequence[Any]) -> None:
+    """`bound` has each feed's tensor, of which the constants are compared."""
     ranks = ranks_of(job)
     if len(ranks) < 2 or world.get_rank() not in ranks:
         return
@@ -38,7 +39,7 @@ def require_agreement(job: Job, bound: Mapping[Value, torch.Tensor]) -> None:
             )
 
 
-def _shared_lines(job: Job, bound: Mapping[Value, torch.Tensor]) -> list[tuple[str, str]]:
+def _shared_lines(job: Job, bound: Sequence[Any]) -> list[tuple[str, str]]:
     """List the global feeds and ops, and the local ones that flow into them, with their sources."""
     adopted = adopted_values(job.ops)
     names: dict[Value, str] = {}
@@ -49,12 +50,12 @@ def _shared_lines(job: Job, bound: Mapping[Value, torch.Tensor]) -> list[tuple[s
         return ", ".join(f"{value.spec} {value.layout or ''}".strip() for value in shared)
 
     lines = []
-    for feed in job.feeds:
+    for feed, tensor in zip(job.feeds, bound, strict=True):
         if text := declared((feed.value,)):
-            data = f" crc {checksum(bound[feed.value])}" if feed.kind == "constant" else ""
+            data = f" crc {checksum(tensor)}" if feed.kind == "constant" else ""
             lines.append((f"{feed.kind} {text}{data}", f"({feed.name})"))
     for op in job.ops:
         if (text := declared(op.outputs)) or any(value.layout for value in op.inputs):
             source = "".join(f"at {line}" for line in op.origin.source[:1])
             lines.append((f"{text} = {op_type(op)}({arguments_text(op, names)})", source))
-    return lines
+    return [*lines, (f"in the order {zlib.crc32(repr(job.order).encode())}", "(its schedule)")]

@@ -24,16 +24,22 @@ class _Open:
 
 def bucket_all_reduces(job: Job, limit: int = BUCKET_BYTES) -> Job:
     made = {value: position for position, op in enumerate(job.ops) for value in op.outputs}
+    starts = {op.origin.section: at for at, op in reversed(list(enumerate(job.ops)))}
+
+    def ready_at(op: Op) -> int:
+        earliest = starts[op.origin.section] - 1 if job.order else -1
+        return max(made.get(op.inputs[0], -1), earliest)
+
     first_read = {v: at for at, op in reversed(list(enumerate(job.ops))) for v in op.inputs}
     kinds = {op: kind for op in job.ops if (kind := _kind(op)) is not None}
     # An all-reduce of another's result stays where it is, since that other may move.
     results = {op.outputs[0] for op in kinds}
     candidates = [op for op in kinds if op.inputs[0] not in results]
     filling: dict[Any, list[_Open]] = defaultdict(list)
-    for op in sorted(candidates, key=lambda op: made.get(op.inputs[0], -1)):
-        ready, size = made.get(op.inputs[0], -1), op.inputs[0].spec.nbytes
+    for op in sorted(candidates, key=ready_at):
+        ready, size = ready_at(op), op.inputs[0].spec.nbytes
         deadline = first_read.get(op.outputs[0], len(job.ops))
-        buckets = filling[kinds[op]]
+        buckets = filling[*kinds[op], bool(job.order) and op.origin.section]
         if not buckets or ready >= buckets[-1].deadline or buckets[-1].size + size > limit:
             buckets.append(_Open(ready, deadline))
         bucket = buckets[-1]
@@ -46,6 +52,8 @@ def bucket_all_reduces(job: Job, limit: int = BUCKET_BYTES) -> Job:
             inputs = tuple(op.inputs[0] for op in bucket.members)
             outputs = tuple(op.outputs[0] for op in bucket.members)
             after[bucket.ready].append(Op(Bucket(axes), inputs, outputs, bucket.members[-1].origin))
+    for found in after.values():  # One section's buckets may be ready where the next one starts.
+        found.sort(key=lambda op: starts[op.origin.section])
     moved = set(candidates)
     ops = list(after[-1])
     for position, op in enumerate(job.ops):

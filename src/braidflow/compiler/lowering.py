@@ -10,29 +10,22 @@ from typing import Any
 import torch
 
 from braidflow.comm import world
-from braidflow.comm.boxing import converter, in_order
-from braidflow.comm.buckets import BucketLayout
+from braidflow.comm.boxing import in_order
+from braidflow.compiler.agreement import ranks_of
+from braidflow.compiler.emitter import Emitter, holds, local_spec
 from braidflow.compiler.plan import Instruction, Plan, Register
-from braidflow.job.ir import (
-    Bucket,
-    FromLocal,
-    Job,
-    Op,
-    Origin,
-    Sharded,
-    ToLayout,
-    ToLocal,
-    Update,
-    Value,
-)
+from braidflow.compiler.transfers import Transfers
+from braidflow.job import ir
+from braidflow.job.ir import Job, Op, Origin, Value
 from braidflow.job.scope import Scope
-from braidflow.sbp import boxing
 from braidflow.sbp.calls import Call, Operand, TensorSpec
-from braidflow.sbp.layout import broadcast_on
+from braidflow.sbp.layout import Layout
 from braidflow.sbp.registry import base_name
 from braidflow.sbp.signatures import Kernel
 from braidflow.tensor.kernels import rank_kernel
+from braidflow.tensor.noise import derived_seed
 from braidflow.tensor.pieces import adopt_piece
+from braidflow.tensor.positional_draws import positional, shared_seed
 
 aten = torch.ops.aten
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
@@ -42,211 +35,166 @@ def lower(job: Job) -> Plan:
     return _Lowering(job).plan()
 
 
-class _Lowering:
+class _Lowering(Emitter):
     def __init__(self, job: Job) -> None:
-        self._job, self._rank = job, world.get_rank()
-        self._instructions: list[Instruction] = []
-        self._origin = Origin(Scope(job.name))
-        self._updates = Register()
-        self._fed = {feed.value: Register(self._local_spec(feed.value)) for feed in job.feeds}
-        self._registers = {value: fed for value, fed in self._fed.items() if self._holds(value)}
-        # All-reduces: each value's bucket, each bucket's buffer, and the waits still owed.
-        self._packed_into: dict[Value, list[tuple[Op, int]]] = {}
-        self._buffers: dict[Op, tuple[BucketLayout, Register]] = {}
-        self._waits: dict[Value, tuple[Op, Register]] = {}
-        for op in job.ops:
-            if isinstance(op.action, Bucket):
-                for index, value in enumerate(op.inputs):
-                    self._packed_into.setdefault(value, []).append((op, index))
+        super().__init__(Origin(Scope(job.name), phase="prepare"))
+        self._job, self._transfers = job, Transfers(job, self)
+        self._end = self.origin.during("update")
+        self._updates, self._micro_batch, self._seed = Register(), Register(), Register()
+        self._fed = {feed.value: Register(local_spec(feed.value)) for feed in job.feeds}
+        self._fed_registers = set(self._fed.values())
+        self.registers.update({value: fed for value, fed in self._fed.items() if holds(value)})
+        self._carried: dict[Register, Register] = {}
+        self._totals: dict[Register, Register] = {}
 
     def plan(self) -> Plan:
-        job = self._job
+        job, transfers = self._job, self._transfers
         for feed in job.feeds:
-            if feed.kind == "input" and self._holds(feed.value):
-                self._apply(torch.Tensor.contiguous, [feed.value], feed.value, aliases=True)
-            self._pack(feed.value)
+            if feed.kind == "input" and holds(feed.value):
+                self.apply(torch.Tensor.contiguous, [feed.value], feed.value, aliases=True)
+        if any(op.origin.draw is not None for op in job.ops):
+            self.emit(shared_seed, [ranks_of(job)], self._seed)
         for op in job.ops:
-            if not isinstance(op.action, Update):
-                self._origin = op.origin
+            if not isinstance(op.action, ir.Update):
+                self._enter(op.origin)
+                transfers.wait_for(op.inputs)
                 self._lower(op)
                 for value in op.outputs:
-                    self._pack(value)
-        # Whatever still has to be read is copied out before any fed tensor changes.
-        outputs = tuple(
-            self._detached(v, outlives_step=True) if self._holds(v) else None for v in job.outputs
+                    transfers.pack(value)
+        self._enter(self._end)
+        transfers.wait_for_all()
+        outputs = self._finish()
+        return Plan(
+            job.name,
+            (*self._fed.values(), self._updates),
+            _needed(self.instructions, outputs),
+            outputs,
+            job.order,
+            self._carried,
+            self._totals,
+            self._micro_batch,
         )
-        updates = [op for op in job.ops if isinstance(op.action, Update)]
-        calls = [self._update_operands(op) for op in updates]
-        writes = [(t, self._detached(v)) for t, v in job.writes.items() if self._holds(t)]
-        for target, register in writes:
-            self._emit(torch.Tensor.copy_, [self._fed[target], register])
-        for op, operands in zip(updates, calls, strict=True):
-            self._origin = op.origin
-            self._update(op, operands)
-        while self._waits:
-            self._read(next(iter(self._waits)))
-        instructions = _needed(self._instructions, outputs)
-        return Plan(job.name, tuple(self._fed.values()), self._updates, instructions, outputs)
+
+    def _enter(self, origin: Origin) -> None:
+        if self._job.order and origin.section != self.origin.section:
+            self._transfers.wait_for_all()
+        self.origin = origin
+
+    def _finish(self) -> tuple[Register | None, ...]:
+        """Whatever still has to be read is copied out before any fed tensor changes."""
+        job = self._job
+        outputs = tuple(self._detached(v, kept=True) if holds(v) else None for v in job.outputs)
+        updates = {op: self._operands(op) for op in job.ops if isinstance(op.action, ir.Update)}
+        writes = {self._fed[target]: value for target, value in job.writes.items() if holds(target)}
+        self._carried |= {fed: self.registers[value] for fed, value in writes.items()}
+        for fed, register in [(fed, self._detached(value)) for fed, value in writes.items()]:
+            self.emit(torch.Tensor.copy_, [fed, register])
+        for op, (variables, grads) in updates.items():
+            assert isinstance(op.action, ir.Update)
+            if variables:
+                self.origin = op.origin
+                guard = self.registers[op.inputs[-1]] if op.action.guarded else None
+                self.emit(_update, [self._updates, op.action.number, guard, *variables, *grads])
+        return outputs
 
     def _lower(self, op: Op) -> None:
         match op.action:
             case Call() as call:
-                self._call(op, call, Kernel(call.op, call.args, call.kwargs))
-            case Sharded(call=call, choice=choice):
-                if (kernel := rank_kernel(call, choice)) is None:
-                    return
-                if (*choice.inputs, *choice.produced)[0].holds(self._rank):
-                    self._call(op, call, kernel)
-                else:
-                    self._emit(kernel.function, [])
-            case ToLayout():
-                self._convert(*op.inputs, *op.outputs)
-            case FromLocal():
+                self._call(op, call, Kernel(call.op, call.args, call.kwargs), None)
+            case ir.Sharded(call=call, choice=choice):
+                layout, kernel = (*choice.produced, *choice.inputs)[0], rank_kernel(call, choice)
+                if kernel is not None and layout.holds(world.get_rank()):
+                    self._call(op, call, kernel, layout)
+                elif kernel is not None and op.origin.draw is None:
+                    self.emit(kernel.function, [])
+            case ir.ToLayout():
+                self._transfers.convert(op)
+            case ir.Bucket():
+                self._transfers.reduce_bucket(op)
+            case ir.FromLocal():
                 (whole,) = op.outputs
                 assert whole.layout is not None
-                if self._holds(whole):
+                if holds(whole):
                     adopt = functools.partial(adopt_piece, whole.spec, whole.layout)
-                    self._apply(adopt, op.inputs, whole, aliases=True, has_effect=True)
-            case ToLocal() if self._holds(op.inputs[0]):
-                self._apply(torch.Tensor.contiguous, op.inputs, op.outputs[0], aliases=True)
-            case ToLocal():
-                spec = op.outputs[0].spec
-                empty = functools.partial(
-                    torch.empty, spec.shape, dtype=spec.dtype, device=spec.device
-                )
-                self._apply(empty, [], op.outputs[0])
-            case Bucket() if self._holds(op.inputs[0]):
-                layout, buffer = self._buffers[op]
-                self._emit(layout.start, [buffer], wait := Register())
-                self._waits.update(dict.fromkeys(op.outputs, (op, wait)))
+                    self.apply(adopt, op.inputs, whole, aliases=True, has_effect=True)
+            case ir.ToLocal() if holds(op.inputs[0]):
+                self.apply(torch.Tensor.contiguous, op.inputs, op.outputs[0], aliases=True)
+            case ir.ToLocal():
+                shape, _, _, dtype, device = op.outputs[0].spec
+                empty = functools.partial(torch.empty, shape, dtype=dtype, device=device)
+                self.apply(empty, [], op.outputs[0])
+            case ir.Cut() if holds(op.inputs[0]):
+                stacked = self.registers[op.inputs[0]]
+                part = self.define(op.outputs[0], stacked)
+                self.emit(operator.getitem, [stacked, self._micro_batch], part, has_effect=False)
+            case ir.Accumulate(weight=weight) if holds(op.inputs[0]):
+                add = functools.partial(_accumulate, op.outputs[0].spec, weight)
+                self._totals[self.define(op.outputs[0])] = self._fold(add, op.inputs[0])
+            case ir.Join() if holds(op.inputs[0]):
+                parts = self._fold(_append, op.inputs[0], keeps_term=True)
+                self.origin = self._end
+                self.emit(torch.stack, [parts], self.define(op.outputs[0]))
+                self.origin = op.origin
 
-    def _call(self, op: Op, call: Call, kernel: Kernel) -> None:
-        inputs = tuple(map(self._read, op.inputs))
+    def _call(self, op: Op, call: Call, kernel: Kernel, layout: Layout | None) -> None:
+        inputs = tuple(self.registers[value] for value in op.inputs)
         if call.op is aten.as_strided.default:
-            self._emit(_restrided(call.inputs[0]), inputs, moved := Register(None, inputs[0]))
+            self.emit(_restrided(call.inputs[0]), inputs, moved := Register(None, inputs[0]))
             inputs = (moved,)
         shares = call.op.is_view or base_name(call.op) in _UNDECLARED_VIEWS
-        outputs = tuple(self._define(value, inputs[0] if shares else None) for value in op.outputs)
+        outputs = tuple(self.define(value, inputs[0] if shares else None) for value in op.outputs)
+        if op.origin.draw is not None and call.is_random:
+            self.emit(derived_seed, [self._seed, op.origin.draw], seed := Register())
+            inputs = (*inputs, seed, *[self._micro_batch] * bool(self._job.order))
+            count = len(op.inputs)
+            position = Operand(count), Operand(count + 1) if self._job.order else 0
+            kernel = Kernel(positional(call, layout), (*position, *map(Operand, range(count))), {})
         function, args, kwargs = kernel
-        self._instructions.append(
+        self.instructions.append(
             Instruction(
                 function, args, inputs, outputs, op.origin, kwargs, call.returns, op.has_effect
             )
         )
 
-    def _convert(self, before: Value, after: Value) -> None:
-        assert after.layout is not None
-        source = before.layout or broadcast_on(after.layout.placement)
-        sends, receives = source.holds(self._rank), self._holds(after)
-        if not boxing.plan(after.spec.shape, source, after.layout):
-            if receives:
-                dense = functools.partial(in_order, order=after.spec.axis_order)
-                self._apply(dense, [before], after, aliases=True)
-        elif sends or receives:
-            convert = converter(after.spec, source, after.layout)
-            inputs = [self._read(before)] if sends else []
-            outputs = [self._define(after)] if receives else []
-            self._emit(convert if sends else functools.partial(convert, None), inputs, *outputs)
+    def _fold(self, step: Callable[..., Any], term: Value, keeps_term: bool = False) -> Register:
+        """Call `step` on its own last result, at first None, and each micro-batch's term."""
+        before, after = Register(), Register(None, self.registers[term] if keeps_term else None)
+        self.emit(step, [before, self.registers[term]], after)
+        self._carried[before] = after
+        return after
 
-    def _pack(self, value: Value) -> None:
-        """Copy a value into its bucket at once, so that its own memory can go."""
-        for op, index in self._packed_into.get(value, []) if self._holds(value) else []:
-            if op not in self._buffers:
-                assert isinstance(op.action, Bucket) and value.layout is not None
-                members = [self._local_spec(output) for output in op.outputs]
-                peers = value.layout.peers(self._rank, op.action.axes)
-                layout = BucketLayout(members, peers, boxing.reduction_of(value.layout))
-                self._buffers[op] = layout, Register()
-                self._emit(layout.allocate, [], self._buffers[op][1])
-            layout, buffer = self._buffers[op]
-            part = self._define(op.outputs[index], buffer)
-            args = (Operand(0), *layout.geometry(index))
-            self._instructions.append(
-                Instruction(torch.as_strided, args, (buffer,), (part,), self._origin)
-            )
-            self._emit(torch.Tensor.copy_, [part, self._read(value)])
+    def _operands(self, update: Op) -> tuple[list[Register], list[Register]]:
+        half = len(update.inputs) // 2
+        pairs = [
+            p for p in zip(update.inputs[:half], update.inputs[half:], strict=False) if holds(p[0])
+        ]
+        return [self._fed[v] for v, _ in pairs], [self._detached(grad) for _, grad in pairs]
 
-    def _update_operands(self, op: Op) -> list[tuple[Register, Register]]:
-        half = len(op.inputs) // 2
-        pairs = zip(op.inputs[:half], op.inputs[half:], strict=True)
-        return [(self._fed[v], self._detached(grad)) for v, grad in pairs if self._holds(v)]
-
-    def _update(self, op: Op, pairs: list[tuple[Register, Register]]) -> None:
-        assert isinstance(op.action, Update)
-        inputs = (self._updates, *(p for p, _ in pairs), *(g for _, g in pairs))
-        operands = [Operand(index) for index in range(1, len(inputs))]
-        args = (Operand(0), op.action.number, operands[: len(pairs)], operands[len(pairs) :])
-        if pairs:
-            self._instructions.append(
-                Instruction(_run_update, args, inputs, (), op.origin, returns=None, has_effect=True)
-            )
-
-    def _read(self, value: Value) -> Register:
-        if value in self._waits:
-            bucket, wait = self._waits[value]
-            self._emit(operator.call, [wait])
-            for output in bucket.outputs:
-                del self._waits[output]
-        return self._registers[value]
-
-    def _detached(self, value: Value, outlives_step: bool = False) -> Register:
+    def _detached(self, value: Value, kept: bool = False) -> Register:
         """Return a register with the value that shares no memory with a fed tensor."""
-        register = self._read(value)
+        register = self.registers[value]
         # A loss that is kept must not keep a whole bucket of gradients alive.
-        in_bucket = outlives_step and any(
-            register.root is buffer for _, buffer in self._buffers.values()
-        )
+        in_bucket = kept and self._transfers.is_in_bucket(register)
         if not in_bucket and register.root not in self._fed_registers:
             return register
-        self._emit(torch.clone, [register], copy := Register(register.spec))
+        self.emit(torch.clone, [register], copy := Register(register.spec))
         return copy
 
-    @functools.cached_property
-    def _fed_registers(self) -> set[Register]:
-        return set(self._fed.values())
 
-    def _apply(
-        self,
-        function: Callable[..., Any],
-        values: Sequence[Value],
-        result: Value,
-        aliases: bool = False,
-        has_effect: bool = False,
-    ) -> None:
-        inputs = tuple(map(self._read, values))
-        output = self._define(result, inputs[0] if aliases else None)
-        self._emit(function, inputs, output, has_effect=has_effect)
-
-    def _emit(
-        self,
-        function: Callable[..., Any],
-        inputs: Sequence[Register],
-        *outputs: Register,
-        has_effect: bool = True,
-    ) -> None:
-        args = tuple(map(Operand, range(len(inputs))))
-        returns = Operand(0) if outputs else None
-        self._instructions.append(
-            Instruction(
-                function, args, tuple(inputs), outputs, self._origin, {}, returns, has_effect
-            )
-        )
-
-    def _define(self, value: Value, owner: Register | None = None) -> Register:
-        self._registers[value] = Register(self._local_spec(value), owner)
-        return self._registers[value]
-
-    def _holds(self, value: Value) -> bool:
-        return value.layout is None or value.layout.holds(self._rank)
-
-    def _local_spec(self, value: Value) -> TensorSpec:
-        if value.layout is None or not value.layout.split_dims:
-            return value.spec
-        return value.spec.resized(value.layout.local_shape(value.spec.shape, self._rank))
+def _update(updates: Sequence[Callable[..., None]], number: int, guard: Any, *tensors: Any) -> None:
+    if guard is None or guard.item():
+        half = len(tensors) // 2
+        updates[number](tensors[:half], tensors[half:])
 
 
-def _run_update(updates: Sequence[Callable[..., None]], number: int, *tensors: Any) -> None:
-    updates[number](*tensors)
+def _accumulate(spec: TensorSpec, weight: float, total: Any, term: torch.Tensor) -> torch.Tensor:
+    if total is None:
+        return in_order(term.to(spec.dtype) * weight, spec.axis_order)
+    return total.add_(term, alpha=weight)
+
+
+def _append(parts: list[torch.Tensor] | None, part: torch.Tensor) -> list[torch.Tensor]:
+    return [*(parts or ()), part]
 
 
 def _restrided(spec: TensorSpec) -> Callable[[torch.Tensor], torch.Tensor]:

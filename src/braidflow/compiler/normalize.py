@@ -66,7 +66,7 @@ class _PureRecorder(Recorder):
     """An op's pure form need not keep its operand's strides, on which later views may rely."""
 
     def __init__(self, job: Job) -> None:
-        super().__init__(job.name)
+        super().__init__(job.name, moves_operands=True)
         self._addressed = {
             _addressing(call.inputs[0].shape, *call.args[1:3]): call.inputs[0]
             for op in job.ops

@@ -1,49 +1,54 @@
-"""Append what follows backward: bring gradients to their variables' layouts, clip, update."""
+"""Append what follows the gradients: undo the loss scale, clip, and update."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+import torch
+
 from braidflow import _torch
-from braidflow.job.ir import Job, Origin, Update, Value
-from braidflow.job.scope import Scope
-from braidflow.tensor.clipping import beside, clip_coefficient
+from braidflow.compiler.gradients import UPDATE
+from braidflow.compiler.options import Options
+from braidflow.job.ir import Job, Update, Value
+from braidflow.sbp.placement import Placement
+from braidflow.tensor.clipping import beside, clip_coefficient, sum_over_placements
 from braidflow.tensor.recorder import Recorder
 from braidflow.tensor.relayout import relayout
 
 
-@dataclass(frozen=True)
-class Group:
-    """The variables of one parameter group that have gradients, and how to update them."""
-
-    variables: tuple[Value, ...]
-    algorithm: str | None
-    """None hands the gradients out, after the job's outputs, to an optimizer that runs eagerly."""
-    clipping: tuple[float, float] | None
-    """The largest norm allowed, and its order."""
-
-
-def add_updates(job: Job, groups: Sequence[Group]) -> Job:
-    recorder = Recorder(job.name)
+def add_updates(job: Job, options: Options) -> Job:
+    recorder, named = Recorder(job.name), {feed.name: feed.value for feed in job.feeds}
     handed_out: list[Value] = []
-    with recorder, recorder.at(Origin(Scope("optimizer"), phase="update")), _torch.no_autocast():
-        for number, group in enumerate(groups):
-            grads = [_aligned(recorder.tensor(job.gradients[v]), v) for v in group.variables]
+    with recorder, recorder.at(UPDATE), _torch.no_autocast():
+        gradients = {v: recorder.tensor(gradient) for v, gradient in job.gradients.items()}
+        groups = [[named[name] for name in group.variables] for group in options.groups]
+        trained = [gradients[variable] for variables in groups for variable in variables]
+        guard = [_all_finite(trained)] if options.skips_overflow else []
+        for number, (group, variables) in enumerate(zip(options.groups, groups, strict=True)):
+            grads: list[Any] = [gradients[variable] for variable in variables]
+            if options.loss_scale is not None:
+                scale = recorder.tensor(named[options.loss_scale])
+                grads = [grad / scale for grad in grads]
             if group.clipping is not None:
                 _, factor = clip_coefficient(grads, *group.clipping)
                 grads = [grad * beside(factor, grad) for grad in grads]
-                grads = list(map(_aligned, grads, group.variables))
+            grads = list(map(_aligned, grads, variables))
             if group.algorithm is None:
                 handed_out += [grad._value for grad in grads]
             else:
-                variables = [recorder.tensor(value) for value in group.variables]
-                recorder.append(Update(group.algorithm, number), [*variables, *grads], [])
-    return replace(
-        job, ops=(*job.ops, *recorder.ops), outputs=(*job.outputs, *handed_out), gradients={}
-    )
+                update = Update(group.algorithm, number, guarded=bool(guard))
+                recorder.append(update, [*map(recorder.tensor, variables), *grads, *guard], [])
+    outputs = (*job.outputs, *(flag._value for flag in guard), *handed_out)
+    return replace(job, ops=(*job.ops, *recorder.ops), outputs=outputs, gradients={})
 
 
 def _aligned(grad: Any, variable: Value) -> Any:
     return grad if variable.layout is None else relayout(grad, variable.layout)
+
+
+def _all_finite(grads: list[Any]) -> Any:
+    """Every rank learns the answer, so that all keep one step count and one scale."""
+    sums = [grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
+    everyone = Placement.all(grads[0].device.type)
+    return sum_over_placements(sums, everyone).isfinite()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from braidflow.job.ir import Origin
+from braidflow.job.ir import Order, Origin
 from braidflow.sbp.calls import Operand, TensorSpec
 
 _ONE_TENSOR = Operand(0)
@@ -43,8 +43,15 @@ class Instruction:
 class Plan:
     name: str
     feeds: tuple[Register, ...]
-    updates: Register
-    """The step's last argument: the optimizers' update functions."""
+    """For a whole step, the last is the list of the optimizers' update functions."""
     instructions: tuple[Instruction, ...]
     outputs: tuple[Register | None, ...]
     """None where this rank holds no part. None shares memory with a feed."""
+    order: Order = ()
+    """If there is one, it says when each section of the instructions runs, and how often."""
+    carried: Mapping[Register, Register] = field(default_factory=dict)
+    """A micro-batch finds in a key what the one before it left in the value."""
+    totals: Mapping[Register, Register] = field(default_factory=dict)
+    """Everyone finds in a key what the last micro-batch left in the value."""
+    micro_batch: Register | None = None
+    """Holds the number of the micro-batch."""

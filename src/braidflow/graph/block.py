@@ -14,6 +14,8 @@ from braidflow.errors import JobError
 from braidflow.graph.config import GraphConfig
 from braidflow.graph.settings import GraphBlock, GraphBlockType, GraphModule, GraphTensor
 from braidflow.job.source import located
+from braidflow.sbp.layout import moved
+from braidflow.sbp.placement import Placement
 from braidflow.tensor.convert import to_global
 from braidflow.tensor.lazy import summary
 from braidflow.tensor.recorder import current_recorder, map_tensors
@@ -108,9 +110,7 @@ class ModuleBlock(Block):
         settings = self._block_settings
         with settings.scope_context():
             if (placement := settings.stage_placement) is not None:
-                args, kwargs = map_tensors(
-                    lambda x: to_global(x, placement) if layout_of(x) else x, (args, kwargs)
-                )
+                args, kwargs = map_tensors(lambda x: _moved_to(placement, x), (args, kwargs))
             settings._inputs = _summaries((args, kwargs))
             result = super().__call__(*args, **kwargs)  # type: ignore[misc]
             settings._outputs = _summaries(result)
@@ -254,6 +254,11 @@ def _class_for(kind: Any) -> type[ModuleBlock]:
     members |= {"_block_class": kind, "forward": forward, "__doc__": kind.__doc__}
     make: Callable[..., type[ModuleBlock]] = type(kind)
     return make(kind.__name__, (ModuleBlock, kind), members)
+
+
+def _moved_to(placement: Placement, x: torch.Tensor) -> Any:
+    layout = layout_of(x)
+    return x if layout is None else to_global(x, placement, moved(layout.plain(), placement).sbp)
 
 
 def _summaries(nest: Any) -> list[str]:

@@ -44,6 +44,21 @@ class Build:
                     found.append((block._block_origin, name, buffer))
         return found
 
+    def write_rebound_buffers(self, recorder: ProgramRecorder) -> list[Any]:
+        """Turn rebinding into writing in place, which the next micro-batch sees. None remain."""
+        rebound = self.rebound_buffers()
+        before = {b._block_origin: old for b, old in zip(self._blocks, self._buffers, strict=True)}
+        with torch.no_grad():
+            for module, name, new in [(m, n, t if t is None else t.clone()) for m, n, t in rebound]:
+                old = before[module][name]
+                if old is None or new is None or (old.shape, old.dtype) != (new.shape, new.dtype):
+                    raise JobError(
+                        f"with gradient accumulation, the buffer {name!r} of "
+                        f"{type(module).__name__} must keep its shape and dtype"
+                    )
+                recorder.lazy(old).copy_(new)
+        return []
+
     def refuse_carried_attributes(self, recorder: ProgramRecorder) -> None:
         """Every step would start again from the value that such an attribute has now."""
         for block, before in zip(self._blocks, self._attributes, strict=True):

@@ -13,9 +13,10 @@ from braidflow.comm import groups, world
 from braidflow.compiler.agreement import ranks_of
 from braidflow.errors import GraphArgumentError, RecompileError
 from braidflow.graph import nest
-from braidflow.graph.config import GraphConfig
 from braidflow.graph.step import Recipe, Step
 from braidflow.graph.variables import Variables, first_places, traits, variable_traits
+from braidflow.tensor import positional_draws
+from braidflow.tensor.global_mode import current_global_mode
 
 _log = logging.getLogger("braidflow.graph")
 
@@ -28,12 +29,14 @@ class Signature(NamedTuple):
     optimizers: tuple[Any, ...]
     hooks: tuple[int, ...]
     autocast: Any
+    positional_draws: bool
+    global_mode: Any
     other_ranks: Any = None
 
 
 class StepCache:
-    def __init__(self, recipe: Recipe, config: GraphConfig) -> None:
-        self.recipe, self._config = recipe, config
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self._config = recipe, recipe.config
         self.latest: Step | None = None
         self._latest_signature: Signature | None = None
         self._steps: dict[Signature, Step] = {}
@@ -61,6 +64,8 @@ class StepCache:
                 tuple([trainer.traits() for trainer in self.recipe.trainers]),
                 self._variables.hooks(),
                 _torch.any_autocast() and _autocast_state(),
+                positional_draws.is_enabled(),
+                current_global_mode(),
             )
             if self._mixes_local_inputs:
                 signature = _with_other_ranks(signature)
@@ -88,6 +93,8 @@ class StepCache:
         with self.recipe.debug.reporting("building graph got error."):
             step = Step(self.recipe, signature.arguments, inputs, variables, names)
         self._config._compiled = True
+        with _torch.no_torch_functions():  # Compiling may have moved or split the variables.
+            signature = signature._replace(variables=variable_traits(variables))
         # A local input may change shape on one rank alone, and then all must compile anew.
         job = step.program.job
         local_inputs = any(f.kind == "input" and f.value.layout is None for f in job.feeds)
@@ -168,4 +175,6 @@ def _facts(signature: Signature, variable_names: list[str]) -> dict[str, str]:
             )
     facts["the list of module hooks"] = repr(list(signature.hooks))
     facts["autocast"] = repr(signature.autocast)
+    facts["layout-independent random"] = repr(signature.positional_draws)
+    facts["global_mode"] = repr(tuple(signature.global_mode))
     return facts

@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+from typing import Any
+
+import torch
+
+from braidflow.compiler.options import Options, Zero
+from braidflow.compiler.schedules import SCHEDULES
 from braidflow.errors import ArgumentError, GraphSetupError
 
 _ORDERS = ("MemoryFirst", "Disable", "SpeedFirst", "OverlapCpuGpu")
@@ -13,10 +20,63 @@ class GraphConfig:
         self._compiled = False
         self._recompile = True
         self._plans = 16
+        self._options = Options()
+        self._amp_dtype: torch.dtype | None = None
 
     @property
     def training(self) -> bool:
         return self._training
+
+    def enable_amp(self, mode: bool = True, *, dtype: torch.dtype = torch.float16) -> None:
+        """Run matrix products and convolutions in `dtype`. Parameters stay as they are."""
+        self._require_uncompiled("enable_amp")
+        if dtype not in (torch.float16, torch.bfloat16):
+            raise ArgumentError(f"mixed precision is float16 or bfloat16, not {dtype}")
+        self._amp_dtype = dtype if mode else None
+
+    def set_gradient_accumulation_steps(self, value: int, *, exact: bool = False) -> None:
+        """Cut each call's batch into `value` micro-batches, and average their gradients.
+
+        With `exact`, a mean over labelled tokens counts those of the whole batch.
+        """
+        count = _positive("the number of accumulation steps", value)
+        self._set("set_gradient_accumulation_steps", micro_batches=count, exact_counts=bool(exact))
+
+    def set_pipeline_schedule(self, name: str) -> None:
+        """Choose among "1f1b" (the default), "gpipe", "interleaved" and "zero_bubble"."""
+        if name not in SCHEDULES:
+            raise ArgumentError(f"the pipeline schedule is one of {list(SCHEDULES)}, not {name!r}")
+        self._set("set_pipeline_schedule", schedule=name)
+
+    def enable_zero(
+        self,
+        mode: bool = True,
+        *,
+        stage: int = 2,
+        shard_min_size: int = 1024,
+        shard_restore_level: int = 1,
+    ) -> None:
+        """Split optimizer state (stage 1), gradients too (2) or parameters too (3) among ranks."""
+        if stage not in (1, 2, 3):
+            raise ArgumentError(f"the ZeRO stage is 1, 2 or 3, not {stage!r}")
+        if shard_restore_level not in (0, 1, 2):
+            raise ArgumentError(f"shard_restore_level is 0, 1 or 2, not {shard_restore_level!r}")
+        zero = Zero(stage, _positive("shard_min_size", shard_min_size), shard_restore_level > 0)
+        self._set("enable_zero", zero=zero if mode else None)
+
+    def set_zero_redundancy_optimizer_mode(self, mode: str = "distributed_split") -> None:
+        """The older spelling of `enable_zero(stage=1)`."""
+        if mode not in ("distributed_split", "non_distributed"):
+            raise ArgumentError(
+                f'the mode is "distributed_split" or "non_distributed", not {mode!r}'
+            )
+        self.enable_zero(stage=1)
+
+    def enable_sequence_parallel(self, mode: bool = True, *, dim: int = 1) -> None:
+        """Between tensor-parallel layers, split activations along `dim` instead of copying them."""
+        if dim not in (0, 1):
+            raise ArgumentError(f"the sequence is axis 0 or 1 of an activation, not {dim!r}")
+        self._set("enable_sequence_parallel", sequence_axis=dim if mode else None)
 
     def allow_recompile(self, mode: bool = True) -> None:
         """With False, a call that fits no compiled plan is an error that says what changed."""
@@ -41,6 +101,10 @@ class GraphConfig:
     allow_fuse_model_update_ops = allow_fuse_add_to_output = allow_fuse_cast_scale = _hint
     enable_multi_tensor_update = enable_fused_model_update_cast = enable_compress_memory = _hint
     enable_cudnn_conv_heuristic_search_algo = _hint
+
+    def _set(self, what: str, **options: Any) -> None:
+        self._require_uncompiled(what)
+        self._options = dataclasses.replace(self._options, **options)
 
     def _require_uncompiled(self, what: str) -> None:
         if self._compiled:

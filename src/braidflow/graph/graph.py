@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from braidflow.amp import GradScaler, StaticGradScaler
 from braidflow.comm import world
 from braidflow.errors import ArgumentError, GraphSetupError, JobError
 from braidflow.graph import state
@@ -18,6 +19,7 @@ from braidflow.graph.cache import StepCache
 from braidflow.graph.config import GraphConfig
 from braidflow.graph.debugging import Debug
 from braidflow.graph.printing import graph_text
+from braidflow.graph.scaling import LossScale
 from braidflow.graph.step import Recipe, Step
 from braidflow.graph.training import Trainer
 from braidflow.job.ir import Job
@@ -36,6 +38,7 @@ class Graph:
         self.config = GraphConfig()
         self._blocks: dict[str, ModuleBlock] = {}
         self._trainers: list[Trainer] = []
+        self._scale: LossScale | None = None
         self._debug = Debug(f"(GRAPH:{self._name}:{kind})")
         self._cache: StepCache | None = None
 
@@ -78,15 +81,26 @@ class Graph:
         self._trainers.append(Trainer(optim, lr_sch))
         self.config._training = True
 
+    def set_grad_scaler(self, grad_scaler: GradScaler | StaticGradScaler) -> None:
+        """Scale the loss for backward, so that small float16 gradients do not become zero."""
+        self.config._require_uncompiled("set_grad_scaler")
+        if not isinstance(grad_scaler, (GradScaler, StaticGradScaler)):
+            raise ArgumentError(
+                f"set_grad_scaler takes a scaler from flow.amp, not {type(grad_scaler).__name__}"
+            )
+        self._scale = LossScale(grad_scaler, self._name)
+
     def state_dict(self, destination: dict[str, Any] | None = None) -> dict[str, Any]:
         """Return each module's state dict by name, then the optimizers' state as flat entries."""
         found = collections.OrderedDict() if destination is None else destination
-        found.update(state.collect(self._blocks, self._trainers))
+        found.update(state.collect(self._blocks, self._trainers, self._scale))
         return found
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Load what `state_dict` gave, before or after compiling. `strict` is for the modules."""
         state.load(self._blocks, self._trainers, state_dict, strict)
+        if self._scale is not None:
+            self._scale.load(state_dict)
 
     def debug(
         self,
@@ -149,8 +163,16 @@ class Graph:
             raise JobError(located(f"cannot call {self.name} while {recorder.name} is being built"))
         if self._cache is None or not self.is_compiled:
             blocks = list(self._blocks.values())
-            recipe = Recipe(self._name, self.build, blocks, self._trainers, self._debug)
-            self._cache = StepCache(recipe, self.config)
+            recipe = Recipe(
+                self._name,
+                self.build,
+                blocks,
+                self._trainers,
+                self._scale,
+                self.config,
+                self._debug,
+            )
+            self._cache = StepCache(recipe)
         return self._cache
 
     def __setattr__(self, name: str, value: Any) -> None:

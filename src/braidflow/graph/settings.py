@@ -23,13 +23,15 @@ class GraphBlock:
     def __init__(self, name_prefix: str, name: str, type: str) -> None:
         self.name_prefix, self.name, self.type = name_prefix, name, type
         self._scope: Scope | None = None
+        self._home: Placement | None = None
+        """Where the block runs, if it marks a stage of a pipeline."""
 
     @property
     def scope(self) -> Scope:
         """The block's own scope: a child of the one that was current at its first use."""
         if self._scope is None:
             self._scope = self._parent_scope().child(
-                self.name_prefix + self.name, self._attributes()
+                self.name_prefix + self.name, self._attributes(), self._home
             )
         return self._scope
 

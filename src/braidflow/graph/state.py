@@ -10,6 +10,7 @@ import torch
 from braidflow import _torch
 from braidflow.errors import GraphSetupError
 from braidflow.graph.block import ModuleBlock
+from braidflow.graph.scaling import LossScale
 from braidflow.graph.training import Trainer, needs_metric
 from braidflow.optim import Optimizer
 from braidflow.optim.lr_scheduler.base import LRScheduler
@@ -33,7 +34,9 @@ _TORCH_SLOT_OF = _SLOT_OF | {"momentum": "momentum_buffer"}
 _SAVED_AS["momentum_buffer"] = "momentum"
 
 
-def collect(blocks: Mapping[str, ModuleBlock], trainers: list[Trainer]) -> dict[str, Any]:
+def collect(
+    blocks: Mapping[str, ModuleBlock], trainers: list[Trainer], scale: LossScale | None
+) -> dict[str, Any]:
     state = {name: block._block_origin.state_dict() for name, block in blocks.items()}
     trained = _trained(blocks, trainers)
     for name, (param, optimizer) in trained.items():
@@ -41,12 +44,12 @@ def collect(blocks: Mapping[str, ModuleBlock], trainers: list[Trainer]) -> dict[
             if value is not None:
                 tensor = value.detach() if isinstance(value, torch.Tensor) else torch.tensor(value)
                 state[f"{name}-{_SAVED_AS.get(slot, slot)}"] = tag(tensor)
-    if trainers and (trainers[0].steps_done() or len(state) > len(blocks)):
-        count = torch.tensor([trainers[0].steps_done()])
-        layout = next((layout_of(param) for param, _ in trained.values()), None)
-        state[TRAIN_STEP] = (
-            from_whole(count, broadcast_on(layout.placement)) if layout else tag(count)
-        )
+    counters = scale.state() if scale and trainers else {}
+    if trainers and (trainers[0].steps_done() or counters or len(state) > len(blocks)):
+        counters = {TRAIN_STEP: torch.tensor([trainers[0].steps_done()]), **counters}
+    layout = next((layout_of(param) for param, _ in trained.values()), None)
+    for name, value in counters.items():
+        state[name] = from_whole(value, broadcast_on(layout.placement)) if layout else tag(value)
     return state
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,19 +11,27 @@ import torch
 from braidflow import _torch
 from braidflow.compiler.agreement import require_agreement
 from braidflow.compiler.driver import compile_job
+from braidflow.compiler.options import Options
 from braidflow.errors import GraphSetupError
 from braidflow.graph import nest
 from braidflow.graph.block import ModuleBlock
 from braidflow.graph.building import building
+from braidflow.graph.config import GraphConfig
 from braidflow.graph.debugging import Debug
-from braidflow.graph.draws import DrawRecorder
+from braidflow.graph.micro_batches import MicroBatches
+from braidflow.graph.recording import StepRecorder
+from braidflow.graph.scaling import LossScale
+from braidflow.graph.stages import find_stages
 from braidflow.graph.training import Trainer, Updates, require_own_parameters, steps_refused
 from braidflow.graph.variables import first_places, variable_traits
 from braidflow.job import scope
 from braidflow.job.ir import Job
 from braidflow.runtime.program import Program
-from braidflow.tensor.capture import ProgramRecorder
+from braidflow.sbp.layout import moved
+from braidflow.tensor import positional_draws
 from braidflow.tensor.lazy import summary
+from braidflow.tensor.moving import move_in_place
+from braidflow.tensor.wrapper import layout_of
 
 
 @dataclass
@@ -34,6 +42,8 @@ class Recipe:
     build: Callable[..., Any]
     blocks: Sequence[ModuleBlock]
     trainers: list[Trainer]
+    scale: LossScale | None
+    config: GraphConfig
     debug: Debug
 
 
@@ -49,33 +59,39 @@ class Step:
         places = first_places(variables)
         names = {key: variable_names[place] for key, place in places.items()}
         require_own_parameters(recipe.trainers, names, recipe.name)
-        recorder = DrawRecorder(recipe.name, recipe.debug.source, names)
+        options = recipe.config._options
+        if not recipe.trainers:
+            options = replace(options, micro_batches=1)
+        stages = find_stages(recipe.blocks, any(map(layout_of, inputs)))
+        recorder = StepRecorder(recipe.name, recipe.debug.source, names, stages, recipe.scale)
         with recipe.debug.phase("record"):
-            self.recorded = self._record(recipe, recorder, arguments, inputs)
+            self.recorded = self._record(recipe, recorder, arguments, inputs, options.micro_batches)
         recipe.debug.show_blocks(recipe.blocks)
         _require_backward_with_optimizer(recipe, self.recorded)
-        values = {id(tensor): value for value, tensor in recorder.bound.items()}
-        self._updates = Updates(recipe.trainers, values, self.recorded.gradients)
-        job = compile_job(self.recorded, self._updates.groups, recipe.debug.after_pass)
-        require_agreement(job, recorder.bound)
+        bound = [recorder.bound.get(feed.value) for feed in self.recorded.feeds]
+        job = self._compile(recipe, recorder, options)
+        require_agreement(job, bound)
+        _move_variables(self.recorded, job, bound)
         with recipe.debug.phase("plan"):
             self.program = Program(job)
         recipe.debug.show_program(self.program)
         # A call's tensors are its inputs, then the variables, then this step's free tensors.
-        self._free = [recorder.bound[f.value] for f in job.feeds if f.kind in ("free", "constant")]
+        kinds = [feed.kind for feed in job.feeds]
+        self._free = [
+            t for t, kind in zip(bound, kinds, strict=True) if kind in ("free", "constant")
+        ]
         with _torch.no_torch_functions():
             self._free_traits = variable_traits(self._free)
         order = {id(t): len(inputs) + len(variables) + n for n, t in enumerate(self._free)}
         order |= {key: len(inputs) + place for key, place in places.items()}
-        self._feed_order = [
-            position if feed.kind == "input" else order[id(recorder.bound[feed.value])]
-            for position, feed in enumerate(job.feeds)
-        ]
+        self._feed_order = [at if t is None else order[id(t)] for at, t in enumerate(bound)]
 
     def _record(
-        self, recipe: Recipe, recorder: ProgramRecorder, arguments: Any, inputs: list[torch.Tensor]
+        self, recipe: Recipe, recorder: StepRecorder, arguments: Any, inputs: list[Any], count: int
     ) -> Job:
         paths = [path for path, leaf in nest.argument_leaves(arguments) if leaf is nest.TENSOR]
+        named = dict(zip(paths, inputs, strict=True))
+        batches = MicroBatches(recorder, count, named) if count > 1 else None
         with (
             building(recipe.blocks) as build,
             steps_refused(recipe.trainers),
@@ -83,16 +99,35 @@ class Step:
             recorder,
             torch.enable_grad(),
         ):
-            args, kwargs = nest.rebuild(arguments, map(recorder.feed_input, paths, inputs))
-            result = recipe.build(*args, **kwargs)
+            fed = [recorder.feed_input(path, tensor) for path, tensor in named.items()]
+            args, kwargs = nest.rebuild(arguments, map(batches.cut, fed) if batches else iter(fed))
+            with recorder.autocasting(recipe.config._amp_dtype):
+                result = recipe.build(*args, **kwargs)
             build.refuse_carried_attributes(recorder)
-            rebound = build.rebound_buffers()
+            rebound = build.write_rebound_buffers(recorder) if batches else build.rebound_buffers()
             outputs: list[torch.Tensor] = []
             self._results = nest.flatten((result, [value for *_, value in rebound]), outputs)
             self._rebound = [(module, name) for module, name, _ in rebound]
+            outputs = list(map(batches.join, outputs)) if batches else outputs
             self.input_summaries = list(map(summary, inputs))
             self.output_summaries = list(map(summary, outputs))
             return recorder.finish(outputs)
+
+    def _compile(self, recipe: Recipe, recorder: StepRecorder, options: Options) -> Job:
+        fed = {f: recorder.bound[f.value] for f in self.recorded.feeds if f.kind == "variable"}
+        trained = {id(t): f.name for f, t in fed.items() if f.value in self.recorded.gradients}
+        self._updates = Updates(recipe.trainers, trained, recipe.scale)
+        options = replace(
+            options,
+            groups=tuple(self._updates.groups),
+            parameters=frozenset(
+                f.name for f, t in fed.items() if isinstance(t, torch.nn.Parameter)
+            ),
+            loss_scale=recorder.scale_feed,
+            skips_overflow=self._updates.may_skip,
+            positional_draws=positional_draws.is_enabled(),
+        )
+        return compile_job(self.recorded, options, recipe.debug.after_pass)
 
     def fits_free_tensors(self) -> bool:
         return not self._free or variable_traits(self._free) == self._free_traits
@@ -107,6 +142,13 @@ class Step:
             setattr(module, name, None if buffer is None else buffer.clone())
         self._updates.finish(outputs)
         return result
+
+
+def _move_variables(recorded: Job, compiled: Job, bound: list[Any]) -> None:
+    """Take each variable to the stage, and into the shards, that the compiler has given it."""
+    for before, after, tensor in zip(recorded.feeds, compiled.feeds, bound, strict=True):
+        if before.kind == "variable" and before.value.layout and (layout := after.value.layout):
+            move_in_place(tensor, layout, moved(before.value.layout, layout.placement))
 
 
 def _require_backward_with_optimizer(recipe: Recipe, job: Job) -> None:

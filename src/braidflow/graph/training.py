@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 
 from braidflow import _torch
 from braidflow.comm import world
-from braidflow.compiler.optimizer import Group
+from braidflow.compiler.options import Group
 from braidflow.errors import GraphSetupError
-from braidflow.job.ir import Value
+from braidflow.graph.scaling import LossScale
 from braidflow.job.source import located
 from braidflow.optim.groups import clip_settings
 from braidflow.optim.stepping import Stepper, describe
+from braidflow.tensor.shards import local_piece
 from braidflow.tensor.wrapper import layout_of
 
 
@@ -42,8 +44,11 @@ class Updates:
     """One plan's link to the optimizers: `begin`, run the plan, `finish`."""
 
     def __init__(
-        self, trainers: list[Trainer], variables: Mapping[int, Value], trained: Mapping[Value, Any]
+        self, trainers: list[Trainer], trained: Mapping[int, str], scale: LossScale | None
     ) -> None:
+        """`trained` has the name of each parameter with a gradient, by its id."""
+        self._scale = scale if trainers and scale is not None and scale.is_dynamic else None
+        self.may_skip = self._scale is not None
         self.groups: list[Group] = []
         self._trainers = trainers
         self._fused: list[tuple[Stepper, list[_FusedGroup]]] = []
@@ -53,12 +58,12 @@ class Updates:
             optimizer, stepper = trainer.optimizer, describe(trainer.optimizer)
             fused, eager = [], []
             for index, group in enumerate(optimizer.param_groups):
-                params = [p for p in group["params"] if variables.get(id(p)) in trained]
+                params = [p for p in group["params"] if id(p) in trained]
                 if not params:
                     continue
-                values = tuple(variables[id(p)] for p in params)
+                names = tuple(trained[id(p)] for p in params)
                 algorithm = None if stepper is None else stepper.algorithm.name
-                self.groups.append(Group(values, algorithm, clip_settings(group)))
+                self.groups.append(Group(names, algorithm, clip_settings(group)))
                 if stepper is None:
                     eager += params
                 else:
@@ -78,6 +83,10 @@ class Updates:
 
     def finish(self, grads: Iterator[torch.Tensor]) -> None:
         """Count the step, and take it for the optimizers that the plan does not hold."""
+        if self._scale is not None:
+            self._scale.after_step(was_finite := bool(local_piece(next(grads))))
+            if not was_finite:
+                return
         for stepper, _ in self._fused:
             stepper.advance()
         for optimizer, params in self._eager:
@@ -96,8 +105,12 @@ class _FusedGroup:
     ) -> None:
         self._optimizer, self._stepper, self._index = optimizer, stepper, index
         self._params = params
-        layouts = [layout_of(param) for param in params]
-        self._held = [i for i, a in enumerate(layouts) if a is None or a.holds(world.get_rank())]
+
+    @functools.cached_property
+    def _held(self) -> list[int]:
+        """Known only after compiling, which may take a parameter to its stage."""
+        layouts = map(layout_of, self._params)
+        return [i for i, a in enumerate(layouts) if a is None or a.holds(world.get_rank())]
 
     def prepare(self, step: int) -> None:
         self._options = self._optimizer.param_groups[self._index]

@@ -10,6 +10,7 @@ from braidflow.job.scope import Scope
 from braidflow.sbp.calls import Call, TensorSpec
 from braidflow.sbp.choice import Choice
 from braidflow.sbp.layout import Layout
+from braidflow.sbp.placement import Placement
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +29,33 @@ class Feed:
     name: str
     kind: Literal["input", "variable", "free", "constant"]
     value: Value
+    stored: Layout | None = None
+    """The layout that the tensor really has, if ZeRO has split it and ops are not to know."""
 
 
 @dataclass(frozen=True)
 class ToLayout:
     """The same tensor in the layout of the op's output."""
+
+    keeps_sbp: bool = False
+    """Only the placement is asked for."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """This micro-batch's entry along axis 0."""
+
+
+@dataclass(frozen=True)
+class Join:
+    """Every micro-batch's value, stacked along a new axis 0."""
+
+
+@dataclass(frozen=True)
+class Accumulate:
+    """The sum of every micro-batch's value, each times `weight`."""
+
+    weight: float = 1
 
 
 @dataclass(frozen=True)
@@ -69,9 +92,18 @@ class Update:
     algorithm: str
     number: int
     """Which of the step's update functions to call. They hold the state and hyperparameters."""
+    guarded: bool = False
+    """A last input says whether to update at all."""
 
 
-Action = Call | Sharded | ToLayout | FromLocal | ToLocal | Bucket | Update
+Action = Call | Sharded | ToLayout | FromLocal | ToLocal | Cut | Join | Accumulate | Bucket | Update
+
+Phase = Literal["prepare", "count", "forward", "backward", "weights", "update"]
+"""The first and the last run once a step, and the others once for each micro-batch."""
+Section = tuple[Phase, int]
+"""A phase of one stage."""
+Order = tuple[tuple[Section, int], ...]
+"""Sections as they run, each with the number of its micro-batch."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +112,25 @@ class Origin:
 
     scope: Scope
     source: tuple[str, ...] = ()
-    phase: Literal["forward", "backward", "update"] = "forward"
+    phase: Phase = "forward"
+    node: int | None = None
+    """The number of the autograd node that links a forward op with its backward ops."""
+    stage: int = 0
+    placement: Placement | None = None
+    """Where the op's stage lies. Without one, an op runs where its operands are."""
+    draw: int | None = None
+    """The number of a random op that is to draw alike in every layout."""
+
+    def during(self, phase: Phase) -> Origin:
+        return replace(self, phase=phase)
+
+    @property
+    def is_repeated(self) -> bool:
+        return self.phase not in ("prepare", "update")
+
+    @property
+    def section(self) -> Section:
+        return self.phase, self.stage if self.is_repeated and self.phase != "count" else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +152,8 @@ class Op:
         return not self.outputs or (self.call is not None and self.call.is_random)
 
     def reading(self, renamed: Mapping[Value, Value]) -> Op:
-        return replace(self, inputs=tuple(renamed.get(value, value) for value in self.inputs))
+        inputs = tuple([renamed.get(value, value) for value in self.inputs])
+        return self if inputs == self.inputs else Op(self.action, inputs, self.outputs, self.origin)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +166,8 @@ class Job:
     """From a variable to its gradient, until the optimizer pass has used them."""
     writes: Mapping[Value, Value] = field(default_factory=dict)
     """From a fed value to what the step leaves in its tensor."""
+    order: Order = ()
+    """Empty if the ops just run once, as they stand."""
 
     @property
     def results(self) -> tuple[Value, ...]:
@@ -129,6 +182,16 @@ class Job:
             outputs=tuple(new.get(value, value) for value in self.outputs),
             gradients={key: new.get(value, value) for key, value in self.gradients.items()},
             writes={key: new.get(value, value) for key, value in self.writes.items()},
+        )
+
+    def with_feeds(self, renamed: Mapping[Value, Value]) -> Job:
+        """Return the job with other values, such as ones of another layout, for some feeds."""
+        job = self.rewritten((op.reading(renamed) for op in self.ops), renamed)
+        return replace(
+            job,
+            feeds=tuple(replace(f, value=renamed.get(f.value, f.value)) for f in job.feeds),
+            gradients={renamed.get(key, key): value for key, value in job.gradients.items()},
+            writes={renamed.get(key, key): value for key, value in job.writes.items()},
         )
 
     def __str__(self) -> str:

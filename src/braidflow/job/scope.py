@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from braidflow.sbp.placement import Placement
+
 CHECKPOINTING = "checkpointing"
 STAGE = "pipeline_stage_id_hint"
 
@@ -18,11 +20,18 @@ class Scope:
     name: str = ""
     attributes: Mapping[str, bool | int] = field(default_factory=dict)
     parent: Scope | None = None
+    placement: Placement | None = None
+    """Where ops on global tensors run. With None, they run where their operands are."""
 
-    def child(self, name: str, attributes: Mapping[str, bool | int | None] | None = None) -> Scope:
-        """Derive a scope. An attribute given as None keeps the inherited value."""
+    def child(
+        self,
+        name: str,
+        attributes: Mapping[str, bool | int | None] | None = None,
+        placement: Placement | None = None,
+    ) -> Scope:
+        """Derive a scope. What is given as None is inherited."""
         given = {key: value for key, value in (attributes or {}).items() if value is not None}
-        return Scope(name, {**self.attributes, **given}, self)
+        return Scope(name, {**self.attributes, **given}, self, placement or self.placement)
 
     @property
     def checkpointed_block(self) -> Scope | None:

@@ -7,7 +7,19 @@ from typing import Any
 
 import torch
 
-from braidflow.job.ir import Bucket, FromLocal, Job, Op, ToLayout, ToLocal, Update, Value
+from braidflow.job.ir import (
+    Accumulate,
+    Bucket,
+    Cut,
+    FromLocal,
+    Job,
+    Join,
+    Op,
+    ToLayout,
+    ToLocal,
+    Update,
+    Value,
+)
 from braidflow.sbp import boxing
 from braidflow.sbp.calls import Operand
 from braidflow.sbp.layout import broadcast_on
@@ -31,6 +43,8 @@ def op_type(op: Op) -> str:
             return "all_reduce"
         case Update(algorithm=algorithm):
             return f"{algorithm}_update"
+        case Cut() | Join() | Accumulate():
+            return f"{type(op.action).__name__.lower()}_micro_batches"
     assert op.call is not None
     return base_name(op.call.op) + "_" * bool(op.call.written)
 

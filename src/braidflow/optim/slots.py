@@ -12,7 +12,9 @@ from braidflow.errors import LayoutError, OptimizerError
 from braidflow.runtime.updates import Algorithm, Options, Slots
 from braidflow.sbp import broadcast, partial_sum
 from braidflow.tensor.local import tag
+from braidflow.tensor.moving import laid_out
 from braidflow.tensor.shards import local_piece
+from braidflow.tensor.wrapper import layout_of
 
 __all__ = ["laid_out_like", "whole_slots"]
 
@@ -58,12 +60,9 @@ def laid_out_like(tensor: Any, param: Any) -> Tensor:
         if _is_global(tensor):
             tensor = local_piece(tensor.to_global(sbp=[broadcast] * len(tensor.sbp)))
         return tensor if tensor.device == param.device else tensor.to(param.device)
-    if not _is_global(tensor):
-        whole = [broadcast] * len(param.sbp)
-        tensor = tag(tensor.detach()).to_global(placement=param.placement, sbp=whole)
-    if (tensor.placement, tensor.sbp) != (param.placement, param.sbp):
-        tensor = tensor.to_global(placement=param.placement, sbp=param.sbp)
-    return tensor
+    if layout_of(tensor) is param._layout:
+        return tensor
+    return laid_out(tensor if _is_global(tensor) else tag(tensor.detach()), param._layout)
 
 
 def _is_global(tensor: Tensor) -> bool:

@@ -20,19 +20,22 @@ def last_uses(plan: Plan) -> dict[Register, int]:
 
 
 class Source:
-    """The function `step(feeds, updates)`. Instruction `i` is on line `FIRST_LINE + i`."""
+    """The function `step(feeds)`, which empties that list.
+
+    Instruction `i` is on line `FIRST_LINE + i`.
+    """
 
     FIRST_LINE = 3
 
     def __init__(self, plan: Plan) -> None:
-        self._names: dict[Register, str] = {plan.updates: "updates"}
+        self._names: dict[Register, str] = {}
         self._constants: dict[int, str] = {}
         self._namespace: dict[str, Any] = {}
-        lines = ["def step(feeds, updates):", f"    [{self._list(plan.feeds)}] = feeds"]
-        last, arguments = last_uses(plan), {*plan.feeds, plan.updates}
+        lines = ["def step(feeds):", f"    [{self._list(plan.feeds)}] = feeds; feeds.clear()"]
+        last = last_uses(plan)
         for position, instruction in enumerate(plan.instructions):
             touched = dict.fromkeys((*instruction.inputs, *instruction.outputs))
-            done = [r for r in touched if last[r] == position and r not in arguments]
+            done = [r for r in touched if last[r] == position]
             statement = self._statement(instruction)
             lines.append(f"    {statement}" + (f"; del {self._list(done)}" if done else ""))
         lines.append(f"    return [{self._list(plan.outputs)}]")

@@ -11,8 +11,10 @@ import torch
 from braidflow import _torch
 from braidflow.comm.boxing import in_order
 from braidflow.compiler.lowering import lower
+from braidflow.compiler.plan import Plan
+from braidflow.compiler.unrolling import unroll
 from braidflow.errors import JobError
-from braidflow.job.ir import Job, Update, Value
+from braidflow.job.ir import Job, Origin, Update, Value
 from braidflow.runtime.codegen import Source
 from braidflow.runtime.memory import keep_freed_memory
 from braidflow.runtime.tuning import tune
@@ -25,11 +27,10 @@ _FILENAME = "<braidflow plan>"
 
 class Program:
     def __init__(self, job: Job) -> None:
-        plan = tune(lower(job))
-        source = Source(plan)
-        self.job, self.source = job, source.text
-        self._step = source.function(_FILENAME)
-        self._origins = [instruction.origin for instruction in plan.instructions]
+        self.job, self.source = job, ""
+        self._origins: dict[int, list[Origin]] = {}
+        plan = lower(job)
+        self._step = self._function(unroll(plan, self._function) if plan.order else plan)
         positions = {feed.value: position for position, feed in enumerate(job.feeds)}
         self._global = [positions[f.value] for f in job.feeds if f.value.layout is not None]
         self._written = [positions[value] for value in job.writes]
@@ -38,6 +39,13 @@ class Program:
         self._outputs = [_output_maker(value) for value in job.outputs]
         if any(value.spec.device.type == "cpu" for value in positions):
             keep_freed_memory()
+
+    def _function(self, plan: Plan) -> Callable[[list[Any]], list[Any]]:
+        source = Source(tune(plan))
+        function = source.function(_FILENAME)
+        self.source += f"{source.text}\n"
+        self._origins[id(function.__code__)] = [each.origin for each in plan.instructions]
+        return function
 
     def run(self, feeds: list[Any], updates: Sequence[Callable[..., None]] = ()) -> list[Any]:
         """Run one step on a real tensor for each feed. Call with torch functions disabled."""
@@ -48,7 +56,7 @@ class Program:
             self._refuse_shared_writes(shards)
         try:
             with _torch.below_autograd(), _torch.no_autocast():
-                results = self._step(shards, updates)
+                results = self._step([*shards, updates])
         except Exception as error:
             self._locate(error)
             raise
@@ -79,12 +87,13 @@ class Program:
                 reach, furthest = stop, position
 
     def _locate(self, error: Exception) -> None:
-        for frame, line in traceback.walk_tb(error.__traceback__):
-            position = line - Source.FIRST_LINE
-            if frame.f_code is self._step.__code__ and 0 <= position < len(self._origins):
-                origin = self._origins[position]
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            origins, position = self._origins.get(id(frame.f_code), []), line - Source.FIRST_LINE
+            if 0 <= position < len(origins):
+                origin = origins[position]
                 where = " at ".join([origin.scope.name, *origin.source[:1]])
                 error.add_note(f"in the {origin.phase} part of {where}")
+                return
 
 
 def _addresses(shard: torch.Tensor) -> tuple[int, int]:

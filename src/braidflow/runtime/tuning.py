@@ -84,7 +84,7 @@ def _reusable_operands(plan: Plan) -> set[Instruction]:
     ends: dict[Register, int] = {}
     for register, position in last_uses(plan).items():
         ends[register.root] = max(position, ends.get(register.root, 0))
-    fed = set(plan.feeds)
+    own = {register for instruction in plan.instructions for register in instruction.outputs}
     found = set()
     for position, instruction in enumerate(plan.instructions):
         if instruction.args[:1] != (Operand(0),) or len(instruction.outputs) != 1:
@@ -92,7 +92,7 @@ def _reusable_operands(plan: Plan) -> set[Instruction]:
         first, *others = instruction.inputs
         root = first.root
         if (
-            root not in fed
+            root in own
             and ends[root] == position
             and all(other.root is not root for other in others)
             and first.spec == instruction.outputs[0].spec

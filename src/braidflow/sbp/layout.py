@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from braidflow import _ranks
@@ -92,6 +93,25 @@ class Layout:
 
 def broadcast_on(placement: Placement) -> Layout:
     return Layout(placement, (B,) * len(placement._mesh))
+
+
+def moved(layout: Layout, placement: Placement | None) -> Layout:
+    """Return the most similar layout on another placement, such as one stage of a mesh."""
+    if placement is None or placement == layout.placement:
+        return layout
+    sbp, count = layout.sbp, len(placement._mesh)
+    if len(sbp) != count and set(placement._members) <= set(layout.members):
+        positions = [layout.placement._coordinates[rank] for rank in placement._members]
+        varying = [len(set(along)) > 1 for along in zip(*positions, strict=True)]
+        axes = (s for s, varies in zip(sbp, varying, strict=True) if varies)
+        sbp = tuple(B if size == 1 else next(axes, B) for size in placement._mesh)
+    return Layout(placement, (*sbp, *[B] * count)[:count])
+
+
+def shifted(layout: Layout, axes: int) -> Layout:
+    """Return the layout of a tensor that has gained, or lost, leading axes that are not split."""
+    sbp = (replace(s, dim=s.dim + axes) if isinstance(s, Split) else s for s in layout.sbp)
+    return Layout(layout.placement, sbp)
 
 
 def checked_layout(placement: Any, sbp: Any, shape: Shape | None = None) -> Layout:

@@ -22,6 +22,7 @@ from braidflow.tensor.wrapper import layout_of, spec_of
 
 _VALUE_READS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
+_AUTOGRAD = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _CAST = torch.ops.aten._to_copy.default
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -92,6 +93,13 @@ class ProgramRecorder(Recorder):
                     found[feed.value] = self.lazy(sum(terms[1:], terms[0]))._value
         return found
 
+    def differentiate(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run one of autograd's entry points for the program."""
+        return function(*args, **kwargs)
+
+    def _variable_feed(self, name: str, tensor: torch.Tensor, value: Value) -> Feed:
+        return Feed(name, "variable", value)
+
     def _modes(self) -> list[Any]:
         return [
             *super()._modes(),
@@ -107,11 +115,10 @@ class ProgramRecorder(Recorder):
         name = self._variable_names.get(id(tensor))
         _require_dense(name or "a free tensor", tensor)
         value = Value(spec_of(tensor), layout_of(tensor), uniform=kind == "constant")
-        feed = Feed(
-            name or f"FreeEagerTensor-{len(self.feeds)}", "variable" if name else kind, value
-        )
+        free = Feed(f"FreeEagerTensor-{len(self.feeds)}", kind, value)
+        feed = free if name is None else self._variable_feed(name, tensor, value)
         lazy = self._captured[id(tensor)] = self.feed(feed)
-        self.bound[value] = tensor
+        self.bound[feed.value] = tensor
         with _torch.no_torch_functions():
             if name is None and isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
                 advice = "it will not be trained; assign its module to the graph"
@@ -155,6 +162,8 @@ class _Functions(TorchFunctionMode):
         args, kwargs = map_tensors(self._recorder.lazy, (tuple(args), kwargs or {}))
         if func == _SET_DATA:
             return setattr(args[0], "data", args[1])
+        if func in _AUTOGRAD:
+            return self._recorder.differentiate(func, args, kwargs)
         return func(*args, **kwargs)
 
 

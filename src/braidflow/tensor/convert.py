@@ -110,11 +110,11 @@ def _convert_module(module: torch.nn.Module, convert: Callable[[Any], Any]) -> t
         ]
     for old, new, grad in converted:
         if new is not old:
-            _replace(old, new.detach(), grad)
+            replace_contents(old, new.detach(), grad)
     return module
 
 
-def _replace(old: Any, new: Any, grad: torch.Tensor | None) -> None:
+def replace_contents(old: Any, new: Any, grad: torch.Tensor | None) -> None:
     attributes = user_attributes(old)
     attributes.pop("_is_param", None)
     if isinstance(old, torch.nn.Parameter):

@@ -13,12 +13,9 @@ import torch
 from braidflow import _torch
 from braidflow.comm import world
 from braidflow.comm.boxing import converter
-from braidflow.errors import LayoutError
-from braidflow.job.source import located
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout, broadcast_on
 from braidflow.sbp.placement import Placement
-from braidflow.tensor.global_mode import current_global_mode
 from braidflow.tensor.local import tag
 from braidflow.tensor.printing import format_tensor
 from braidflow.tensor.wrapper import WrapperTensor, layout_of, mixed_error, spec_of
@@ -116,17 +113,6 @@ class GlobalTensor(WrapperTensor):
             if isinstance(hook, GradientAligner):
                 hook.layout = other._layout
 
-    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """As in PyTorch. A device changes the placement's type, and keeps its ranks and SBP."""
-        if args and isinstance(args[0], (str, int, torch.device)):
-            args = (_own_device(args[0]), *args[1:])
-        elif kwargs.get("device") is not None:
-            kwargs["device"] = _own_device(kwargs["device"])
-        return super().to(*args, **kwargs)
-
-    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return super().cuda(_own_device("cuda" if device is None else device), *args, **kwargs)
-
     def numpy(self, *, force: bool = False) -> np.ndarray:
         # Always a copy, or a write to the array would change one replica alone.
         whole = self._whole()
@@ -188,22 +174,6 @@ def from_whole(whole: torch.Tensor, layout: Layout) -> GlobalTensor:
         shard = whole.detach().to(device).contiguous() if layout.holds(world.get_rank()) else None
         shard = converter(spec, broadcast_on(layout.placement), layout)(shard)
         return GlobalTensor._of(shard, spec, layout)
-
-
-def _own_device(asked: Any) -> torch.device:
-    """Return this rank's device of the type asked for. An index can only come from `.device`."""
-    device = torch.device("cuda", asked) if isinstance(asked, int) else torch.device(asked)
-    may_have_index = isinstance(asked, torch.device) or current_global_mode().is_enabled
-    if device.type not in ("cpu", "cuda") or (
-        device.index is not None and not (may_have_index and device.index == world.get_local_rank())
-    ):
-        raise LayoutError(
-            located(
-                f'a global tensor moves to "cpu" or "cuda", not to {asked!r}; '
-                "choose its ranks with to_global(placement=...)"
-            )
-        )
-    return world.device_for(device.type)
 
 
 def _restored(whole: torch.Tensor, layout: Layout, requires_grad: bool, attributes: Any) -> Any:

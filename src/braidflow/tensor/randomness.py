@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ def seeded(function: Callable[..., Any], call: Call, layout: Layout) -> Callable
         return function
     rank, own = world.get_rank(), call.get("generator")
     if not layout.holds(rank):
-        return lambda: _draw_seed(own)
+        return lambda: draw_seed(own)
     replicas = layout.peers(
         rank, tuple(axis for axis, sbp in enumerate(layout.sbp) if not isinstance(sbp, Split))
     )
@@ -33,22 +34,28 @@ def seeded(function: Callable[..., Any], call: Call, layout: Layout) -> Callable
     device = world.device_for(layout.placement.type)
 
     def draw(*args: Any, **kwargs: Any) -> Any:
-        seed = _draw_seed(own)
+        seed = draw_seed(own)
         if len(replicas) > 1:
             seed *= rank == replicas[0]
             groups.group(replicas).all_reduce(seed)()
-        generator = own or _default_generator(device)
-        state = generator.get_state()
-        generator.manual_seed((int(seed) + stream * _GOLDEN_RATIO) % 2**63)
-        try:
+        with generator_at(int(seed) + stream * _GOLDEN_RATIO, own, device):
             return function(*args, **kwargs)
-        finally:
-            generator.set_state(state)
 
     return draw
 
 
-def _draw_seed(generator: torch.Generator | None) -> torch.Tensor:
+@contextlib.contextmanager
+def generator_at(seed: int, own: torch.Generator | None, device: torch.device) -> Iterator[None]:
+    generator = own or _default_generator(device)
+    state = generator.get_state()
+    generator.manual_seed(seed % 2**63)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def draw_seed(generator: torch.Generator | None) -> torch.Tensor:
     device = "cpu" if generator is None else generator.device
     return torch.randint(2**62, (1,), generator=generator, device=device).cpu()
 

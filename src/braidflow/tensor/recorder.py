@@ -17,7 +17,8 @@ from braidflow.job.scope import current_scope
 from braidflow.job.source import located, user_lines
 from braidflow.sbp.calls import Call, filled
 from braidflow.sbp.choice import choose
-from braidflow.sbp.layout import Layout, broadcast_on
+from braidflow.sbp.layout import Layout, broadcast_on, moved
+from braidflow.sbp.placement import Placement
 from braidflow.sbp.registry import base_name
 from braidflow.tensor import inference
 from braidflow.tensor.decompositions import DECOMPOSITIONS
@@ -41,8 +42,15 @@ def current_recorder() -> Recorder | None:
 class Recorder:
     """Open it with `with`, feed values, apply ops to the lazy tensors, and take the `job`."""
 
-    def __init__(self, name: str, source: Callable[[], tuple[str, ...]] = user_lines) -> None:
+    def __init__(
+        self,
+        name: str,
+        source: Callable[[], tuple[str, ...]] = user_lines,
+        moves_operands: bool = False,
+    ) -> None:
         self.name = name
+        self.moves_operands = moves_operands
+        """Whether an op may mix placements, and leave the transfers to the compiler."""
         self.feeds: list[Feed] = []
         self.ops: list[Op] = []
         self._source = source
@@ -125,7 +133,11 @@ class Recorder:
         return filled(call.returns, self._apply(call, [self.lazy(tensor) for tensor in tensors]))
 
     def _apply(self, call: Call, operands: list[LazyTensor]) -> list[LazyTensor]:
-        values = list(infer_values(call, [operand._value for operand in operands]))
+        inputs = [operand._value for operand in operands]
+        if self.moves_operands and (found := [v.layout.placement for v in inputs if v.layout]):
+            home = self._meeting_place(found)
+            inputs = [replace(v, layout=v.layout and moved(v.layout, home)) for v in inputs]
+        values = list(infer_values(call, inputs))
         returned = inference.returned_arguments(call.op)
         changed = {position: operands[call[name].index] for position, name in returned.items()}
         for position, tensor in changed.items():
@@ -136,6 +148,9 @@ class Recorder:
         for position, tensor in changed.items():
             tensor._become(values[position])
         return [changed[i] if i in changed else self.tensor(v) for i, v in enumerate(values)]
+
+    def _meeting_place(self, placements: list[Placement]) -> Placement:
+        return min(placements, key=lambda placement: len(placement._members))
 
     def _rewritten(self, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if op in DECOMPOSITIONS:
@@ -159,10 +174,11 @@ class Recorder:
         if (node := _torch.backward_node_number()) is not None:
             forward = self._origins_by_node.get(node) or Origin(current_scope(), self._source())
             return replace(forward, phase="backward")
-        origin = Origin(current_scope(), self._source())
         # Autograd has just made this op's node, if it needs one.
-        self._origins_by_node.setdefault(_torch.newest_node_number(), origin)
-        return origin
+        if (node := _torch.newest_node_number()) in self._origins_by_node:
+            return Origin(current_scope(), self._source())
+        self._origins_by_node[node] = Origin(current_scope(), self._source(), node=node)
+        return self._origins_by_node[node]
 
 
 class _Dispatch(_torch.DispatchMode):

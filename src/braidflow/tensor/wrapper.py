@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from braidflow import _torch
+from braidflow.comm import world
 from braidflow.errors import LayoutError
 from braidflow.job.source import located
 from braidflow.sbp.calls import Call, TensorSpec
@@ -14,6 +15,7 @@ from braidflow.sbp.kinds import Sbp
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.placement import Placement
 from braidflow.sbp.registry import base_name
+from braidflow.tensor.global_mode import current_global_mode
 from braidflow.tensor.local import Tensor
 
 
@@ -44,6 +46,19 @@ class WrapperTensor(Tensor):
     @property
     def sbp(self) -> tuple[Sbp, ...]:
         return self._global_layout().plain().sbp
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """As in PyTorch. A device changes the placement's type, and keeps its ranks and SBP."""
+        if self.is_global and args and isinstance(args[0], (str, int, torch.device)):
+            args = (_own_device(args[0]), *args[1:])
+        elif self.is_global and kwargs.get("device") is not None:
+            kwargs["device"] = _own_device(kwargs["device"])
+        return super().to(*args, **kwargs)
+
+    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self.is_global:
+            device = _own_device("cuda" if device is None else device)
+        return super().cuda(device, *args, **kwargs)
 
     def _global_layout(self) -> Layout:
         if self._layout is None:
@@ -82,6 +97,22 @@ def mixed_error(name: str, specs: Any, layouts: list[Layout | None]) -> LayoutEr
             "make the local one global with to_global(placement, sbp)"
         )
     )
+
+
+def _own_device(asked: Any) -> torch.device:
+    """Return this rank's device of the type asked for. An index can only come from `.device`."""
+    device = torch.device("cuda", asked) if isinstance(asked, int) else torch.device(asked)
+    may_have_index = isinstance(asked, torch.device) or current_global_mode().is_enabled
+    if device.type not in ("cpu", "cuda") or (
+        device.index is not None and not (may_have_index and device.index == world.get_local_rank())
+    ):
+        raise LayoutError(
+            located(
+                f'a global tensor moves to "cpu" or "cuda", not to {asked!r}; '
+                "choose its ranks with to_global(placement=...)"
+            )
+        )
+    return world.device_for(device.type)
 
 
 def _operands(specs: Any, layouts: list[Layout | None]) -> str:

@@ -1,0 +1,61 @@
+"""Write a plan's instructions one by one, and know which register holds each value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from braidflow.comm import world
+from braidflow.compiler.plan import Instruction, Register
+from braidflow.job.ir import Origin, Value
+from braidflow.sbp.calls import Operand, TensorSpec
+
+
+class Emitter:
+    def __init__(self, origin: Origin) -> None:
+        self.instructions: list[Instruction] = []
+        self.registers: dict[Value, Register] = {}
+        self.origin = origin
+        """That of the next instructions."""
+
+    def emit(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        *outputs: Register,
+        has_effect: bool = True,
+    ) -> None:
+        """Call a function on registers and constants."""
+        inputs = tuple(argument for argument in arguments if isinstance(argument, Register))
+        numbers = iter(range(len(inputs)))
+        args = tuple(Operand(next(numbers)) if isinstance(a, Register) else a for a in arguments)
+        returns = Operand(0) if outputs else None
+        self.instructions.append(
+            Instruction(function, args, inputs, outputs, self.origin, {}, returns, has_effect)
+        )
+
+    def apply(
+        self,
+        function: Callable[..., Any],
+        values: Sequence[Value],
+        result: Value,
+        aliases: bool = False,
+        has_effect: bool = False,
+    ) -> None:
+        inputs = [self.registers[value] for value in values]
+        output = self.define(result, inputs[0] if aliases else None)
+        self.emit(function, inputs, output, has_effect=has_effect)
+
+    def define(self, value: Value, owner: Register | None = None) -> Register:
+        self.registers[value] = Register(local_spec(value), owner)
+        return self.registers[value]
+
+
+def holds(value: Value) -> bool:
+    return value.layout is None or value.layout.holds(world.get_rank())
+
+
+def local_spec(value: Value) -> TensorSpec:
+    if value.layout is None or not value.layout.split_dims or not holds(value):
+        return value.spec
+    return value.spec.resized(value.layout.local_shape(value.spec.shape, world.get_rank()))

@@ -1,0 +1,30 @@
+"""Tell weights and their views from activations, and data axes from tensor axes."""
+
+from __future__ import annotations
+
+import torch
+
+from braidflow.job.ir import Job, Op
+from braidflow.sbp.kinds import Split
+from braidflow.sbp.layout import moved
+from braidflow.sbp.placement import Placement
+
+_COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default)
+
+
+def only_rearranges(op: Op) -> bool:
+    """Whether the op is a view or a cast, whose result is as much a weight as its operand."""
+    return op.call is not None and (op.call.op.is_view or op.call.op in _COPIES)
+
+
+def data_axes(job: Job, placement: Placement) -> set[int]:
+    """Return the axes of a placement along which its ranks see different data."""
+    sources = [feed.value for feed in job.feeds if feed.kind == "input"]
+    inputs = set(sources)
+    for op in job.ops:
+        # Many programs take a whole batch, or each rank its own, and lay it out in `build`.
+        if not inputs.isdisjoint(op.inputs) and (op.call is None or only_rearranges(op)):
+            inputs.update(op.outputs)
+            sources += op.outputs
+    layouts = {moved(value.layout, placement) for value in sources if value.layout}
+    return {axis for a in layouts for axis, sbp in enumerate(a.sbp) if isinstance(sbp, Split)}

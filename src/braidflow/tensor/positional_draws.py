@@ -1,0 +1,100 @@
+"""The mode in which random ops give the same tensor in every layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from braidflow.comm import groups, world
+from braidflow.comm.boxing import in_order
+from braidflow.comm.shards import Window
+from braidflow.errors import LayoutError
+from braidflow.sbp import regions
+from braidflow.sbp.calls import Call, filled
+from braidflow.sbp.layout import Layout
+from braidflow.sbp.registry import base_name
+from braidflow.tensor.noise import Transform, noise, standard_normal
+from braidflow.tensor.randomness import draw_seed, generator_at
+
+_enabled = False
+# These read no values of their operand.
+_FILLS = ("random", "randint_like", "exponential", "cauchy", "geometric", "log_normal")
+
+
+def set_layout_independent_random(mode: bool = True) -> None:
+    """Make each random element depend on its position in the whole tensor, not on the layout.
+
+    This holds for ops on global tensors and for all ops in a graph.
+    """
+    global _enabled
+    _enabled = bool(mode)
+
+
+def is_enabled() -> bool:
+    return _enabled
+
+
+def shared_seed(ranks: Sequence[int], generator: torch.Generator | None = None) -> int:
+    """Every rank draws, so that the generators stay in step; `ranks` take their first one's."""
+    seed, rank = draw_seed(generator), world.get_rank()
+    if len(ranks) > 1 and rank in ranks:
+        seed *= rank == min(ranks)
+        groups.group(ranks).all_reduce(seed)()
+    return int(seed)
+
+
+def positional(call: Call, layout: Layout | None) -> Callable[..., Any]:
+    """Return `draw(seed, micro_batch, *shards)` for a random call whose result has `layout`."""
+    spec, name = call.outputs[0], base_name(call.op)
+    everything = tuple(map(regions.whole, spec.shape))
+    region = everything if layout is None else layout.region(spec.shape, world.get_rank())
+    transform = _transform(name, call)
+
+    def draw(seed: int, micro_batch: int, *shards: torch.Tensor) -> Any:
+        def random(transform: Transform, dtype: torch.dtype = spec.dtype) -> torch.Tensor:
+            # Micro-batches continue the numbering, as consecutive rows of one batch would.
+            first = micro_batch * spec.numel
+            values = noise(seed, spec.shape, region, transform, dtype, spec.device, first)
+            return in_order(values, spec.axis_order)
+
+        if name == "native_dropout":
+            keep = 1 - call["p"]
+            mask = random(lambda uniform: uniform < keep, torch.bool)
+            return shards[0] * mask * (1 / keep if keep else 0), mask
+        if transform is not None:
+            result = random(transform)
+        elif name == "bernoulli":
+            result = (random(lambda uniform: uniform, torch.float64) < shards[-1]).to(spec.dtype)
+        elif region == everything:
+            return run(seed + micro_batch, shards)
+        elif name in _FILLS:
+            whole = run(seed + micro_batch, [shards[0].new_empty(spec.shape)])
+            result = Window(everything, region).read(whole).clone()
+        else:
+            raise LayoutError(f"{name} cannot draw alike in every layout: make its input broadcast")
+        return shards[0].copy_(result) if call.written else result
+
+    def run(seed: int, operands: Sequence[torch.Tensor]) -> Any:
+        with generator_at(seed, call.get("generator"), spec.device):
+            return call.op(*filled(call.args, operands), **filled(call.kwargs, operands))
+
+    return draw
+
+
+def _transform(name: str, call: Call) -> Transform | None:
+    dtype = call.outputs[0].dtype
+    if name == "bernoulli" and isinstance(p := call.get("p"), (int, float)):
+        return lambda uniform: uniform < p
+    if not dtype.is_floating_point:
+        return None
+    if name in ("uniform", "rand", "rand_like"):
+        low, high = call.get("from", 0.0), call.get("to", 1.0)
+        below_one = 1 - torch.finfo(dtype).eps / 2
+        return lambda uniform: uniform.clamp_(max=below_one).mul_(high - low).add_(low)
+    mean, std = call.get("mean", 0.0), call.get("std", 1.0)
+    plain = all(isinstance(number, (int, float)) for number in (mean, std))
+    if plain and name in ("normal", "normal_functional", "randn", "randn_like"):
+        return lambda uniform: standard_normal(uniform).mul_(std).add_(mean)
+    return None
