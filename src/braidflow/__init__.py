@@ -13,19 +13,27 @@ from braidflow import (
     comm,
     cuda,
     env,
+    errors,
     functional,
+    job,
     linalg,
     nn,
     optim,
+    parallel,
     sbp,
+    scope,
     utils,
 )
+from braidflow import handbuilt as _handbuilt
 from braidflow._forward import reexport
+from braidflow.checkpoint.pretrained import load_pretrained
 from braidflow.functional import collectives as _collectives
 
 # From here on the attribute `tensor` is this function and not the package, which is still
 # reached by `from braidflow.tensor.local import ...`.
 from braidflow.functional.creation import tensor
+from braidflow.handbuilt import op_exprs as _op_exprs
+from braidflow.job.scope import current_scope
 from braidflow.sbp.placement import Placement as placement
 from braidflow.tensor.convert import (
     global_to_global,
@@ -47,14 +55,20 @@ __all__ = [
     "boxing",
     "comm",
     "cuda",
+    "current_scope",
     "env",
+    "errors",
     "global_to_global",
+    "job",
     "linalg",
+    "load_pretrained",
     "local_to_global",
     "nn",
     "optim",
+    "parallel",
     "placement",
     "sbp",
+    "scope",
     "tensor",
     "to_consistent",
     "to_global",
@@ -63,6 +77,8 @@ __all__ = [
 ]
 
 reexport(vars(comm), _collectives)
+reexport(vars(job), _handbuilt)
+reexport(vars(_C), _op_exprs)
 # This rebinds built-in names too (`bool`, `int`, `max`, `slice`), so keep logic out of this file.
 reexport(globals(), functional)
 

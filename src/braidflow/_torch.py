@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -132,6 +133,26 @@ def swap_contents(tensor: torch.Tensor, new: torch.Tensor) -> None:
     tensor._backward_hooks = tensor._backward_hooks
     if tensor._post_accumulate_grad_hooks:
         tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+def is_held_elsewhere(tensor: torch.Tensor) -> bool:
+    """Whether more than its Python object, such as a view or autograd, refers to the tensor."""
+    return tensor._use_count() > 1
+
+
+def refuse_memory_access(wrapper: torch.Tensor, message: str) -> None:
+    """Make code that reaches a wrapper's null memory raise, where it would crash."""
+    with no_torch_functions():
+        storage = wrapper.untyped_storage()
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)  # type: ignore[attr-defined]
+
+
+def truncated_normal_in_caller() -> tuple[Any, ...] | None:
+    """If `nn.init.trunc_normal_` called our caller, return its mean, std, a, b and generator."""
+    frame = sys._getframe(2)
+    if frame.f_code is not torch.nn.init._no_grad_trunc_normal_.__code__:
+        return None
+    return tuple(frame.f_locals[name] for name in ("mean", "std", "a", "b", "generator"))
 
 
 def set_geometry(wrapper: torch.Tensor, shape: Any, stride: Any, offset: int, reach: int) -> None:
@@ -290,3 +311,11 @@ def overload_of(op: Any) -> OpOverload | None:
 def when_cuda_starts(callback: Callable[[], object]) -> None:
     """Call back when CUDA is first used, or now if it has been."""
     torch.cuda._lazy_call(callback)
+
+
+def dispatched_op(namespace: str, name: str, overload: str) -> OpOverload | None:
+    """Look up a tensor op. `torch.ops` also holds TorchScript's built-ins, which are not such."""
+    qualified = f"{namespace}::{name}" + ("" if overload == "default" else f".{overload}")
+    if not torch._C._dispatch_has_kernel(qualified):
+        return None
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload)

@@ -83,3 +83,23 @@ BackwardError.__name__ = "Exception"
 
 class CollectiveError(BraidflowError, AssertionError, RuntimeError):
     """A collective on local tensors whose arguments are unsound, or differ between ranks."""
+
+
+class ScopeError(BraidflowError, AssertionError, ValueError, RuntimeError):
+    """A scope attribute, a set of devices or a mode that is unknown or malformed."""
+
+
+class SymbolError(BraidflowError, AssertionError, LookupError):
+    """A symbol that is not in storage, or a key that already holds one."""
+
+
+class SessionError(BraidflowError, ValueError, RuntimeError):
+    """A call that the session's status does not allow."""
+
+
+class MessageError(BraidflowError, ValueError, RuntimeError):
+    """A protobuf message that is damaged, of the wrong type, or cannot hold what it is given."""
+
+
+class CheckpointError(BraidflowError, RuntimeError):
+    """A file of weights that cannot be read, or does not suit the model."""

@@ -16,7 +16,7 @@ import torch
 import braidflow
 from braidflow import _torch
 from braidflow._ranks import get_local_rank
-from braidflow.compat import printing
+from braidflow.compat import inner_modules, printing
 
 _ONEFLOW_VERSION = "0.9.0"
 
@@ -41,6 +41,8 @@ class _OneFlow(ModuleType):
         except AttributeError:
             if name == "__all__":
                 return [public for public in dir(braidflow) if not public.startswith("_")]
+            if (module := inner_modules.find(name)) is not None:
+                return module
             raise AttributeError(
                 f"module 'oneflow' has no attribute {name!r}: braidflow does not provide it"
             ) from None
@@ -86,7 +88,7 @@ class _AliasFinder(MetaPathFinder):
     ) -> ModuleSpec | None:
         if fullname == "oneflow":
             return ModuleSpec(fullname, _RootLoader(), origin=braidflow.__file__, is_package=True)
-        if not fullname.startswith("oneflow."):
+        if fullname.partition(".")[0] not in ("oneflow", "oneflow_api"):
             return None
         module = _counterpart(fullname)
         if module is None:
@@ -106,11 +108,17 @@ def _counterpart(name: str) -> ModuleType | None:
     """The module that stands for a submodule of `oneflow`, if there is one."""
     if name in _MOVED:
         return importlib.import_module(_MOVED[name])
+    if name == "oneflow_api":
+        return importlib.import_module("oneflow._oneflow_internal")
     parent_name, _, child = name.rpartition(".")
+    if parent_name == "oneflow" and (inner := inner_modules.find(child)) is not None:
+        return inner
     parent = braidflow if parent_name == "oneflow" else importlib.import_module(parent_name)
     if hasattr(parent, child):
         # The attribute decides: importing the package `tensor` would replace `flow.tensor()`.
         attribute = getattr(parent, child)
         return attribute if isinstance(attribute, ModuleType) else None
+    if isinstance(parent, inner_modules.InnerModule):
+        return None
     real_name = f"{parent.__name__}.{child}"
     return importlib.import_module(real_name) if importlib.util.find_spec(real_name) else None

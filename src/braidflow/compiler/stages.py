@@ -21,7 +21,10 @@ def stage_placements(job: Job) -> dict[int, Placement]:
     """Return each stage's placement; nothing if there is only one placement, and so no pipeline."""
     scopes = dict.fromkeys(op.origin.scope for op in job.ops)
     found = {int(s.attributes.get(STAGE, 0)): s.placement for s in scopes if s.placement}
-    return dict(sorted(found.items())) if len({s.placement for s in scopes} - {None}) > 1 else {}
+    # One placement scope is enough, if the tensors come from elsewhere.
+    used = {s.placement for s in scopes if s.placement}
+    used |= {v.layout.placement for op in job.ops if found for v in op.inputs if v.layout}
+    return dict(sorted(found.items())) if len(used) > 1 else {}
 
 
 def assign_stages(job: Job) -> Job:

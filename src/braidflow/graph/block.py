@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from braidflow.graph.settings import GraphBlock, GraphBlockType, GraphModule, Gr
 from braidflow.job.source import located
 from braidflow.sbp.layout import moved
 from braidflow.sbp.placement import Placement
+from braidflow.tensor.capture import ProgramRecorder
 from braidflow.tensor.convert import to_global
 from braidflow.tensor.lazy import summary
 from braidflow.tensor.recorder import current_recorder, map_tensors
@@ -56,7 +58,12 @@ class TensorBlock(Block):
     @property
     def _tensor(self) -> torch.Tensor:
         recorder = current_recorder()
-        return self._block_origin if recorder is None else recorder.lazy(self._block_origin)
+        if recorder is None:
+            return self._block_origin
+        if isinstance(recorder, ProgramRecorder) and recorder.has_captured(self._block_origin):
+            return recorder.lazy(self._block_origin)
+        with self._block_settings.scope_context():
+            return recorder.lazy(self._block_origin)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         found = self._block_as(args)
@@ -89,10 +96,43 @@ class TensorBlock(Block):
         return f"({settings.type}:{settings.name_prefix}{settings.name}:{summary(self.origin)})"
 
 
+def _on_tensor(name: str) -> Callable[..., Any]:
+    return lambda block, *args: operator.methodcaller(name, *args)(block._tensor)
+
+
+for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(TensorBlock, _method, _on_tensor(_method))
+for _method in ("__neg__", "__getitem__"):
+    setattr(TensorBlock, _method, _on_tensor(_method))
+
+
+class _TypeName(str):
+    """`block.type` is "MODULE", while `block.type(dtype)` stays the module's own method."""
+
+    method: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.method(*args, **kwargs)
+
+
+class _TypeAttribute:
+    def __get__(self, block: Any, owner: Any = None) -> Any:
+        if block is None:
+            return self
+        own = block._adopted(block._block_origin.type)
+        if not isinstance(own, types.MethodType):
+            return own
+        name = _TypeName(GraphBlockType.MODULE)
+        name.method = own
+        return name
+
+
 class ModuleBlock(Block):
     """Its class also derives from the module's, so `super()` and `isinstance` work."""
 
-    _block_class: type
+    type = _TypeAttribute()
+    _block_class: Any
     _block_settings: GraphModule
     _block_outside: dict[str, Any] | None
     """The block's attributes as they were before the last build."""
@@ -200,6 +240,9 @@ class ModuleBlock(Block):
         return block_text(self)
 
 
+BlockType, ProxyModule, ProxyTensor = GraphBlockType, ModuleBlock, TensorBlock
+
+
 def block_for(module: torch.nn.Module, prefix: str, name: str, config: GraphConfig) -> ModuleBlock:
     origin: Any = module._block_origin if isinstance(module, ModuleBlock) else module
     block: ModuleBlock = object.__new__(_class_for(origin.__class__))
@@ -219,6 +262,7 @@ def refresh(block: ModuleBlock) -> None:
     if block._block_class is not origin.__class__:  # Lazy and parametrized modules change class.
         object.__setattr__(block, "__class__", _class_for(origin.__class__))
     prefix = f"{settings.name_prefix}{settings.name}."
+    settings._has_forward = type(origin).forward is not torch.nn.Module.forward
     children = {}
     for name, child in origin._modules.items():
         known = block._modules.get(name)
@@ -226,6 +270,8 @@ def refresh(block: ModuleBlock) -> None:
             refresh(known)
         else:
             known = None if child is None else block_for(child, prefix, name, settings._config)
+        if known is not None:
+            known._block_settings._parent = settings
         children[name] = known
     vars(block)["_modules"] = children
     for table, kind in _TABLES.items():

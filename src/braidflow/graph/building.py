@@ -12,6 +12,7 @@ import torch
 from braidflow import _torch
 from braidflow.errors import JobError
 from braidflow.graph.block import ModuleBlock, blocks_in, refresh
+from braidflow.graph.tensor_tables import TensorTable
 from braidflow.tensor.capture import ProgramRecorder
 from braidflow.tensor.lazy import LazyTensor
 
@@ -37,7 +38,7 @@ class Build:
     def rebound_buffers(self) -> list[tuple[torch.nn.Module, str, Any]]:
         found = []
         for block, before in zip(self._blocks, self._buffers, strict=True):
-            for name, buffer in block._buffers.items():
+            for name, buffer in block._block_origin._buffers.items():
                 if name not in before:
                     raise JobError(f"register {_path(block, name)} before the graph is built")
                 if buffer is not before[name]:
@@ -126,7 +127,8 @@ def _prepare(block: ModuleBlock) -> None:
     own.update(training=settings._training, _compiled_call_impl=None)
     # The buffers' table is the module's own, so that all who reach the module see a rebinding.
     origin = block._block_origin
-    own.update(_parameters=dict(origin._parameters), _buffers=origin._buffers)
+    own["_parameters"] = TensorTable(dict(origin._parameters), own["_parameters"])
+    own["_buffers"] = TensorTable(origin._buffers, own["_buffers"])
     settings._scope = None
 
 

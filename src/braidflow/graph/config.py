@@ -10,6 +10,7 @@ import torch
 from braidflow.compiler.options import Options, Zero
 from braidflow.compiler.schedules import SCHEDULES
 from braidflow.errors import ArgumentError, GraphSetupError
+from braidflow.graph.job_conf import LiveJobConf
 
 _ORDERS = ("MemoryFirst", "Disable", "SpeedFirst", "OverlapCpuGpu")
 
@@ -22,6 +23,12 @@ class GraphConfig:
         self._plans = 16
         self._options = Options()
         self._amp_dtype: torch.dtype | None = None
+        self._job_conf = LiveJobConf(self)
+
+    @property
+    def proto(self) -> Any:
+        """The job's config message."""
+        return self._job_conf.synchronized()
 
     @property
     def training(self) -> bool:

@@ -23,10 +23,23 @@ from braidflow.graph.scaling import LossScale
 from braidflow.graph.step import Recipe, Step
 from braidflow.graph.training import Trainer
 from braidflow.job.ir import Job
+from braidflow.job.session import default_session
 from braidflow.job.source import located
+from braidflow.job.writing import job_to_message
 from braidflow.tensor.recorder import current_recorder
 
 _counters: dict[str, Any] = collections.defaultdict(itertools.count)
+
+
+def checked_trainer(optim: Any, lr_sch: Any) -> Trainer:
+    if not isinstance(optim, torch.optim.Optimizer):
+        raise ArgumentError(f"add_optimizer takes an optimizer, not {type(optim).__name__}")
+    if lr_sch is not None and getattr(lr_sch, "optimizer", None) is not optim:
+        raise ArgumentError("lr_sch must be a scheduler of the optimizer that it is added with")
+    closure = inspect.signature(type(optim).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ArgumentError(f"{type(optim).__name__} needs a closure, and a graph has none")
+    return Trainer(optim, lr_sch)
 
 
 class Graph:
@@ -36,6 +49,7 @@ class Graph:
         kind = type(self).__name__
         self._name = f"{kind}_{next(_counters[kind])}"
         self.config = GraphConfig()
+        self.config.proto.job_name = self._name
         self._blocks: dict[str, ModuleBlock] = {}
         self._trainers: list[Trainer] = []
         self._scale: LossScale | None = None
@@ -69,16 +83,10 @@ class Graph:
     def add_optimizer(self, optim: Any, *, lr_sch: Any = None, is_sparse: bool = False) -> None:
         """Have every call end with one step of the optimizer, and then of its scheduler."""
         self.config._require_uncompiled("add_optimizer")
-        if not isinstance(optim, torch.optim.Optimizer):
-            raise ArgumentError(f"add_optimizer takes an optimizer, not {type(optim).__name__}")
-        if lr_sch is not None and getattr(lr_sch, "optimizer", None) is not optim:
-            raise ArgumentError("lr_sch must be a scheduler of the optimizer that it is added with")
-        closure = inspect.signature(type(optim).step).parameters.get("closure")
-        if closure is not None and closure.default is closure.empty:
-            raise ArgumentError(f"{type(optim).__name__} needs a closure, and a graph has none")
+        trainer = checked_trainer(optim, lr_sch)
         if is_sparse:
             raise NotImplementedError("is_sparse=True is not supported: every row is updated")
-        self._trainers.append(Trainer(optim, lr_sch))
+        self._trainers.append(trainer)
         self.config._training = True
 
     def set_grad_scaler(self, grad_scaler: GradScaler | StaticGradScaler) -> None:
@@ -143,14 +151,20 @@ class Graph:
         self._steps().prepare(args, kwargs)
 
     @property
-    def _graph_proto(self) -> Job | None:
-        return None if self._latest is None else self._latest.recorded
+    def _graph_proto(self) -> Any:
+        """The job after `build`, as a message."""
+        return self._latest and job_to_message(self._latest.recorded, self.config.proto)
 
     @property
-    def _full_graph_proto(self) -> Job | None:
+    def _full_graph_proto(self) -> Any:
+        """The job after the passes, as a message."""
+        return self._latest and job_to_message(self._latest.program.job, self.config.proto)
+
+    @property
+    def _compiled_job(self) -> Job | None:
         return None if self._latest is None else self._latest.program.job
 
-    _compiled_graph_proto = _full_graph_proto
+    _compiled_graph_proto = _compiled_job
 
     @property
     def _latest(self) -> Step | None:
@@ -162,6 +176,10 @@ class Graph:
         if (recorder := current_recorder()) is not None:
             raise JobError(located(f"cannot call {self.name} while {recorder.name} is being built"))
         if self._cache is None or not self.is_compiled:
+            default_session().TryInit()
+            default_session()._claim_job_name(self._name, owner=self)
+            if self.config.proto.job_name != self._name:  # Reading it applies its other edits.
+                raise GraphSetupError(f"the job of {self._name} cannot have another name")
             blocks = list(self._blocks.values())
             recipe = Recipe(
                 self._name,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from typing import Any
+from typing import cast
 
 from braidflow.errors import ArgumentError
 from braidflow.graph.config import GraphConfig
@@ -22,32 +22,19 @@ class GraphBlockType:
 class GraphBlock:
     def __init__(self, name_prefix: str, name: str, type: str) -> None:
         self.name_prefix, self.name, self.type = name_prefix, name, type
-        self._scope: Scope | None = None
-        self._home: Placement | None = None
-        """Where the block runs, if it marks a stage of a pipeline."""
 
     @property
     def scope(self) -> Scope:
-        """The block's own scope: a child of the one that was current at its first use."""
-        if self._scope is None:
-            self._scope = self._parent_scope().child(
-                self.name_prefix + self.name, self._attributes(), self._home
-            )
-        return self._scope
+        raise NotImplementedError
 
     @property
     def prev_scope(self) -> Scope:
-        assert self.scope.parent is not None
-        return self.scope.parent
+        parent = self.scope.parent
+        assert parent is not None
+        return parent
 
     def scope_context(self) -> contextlib.AbstractContextManager[Scope]:
         return scopes.entered(self.scope)
-
-    def _parent_scope(self) -> Scope:
-        return scopes.current_scope()
-
-    def _attributes(self) -> dict[str, Any]:
-        return {}
 
 
 class GraphTensor(GraphBlock):
@@ -57,8 +44,10 @@ class GraphTensor(GraphBlock):
         super().__init__(f"{owner.name_prefix}{owner.name}.", name, type)
         self._owner = owner
 
-    def _parent_scope(self) -> Scope:
-        return self._owner.scope
+    @property
+    def scope(self) -> Scope:
+        """A child of its module's scope."""
+        return self._owner._expected_scope().child(self.name_prefix + self.name)
 
 
 class GraphModule(GraphBlock):
@@ -67,6 +56,11 @@ class GraphModule(GraphBlock):
     def __init__(self, name_prefix: str, name: str, config: GraphConfig) -> None:
         super().__init__(name_prefix, name, GraphBlockType.MODULE)
         self._config = config
+        self._parent: GraphModule | None = None
+        self._has_forward = True
+        self._scope: Scope | None = None
+        self._home: Placement | None = None
+        """Where the block runs, if it marks a stage of a pipeline."""
         self._stage_id: int | None = None
         self._stage_placement: Placement | None = None
         self._checkpointing: bool | None = None
@@ -74,6 +68,13 @@ class GraphModule(GraphBlock):
         """The module's mode at the first build, which later builds keep."""
         self._inputs: list[str] = []
         self._outputs: list[str] = []
+
+    @property
+    def scope(self) -> Scope:
+        """The block's own scope: a child of the one that was current at its first use."""
+        if self._scope is None:
+            self._scope = self._derived_from(scopes.current_scope())
+        return self._scope
 
     def set_stage(self, stage_id: int | None = None, placement: Placement | None = None) -> None:
         """Name the block's pipeline stage. With a placement, its tensor inputs are moved there."""
@@ -107,8 +108,31 @@ class GraphModule(GraphBlock):
         self._config._require_uncompiled("activation_checkpointing")
         self._checkpointing = None if value is None else bool(value)
 
-    def _attributes(self) -> dict[str, Any]:
-        return {scopes.STAGE: self._stage_id, scopes.CHECKPOINTING: self._checkpointing}
+    def _expected_scope(self) -> Scope:
+        """Reading a weight ahead of the call must not settle which scope the call comes from."""
+        if self._scope is not None:
+            return self._scope
+        caller = self._parent
+        while caller is not None and not caller._has_forward:
+            caller = caller._parent
+        return self._derived_from(caller._expected_scope() if caller else scopes.current_scope())
+
+    def _derived_from(self, outer: Scope) -> Scope:
+        """Blocks above that the call has passed by, such as a `ModuleList`, count as well."""
+        active, link = set(), cast("Scope | None", outer)
+        while link is not None:
+            active.add(link)
+            link = link.parent
+        stage = checkpointing = home = None
+        block: GraphModule | None = self
+        while block is not None and block._scope not in active:
+            if stage is None:
+                stage, home = block._stage_id, block._home
+            if checkpointing is None:
+                checkpointing = block._checkpointing
+            block = block._parent
+        attributes = {scopes.STAGE: stage, scopes.CHECKPOINTING: checkpointing}
+        return outer.child(self.name_prefix + self.name, attributes, home, is_module=True)
 
     def __repr__(self) -> str:
         settings = {"stage_id": self._stage_id, "activation_checkpointing": self._checkpointing}

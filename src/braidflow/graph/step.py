@@ -95,7 +95,7 @@ class Step:
         with (
             building(recipe.blocks) as build,
             steps_refused(recipe.trainers),
-            scope.entered(scope.Scope().child(recipe.name)),
+            scope.entered(scope.job_scope(recipe.config.proto)),
             recorder,
             torch.enable_grad(),
         ):

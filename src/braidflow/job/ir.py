@@ -31,6 +31,7 @@ class Feed:
     value: Value
     stored: Layout | None = None
     """The layout that the tensor really has, if ZeRO has split it and ops are not to know."""
+    scope: Scope | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

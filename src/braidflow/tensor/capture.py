@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 from braidflow import _torch
 from braidflow.errors import GraphArgumentError, JobError
+from braidflow.job import lazy_mode
 from braidflow.job.ir import Feed, Job, Value
+from braidflow.job.scope import current_scope
 from braidflow.job.source import located
-from braidflow.sbp.calls import TensorSpec
+from braidflow.sbp.calls import Call, TensorSpec
+from braidflow.sbp.layout import broadcast_on, checked_layout
 from braidflow.tensor.global_tensor import GradientAligner, user_attributes
 from braidflow.tensor.lazy import LazyTensor, values_needed
 from braidflow.tensor.recorder import Recorder, map_tensors
@@ -40,8 +45,27 @@ class ProgramRecorder(Recorder):
         self._captured: dict[int, LazyTensor] = {}
         self._hidden_grads: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._fed: dict[Feed, LazyTensor] = {}
+        self._thread = threading.get_ident()
+
+    @property
+    def is_paused(self) -> bool:
+        # Autograd runs the backward of CUDA ops in threads of its own.
+        return not lazy_mode.is_enabled() and threading.get_ident() == self._thread
+
+    def require_recording(self) -> None:
+        super().require_recording()
+        if self.is_paused:
+            raise JobError(located(f"job {self.name} takes no op while lazy mode is off"))
+
+    def leaves_alone(self, function: Any, args: Any) -> bool:
+        """Tell whether a call is to get the real tensors that it was given."""
+        return self.is_paused
+
+    def has_captured(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._captured
 
     def feed(self, feed: Feed) -> LazyTensor:
+        feed = replace(feed, scope=current_scope())
         self._fed[feed] = super().feed(feed)
         return self._fed[feed]
 
@@ -100,8 +124,19 @@ class ProgramRecorder(Recorder):
     def _variable_feed(self, name: str, tensor: torch.Tensor, value: Value) -> Feed:
         return Feed(name, "variable", value)
 
+    def _apply(self, call: Call, operands: list[LazyTensor]) -> list[LazyTensor]:
+        pinned = current_scope().placement
+        if pinned is not None and any(operand._layout for operand in operands):
+            checked_layout(pinned, broadcast_on(pinned).sbp)
+            self.moves_operands = True
+        return super()._apply(call, operands)
+
+    def _lazy_mode(self) -> contextlib.AbstractContextManager[None]:
+        return lazy_mode.guard(True)
+
     def _modes(self) -> list[Any]:
         return [
+            self._lazy_mode(),
             *super()._modes(),
             _Functions(self),
             _torch.compiling(),
@@ -155,6 +190,8 @@ class _Functions(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._recorder.leaves_alone(func, args):
+            return func(*args, **(kwargs or {}))
         if func in _VALUE_READS:
             raise values_needed(f"{func.__name__}()")
         if func in _FROM_DATA and any(map(_is_list_of_tensors, args)):

@@ -35,8 +35,14 @@ class _Open(threading.local):
 _open = _Open()
 
 
-def current_recorder() -> Recorder | None:
+def open_recorder() -> Recorder | None:
     return _open.recorder
+
+
+def current_recorder() -> Recorder | None:
+    """Return the recorder that takes this thread's ops: the open one, unless it is paused."""
+    recorder = _open.recorder
+    return None if recorder is None or recorder.is_paused else recorder
 
 
 class Recorder:
@@ -74,6 +80,17 @@ class Recorder:
         contexts, self._contexts, _open.recorder = self._contexts, None, None
         contexts.close()
 
+    @property
+    def is_paused(self) -> bool:
+        return False
+
+    def run_eagerly(self, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def require_recording(self) -> None:
+        if self._contexts is None:
+            raise _outlived(self)
+
     def _modes(self) -> list[Any]:
         return [torch.inference_mode(False), _Dispatch(self)]
 
@@ -89,11 +106,11 @@ class Recorder:
 
     def lazy(self, tensor: torch.Tensor) -> LazyTensor:
         """Return the lazy tensor that stands for `tensor` in this job."""
+        self.require_recording()
         if not isinstance(tensor, LazyTensor):
             return self._capture(tensor, "free")
-        if tensor._recorder is not self or self._contexts is None:
-            name = tensor._recorder.name
-            raise JobError(located(f"a lazy tensor of {name} is used after that job was built"))
+        if tensor._recorder is not self:
+            raise _outlived(tensor._recorder)
         return tensor
 
     def _capture(self, tensor: torch.Tensor, kind: Any) -> LazyTensor:
@@ -117,6 +134,7 @@ class Recorder:
     def record(self, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":
             return op(*args, **kwargs)
+        self.require_recording()
         if op is aten.lift_fresh.default and not isinstance(args[0], LazyTensor):
             # The program may change its new tensor, and the next step needs the constant again.
             op, args = aten.clone.default, (self._capture(args[0], "constant"),)
@@ -188,6 +206,8 @@ class _Dispatch(_torch.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_torch_functions():
+            if self._recorder.is_paused:
+                return self._recorder.run_eagerly(op, args, kwargs or {})
             return self._recorder.record(op, args, kwargs or {})
 
 
@@ -216,6 +236,10 @@ def map_tensors(function: Callable[[Any], Any], argument: Any) -> Any:
     if type(argument) is dict:
         return {name: map_tensors(function, item) for name, item in argument.items()}
     return argument
+
+
+def _outlived(recorder: Recorder) -> JobError:
+    return JobError(located(f"a lazy tensor of {recorder.name} is used after that job was built"))
 
 
 def _unrecordable(unknown: inference.NeedsValues) -> Exception:

@@ -1,0 +1,28 @@
+"""PyTorch's dtypes as values of the `DataType` enum."""
+
+from __future__ import annotations
+
+import torch
+
+from braidflow.errors import MessageError
+from braidflow.job import messages
+
+DATA_TYPES: dict[torch.dtype, int] = {
+    torch.float32: messages.kFloat,
+    torch.float64: messages.kDouble,
+    torch.int8: messages.kInt8,
+    torch.int32: messages.kInt32,
+    torch.int64: messages.kInt64,
+    torch.uint8: messages.kUInt8,
+    torch.float16: messages.kFloat16,
+    torch.bfloat16: messages.kBFloat16,
+    torch.bool: messages.kBool,
+    torch.int16: messages.kInt16,
+}
+DTYPES = {number: dtype for dtype, number in DATA_TYPES.items()}
+
+
+def data_type_of(dtype: torch.dtype) -> int:
+    if dtype not in DATA_TYPES:
+        raise MessageError(f"DataType has no value for {dtype!r}")
+    return DATA_TYPES[dtype]

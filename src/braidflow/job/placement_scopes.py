@@ -1,0 +1,61 @@
+"""What `flow.scope.placement` returns: before the session starts, after, and in a job's body."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from braidflow.job import devices
+from braidflow.job.builder import InstructionsBuilder
+from braidflow.job.scope import Scope, current_scope, entered
+
+
+class EmptyPlacementScope:
+    """Only names devices, as a default for later jobs. Entering it does nothing."""
+
+    def __init__(self, device_tag: str, machine_device_ids: Any, hierarchy: Any = None) -> None:
+        ids = [machine_device_ids] if isinstance(machine_device_ids, str) else machine_device_ids
+        devices.parallel_conf(device_tag, ids, hierarchy)
+        self.device_tag, self.machine_device_ids, self.hierarchy = device_tag, list(ids), hierarchy
+
+    def __enter__(self) -> Scope:
+        return current_scope()
+
+    def __exit__(self, *exception: Any) -> None:
+        return None
+
+
+class NormalModePlacementScope(EmptyPlacementScope):
+    """Enters a child, on these devices, of the scope that is current then."""
+
+    def __init__(self, device_tag: str, machine_device_ids: Any, hierarchy: Any = None) -> None:
+        super().__init__(device_tag, machine_device_ids, hierarchy)
+        self._entries: list[contextlib.AbstractContextManager[Scope]] = []
+
+    def __enter__(self) -> Scope:
+        scope = InstructionsBuilder().BuildScopeWithNewParallelDesc(
+            current_scope(), self.device_tag, self.machine_device_ids, self.hierarchy
+        )
+        self._entries.append(entered(scope))
+        return self._entries[-1].__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._entries.pop().__exit__(*exception)
+
+
+class GlobalModePlacementScope:
+    """Wraps a scope context that is made in the body of a global function."""
+
+    def __init__(self, scope_ctx: Any) -> None:
+        self._context = scope_ctx
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("device_tag", "machine_device_ids", "hierarchy"):
+            raise AttributeError(name)
+        return getattr(self._context, name)
+
+    def __enter__(self) -> Scope:
+        return self._context.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._context.__exit__(*exception)
