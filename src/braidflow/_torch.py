@@ -140,13 +140,6 @@ def is_held_elsewhere(tensor: torch.Tensor) -> bool:
     return tensor._use_count() > 1
 
 
-def refuse_memory_access(wrapper: torch.Tensor, message: str) -> None:
-    """Make code that reaches a wrapper's null memory raise, where it would crash."""
-    with no_torch_functions():
-        storage = wrapper.untyped_storage()
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)  # type: ignore[attr-defined]
-
-
 def truncated_normal_in_caller() -> tuple[Any, ...] | None:
     """If `nn.init.trunc_normal_` called our caller, return its mean, std, a, b and generator."""
     frame = sys._getframe(2)

@@ -18,6 +18,7 @@ from torch.nn.functional import (
 from braidflow._forward import reexport
 from braidflow.functional import creation, indexing, inherited, ops, types, vision
 from braidflow.functional.neural import quick_gelu, softshrink
+from braidflow.tensor import deferring, initializer_confs
 from braidflow.tensor.ranking import in_top_k, nms
 
 __all__ = [
@@ -25,4 +26,4 @@ __all__ = [
     "quick_gelu", "relu", "selu", "silu", "softplus", "softshrink", "softsign",
 ]  # fmt: skip
 
-reexport(globals(), creation, indexing, ops, types, vision, inherited)
+reexport(globals(), creation, indexing, ops, types, vision, deferring, initializer_confs, inherited)

@@ -19,6 +19,7 @@ from braidflow.runtime.codegen import Source
 from braidflow.runtime.memory import keep_freed_memory
 from braidflow.runtime.tuning import tune
 from braidflow.sbp.calls import TensorSpec
+from braidflow.tensor.deferred_tensor import prepare_feeds
 from braidflow.tensor.global_tensor import GlobalTensor
 from braidflow.tensor.local import tag
 
@@ -49,6 +50,7 @@ class Program:
 
     def run(self, feeds: list[Any], updates: Sequence[Callable[..., None]] = ()) -> list[Any]:
         """Run one step on a real tensor for each feed. Call with torch functions disabled."""
+        prepare_feeds(feeds)
         shards = list(feeds)
         for position in self._global:
             shards[position] = feeds[position]._shard()

@@ -12,10 +12,13 @@ from braidflow.comm import groups
 from braidflow.errors import LayoutError, MissingLayoutError, TensorKindError
 from braidflow.job.source import located
 from braidflow.sbp.layout import Layout, checked_layout
+from braidflow.tensor import undetermined
+from braidflow.tensor.deferred_global import deferred_global
+from braidflow.tensor.deferred_tensor import never_deferring
 from braidflow.tensor.global_tensor import GlobalTensor, GradientAligner, user_attributes
 from braidflow.tensor.local import Parameter
 from braidflow.tensor.recorder import current_recorder
-from braidflow.tensor.relayout import from_pieces, relayout, to_piece
+from braidflow.tensor.relayout import from_first_rank, from_pieces, relayout, to_piece
 from braidflow.tensor.wrapper import layout_of, spec_of
 
 __all__ = ["global_to_global", "local_to_global", "to_consistent", "to_global", "to_local"]
@@ -24,6 +27,11 @@ __all__ = ["global_to_global", "local_to_global", "to_consistent", "to_global", 
 def to_global(input: Any, placement: Any = None, sbp: Any = None, **kwargs: Any) -> Any:
     """Make a tensor global, or change its layout. A module is converted in place."""
     if isinstance(input, torch.nn.Module):
+        tensors: list[Any] = [*input.parameters(), *input.buffers()]
+        # Buffers that a deferred model has computed, such as positions, are whole like the rest.
+        if any(getattr(tensor, "_built_deferred", False) for tensor in tensors):
+            for tensor in [*tensors, *(each.grad for each in tensors if each.grad is not None)]:
+                tensor._built_deferred = layout_of(tensor) is None
         return _convert_module(input, lambda tensor: to_global(tensor, placement, sbp, **kwargs))
     if layout_of(input) is not None:
         return global_to_global(input, placement, sbp, **kwargs)
@@ -36,6 +44,7 @@ def to_consistent(input: Any, placement: Any = None, sbp: Any = None, grad_sbp: 
     return to_global(input, placement, sbp, grad_sbp=grad_sbp)
 
 
+@never_deferring
 def local_to_global(
     input: torch.Tensor,
     placement: Any = None,
@@ -44,14 +53,21 @@ def local_to_global(
     check_meta: bool = True,
     copy: bool = False,
 ) -> Any:
-    """Join each rank's piece into a global tensor. The ranks' arguments are always compared."""
+    """Join each rank's piece into a global tensor. The ranks' arguments are always compared.
+
+    A tensor built under `deferred()` is not a piece but the whole.
+    """
     x = _operand(input, "local_to_global", must_be_global=False)
     if placement is None or sbp is None:
         raise MissingLayoutError("a local tensor needs both a placement and an sbp to be global")
     layout = checked_layout(placement, sbp)
+    if getattr(x, "_built_deferred", False) and current_recorder() is None:
+        checked_layout(placement, sbp, spec_of(x).shape)
+        return from_first_rank(x.clone() if copy else x, layout)
     return from_pieces(x.clone() if copy else x, layout)
 
 
+@never_deferring
 def global_to_global(
     input: torch.Tensor,
     placement: Any = None,
@@ -74,6 +90,7 @@ def global_to_global(
     return relayout(x, layout, grad_layout)
 
 
+@never_deferring
 def to_local(input: Any, *, copy: bool = False) -> Any:
     """Return this rank's piece, sharing memory. A module is converted in place."""
     if isinstance(input, torch.nn.Module):
@@ -87,6 +104,7 @@ def to_local(input: Any, *, copy: bool = False) -> Any:
 def _operand(x: Any, name: str, must_be_global: bool) -> Any:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name} takes a tensor, not {type(x).__name__}")
+    undetermined.determine(x)
     if (layout_of(x) is not None) != must_be_global:
         kinds = ("a global", "a local") if must_be_global else ("a local", "a global")
         raise TensorKindError(located("{} takes {} tensor, not {} one".format(name, *kinds)))
@@ -110,14 +128,23 @@ def _convert_module(module: torch.nn.Module, convert: Callable[[Any], Any]) -> t
         ]
     for old, new, grad in converted:
         if new is not old:
-            replace_contents(old, new.detach(), grad)
+            replace_contents(old, detached(new), grad)
     return module
+
+
+def detached(new: Any) -> Any:
+    """Detach the result of a conversion, which is dropped, without making a deferred one real."""
+    if isinstance(new, GlobalTensor) and new._formula is not None and not new._has_values():
+        return deferred_global(new._formula, new._layout)
+    return new.detach()
 
 
 def replace_contents(old: Any, new: Any, grad: torch.Tensor | None) -> None:
     attributes = user_attributes(old)
     attributes.pop("_is_param", None)
-    if isinstance(old, torch.nn.Parameter):
+    if isinstance(old, torch.nn.Parameter) and isinstance(new, GlobalTensor):
+        new.requires_grad_(old.requires_grad)._is_param = True  # type: ignore[attr-defined]
+    elif isinstance(old, torch.nn.Parameter):
         new = Parameter(new, old.requires_grad)
     vars(new).update(attributes)
     for hook in _torch.gradient_hooks(old):

@@ -15,6 +15,9 @@ from braidflow.job.source import located
 from braidflow.sbp.kinds import B, Split
 from braidflow.sbp.layout import Layout, broadcast_on, checked_layout
 from braidflow.sbp.regions import Shape
+from braidflow.tensor.deferred_global import deferred_global
+from braidflow.tensor.deferred_tensor import deferring, state
+from braidflow.tensor.formulas import Filled
 from braidflow.tensor.positions import SHUFFLE_ROUNDS, positions, shuffled
 from braidflow.tensor.recorder import current_recorder
 from braidflow.tensor.relayout import relayout
@@ -58,9 +61,10 @@ def create_global(
     checked_layout(placement, sbp)
     if kwargs.get("out") is not None:
         raise LayoutError("give out= or placement=, not both")
-    with torch.no_grad(), _torch.no_subclass_functions():
+    defers = state.is_deferring and current_recorder() is None
+    with torch.no_grad(), _torch.no_subclass_functions(), deferring(False):
         if factory in _FILLS or factory in SEQUENCES or factory is torch.randperm:
-            tensor = _made_in_shards(factory, args, kwargs, placement, sbp)
+            tensor = _made_in_shards(factory, args, kwargs, placement, sbp, defers)
         elif factory is torch.tensor and layout_of(args[0]) is not None:
             whole = args[0].detach().to(kwargs.get("dtype") or args[0].dtype)
             tensor = relayout(whole, checked_layout(placement, sbp, whole.shape))
@@ -78,14 +82,17 @@ def create_global(
 
 
 def _made_in_shards(
-    factory: Any, args: Any, kwargs: dict[str, Any], placement: Any, sbp: Any
+    factory: Any, args: Any, kwargs: dict[str, Any], placement: Any, sbp: Any, defers: bool
 ) -> Any:
     with _torch.real_tensors():
         like = factory(*args, **{**kwargs, "device": "meta"})
         shape, dtype = tuple(like.shape), like.dtype
     layout = checked_layout(placement, sbp, shape)
     if factory in _FILLS:
-        tensor = _blank(shape, dtype, layout.reduced())
+        if defers:
+            tensor = deferred_global(Filled(shape, dtype), layout.reduced())
+        else:
+            tensor = _blank(shape, dtype, layout.reduced())
         _FILLS[factory](tensor, *args, **kwargs)
     elif factory is torch.randperm:
         tensor = _permutation(shape, layout.reduced(), kwargs.get("generator")).to(dtype)

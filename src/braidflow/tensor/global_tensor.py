@@ -16,8 +16,11 @@ from braidflow.comm.boxing import converter
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout, broadcast_on
 from braidflow.sbp.placement import Placement
+from braidflow.tensor import undetermined
+from braidflow.tensor.formulas import Formula, evaluate
 from braidflow.tensor.local import tag
 from braidflow.tensor.printing import format_tensor
+from braidflow.tensor.undetermined import WAITING
 from braidflow.tensor.wrapper import WrapperTensor, layout_of, mixed_error, spec_of
 
 if TYPE_CHECKING:
@@ -26,13 +29,13 @@ if TYPE_CHECKING:
 # These read only the dtype, device or shape of their other tensor.
 _MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
 _NUMBERS = frozenset({int, float, bool})
-_STORAGE_FIELDS = ("_spec", "_layout", "_local", "_writes", "_copied")
+_STORAGE_FIELDS = ("_spec", "_layout", "_local", "_writes", "_copied", "_formula")
 
 
 class GlobalTensor(WrapperTensor):
     _layout: Layout
-    _local: torch.Tensor
-    """This rank's shard; outside the placement, an empty tensor."""
+    _formula: Formula | None = None
+    """The whole value of a deferred tensor. It holds only until `_local` is first read."""
     _writes: list[int]
     """The count of writes, in a cell shared by all views of one tensor."""
     _copied: CopiedView | None = None
@@ -50,6 +53,22 @@ class GlobalTensor(WrapperTensor):
         tensor._spec, tensor._layout, tensor._local, tensor._writes = spec, layout, shard, [0]
         return tensor
 
+    @functools.cached_property
+    def _local(self) -> torch.Tensor:
+        """This rank's shard; outside the placement, an empty tensor. `_of` sets it at once."""
+        assert self._formula is not None
+        (shape, *_, dtype, device), rank = self._spec, world.get_rank()
+        if self._layout.holds(rank):
+            return evaluate(self._formula, self._layout.region(shape, rank), device)
+        with _torch.real_tensors():
+            return torch.empty(self._layout.local_shape(shape, rank), dtype=dtype, device=device)
+
+    def _has_values(self) -> bool:
+        return "_local" in vars(self)
+
+    def _materialize(self) -> None:
+        self._local = self._local
+
     def _shard(self, layout: Layout | None = None) -> torch.Tensor | None:
         """Return this rank's up-to-date shard under a layout, or None if it has none."""
         if self._copied is not None:
@@ -66,6 +85,7 @@ class GlobalTensor(WrapperTensor):
 
     def _whole(self) -> torch.Tensor:
         """Give every rank, inside the placement or not, the whole value on the CPU."""
+        undetermined.determine(self)
         with _torch.real_tensors():
             whole = self._shard(broadcast_on(Placement.all("cpu")))
         assert whole is not None
@@ -75,6 +95,8 @@ class GlobalTensor(WrapperTensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if WAITING and undetermined.concerns(func, args, kwargs):
+            return undetermined.call(func, args, kwargs)
         with _torch.no_subclass_functions():
             arguments = (*args, *kwargs.values()) if kwargs else args
             for argument in arguments:
@@ -134,7 +156,14 @@ class GlobalTensor(WrapperTensor):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GlobalTensor:
-        twin: Any = self.detach().clone().requires_grad_(self.requires_grad)
+        undetermined.determine(self)
+        if self._has_values():
+            twin: Any = self.detach().clone()
+            twin._formula = self._formula  # Other ranks may have no shard yet.
+        else:
+            twin = self._described(self._spec, self._layout)
+            twin._formula, twin._writes = self._formula, [0]
+        twin.requires_grad_(self.requires_grad)
         memo[id(self)] = twin
         vars(twin).update(copy.deepcopy(user_attributes(self), memo))
         if self.is_leaf and self.grad is not None:
@@ -162,7 +191,7 @@ class GradientAligner:
 
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     """Return what a program has stored on a tensor, without our own fields."""
-    ours = (*_STORAGE_FIELDS, "_aligns_gradient")
+    ours = (*_STORAGE_FIELDS, "_aligns_gradient", "_memory", "_built_deferred", "_waiting")
     return {name: value for name, value in vars(tensor).items() if name not in ours}
 
 
@@ -190,7 +219,7 @@ def _check_operands(func: Callable[..., Any], arguments: Any) -> None:
         if isinstance(operand, GlobalTensor):
             if not operand._aligns_gradient and operand.requires_grad:
                 operand._align_gradient()
-        elif func not in _MAY_MIX and not isinstance(operand, WrapperTensor):
+        elif func not in _MAY_MIX and not getattr(operand, "is_lazy", False):
             name = getattr(func, "__name__", "op")
             raise mixed_error(name, map(spec_of, operands), [*map(layout_of, operands)])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch.nn.init import calculate_gain
@@ -62,7 +63,7 @@ def kaiming_normal_(
     return _fill_normal(tensor, std, generator)
 
 
-def _fans(shape: torch.Size, data_format: str) -> dict[str, int]:
+def fans(shape: Sequence[int], data_format: str) -> dict[str, int]:
     if len(shape) < 2:
         raise ArgumentError(f"fans need a tensor of two or more dimensions, not {tuple(shape)}")
     if data_format.startswith("NC"):
@@ -76,13 +77,13 @@ def _fans(shape: torch.Size, data_format: str) -> dict[str, int]:
 
 
 def _xavier_std(tensor: torch.Tensor, gain: float, data_format: str) -> float:
-    return gain * math.sqrt(2 / sum(_fans(tensor.shape, data_format).values()))
+    return gain * math.sqrt(2 / sum(fans(tensor.shape, data_format).values()))
 
 
 def _kaiming_std(
     tensor: torch.Tensor, slope: float, mode: str, nonlinearity: str, data_format: str
 ) -> float:
-    fan = _fans(tensor.shape, data_format).get(mode.lower())
+    fan = fans(tensor.shape, data_format).get(mode.lower())
     if fan is None:
         raise ArgumentError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
     return calculate_gain(nonlinearity, slope) / math.sqrt(fan)  # type: ignore[arg-type]

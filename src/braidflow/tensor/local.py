@@ -12,11 +12,13 @@ import torch
 
 from braidflow._torch import is_wrapper, make_subclass, no_subclass_functions, no_torch_dispatch
 from braidflow.errors import LayoutError
+from braidflow.tensor import undetermined
 from braidflow.tensor.backward import backward
+from braidflow.tensor.deferred_methods import determining
 from braidflow.tensor.global_mode import with_mode_layout
 from braidflow.tensor.methods import OneFlowMethods
 from braidflow.tensor.printing import format_tensor
-from braidflow.tensor.sources import construct
+from braidflow.tensor.undetermined import WAITING
 
 __all__ = ["Parameter", "Tensor", "tag", "tag_all"]
 
@@ -29,16 +31,13 @@ class Tensor(OneFlowMethods):
 
     `Tensor(data)` is a float32 copy of a list or an array, `Tensor(*sizes)` is uninitialized,
     and `Tensor(tensor)` is an alias. Keywords: `dtype`, `device`, `requires_grad`, `placement`
-    and `sbp`.
+    and `sbp`, and those of OneFlow 0.4's undetermined tensors, such as `data_initializer`.
     """
 
     def __new__(cls, *args: Any, **options: Any) -> Tensor:
         if not (args and isinstance(args[0], _Plain)):
             options = with_mode_layout(options)
-        made = construct(args, **options)
-        if not is_wrapper(made):
-            made.__class__ = cls
-        return made
+        return determining().new_tensor(cls, args, **options)
 
     def __init__(self, *args: Any, **options: Any) -> None:
         """`__new__` has done the work; this lets a subclass pass its arguments up."""
@@ -49,6 +48,8 @@ class Tensor(OneFlowMethods):
     ) -> Any:
         # Every eager op comes through here. Changing a fresh result's class costs far less than
         # PyTorch's default, which makes an alias of it and an autograd node for the alias.
+        if WAITING and undetermined.concerns(func, args, kwargs):
+            return undetermined.call(func, args, kwargs)
         if len(types) > 1 and not _LOCAL_TYPES.issuperset(types):
             if any(not issubclass(t, Tensor) and t is not _Plain for t in types):
                 return func(*_as_plain(args), **_as_plain(kwargs or {}))
@@ -97,11 +98,11 @@ class Tensor(OneFlowMethods):
 
     @property
     def is_consistent(self) -> bool:
-        return self.is_global
+        return self.is_global or bool(self._described_as("is_consistent"))
 
     @property
     def is_lazy(self) -> bool:
-        return False
+        return bool(self._described_as("is_lazy"))
 
     @property
     def is_eager(self) -> bool:
@@ -109,10 +110,14 @@ class Tensor(OneFlowMethods):
 
     @property
     def placement(self) -> Any:
+        if (placement := self._described_as("placement")) is not None:
+            return placement
         raise LayoutError("a local tensor has no placement: use .device, or call to_global()")
 
     @property
     def sbp(self) -> Any:
+        if (sbp := self._described_as("sbp")) is not None:
+            return tuple(sbp) if isinstance(sbp, (list, tuple)) else (sbp,)
         raise LayoutError("a local tensor has no sbp: call to_global() first")
 
     def numpy(self, *, force: bool = True) -> np.ndarray:
@@ -123,7 +128,8 @@ class Tensor(OneFlowMethods):
         return np.array(self.numpy(), dtype=dtype, copy=True if copy else _COPY_IF_NEEDED)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return format_tensor(self)
+        undetermined.determine(self)
+        return repr(self) if is_wrapper(self) else format_tensor(self)
 
     def __format__(self, spec: str) -> str:
         # PyTorch formats a 0-d tensor as a number only if it is not of a subclass.
@@ -184,6 +190,7 @@ class Parameter(Tensor, torch.nn.Parameter, metaclass=_ParameterType):
             data = torch.empty(0)
         if not isinstance(data, torch.Tensor):
             raise TypeError(f"Parameter takes a tensor, not {type(data).__name__}")
+        undetermined.determine(data)
         if is_wrapper(data):
             return torch.nn.Parameter(data, requires_grad)
         return make_subclass(cls, data, requires_grad)
@@ -239,6 +246,7 @@ def _as_plain(nest: Any) -> Any:
 
 
 def _plain_values(tensor: Tensor) -> torch.Tensor:
+    undetermined.determine(tensor)
     with no_subclass_functions():
         return tensor.detach()
 

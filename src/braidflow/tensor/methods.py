@@ -13,6 +13,7 @@ from torch.nn import functional
 from braidflow.sbp.kinds import B
 from braidflow.sbp.placement import Placement
 from braidflow.tensor import initializers, ranking
+from braidflow.tensor.deferred_methods import DeferredMethods
 from braidflow.tensor.sources import create, read_data
 
 
@@ -55,7 +56,7 @@ def _new_method(factory: Callable[..., torch.Tensor]) -> Any:
     return method
 
 
-class OneFlowMethods(torch.Tensor):
+class OneFlowMethods(DeferredMethods):
     """The base of `Tensor`. These are made of PyTorch ops, so they suit every kind of tensor."""
 
     new_empty = _new_method(torch.empty)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from braidflow.sbp.layout import Layout, broadcast_on
-from braidflow.tensor.convert import replace_contents, to_global
+from braidflow.tensor.convert import detached, replace_contents, to_global
+from braidflow.tensor.deferred_tensor import never_deferring
 from braidflow.tensor.relayout import relayout
 from braidflow.tensor.wrapper import layout_of
 
@@ -18,7 +19,7 @@ def move_in_place(tensor: Any, layout: Layout, before_zero: Layout | None = None
         with torch.no_grad():
             new = laid_out(tensor, layout)
             grad = None if tensor.grad is None else laid_out(tensor.grad, layout)
-        replace_contents(tensor, new.detach(), grad)
+        replace_contents(tensor, detached(new), grad)
     if before_zero is not None and before_zero is not layout:
         tensor._zero_layouts = layout, before_zero
 
@@ -29,6 +30,7 @@ def layout_before_zero(tensor: torch.Tensor) -> Layout | None:
     return before if stored is layout_of(tensor) else None
 
 
+@never_deferring
 def laid_out(tensor: Any, layout: Layout) -> Any:
     if layout_of(tensor) is None:
         tensor = to_global(tensor, layout.placement, broadcast_on(layout.placement).sbp)

@@ -12,7 +12,9 @@ from braidflow.comm.boxing import in_order
 from braidflow.job.ir import FromLocal, ToLayout, ToLocal, Value
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.kinds import B, P
-from braidflow.sbp.layout import Layout
+from braidflow.sbp.layout import Layout, broadcast_on
+from braidflow.tensor.deferred_global import agreed_formula, deferred_global, first_ranks_formula
+from braidflow.tensor.formulas import Formula
 from braidflow.tensor.global_tensor import GlobalTensor, from_whole
 from braidflow.tensor.lazy import LazyTensor
 from braidflow.tensor.local import tag
@@ -32,7 +34,17 @@ def from_pieces(x: torch.Tensor, layout: Layout, spec: TensorSpec | None = None)
         # Backward is collective, so it must run on all ranks or on none.
         if requires_grad != x.requires_grad:
             x = x.detach().to(spec.dtype).requires_grad_(requires_grad)
-    return _FromPieces.apply(x, layout, spec)
+    return _FromPieces.apply(x, layout, spec, None)
+
+
+def from_first_rank(x: torch.Tensor, layout: Layout) -> Any:
+    """Lay out the first rank's local tensor. A deferred one stays deferred."""
+    everywhere = broadcast_on(layout.placement)
+    if (formula := first_ranks_formula(x, layout)) is None:
+        whole = from_pieces(x, everywhere)
+    else:
+        whole = _FromPieces.apply(x, everywhere, spec_of(x), formula)
+    return whole if layout is everywhere else relayout(whole, layout)
 
 
 def to_piece(x: torch.Tensor, layout: Layout) -> Any:
@@ -59,6 +71,8 @@ class _Relayout(torch.autograd.Function):
             return _recorded(x, ToLayout(), Value(spec, layout))
         if not isinstance(x, GlobalTensor):
             return from_whole(x, layout)
+        if not layout.partial_axes and (formula := agreed_formula(x)) is not None:
+            return deferred_global(formula, layout)
         shard = x._shard(layout)
         if shard is x._local:
             shard = in_order(shard.clone(), spec.axis_order)
@@ -78,8 +92,10 @@ class _Relayout(torch.autograd.Function):
 
 class _FromPieces(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Any, layout: Layout, spec: TensorSpec) -> Any:
+    def forward(ctx: Any, x: Any, layout: Layout, spec: TensorSpec, formula: Formula | None) -> Any:
         ctx.layout, ctx.piece = layout, spec_of(x)
+        if formula is not None:
+            return deferred_global(formula, layout)
         if isinstance(x, LazyTensor):
             return _recorded(x, FromLocal(), Value(spec, layout))
         with _torch.real_tensors():
@@ -91,7 +107,7 @@ class _FromPieces(torch.autograd.Function):
         piece = to_piece(grad if layout_of(grad) else relayout(grad, layout), layout)
         if not layout.holds(world.get_rank()):
             piece = piece.sum().to(ctx.piece.dtype).expand(ctx.piece.shape)
-        return piece.to(ctx.piece.device), None, None
+        return piece.to(ctx.piece.device), None, None, None
 
 
 class _ToPiece(torch.autograd.Function):

@@ -15,6 +15,7 @@ from braidflow.sbp.layout import Layout
 from braidflow.sbp.registry import ON_NEW_RULE, base_name
 from braidflow.tensor import inference
 from braidflow.tensor.decompositions import DECOMPOSITIONS
+from braidflow.tensor.deferred_global import rewrote_formula
 from braidflow.tensor.dispatch import dispatch
 from braidflow.tensor.global_tensor import GlobalTensor
 from braidflow.tensor.kernels import rank_kernel
@@ -38,6 +39,8 @@ ON_NEW_RULE.append(_shortcuts.clear)
 
 def run(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any] | None) -> Any:
     """Do what `dispatch` does."""
+    if args and getattr(args[0], "_formula", None) and rewrote_formula(op, args, kwargs or {}):
+        return args[0]
     if kwargs:
         return dispatch(op, args, kwargs)
     parts, local_args = [id(op), torch.get_default_dtype()], []

@@ -41,11 +41,11 @@ class WrapperTensor(Tensor):
 
     @property
     def placement(self) -> Placement:
-        return self._global_layout().placement
+        return self._layout.placement if self._layout else self._local_lacks("placement")
 
     @property
     def sbp(self) -> tuple[Sbp, ...]:
-        return self._global_layout().plain().sbp
+        return self._layout.plain().sbp if self._layout else self._local_lacks("sbp")
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """As in PyTorch. A device changes the placement's type, and keeps its ranks and SBP."""
@@ -60,10 +60,10 @@ class WrapperTensor(Tensor):
             device = _own_device("cuda" if device is None else device)
         return super().cuda(device, *args, **kwargs)
 
-    def _global_layout(self) -> Layout:
-        if self._layout is None:
+    def _local_lacks(self, name: str) -> Any:
+        if self._described_as(name) is None:
             raise LayoutError("a local tensor has no placement or sbp: call to_global() first")
-        return self._layout
+        return getattr(super(), name)
 
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:

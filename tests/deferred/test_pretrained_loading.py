@@ -1,0 +1,140 @@
+"""`load_pretrained` against transformers' own loading."""
+
+import json
+
+import pytest
+import torch
+from deferred_models import built, is_deferred, tensors
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+from torch.testing import assert_close
+from training import B, S, everyone, whole
+
+import braidflow as flow
+from braidflow.checkpoint.region_reader import TensorFile
+from braidflow.errors import CheckpointError
+from braidflow.tensor import formulas
+
+SMALL = {"vocab_size": 37, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 12}
+MODELS = {
+    "GPT2LMHeadModel": {"bos_token_id": 0, "eos_token_id": 0},
+    "LlamaForCausalLM": {"intermediate_size": 10, "pad_token_id": 1},
+    "BertForMaskedLM": {"intermediate_size": 10},
+}
+TOKENS = torch.arange(10).view(2, 5)
+
+
+def maker(name):
+    import transformers
+
+    kind = getattr(transformers, name)
+    return lambda: kind(kind.config_class(**SMALL, **MODELS[name])).eval()
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "2KB"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_deferred_model_gives_the_saved_ones_logits(name, shard_size, tmp_path):
+    saved, model = maker(name)(), built(maker(name))
+    saved.save_pretrained(tmp_path, max_shard_size=shard_size)
+    assert flow.load_pretrained(model, tmp_path) == []
+    # BERT pads its output bias while it ties weights, which computes that one vector.
+    computed = {key for key, p in model.named_parameters() if getattr(p, "is_determined", True)}
+    assert computed <= {"cls.predictions.bias"}
+    assert tensors(model).keys() == tensors(saved).keys()
+    assert_close(whole(model(TOKENS).logits), saved(TOKENS).logits)
+
+
+def test_base_models_and_heads_load_each_others_files(tmp_path):
+    make = maker("GPT2LMHeadModel")
+    saved, model, base = make(), make(), make().transformer
+    saved.save_pretrained(tmp_path / "head")
+    saved.transformer.save_pretrained(tmp_path / "base")
+    flow.load_pretrained(model, tmp_path / "base" / "model.safetensors")
+    flow.load_pretrained(base, tmp_path / "head")
+    assert_close(model.state_dict(), saved.state_dict())
+    assert_close(base.state_dict(), saved.transformer.state_dict())
+
+
+def pair():
+    return torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.Linear(5, 3))
+
+
+def load_shards(path, broken, state):
+    for make in pair, lambda: built(pair):
+        for load_first in True, False:
+            model = make()
+            if load_first:
+                flow.load_pretrained(model, path)
+            flow.to_global(model, everyone(), B)
+            flow.to_global(model, flow.placement("cpu", [3, 0, 1]), S(0))
+            if not load_first:
+                flow.load_pretrained(model, path)
+            assert is_deferred(model) == (make is not pair)
+            with pytest.raises(CheckpointError, match=r"broken.safetensors: lacks 1\.bias"):
+                flow.load_pretrained(model, broken if flow.env.get_rank() == 2 else path)
+            assert {name: t.tolist() for name, t in tensors(model).items()} == state
+
+
+def test_ranks_load_their_shards_and_fail_together(four_ranks, tmp_path):
+    state = pair().state_dict()
+    save_file(state, path := tmp_path / "model.safetensors")
+    zeros = {key: value * 0 for key, value in state.items() if key != "1.bias"}
+    save_file(zeros, broken := tmp_path / "broken.safetensors")
+    four_ranks(load_shards, path, broken, {key: value.tolist() for key, value in state.items()})
+
+
+def test_bad_files_are_named_and_change_nothing(tmp_path):
+    model, state = pair(), pair().state_dict()
+    before, path = {k: v.clone() for k, v in model.state_dict().items()}, tmp_path / "w.safetensors"
+
+    def refused(source, message):
+        with pytest.raises(CheckpointError, match=message):
+            flow.load_pretrained(model, source)
+        assert_close(model.state_dict(), before)
+
+    refused(path, "w.safetensors: no such file")
+    refused(tmp_path, "neither model.safetensors")
+    save_file(state | {"1.bias": torch.ones(4)}, path)
+    refused(path, r"w.safetensors: 1.bias has shape \(4,\).*\(3,\)")
+    save_file(state | {"1.bias": torch.ones(3, dtype=torch.int8)}, path)
+    refused(path, "1.bias is torch.int8")
+    index = tmp_path / "model.safetensors.index.json"
+    for name, message in (
+        ("../w", "leaves"),
+        (str(path), "leaves"),
+        (path.name, "lacks x"),
+        (1, "index"),
+    ):
+        index.write_text(json.dumps({"weight_map": {"x": name}}))
+        refused(tmp_path, message)
+    for content in path.read_bytes()[:-1], b"", b"\x02" + bytes(7) + b"[]":
+        path.write_bytes(content)
+        refused(path, "not a valid safetensors file")
+
+
+def test_missing_tensors_and_files_that_change(tmp_path):
+    model, path = built(pair), tmp_path / "w.safetensors"
+    save_file({"0.bias": torch.ones(5).half(), "1.bias": torch.ones(3)}, path)
+    assert flow.load_pretrained(model, path, strict=False) == ["0.weight", "1.weight"]
+    assert_close(whole(model[0].bias), torch.ones(5))
+    assert_close(whole(model[0].weight), whole(built(pair)[0].weight))
+    path.write_bytes(b"other")
+    with pytest.raises(CheckpointError, match="has changed"):
+        model[1].bias.tolist()
+
+
+@given(st.data(), st.sampled_from([torch.bfloat16, torch.int64, torch.bool]), st.integers(1, 40))
+def test_any_region_is_read(tmp_path, monkeypatch, data, dtype, block):
+    monkeypatch.setattr(formulas, "_BLOCK", block)
+    shape = data.draw(st.lists(st.integers(0, 7), max_size=3))
+    expected = torch.arange(torch.Size(shape).numel()).view(shape).to(dtype)
+    save_file({"x": expected}, tmp_path / "x")
+    region = []
+    for axis, length in enumerate(shape):
+        cuts = sorted(data.draw(st.sets(st.integers(0, length), max_size=4)))
+        region.append(tuple(zip(cuts[::2], cuts[1::2], strict=False)))
+        kept = [index for run in region[-1] for index in range(*run)]
+        expected = expected.index_select(axis, torch.tensor(kept, dtype=torch.int64))
+    stored = TensorFile(tmp_path / "x").tensors()["x"]
+    assert_close(formulas.evaluate(stored, tuple(region), torch.device("cpu")), expected)
