@@ -137,7 +137,7 @@ def swap_contents(tensor: torch.Tensor, new: torch.Tensor) -> None:
 
 def is_held_elsewhere(tensor: torch.Tensor) -> bool:
     """Whether more than its Python object, such as a view or autograd, refers to the tensor."""
-    return tensor._use_count() > 1
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def truncated_normal_in_caller() -> tuple[Any, ...] | None:

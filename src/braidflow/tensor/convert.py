@@ -143,7 +143,7 @@ def replace_contents(old: Any, new: Any, grad: torch.Tensor | None) -> None:
     attributes = user_attributes(old)
     attributes.pop("_is_param", None)
     if isinstance(old, torch.nn.Parameter) and isinstance(new, GlobalTensor):
-        new.requires_grad_(old.requires_grad)._is_param = True  # type: ignore[attr-defined]
+        new.requires_grad_(old.requires_grad)._is_param = True
     elif isinstance(old, torch.nn.Parameter):
         new = Parameter(new, old.requires_grad)
     vars(new).update(attributes)

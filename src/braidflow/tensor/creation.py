@@ -88,6 +88,7 @@ def _made_in_shards(
         like = factory(*args, **{**kwargs, "device": "meta"})
         shape, dtype = tuple(like.shape), like.dtype
     layout = checked_layout(placement, sbp, shape)
+    tensor: Any
     if factory in _FILLS:
         if defers:
             tensor = deferred_global(Filled(shape, dtype), layout.reduced())

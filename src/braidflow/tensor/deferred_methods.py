@@ -40,7 +40,7 @@ class DeferredMethods(torch.Tensor):
         shared = other._shareable() if isinstance(other, DeferredMethods) else other
         _torch.TensorBase.data.__set__(self, shared)  # type: ignore[attr-defined]
 
-    data = property(_torch.TensorBase.data.__get__, _set_data)  # type: ignore[assignment, attr-defined]
+    data = property(_torch.TensorBase.data.__get__, _set_data)  # type: ignore[attr-defined]
 
     @property
     def is_determined(self) -> bool:

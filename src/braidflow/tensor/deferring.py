@@ -59,7 +59,8 @@ def _made(factory: Any, args: Any, options: dict[str, Any]) -> torch.Tensor | No
     device = real_device(options.get("device", torch.get_default_device()))
     if device.type == "meta":
         return None
-    dtype, value = options.get("dtype"), _CONSTANTS.get(factory, 0)
+    dtype = options.get("dtype")
+    value: Any = _CONSTANTS.get(factory, 0)
     if factory is torch.full:
         if len(args) + len({"size", "fill_value"} & set(options)) != 2:
             return None
