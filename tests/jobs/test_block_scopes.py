@@ -9,6 +9,7 @@ import braidflow as flow
 from braidflow.errors import GraphSetupError
 from braidflow.graph.block import Block, ModuleBlock, TensorBlock
 from braidflow.job import symbols
+from braidflow.job.reading import job_from_message
 
 
 class Cell(nn.Linear):
@@ -54,7 +55,18 @@ def test_members_of_a_container_inherit_its_settings():
     ops = {op.name: op for op in graph._graph_proto.net.op}
     assert symbols.get_symbol(ops["model.cells.1.weight"].scope_symbol_id).name.endswith("1.weight")
     assert any(name.startswith("model.last-inner-addmm") for name in ops)
-    assert graph._full_graph_proto.net.op[-2].user_conf.op_type_name.endswith("_update")
+    assert str(job_from_message(graph._full_graph_proto)) == str(graph._compiled_job)
+
+
+def test_a_modules_own_attributes_come_before_the_blocks():
+    class Named(nn.Identity):
+        name = "own"
+
+    model = Named()
+    model.scope, model.type = nn.Linear(1, 1), "kind"
+    block = training_graph(model).model
+    assert (block.name, block.type, block.scope.origin) == ("own", "kind", model.scope)
+    assert block.scope.name == "scope" and hasattr(Block, "prev_scope")
 
 
 def test_the_config_message_follows_the_settings_both_ways():

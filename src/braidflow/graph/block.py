@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -27,7 +28,18 @@ _FROM_SETTINGS = ("name", "name_prefix", "scope", "prev_scope", "scope_context")
 _TABLES = {"_parameters": GraphBlockType.PARAMETER, "_buffers": GraphBlockType.BUFFER}
 
 
+class _Setting:
+    """Declares a name on the class, and leaves its value to `__getattr__`."""
+
+    def __set_name__(self, owner: Any, name: str) -> None:
+        self._name = name
+
+    def __get__(self, block: Any, owner: Any = None) -> Any:
+        return self if block is None else block.__getattr__(self._name)
+
+
 class Block:
+    name, name_prefix, scope, prev_scope = _Setting(), _Setting(), _Setting(), _Setting()
     _block_origin: Any
     _block_settings: Any
 
@@ -298,6 +310,7 @@ def _class_for(kind: Any) -> type[ModuleBlock]:
     # `transformers` looks classes up by their printed names.
     members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     members |= {"_block_class": kind, "forward": forward, "__doc__": kind.__doc__}
+    members |= {n: inspect.getattr_static(kind, n) for n in _FROM_SETTINGS if hasattr(kind, n)}
     make: Callable[..., type[ModuleBlock]] = type(kind)
     return make(kind.__name__, (ModuleBlock, kind), members)
 

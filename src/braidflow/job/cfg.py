@@ -84,7 +84,8 @@ def as_message(kind: Any, given: Any) -> Any:
 def wrapped(value: Any) -> Any:
     if not isinstance(value, Message):
         return value
-    view = object.__new__(cfg_class(type(value)))
+    kind: Any = type(value)
+    view = object.__new__(cfg_class(kind))
     view._message = value
     return view
 

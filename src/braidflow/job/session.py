@@ -22,10 +22,14 @@ class MultiClientSession:
         CLOSED = 3
 
     def __init__(self, id: int) -> None:
-        self.id = id
+        self._id = id
         self._lock = threading.Lock()
         self._names: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._reset()
+
+    @property
+    def id(self) -> int:
+        return self._id
 
     @property
     def is_running(self) -> bool:

@@ -25,7 +25,8 @@ _kept: dict[int, Any] = {}
 
 
 class Symbol:
-    symbol_id: int
+    symbol_id: int = 0
+    """Ids count from 1."""
     _message: Any
 
     def _fill(self, **fields: Any) -> Self:
