@@ -6,6 +6,15 @@ import braidflow as flow
 import braidflow.nn.functional as F
 from braidflow import nn
 
+HEAD = 32
+# Columns then rows, so that each half of a block needs one all-reduce.
+TENSOR_PARALLEL = {
+    "*.qkv.*": flow.parallel.split_in_units(0, HEAD, groups=3),
+    "*.project.weight": flow.parallel.split_in_units(1, HEAD),
+    "*.mlp.1.*": flow.sbp.split(0),
+    "*.mlp.3.weight": flow.sbp.split(1),
+}
+
 
 class ByteTokenizer:
     def encode(self, text: str) -> list[int]:
@@ -22,9 +31,8 @@ class Prediction(NamedTuple):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.heads = heads
         self.norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.project = nn.Linear(width, width)
@@ -35,7 +43,7 @@ class Block(nn.Module):
     def forward(self, x: flow.Tensor) -> flow.Tensor:
         batch, length, width = x.shape
         q, k, v = (
-            part.view(batch, length, self.heads, -1).transpose(1, 2)
+            part.view(batch, length, -1, HEAD).transpose(1, 2)
             for part in self.qkv(self.norm(x)).split(width, dim=2)
         )
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -44,15 +52,17 @@ class Block(nn.Module):
 
 
 class ByteGPT(nn.Module):
-    def __init__(self, context: int, width: int = 128, layers: int = 2, heads: int = 4) -> None:
+    def __init__(self, context: int, width: int = 128, layers: int = 2) -> None:
         super().__init__()
         self.embed = nn.Embedding(256, width)
         nn.init.normal_(self.embed.weight, std=0.1)
         self.positions = nn.Parameter(0.1 * flow.randn(context, width))
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, 256)
 
     def forward(self, tokens: flow.Tensor) -> Prediction:
         x = self.embed(tokens) + self.positions[: tokens.shape[1]]
-        return Prediction(self.head(self.norm(self.blocks(x))))
+        for block in self.blocks:
+            x = block(x)
+        return Prediction(self.head(self.norm(x)))

@@ -1,4 +1,4 @@
-"""Train a GPT, data parallel: `braidflow run --ranks 2 examples/train_gpt.py`."""
+"""Train a GPT in parallel: `braidflow run --ranks 2 examples/train_gpt.py`."""
 
 import argparse
 import contextlib
@@ -9,7 +9,8 @@ from pydoc_data.topics import topics
 
 import charset_normalizer
 import numpy as np
-from byte_gpt import ByteGPT, ByteTokenizer
+import torch
+from byte_gpt import TENSOR_PARALLEL, ByteGPT, ByteTokenizer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
@@ -22,9 +23,20 @@ CONTEXT = 32
 class Train(flow.nn.Graph):
     """One training step. Forward, backward, communication and the update compile together."""
 
-    def __init__(self, model, learning_rate, steps):
+    def __init__(self, model, mesh, options, learning_rate, steps):
         super().__init__()
         self.model = model
+        self.config.set_gradient_accumulation_steps(options.accumulate)
+        if options.zero:
+            self.config.enable_zero(stage=options.zero)
+        if options.amp:
+            self.config.enable_amp(dtype=getattr(flow, options.amp))
+        if options.amp == "float16":
+            self.set_grad_scaler(flow.amp.GradScaler())
+        layers = next(m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList))
+        flow.parallel.set_stages(layers, mesh)
+        for layer in layers:
+            layer.to(flow.nn.graph.GraphModule).activation_checkpointing = options.recompute
         optimizer = flow.optim.AdamW(model.parameters(), lr=learning_rate, betas=(0.9, 0.95))
         schedule = flow.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=steps)
         schedule = flow.optim.lr_scheduler.WarmupLR(schedule, 0.01, warmup_iters=steps // 10)
@@ -44,29 +56,35 @@ def main():
     if options.model:
         model, tokenizer = load_pretrained(options.model)
         steps, batch_size, learning_rate = options.steps or 20, 8, 1e-4
+        patterns = model.config.model_type
     else:
-        model, tokenizer = ByteGPT(CONTEXT), ByteTokenizer()
+        model, tokenizer = ByteGPT(CONTEXT, layers=max(2, options.pipeline)), ByteTokenizer()
         steps, batch_size, learning_rate = options.steps or 1000, 32, 5e-3
+        patterns = TENSOR_PARALLEL
     tokens = np.array(tokenizer.encode(text))
     if len(tokens) <= CONTEXT:
         sys.exit(f"{options.text} is too short: {len(tokens)} tokens, of {CONTEXT + 1} needed")
 
-    # Every rank holds the whole model, and its own rows of each batch.
+    # The ranks that --tensor and --pipeline leave over share the rows of each batch.
     device = "cuda" if flow.cuda.is_available() else "cpu"
-    placement = flow.placement.all(device)
-    flow.to_global(model, placement, flow.sbp.broadcast)
-    train = Train(model.train(), learning_rate, steps)
+    try:
+        mesh = flow.parallel.Mesh(device, pipeline=options.pipeline, data=-1, tensor=options.tensor)
+        flow.parallel.lay_out(model, mesh, patterns if options.tensor > 1 else None)
+        train = Train(model.train(), mesh, options, learning_rate, steps)
+    except flow.errors.BraidflowError as error:
+        sys.exit(str(error))
+    if batch_size % options.accumulate:
+        sys.exit(f"--accumulate must divide the batch of {batch_size}, got {options.accumulate}")
 
     generator = np.random.default_rng(0)  # One seed, so that all ranks draw the same batches.
     with progress(steps, batch_size * CONTEXT) as report:
         for _ in range(steps):
             starts = generator.integers(len(tokens) - CONTEXT, size=(batch_size, 1))
             rows = tokens[starts + np.arange(CONTEXT + 1)]
-            inputs = flow.tensor(rows[:, :-1], placement=placement, sbp=flow.sbp.split(0))
-            targets = flow.tensor(rows[:, 1:], placement=placement, sbp=flow.sbp.split(0))
-            report(train(inputs, targets).item())  # item() is collective: every rank calls it.
+            losses = train(mesh.batch(rows[:, :-1]), mesh.batch(rows[:, 1:]))
+            report(losses.mean().item())  # item() is collective: every rank calls it.
 
-    flow.to_local(model)
+    flow.to_local(flow.parallel.lay_out(model, mesh))  # Each rank gets the whole model back.
     if flow.env.get_rank() == 0:
         sample = generate(model.eval(), tokens[:8].tolist(), 80 if options.model else 400, device)
         sys.stdout.reconfigure(errors="replace")  # Not every terminal can show every letter.
@@ -78,10 +96,20 @@ def parse_options():
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own manual")
     parser.add_argument("--model", metavar="NAME", help="a Hugging Face model to fine-tune")
     parser.add_argument("--steps", type=int, metavar="N", help="default: 1000, or 20 with --model")
+    parser.add_argument("--ranks", type=int, metavar="N", help="default: the GPUs, or 2 on a CPU")
+    parser.add_argument("--tensor", type=int, default=1, metavar="N", help="ranks to a layer")
+    parser.add_argument("--pipeline", type=int, default=1, metavar="N", help="stages")
+    parser.add_argument("--zero", type=int, choices=[1, 2, 3], help="the ZeRO stage")
+    parser.add_argument("--accumulate", type=int, default=1, metavar="N", help="micro-batches")
+    parser.add_argument("--recompute", action="store_true", help="checkpoint every layer")
+    parser.add_argument("--amp", nargs="?", const="bfloat16", choices=["bfloat16", "float16"])
     parser.error = sys.exit  # The launcher shows such a message once, not once for each rank.
     options = parser.parse_args()
-    if options.steps is not None and options.steps < 1:
-        sys.exit(f"--steps must be at least 1, got {options.steps}")
+    for name in ("steps", "ranks", "tensor", "pipeline", "accumulate"):
+        if (count := getattr(options, name)) is not None and count < 1:
+            sys.exit(f"--{name} must be at least 1, got {count}")
+    if options.ranks not in (None, flow.env.get_world_size()):
+        sys.exit(f"start with `braidflow run --ranks {options.ranks}`, as ./scripts/demo does")
     return options
 
 

@@ -23,3 +23,4 @@ def _pool(size):
 
 
 two_ranks, three_ranks, four_ranks = _pool(2), _pool(3), _pool(4)
+eight_ranks = _pool(8)

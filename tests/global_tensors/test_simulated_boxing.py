@@ -40,7 +40,7 @@ class Group:
         assert rank in ranks
         self.network, self.rank, self.ranks = network, rank, ranks
 
-    def exchange(self, sends, receives):
+    def exchange(self, sends, receives, buffered=False):
         for peer, tensor in sends.items():
             assert tensor.is_contiguous() and peer in self.ranks
             self.network.boxes[self.rank, peer].put(tensor.flatten().clone())

@@ -38,6 +38,8 @@ def reduce_and_exchange(gloo):
         for wait in reversed(waits):
             wait()
         assert_close([first, second], [{peer: terms[peer] for peer in peers}] * 2, rtol=0, atol=0)
+    group.all_reduce(extremes := torch.eye(len(ranks))[me] / torch.eye(len(ranks))[me], "max")()
+    assert extremes.isnan().all()
     groups.gather_values("no rank drops its gloo group early")
     return type(group)
 

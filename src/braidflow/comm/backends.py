@@ -33,7 +33,14 @@ class BackendGroup:
         assert tensor.is_contiguous(), "gloo reduces a strided view wrongly, without an error"
         if tensor.dtype == torch.bool:
             tensor, reduction = tensor.view(torch.uint8), "min" if reduction == "min" else "max"
-        return self._started(lambda: [self._backend.allreduce([tensor], _REDUCTIONS[reduction])])
+        lost = None
+        if reduction != "sum" and tensor.is_floating_point():  # Gloo's extremes can drop a NaN.
+            self.all_reduce(lost := tensor.isnan(), "max")()
+        wait = self._started(lambda: [self._backend.allreduce([tensor], _REDUCTIONS[reduction])])
+        if lost is not None:
+            wait()
+            tensor.masked_fill_(lost, torch.nan)
+        return wait
 
     def exchange(
         self,

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import torch
+
+from braidflow.compiler.decomposing import decomposed
 from braidflow.compiler.options import Options
-from braidflow.compiler.weights import data_axes, only_rearranges
+from braidflow.compiler.weights import data_axes, gradient_layouts, only_rearranges
 from braidflow.errors import LayoutError
 from braidflow.job.ir import (
     Accumulate,
@@ -25,11 +29,13 @@ from braidflow.job.ir import (
 from braidflow.job.scope import Scope
 from braidflow.sbp.calls import Call
 from braidflow.sbp.choice import Choice, choose
-from braidflow.sbp.kinds import B, P, Split
+from braidflow.sbp.kinds import B, P, Sbp, Split
 from braidflow.sbp.layout import Layout, broadcast_on, moved, shifted
 from braidflow.sbp.placement import Placement
 from braidflow.tensor.recorder import infer_values, operand_layouts
 from braidflow.tensor.relayout import boxed_spec
+
+_ADD = torch.ops.aten.add.Tensor
 
 
 def insert_boxing(job: Job, options: Options) -> Job:
@@ -70,6 +76,12 @@ class _Builder:
         self._better: dict[Value, Value] = {}
         """A form of the value that has been paid for, and that later ops can use at less cost."""
         self._weights = {feed.value for feed in job.feeds if feed.kind == "variable"}
+        self._gradient_layouts = gradient_layouts(job)
+        self._readers = Counter(value for op in job.ops for value in set(op.inputs))
+        sums = [op for op in job.ops if op.call is not None and op.call.op is _ADD]
+        self._addends = {value for op in sums for value in op.inputs if self._readers[value] == 1}
+        self._fanning_out: set[Value] = set()
+        self._views: dict[Value, Op] = {}
         self._unchanging = {feed.value for feed in job.feeds} - set(job.writes)
 
     def final(self, value: Value) -> Value:
@@ -111,7 +123,10 @@ class _Builder:
                 self.ops.append(replace(op, inputs=(value,), outputs=outputs))
             case _:
                 self.ops.append(op)
-        self._final.update(zip(recorded.outputs, outputs, strict=True))
+        for old, new in zip(recorded.outputs, outputs, strict=True):
+            self._final[old] = new
+            if self._readers[old] > 1:
+                self._fanning_out.add(new)
 
     def _add_conversion(self, op: Op) -> Value:
         (value,), (result,) = op.inputs, op.outputs
@@ -132,10 +147,21 @@ class _Builder:
             return self.ops[-1].outputs
         operands = [self._at_home(v, op.origin.placement or home, op.origin) for v in op.inputs]
         operands = [self._better.get(value, value) for value in operands]
-        choice = self._choose(call, operands)
-        if self._sequence_axis is not None and not _only_passes_sums(choice):
-            operands = [self._along_sequence(value, op.origin) for value in operands]
-            choice = self._choose(call, operands)
+        passes_sums = all(value.layout and value.layout.partial_axes for value in operands)
+        # A partial sum that went on to several ops would be reduced once for each.
+        goes_on = call.op is _ADD and op.outputs[0] in self._addends
+        settles = self._sequence_axis is not None and not (passes_sums or goes_on)
+        operands = [
+            self._settled(value, op.origin) if settles or value in self._fanning_out else value
+            for value in operands
+        ]
+        if (parts := decomposed(call, operands, op.origin)) is not None:
+            for part in parts.ops:
+                self.add(part)
+            return tuple(map(self.final, parts.outputs))
+        if goes_on and self._sequence_axis is not None:
+            operands = self._as_terms(operands, op.origin)
+        choice = self._choose(call, operands, op.outputs)
         inputs = tuple(
             self._operand(v, a, op.origin) for v, a in zip(operands, choice.inputs, strict=True)
         )
@@ -143,31 +169,44 @@ class _Builder:
         self.ops.append(Op(Sharded(call, choice), inputs, produced, op.origin))
         if only_rearranges(op) and inputs[0] in self._weights:
             self._weights.update(produced)
+        elif only_rearranges(op) and [v.spec.nbytes for v in produced] == [inputs[0].spec.nbytes]:
+            self._views[produced[0]] = replace(op, inputs=inputs)
         return tuple(
             self.converted(value, layout, op.origin)
             for value, layout in zip(produced, choice.outputs, strict=True)
         )
 
-    def _choose(self, call: Call, operands: list[Value]) -> Choice:
-        """A weight that is split along a tensor axis stays so: activations move instead."""
+    def _choose(self, call: Call, operands: list[Value], results: Sequence[Value]) -> Choice:
+        """A weight split along a tensor axis stays so, as does its gradient: activations move."""
         layouts = operand_layouts(call, operands)
         assert layouts is not None
+        home = layouts[0].placement
+        kept = [value.layout if value in self._weights else None for value in operands]
+        kept += [self._gradient_layouts.get(value) for value in results]
         pinned = frozenset(
-            (index, axis)
-            for index, value in enumerate(operands)
-            if value in self._weights and value.layout
-            for axis, sbp in enumerate(value.layout.sbp)
-            if isinstance(sbp, Split) and axis not in self._data_axes(value.layout.placement)
+            (index, axis, sbp)
+            for index, layout in enumerate(kept)
+            if layout is not None
+            for axis, sbp in enumerate(moved(layout, home).sbp)
+            if isinstance(sbp, Split) and axis not in self._data_axes(home)
         )
         return choose(call, layouts, pinned)
 
     def _operand(self, value: Value, layout: Layout, origin: Origin) -> Value:
-        result = self.converted(value, layout, origin)
-        if value.layout is not None and result is not value:
-            changes = [(a, b) for a, b in zip(value.layout.sbp, layout.sbp, strict=True) if a != b]
-            gathered = self._sequence_axis is not None and all(new == B for _, new in changes)
-            if gathered or all(old == P for old, _ in changes):
-                self._better[value] = result
+        if value.layout is None or value.layout is layout:
+            return self.converted(value, layout, origin)
+        old, new = value.layout.sbp, layout.sbp
+        changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
+        gathers = self._sequence_axis is not None and all(new[axis] == B for axis in changed)
+        source = value
+        if gathers and (view := self._views.get(value)) and (base := view.inputs[0]).layout:
+            # Gather what the view is of, once for all of its views.
+            whole = self._operand(base, _along(base.layout, changed, B), origin)
+            assert view.call is not None
+            (source,) = self._add_call(replace(view, inputs=(whole,), origin=origin), view.call)
+        result = self.converted(source, layout, origin)
+        if gathers or all(old[axis] == P for axis in changed):
+            self._better[value] = result
         return result
 
     def _at_home(self, value: Value, home: Placement | None, origin: Origin) -> Value:
@@ -178,19 +217,27 @@ class _Builder:
         once = origin.during("prepare") if value in self._unchanging else origin
         return self.converted(value, moved(value.layout.reduced(), home), once)
 
-    def _along_sequence(self, value: Value, origin: Origin) -> Value:
-        """Reduce-scatter an activation that tensor parallelism would otherwise all-reduce."""
+    def _as_terms(self, operands: list[Value], origin: Origin) -> list[Value]:
+        """Pad a split addend, so that a chain of sums is reduced once, at its end."""
+        partial = next((v.layout for v in operands if v.layout and v.layout.partial_axes), None)
+        if partial is None or len({value.spec.shape for value in operands}) > 1:
+            return operands
+        return [self.converted(value, partial, origin) for value in operands]
+
+    def _settled(self, value: Value, origin: Origin) -> Value:
+        """Reduce an activation along the tensor axes: to a split sequence, if that is asked for."""
         layout, dim = value.layout, self._sequence_axis
-        assert dim is not None
-        if layout is None or value.spec.ndim < 3 or origin.phase not in ("forward", "backward"):
+        if layout is None or origin.phase not in ("forward", "backward"):
             return value
         axes = set(layout.partial_axes) - self._data_axes(layout.placement)
-        sbp = (Split(dim) if axis in axes else sbp for axis, sbp in enumerate(layout.sbp))
-        return self._operand(value, Layout(layout.placement, sbp), origin)
+        if dim is None or value.spec.ndim < 3:
+            settles = value in self._fanning_out
+            return self._operand(value, _along(layout, axes, B), origin) if settles else value
+        return self._operand(value, _along(layout, axes, Split(dim)), origin)
 
 
-def _only_passes_sums(choice: Choice) -> bool:
-    return all(layout.partial_axes for layout in choice.inputs)
+def _along(layout: Layout, axes: Collection[int], sbp: Sbp) -> Layout:
+    return Layout(layout.placement, (sbp if a in axes else s for a, s in enumerate(layout.sbp)))
 
 
 def _with_shared_draws(ops: list[Op]) -> list[Op]:

@@ -4,17 +4,33 @@ from __future__ import annotations
 
 import torch
 
-from braidflow.job.ir import Job, Op
+from braidflow.job.ir import Job, Op, ToLayout, Value
 from braidflow.sbp.kinds import Split
-from braidflow.sbp.layout import moved
+from braidflow.sbp.layout import Layout, moved
 from braidflow.sbp.placement import Placement
 
 _COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default)
+_SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 
 
 def only_rearranges(op: Op) -> bool:
     """Whether the op is a view or a cast, whose result is as much a weight as its operand."""
     return op.call is not None and (op.call.op.is_view or op.call.op in _COPIES)
+
+
+def gradient_layouts(job: Job) -> dict[Value, Layout]:
+    """Return the layout that each term of a weight's gradient will have to reach."""
+    wanted: dict[Value, Layout] = {}
+    for op in reversed(job.ops):
+        if len(op.outputs) != 1:
+            continue
+        (result,), adds = op.outputs, op.call is None or op.call.op in _SUMS
+        if isinstance(op.action, ToLayout) and op.origin.phase == "update" and result.layout:
+            wanted[op.inputs[0]] = result.layout
+        elif result in wanted and adds:
+            same = [value for value in op.inputs if value.spec.shape == result.spec.shape]
+            wanted.update(dict.fromkeys(same, wanted[result]))
+    return wanted
 
 
 def data_axes(job: Job, placement: Placement) -> set[int]:

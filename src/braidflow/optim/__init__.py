@@ -2,10 +2,11 @@
 
 from braidflow.optim import lr_scheduler
 from braidflow.optim.optimizer import Optimizer
-from braidflow.optim.standard import LAMB, SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop
+from braidflow.optim.standard import LAMB, LARS, SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop
 
 __all__ = [
     "LAMB",
+    "LARS",
     "SGD",
     "Adadelta",
     "Adagrad",

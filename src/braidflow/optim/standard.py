@@ -16,7 +16,17 @@ from braidflow.optim.slots import laid_out_like, whole_slots
 from braidflow.runtime.updates import ALGORITHMS, Algorithm
 from braidflow.tensor.shards import local_piece
 
-__all__ = ["LAMB", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "RMSprop", "StandardOptimizer"]
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "RMSprop",
+    "StandardOptimizer",
+]
 
 _NON_NEGATIVE_OPTIONS = (
     "lr",
@@ -26,6 +36,7 @@ _NON_NEGATIVE_OPTIONS = (
     "alpha",
     "lr_decay",
     "initial_accumulator_value",
+    "lars_coefficient",
 )
 
 
@@ -240,3 +251,21 @@ class LAMB(StandardOptimizer):
         super()._check_group(group)
         if group["amsgrad"]:
             raise OptimizerError("LAMB has no amsgrad variant")
+
+
+class LARS(StandardOptimizer):
+    """Momentum, with each tensor's rate scaled by its norm over that of its gradient."""
+
+    _algorithm = ALGORITHMS["lars"]
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 0.001,
+        momentum: float = 0.9,
+        eps: float = 1e-9,
+        weight_decay: float = 0,
+        lars_coefficient: float = 1e-4,
+    ) -> None:
+        options = {"lr": lr, "momentum": momentum, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**options, "lars_coefficient": lars_coefficient})

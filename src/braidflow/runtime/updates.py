@@ -221,6 +221,17 @@ def _lamb(params: Tensors, grads: Tensors, slots: Slots, options: Options, step:
         param.sub_(direction * trust, alpha=float(options["lr"]))
 
 
+def _lars(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
+    decay = options["weight_decay"]
+    for param, grad, velocity in zip(params, grads, slots["momentum_buf"], strict=True):
+        size, length = torch.linalg.vector_norm(param), torch.linalg.vector_norm(grad)
+        trust = options["lars_coefficient"] * size / (length + decay * size + options["eps"])
+        trust = trust.masked_fill((size == 0) | (length == 0), 1.0)
+        velocity.mul_(options["momentum"])
+        velocity.add_(grad.add(param, alpha=decay) * trust, alpha=float(options["lr"]))
+        param.sub_(velocity)
+
+
 _CPU = torch.device("cpu")
 _ONE = torch.ones((), dtype=torch.float32, device=_CPU)
 
@@ -235,5 +246,6 @@ ALGORITHMS: dict[str, Algorithm] = {
         Algorithm("adagrad", _adagrad, _adagrad_slots, elementwise=True),
         Algorithm("adadelta", _adadelta, _adadelta_slots, elementwise=True),
         Algorithm("lamb", _lamb, _adam_slots, elementwise=False),
+        Algorithm("lars", _lars, lambda options: {"momentum_buf": 0.0}, elementwise=False),
     )
 }

@@ -42,11 +42,11 @@ def signatures(call: Call, present: Sequence[Sbp]) -> list[Signature]:
 
 @functools.lru_cache(maxsize=1 << 13)
 def choose(
-    call: Call, layouts: tuple[Layout, ...], pinned: frozenset[tuple[int, int]] = frozenset()
+    call: Call, layouts: tuple[Layout, ...], pinned: frozenset[tuple[int, int, Sbp]] = frozenset()
 ) -> Choice:
     """Pick, along each mesh axis, the signature that is cheapest to reach.
 
-    `pinned` holds the (operand, mesh axis) pairs that must keep their SBP if they can.
+    `pinned` holds (tensor, mesh axis, SBP) to be kept if possible. Results count after operands.
     """
     placement = layouts[0].placement
     chosen: list[Signature] = []
@@ -54,9 +54,9 @@ def choose(
         present = [layout.sbp[axis] for layout in layouts]
         cost = functools.partial(_signature_cost, call, present, max(ranks, 2))
         legal = [s for s in signatures(call, present) if _combines(s, chosen)]
-        kept = [index for index, along in pinned if along == axis]
-        keeping = [s for s in legal if all(s.inputs[index] == present[index] for index in kept)]
-        chosen.append(min(keeping or legal, key=cost))
+        for index, _, sbp in sorted((p for p in pinned if p[1] == axis), key=lambda p: p[0]):
+            legal = [s for s in legal if (*s.inputs, *s.outputs)[index] == sbp] or legal
+        chosen.append(min(legal, key=cost))
     inputs = zip(*(signature.inputs for signature in chosen), strict=True)
     outputs = list(zip(*(signature.outputs for signature in chosen), strict=True))
     moved = call.get("device")
