@@ -21,6 +21,9 @@ class MultiClientSession:
         INITED = 2
         CLOSED = 3
 
+    status: Status
+    _config: Any
+
     def __init__(self, id: int) -> None:
         self._id = id
         self._lock = threading.Lock()
@@ -61,7 +64,7 @@ class MultiClientSession:
 
     def _reset(self) -> None:
         self.status = self.Status.CREATED
-        self._config: Any = None
+        self._config = None
         self._names.clear()
 
     def _claim_job_name(self, name: str, owner: object = None) -> None:
