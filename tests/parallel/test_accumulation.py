@@ -162,7 +162,7 @@ def test_the_exact_mode_refuses_labels_from_the_model():
 
 def reductions_by_phase():
     graph = train_both(Settings(data=2, accumulate=3))
-    ops = graph._compiled_graph_proto.ops
+    ops = graph._compiled_job.ops
     large = [op for op in ops if type(op.action).__name__ == "Bucket" and len(op.inputs) > 2]
     return set(collectives(graph)), [op.origin.phase for op in large]
 

@@ -32,7 +32,7 @@ def tied_transformer(schedule, accumulate):
     held = [name for name, p in model.named_parameters() if p.to_local().numel()]
     table = [
         op.origin.phase
-        for op in graph._compiled_graph_proto.ops
+        for op in graph._compiled_job.ops
         if "transfer" in op_type(op) and op.inputs[0].spec.shape == model.embed.weight.shape
     ]
     return sorted({".".join(name.split(".")[:2]) for name in held}), table
@@ -129,7 +129,8 @@ def tangle(schedule, given):
         got = graph(spread(x, B, on(2)), spread(target, B, on(1)))
         assert_close([*map(whole, got)], [torch.stack(losses), *map(torch.cat, (choices, skipped))])
     assert_same_state(model, reference)
-    assert model.table.placement == on(2)  # With the integers that index it.
+    # Left to itself, the table goes to the integers that index it.
+    assert model.table.placement == on(1 if given == "modules" else 2)
     predict = Staged(model.eval(), homes, training=False)
     got = predict(spread(x, B), spread(target, B))
     assert_close([*map(whole, got)], [*reference.eval()(x, target)])

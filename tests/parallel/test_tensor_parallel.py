@@ -54,7 +54,7 @@ def train(name, settings):
     else:
         batches, tokens = [text_batch() for _ in range(3)], ROWS * LENGTH
         graph = train_both(settings, make(name), batches, name, text_loss, layers=LAYERS[name])
-    job = graph._compiled_graph_proto
+    job = graph._compiled_job
     activations, others = Counter(), Counter()
     for op in job.ops:
         kind = op_type(op)

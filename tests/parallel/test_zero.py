@@ -27,7 +27,7 @@ def phases(stage):
     moments = state["model.layers.0.qkv.weight-m"]
     assert moments.to_local().numel() * 3 == moments.numel()
     found = {}
-    for op in graph._compiled_graph_proto.ops:
+    for op in graph._compiled_job.ops:
         if op.call is None and op.inputs and op.inputs[0].spec.shape == moments.shape:
             found.setdefault(op_type(op), set()).add(op.origin.phase)
     return found["all_gather"], found["reduce_scatter"], model.layers[0].up.weight.sbp[1]
@@ -63,7 +63,7 @@ def shared_with_others():
     predict = Predict(model)
     for run in (model, predict):
         assert_close(whole(run(settings.mesh().batch(tokens))), reference(tokens))
-    ops = graph._compiled_graph_proto.ops
+    ops = graph._compiled_job.ops
     gathers = [at for at, op in enumerate(ops) if op_type(op) == "all_gather"]
     first_reads = [
         next(n for n, op in enumerate(ops) if ops[at].outputs[0] in op.inputs) for at in gathers

@@ -37,7 +37,7 @@ def planned_traffic(graph):
     kinds = set(collectives(graph))
     return [
         (name, value.spec.numel)
-        for op, name in zip(graph._compiled_graph_proto.ops, op_types(graph), strict=True)
+        for op, name in zip(graph._compiled_job.ops, op_types(graph), strict=True)
         if kinds & set(name.split("+"))
         for value in op.inputs
     ]

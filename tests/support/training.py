@@ -85,14 +85,14 @@ def op_types(graph):
     """What each op of the compiled job does, in order."""
     from braidflow.job.text import op_type
 
-    return [op_type(op) for op in graph._compiled_graph_proto.ops]
+    return [op_type(op) for op in graph._compiled_job.ops]
 
 
 def collectives(graph, floating_only=False):
     kinds = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "transfer")
     return [
         part
-        for op, name in zip(graph._compiled_graph_proto.ops, op_types(graph), strict=True)
+        for op, name in zip(graph._compiled_job.ops, op_types(graph), strict=True)
         for part in name.split("+")
         if part in kinds and (op.inputs[0].spec.dtype.is_floating_point or not floating_only)
     ]

@@ -164,7 +164,7 @@ class Graph:
     def _compiled_job(self) -> Job | None:
         return None if self._latest is None else self._latest.program.job
 
-    _compiled_graph_proto = _compiled_job
+    _compiled_graph_proto = _full_graph_proto
 
     @property
     def _latest(self) -> Step | None:
