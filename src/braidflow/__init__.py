@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import importlib as _importlib
+from typing import Any
 
 from braidflow import (
     _C,
+    _legacy_names,
     amp,
     autograd,
     backends,
@@ -81,7 +83,11 @@ reexport(vars(job), _handbuilt)
 reexport(vars(_C), _op_exprs)
 # This rebinds built-in names too (`bool`, `int`, `max`, `slice`), so keep logic out of this file.
 reexport(globals(), functional)
+_legacy_names.install()
 
-if TYPE_CHECKING:  # Most functions are PyTorch's, which type checkers cannot list from here.
 
-    def __getattr__(name: str) -> Any: ...
+def __getattr__(name: str) -> Any:
+    # This also tells type checkers of PyTorch's functions, which they cannot list from here.
+    if name in ("saved_model", "serving"):  # Few programs need them, so they load at first use.
+        return _importlib.import_module(f"braidflow.{name}")
+    raise AttributeError(f"module 'braidflow' has no attribute {name!r}")

@@ -4,6 +4,8 @@ Each also derives from the built-in class that OneFlow raises in the same place,
 existing `except` clauses keep working.
 """
 
+from typing import Any
+
 
 class BraidflowError(Exception):
     """Base of every error below."""
@@ -73,6 +75,16 @@ class GraphSetupError(BraidflowError, ValueError, AssertionError, RuntimeError):
     """A graph whose modules, optimizers and `build` do not fit together."""
 
 
+class PlanningError(BraidflowError, RuntimeError):
+    """No layout fits, or a file that describes a layout or a cluster is wrong."""
+
+
+class SimulatedCall(PlanningError):
+    """A graph was called where the other ranks are only pretended. `report` explains it."""
+
+    report: Any
+
+
 class BackwardError(BraidflowError, RuntimeError):
     """A backward pass that autograd refuses, or that fails on its way."""
 
@@ -103,3 +115,35 @@ class MessageError(BraidflowError, ValueError, RuntimeError):
 
 class CheckpointError(BraidflowError, RuntimeError):
     """A file of weights that cannot be read, or does not suit the model."""
+
+
+class SavedModelError(BraidflowError, ValueError, RuntimeError):
+    """A model that cannot be saved or exported, or a saved one that is missing or damaged."""
+
+
+class InferenceInputError(BraidflowError, ValueError, AssertionError):
+    """Inputs whose names, shapes, dtypes or batch size a saved model does not take."""
+
+
+class MissingExtraError(BraidflowError, ImportError):
+    """A feature whose optional packages are not installed."""
+
+
+class NoCheckpointError(CheckpointError, NotImplementedError, ValueError):
+    """A path to load at which there is nothing."""
+
+
+class UnsuitableCheckpointError(CheckpointError):
+    """A sound checkpoint that does not fit the model, or needs a newer release."""
+
+
+class FunctionError(BraidflowError, AssertionError, RuntimeError):
+    """A global function whose body, annotation and config do not fit, or a misplaced call."""
+
+
+class AnnotationError(BraidflowError, NotImplementedError):
+    """A global function's parameter or result lacks an annotation from `oneflow.typing`."""
+
+
+class VariableError(BraidflowError, AssertionError, RuntimeError):
+    """A variable that is declared twice, or is given another shape or dtype than it has."""

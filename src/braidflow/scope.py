@@ -12,8 +12,13 @@ from braidflow.job.attributes import set_attribute
 from braidflow.job.builder import InstructionsBuilder
 from braidflow.job.scope import Scope, current_scope, entered
 from braidflow.job.session import default_session
+from braidflow.job.views import ConsistentView as consistent_view
+from braidflow.job.views import MirroredView as mirrored_view
 
-__all__ = ["config", "namespace", "placement"]
+__all__ = [
+    "config", "consistent_view", "consistent_view_enabled", "mirrored_view",
+    "mirrored_view_enabled", "namespace", "placement",
+]  # fmt: skip
 
 
 def namespace(name: str) -> contextlib.AbstractContextManager[Scope]:
@@ -41,6 +46,14 @@ def placement(device_tag: str, machine_device_ids: Any, hierarchy: Any = None) -
     if default_session().is_running or lazy_mode.is_enabled():
         return context
     return placement_scopes.EmptyPlacementScope(device_tag, machine_device_ids, hierarchy)
+
+
+def mirrored_view_enabled() -> bool:
+    return current_scope().is_mirrored
+
+
+def consistent_view_enabled() -> bool:
+    return not current_scope().is_mirrored
 
 
 def __dir__() -> list[str]:

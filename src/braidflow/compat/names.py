@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from braidflow import scope as scope_contexts
 from braidflow.compat import adapters
 from braidflow.handbuilt import context, op_exprs
 from braidflow.handbuilt.job import close_job, open_job
 from braidflow.job import (
     attributes,
     builder,
+    devices,
     lazy_mode,
     messages,
     placement_scopes,
@@ -20,6 +22,7 @@ from braidflow.job import (
     scope_texts,
     session,
     symbols,
+    views,
 )
 from braidflow.job.cfg import cfg_class
 from braidflow.job.data_types import data_type_of
@@ -71,6 +74,9 @@ MODULES: dict[str, dict[str, Any]] = {
         "PhysicalRun": adapters.run_with_builder,
         "InstructionsBuilder": builder.InstructionsBuilder,
     },
+    "compatible": {},
+    "experimental": {"scope": scope_contexts},
+    "ops": {},
     "eager.interpreter_callback": {
         "AddScopeToStorage": scope_texts.add_scope,
         "MakeScopeSymbol": adapters.make_scope_symbol,
@@ -92,6 +98,10 @@ MODULES: dict[str, dict[str, Any]] = {
         "CurJobBuildAndInferCtx_SetJobConf": context.set_job_conf,
         "GetCurrentJob": context.current_job_message,
     },
+    "framework.distribute": {
+        "DistributeConsistentStrategy": views.ConsistentView,
+        "DistributeMirroredStrategy": views.MirroredView,
+    },
     "framework.env_util": {"HasAllMultiClientEnvVars": session.has_whole_environment},
     "framework.graph_build_util": {
         "lazy_mode": lazy_mode,
@@ -109,6 +119,7 @@ MODULES: dict[str, dict[str, Any]] = {
         "GlobalModePlacementScope": placement_scopes.GlobalModePlacementScope,
     },
     "framework.placement_util": {
+        "GetDefaultMachineDeviceIds": devices.default_devices,
         "GetNormalModePlacementScope": placement_scopes.NormalModePlacementScope,
         "GetGlobalModePlacementScope": adapters.global_mode_placement_scope,
     },

@@ -10,6 +10,7 @@ import torch
 
 from braidflow.errors import JobError
 from braidflow.graph.graph import checked_trainer
+from braidflow.graph.scaling import LossScale
 from braidflow.graph.training import Trainer
 from braidflow.handbuilt.recorder import HandRecorder, micro_batches
 from braidflow.handbuilt.running import Runner, require_bindable
@@ -35,6 +36,10 @@ class Job:
         self._tensors: dict[str, torch.Tensor] = {}
         self._trainers: list[Trainer] = []
         self._runner: Runner | None = None
+        self._loss_scale: LossScale | None = None
+        self._is_private_to_rank = False
+        self.blobs: dict[str, ir.Value] = {}
+        """In a global function's job, the value of each logical blob name that was read."""
 
     @property
     def name(self) -> str:
@@ -77,7 +82,14 @@ class Job:
         if (other := current_recorder() if self._runner else open_recorder()) is not None:
             raise JobError(located(f"cannot call {self.name} while {other.name} is being built"))
         if self._runner is None:
-            self._runner = Runner(job, self._tensors, self._trainers, micro_batches(self._conf))
+            self._runner = Runner(
+                job,
+                self._tensors,
+                self._trainers,
+                micro_batches(self._conf),
+                self._loss_scale,
+                self._is_private_to_rank,
+            )
         return dict(zip(self._output_names, self._runner.run(inputs), strict=True))
 
     def __str__(self) -> str:
@@ -100,12 +112,12 @@ class Job:
         return self._recorded
 
 
-def open_job(name: str) -> Job:
+def open_job(name: str, kind: type[HandRecorder] = HandRecorder) -> Job:
     if (other := open_recorder()) is not None:
         raise JobError(located(f"cannot open job {name} while {other.name} is being built"))
     default_session()._claim_job_name(name)
     job = Job(name)
-    job._recorder = HandRecorder(name).__enter__()
+    job._recorder = kind(name).__enter__()
     job._recorder.owner = job
     return job
 

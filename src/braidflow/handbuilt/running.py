@@ -12,6 +12,7 @@ from braidflow.compiler.agreement import require_agreement
 from braidflow.compiler.driver import compile_job
 from braidflow.compiler.options import Options
 from braidflow.errors import JobError
+from braidflow.graph.scaling import LossScale
 from braidflow.graph.step import _move_variables
 from braidflow.graph.training import Trainer, Updates, require_own_parameters
 from braidflow.graph.variables import variable_traits
@@ -25,8 +26,15 @@ from braidflow.tensor.wrapper import layout_of, spec_of
 
 class Runner:
     def __init__(
-        self, job: Job, tensors: Mapping[str, Any], trainers: list[Trainer], micro_batches: int
+        self,
+        job: Job,
+        tensors: Mapping[str, Any],
+        trainers: list[Trainer],
+        micro_batches: int,
+        scale: LossScale | None = None,
+        is_private_to_rank: bool = False,
     ) -> None:
+        """The job has applied `scale` and undone it. Here it only learns of overflows."""
         default_session().TryInit()
         if job.gradients and not trainers:
             raise JobError(f"{job.name} calls backward() but has no optimizer: add_optimizer()")
@@ -39,15 +47,17 @@ class Runner:
         variables = {id(tensors[f.name]): f for f in job.feeds if f.kind == "variable"}
         require_own_parameters(trainers, {k: f.name for k, f in variables.items()}, job.name)
         trained = {key: f.name for key, f in variables.items() if f.value in job.gradients}
-        self._updates = Updates(trainers, trained, None)
+        self._updates = Updates(trainers, trained, scale)
         options = Options(
             groups=tuple(self._updates.groups),
             micro_batches=micro_batches,
+            skips_overflow=self._updates.may_skip,
             positional_draws=positional_draws.is_enabled(),
         )
         compiled = compile_job(job, options)
-        require_agreement(compiled, self._bound)
-        _move_variables(job, compiled, self._bound)
+        if not is_private_to_rank:
+            require_agreement(compiled, self._bound)
+        _move_variables(compiled, self._bound)
         self.program, self._traits = Program(compiled), self._present_traits()
 
     def run(self, inputs: Mapping[str, Any]) -> list[torch.Tensor]:

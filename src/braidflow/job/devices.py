@@ -105,3 +105,11 @@ def _devices_in(name: Any) -> list[tuple[bool, int, int]]:
             f"not {name!r}"
         )
     return [(bool(parts[1]), int(parts[2]), n) for n in range(int(parts[3]), last + 1)]
+
+
+def default_devices(resource: Any) -> tuple[str, list[str]]:
+    """Return the tag and the names of all the devices in a session's `resource`."""
+    tag = "gpu" if resource.gpu_device_num > 0 else "cpu"
+    if (count := getattr(resource, f"{tag}_device_num")) < 1:
+        raise ScopeError("the resource has neither a GPU nor a CPU device")
+    return tag, [f"{machine}:0-{count - 1}" for machine in range(resource.machine_num)]

@@ -1,0 +1,1 @@
+"""Each file here is the module of the same name under `oneflow.compatible`."""

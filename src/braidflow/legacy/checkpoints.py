@@ -1,0 +1,85 @@
+"""Save and load the session's variables as snapshots."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from braidflow.checkpoint.snapshots import read_snapshot, write_snapshot
+from braidflow.comm import groups, world
+from braidflow.errors import ArgumentError, CheckpointError
+from braidflow.legacy import devices, state
+from braidflow.legacy.variables import assign, require_form
+
+_Path = str | os.PathLike[str]
+
+
+class VariableValue:
+    """A variable as it is at the time of reading, or its value in a snapshot."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
+
+    def numpy(self) -> np.ndarray:
+        """Copy the whole value. For a variable, every rank must call this."""
+        with state.lock:
+            return devices.as_array(self._tensor)
+
+    def __repr__(self) -> str:
+        return f"VariableValue(shape={self.shape}, dtype={self.dtype})"
+
+
+def get_all_variables() -> dict[str, VariableValue]:
+    return {name: VariableValue(variable) for name, variable in _variables().items()}
+
+
+def load_variables(value_dict: Mapping[str, Any], ignore_mismatch: bool = True) -> None:
+    """Overwrite variables with arrays or saved values. A refused load changes nothing."""
+    with state.lock:
+        known = _variables()
+        if not ignore_mismatch and (unknown := sorted(value_dict.keys() - known)):
+            raise CheckpointError(f"no function has the variables {unknown}")
+        values = {name: _values(name, value_dict[name]) for name in known if name in value_dict}
+        for name, value in values.items():
+            require_form(name, value, known[name].shape, known[name].dtype)
+        for name, value in values.items():
+            assign(known[name], value)
+
+
+def get(path: _Path) -> dict[str, VariableValue]:
+    """Read a snapshot."""
+    return {name: VariableValue(each) for name, each in read_snapshot(path, _variables()).items()}
+
+
+def save(path: _Path, var_dict: Mapping[str, Any] | None = None) -> None:
+    """Write a snapshot, by default of all variables. Every rank calls this; the first writes."""
+    with state.lock:
+        chosen = get_all_variables() if var_dict is None else var_dict
+        values = {name: _values(name, value) for name, value in chosen.items()}
+    failure = None
+    if world.get_rank() == 0:
+        try:
+            write_snapshot(path, values)
+        except (CheckpointError, OSError) as error:
+            failure = str(error)
+    if (failure := groups.gather_values(failure)[0]) is not None:
+        raise CheckpointError(failure)
+
+
+def _variables() -> dict[str, torch.Tensor]:
+    state.require_normal_mode("a checkpoint call")
+    state.program().record_functions()
+    return state.program().variables
+
+
+def _values(name: str, value: Any) -> torch.Tensor:
+    if isinstance(value, VariableValue):
+        return devices.whole(value._tensor).clone()
+    if isinstance(value, np.ndarray):
+        return devices.as_tensor(value)
+    raise ArgumentError(f"{name} must be an ndarray or a saved value, not {type(value).__name__}")
