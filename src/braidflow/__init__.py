@@ -28,7 +28,10 @@ from braidflow import (
 )
 from braidflow import handbuilt as _handbuilt
 from braidflow._forward import reexport
+from braidflow.checkpoint.loading import load
+from braidflow.checkpoint.manager import CheckpointManager
 from braidflow.checkpoint.pretrained import load_pretrained
+from braidflow.checkpoint.saving import save
 from braidflow.functional import collectives as _collectives
 
 # From here on the attribute `tensor` is this function and not the package, which is still
@@ -50,6 +53,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "_C",
+    "CheckpointManager",
     "Tensor",
     "amp",
     "autograd",
@@ -63,12 +67,14 @@ __all__ = [
     "global_to_global",
     "job",
     "linalg",
+    "load",
     "load_pretrained",
     "local_to_global",
     "nn",
     "optim",
     "parallel",
     "placement",
+    "save",
     "sbp",
     "scope",
     "tensor",
@@ -83,7 +89,6 @@ reexport(vars(job), _handbuilt)
 reexport(vars(_C), _op_exprs)
 # This rebinds built-in names too (`bool`, `int`, `max`, `slice`), so keep logic out of this file.
 reexport(globals(), functional)
-_legacy_names.install()
 
 
 def __getattr__(name: str) -> Any:
@@ -91,3 +96,6 @@ def __getattr__(name: str) -> Any:
     if name in ("saved_model", "serving"):  # Few programs need them, so they load at first use.
         return _importlib.import_module(f"braidflow.{name}")
     raise AttributeError(f"module 'braidflow' has no attribute {name!r}")
+
+
+_legacy_names.install()  # Last, since it extends `__getattr__`.
