@@ -8,7 +8,10 @@ from typing import Annotated
 
 import typer
 
+from braidflow.cli import _checkpoint
+from braidflow.cli._planning import calibrate, explain
 from braidflow.cli._run import run
+from braidflow.cli._serve import serve
 from braidflow.errors import LaunchError
 
 _USAGE_STATUS = 2
@@ -20,6 +23,10 @@ _app = typer.Typer(
 )
 # Options end at the program's name: whatever follows belongs to the program.
 _app.command(context_settings={"allow_interspersed_args": False})(run)
+_app.add_typer(_checkpoint.app, name="checkpoint")
+_app.command()(serve)
+_app.command()(explain)
+_app.command()(calibrate)
 
 
 @_app.callback(invoke_without_command=True)

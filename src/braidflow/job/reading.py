@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -35,7 +36,21 @@ def job_from_message(message: Any, namespaces: Collection[str] = NAMESPACES) -> 
         raise MessageError("the job is cut short, or was not written by braidflow")
     if message.format_version != FORMAT_VERSION:
         raise MessageError(f"the job has format {message.format_version}, not {FORMAT_VERSION}")
-    reader = _JobReader(namespaces)
+    return _read(_JobReader(namespaces, {}), message)
+
+
+def job_from_ops(name: str, ops: Iterable[Any], namespaces: Collection[str]) -> Job:
+    """Read `OperatorConf` messages that come without their scopes."""
+    message = messages.Job(net={"op": ops}, job_conf={"job_name": name}, details={"record": {}})
+    return _read(_JobReader(namespaces, _AnyScope(Scope)), message)
+
+
+class _AnyScope(defaultdict[int, Any]):
+    def __contains__(self, key: object) -> bool:
+        return True
+
+
+def _read(reader: _JobReader, message: Any) -> Job:
     try:
         return reader.job(message)
     except Exception as error:  # Damage may surface in any constructor, as any exception.
@@ -48,9 +63,9 @@ def output_names(message: Any) -> list[str]:
 
 
 class _JobReader:
-    def __init__(self, namespaces: Collection[str]) -> None:
+    def __init__(self, namespaces: Collection[str], symbols: dict[int, Any]) -> None:
         self.place = "the job's scopes"
-        self._symbols: dict[int, Any] = {}
+        self._symbols = symbols
         self._data = Reader(self._symbols, namespaces)
         self._blobs: dict[str, Value] = {}
         self._actions: dict[bytes, Action] = {}
