@@ -31,6 +31,10 @@ def folder_with_script(tmp_path, monkeypatch):
         ("run --rendezvous localhost ok.py", "HOST:PORT"),
         ("run --rendezvous localhost:70000 ok.py", "got 70000"),
         ("run --nnodes 2 --node-rank 0 --rendezvous localhost:0 ok.py", "fixed port"),
+        ("run --timeout 0 ok.py", "must be positive, got 0"),
+        ("run --timeout nan ok.py", "must be positive, got nan"),
+        ("run --grace -1 ok.py", "0 or more, got -1"),
+        ("run --max-restarts -1 ok.py", "--max-restarts"),
         ("walk", "walk"),
     ],
 )

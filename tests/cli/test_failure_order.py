@@ -9,31 +9,21 @@ def raised(rank, time, exception="ValueError"):
     return Failure(rank, 1, time, exception, f"trace {rank}\n", "", exception == "RankError")
 
 
-def test_a_rank_error_is_not_the_cause_even_if_it_came_first():
-    failures = by_cause([raised(0, 1.0, "RankError"), raised(1, 2.0)], {0: 1, 1: -signal.SIGTERM})
-    assert failures[0].exit_status == 1
-    assert explain(failures).splitlines() == [
-        "trace 1",
-        "braidflow: rank 1 raised ValueError",
-        "braidflow: rank 0 raised RankError",
-    ]
+def test_a_rank_error_is_only_an_echo_even_if_it_came_first():
+    failures = by_cause([raised(0, 1.0, "RankError"), raised(1, 2.0)])
+    assert explain(failures) == "trace 1\nbraidflow: rank 1 raised ValueError\n"
 
 
 def test_a_rank_error_alone_is_shown():
-    failures = by_cause([raised(1, 1.0, "RankError")], {1: 1, 0: -signal.SIGTERM})
+    failures = by_cause([raised(1, 1.0, "RankError")])
     assert explain(failures) == "trace 1\nbraidflow: rank 1 raised RankError\n"
 
 
 def test_a_silent_death_comes_before_the_errors_it_causes():
-    failures = by_cause([raised(0, 1.0, "RuntimeError")], {1: -signal.SIGKILL, 0: 1})
+    failures = by_cause([raised(0, 1.0, "RuntimeError"), Failure(1, -signal.SIGKILL, 2.0)])
     assert [(failure.rank, failure.exit_status) for failure in failures] == [(1, 137), (0, 1)]
 
 
-def test_only_the_first_sigterm_came_from_outside():
-    failures = by_cause([], {2: -signal.SIGTERM, 0: -signal.SIGTERM, 1: -signal.SIGTERM})
-    assert [failure.rank for failure in failures] == [2]
-
-
 def test_ranks_that_fail_alike_share_one_traceback():
-    failures = by_cause([raised(0, 2.0), raised(1, 1.0)], {0: 1, 1: 1})
+    failures = by_cause([raised(0, 2.0), raised(1, 1.0)])
     assert explain(failures) == "trace 1\nbraidflow: ranks 0, 1 raised ValueError\n"

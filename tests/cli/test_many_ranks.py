@@ -5,10 +5,10 @@ import os
 import signal
 import socket
 import sys
-import time
 from pathlib import Path
 
 import pytest
+from user_shell import free_port, survivors
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -37,31 +37,11 @@ IDLE = """
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def start_idle_ranks(shell):
     shell.write("idle.py", IDLE)
     launcher = shell.start_run("--ranks", 2, "idle.py")
     rows = sorted([int(word) for word in launcher.stdout.readline().split()] for _ in range(2))
     return launcher, [row[1] for row in rows], [row[2] for row in rows]
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-def survivors(pids):
-    for _ in range(200):  # A signal takes a moment to arrive.
-        if not any(map(is_running, pids)):
-            break
-        time.sleep(0.05)
-    return list(filter(is_running, pids))
 
 
 def listening_hosts(pid):
@@ -117,13 +97,14 @@ def test_a_signal_leaves_no_process(shell, stop):
 
 
 @needs_proc
-def test_ranks_die_with_a_killed_launcher(shell):
+def test_nothing_outlives_a_killed_launcher(shell):
     shell.environment["TMPDIR"] = str(shell.folder)
     launcher, ranks, children = start_idle_ranks(shell)
+    assert list(shell.folder.glob("braidflow-*"))
     launcher.kill()
-    assert survivors(ranks) == []
-    for child in children:
-        os.kill(child, signal.SIGKILL)
+    shell.finish(launcher)
+    assert survivors(ranks + children) == []
+    assert list(shell.folder.glob("braidflow-*")) == []
 
 
 def test_two_launchers_make_one_world(shell):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from braidflow.comm import groups, world
+from braidflow.comm.purpose import Purpose
 from braidflow.comm.reduction import all_reduced
 from braidflow.comm.shards import Window
 from braidflow.sbp import boxing, regions
@@ -98,6 +99,7 @@ class _Exchange:
         self._allocate = torch.empty if filled else torch.zeros
         members = (*source.members, *target.members)
         self._members = members if step.elements_moved and rank in members else ()
+        self._purpose = Purpose(tuple(step.shape), dtype, source, target)
         self._target_type = target.placement.type
         self._wire_type = (
             source.placement.type if source.placement.type == self._target_type else "cpu"
@@ -130,7 +132,9 @@ class _Exchange:
         wait = None
         if self._members:
             sends = {peer: part.contiguous() for peer, part in parts.items()}
-            wait = groups.group(self._members, self._wire_type).exchange(sends, buffers, buffered)
+            group = groups.group(self._members, self._wire_type)
+            with self._purpose:
+                wait = group.exchange(sends, buffers, buffered)
 
         def finish() -> torch.Tensor | None:
             if wait is not None:

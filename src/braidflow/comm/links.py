@@ -23,8 +23,8 @@ from dataclasses import dataclass
 
 import torch
 
-from braidflow.comm import world
-from braidflow.errors import RankError
+from braidflow.comm import watch, world
+from braidflow.comm.noticeboard import host
 
 CHUNK_BYTES = 1 << 19
 _SLOTS = 128
@@ -56,7 +56,7 @@ class Link:
         self._memory_file = os.memfd_create("braidflow")
         os.ftruncate(self._memory_file, _SLOTS * CHUNK_BYTES)
         self.incoming, self._own_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.address = f"{_host()} {os.getpid()} {self._memory_file} {self._own_end}"
+        self.address = f"{host()} {os.getpid()} {self._memory_file} {self._own_end}"
         self._sends: deque[Message] = deque()
         self._receives: deque[Message] = deque()
         self._announced: deque[tuple[int, int, int]] = deque()
@@ -65,8 +65,8 @@ class Link:
 
     def connect(self, address: str) -> None:
         """Raises OSError if the peer is on another host, or hidden from this process."""
-        host, process, memory, pipe = address.split()
-        if host != _host():
+        place, process, memory, pipe = address.split()
+        if place != host():
             raise OSError(f"rank {self.peer} is on another host")
         with open(f"/proc/{int(process)}/fd/{int(memory)}", "r+b") as file:
             self._inbox = mmap.mmap(file.fileno(), 0)
@@ -101,7 +101,7 @@ class Link:
         if not (self._sends or self._receives):
             _busy.discard(self)
         elif self._peer_is_gone:
-            raise RankError(f"rank {self.peer} has ended, while rank {world.get_rank()} needs it")
+            raise watch.lost([self.peer])
 
     def _read_tokens(self) -> None:
         try:
@@ -131,11 +131,7 @@ class Link:
             message, (slot, size, tag) = self._receives[0], self._announced.popleft()
             tensor = message.tensor
             if (size, tag) != (tensor.nbytes, message.tag):
-                raise RankError(
-                    f"the ranks are out of step: rank {world.get_rank()} expects {tensor.nbytes} "
-                    f"bytes, and rank {self.peer} sends {size}"
-                    + (" in another collective" if tag != message.tag else "")
-                )
+                raise watch.out_of_step(self.peer, tensor.nbytes, size)
             offset = slot * CHUNK_BYTES
             count = min(CHUNK_BYTES, size - message.moved)
             if message.combine is None:
@@ -174,9 +170,8 @@ def _sleep() -> None:
     poll = select.poll()
     for link in _busy:
         poll.register(link.incoming, select.POLLIN)
-    if not poll.poll(world.TIMEOUT.total_seconds() * 1e3):
-        peers = sorted(link.peer for link in _busy)
-        raise RankError(f"rank {world.get_rank()} waited {world.TIMEOUT} for ranks {peers}")
+    with watch.Waiting([link.peer for link in _busy]):
+        poll.poll()
 
 
 def _count(queue: deque[Message], count: int) -> None:
@@ -193,10 +188,3 @@ def _start_of(memory: mmap.mmap) -> int:
 @functools.cache
 def _has_own_core() -> bool:
     return world.get_world_size() // world.get_node_size() <= len(os.sched_getaffinity(0))
-
-
-@functools.cache
-def _host() -> str:
-    """Equal for processes that give the same meaning to a process id."""
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        return f"{file.read().strip()}/{os.readlink('/proc/self/ns/pid')}"

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from braidflow.comm import links, world
+from braidflow.comm import links, purpose, watch, world
 from braidflow.comm.links import Link, Message
 from braidflow.sbp.regions import balanced
 
@@ -27,7 +27,8 @@ class SharedMemoryGroup:
     def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Callable[[], None]:
         """Reduce at once: the work is this core's own, so nothing could overlap with it."""
         assert tensor.is_contiguous()
-        flat, tag, combine = tensor.view(-1), self._tag + 1, _COMBINE[reduction]
+        flat, combine = tensor.view(-1), _COMBINE[reduction]
+        tag = self._tag + purpose.of_reduction(tensor, reduction)
         if len(self._peers) == 1 and flat.nbytes <= links.CHUNK_BYTES:
             (link,) = self._peers.values()
             links.wait([link.send(Message(flat, tag))])
@@ -53,24 +54,25 @@ class SharedMemoryGroup:
         buffered: bool = False,
     ) -> Callable[[], None]:
         assert all(tensor.is_contiguous() for tensor in (*sends.values(), *receives.values()))
+        tag = self._tag + purpose.of_exchange()
         messages = [
             *(
-                self._peers[peer].send(Message(_resolved(t), self._tag, buffered=buffered))
+                self._peers[peer].send(Message(_resolved(t), tag, buffered=buffered))
                 for peer, t in sends.items()
             ),
-            *(self._peers[peer].receive(Message(t, self._tag)) for peer, t in receives.items()),
+            *(self._peers[peer].receive(Message(t, tag)) for peer, t in receives.items()),
         ]
         return functools.partial(links.wait, messages)
 
 
 def join(ranks: tuple[int, ...]) -> SharedMemoryGroup | None:
     """Return the group, or None on all its ranks if some two of them cannot share memory."""
-    me, store = world.get_rank(), world.store()
+    me = world.get_rank()
     others = [rank for rank in ranks if rank != me]
     _connect([peer for peer in others if peer not in _links])
     peers = {peer: link for peer in others if (link := _links[peer]) is not None}
-    store.set(f"shares/{ranks}/{me}", str(len(peers) == len(others)))
-    if any(store.get(f"shares/{ranks}/{peer}") != b"True" for peer in others):
+    watch.tell(f"shares/{ranks}/{me}", str(len(peers) == len(others)))
+    if any(watch.hear(f"shares/{ranks}/{peer}", peer) != "True" for peer in others):
         return None
     group = SharedMemoryGroup(ranks, peers)
     # The rank that serves the store must not end while another has yet to read it.
@@ -80,18 +82,17 @@ def join(ranks: tuple[int, ...]) -> SharedMemoryGroup | None:
 
 
 def _connect(peers: list[int]) -> None:
-    me, store = world.get_rank(), world.store()
+    me = world.get_rank()
     ends = {peer: _new_link(peer) for peer in peers}
     for peer, link in ends.items():
-        store.set(f"link/{me}/{peer}", link.address if link else "none")
+        watch.tell(f"link/{me}/{peer}", link.address if link else "none")
     connected = {
-        peer: _connected(link, store.get(f"link/{peer}/{me}").decode())
-        for peer, link in ends.items()
+        peer: _connected(link, watch.hear(f"link/{peer}/{me}", peer)) for peer, link in ends.items()
     }
     for peer in peers:
-        store.set(f"linked/{me}/{peer}", str(connected[peer]))
+        watch.tell(f"linked/{me}/{peer}", str(connected[peer]))
     for peer, link in ends.items():
-        both = store.get(f"linked/{peer}/{me}") == b"True" and connected[peer]
+        both = watch.hear(f"linked/{peer}/{me}", peer) == "True" and connected[peer]
         _links[peer] = link if both else None
         if link is not None:
             link.settle()

@@ -39,6 +39,12 @@ def require_agreement(job: Job, bound: Sequence[Any]) -> None:
             )
 
 
+def shared_text(job: Job) -> str:
+    """Return a text that is equal on all ranks that agree on the job, if it has several."""
+    lines = _shared_lines(job, [None] * len(job.feeds)) if len(ranks_of(job)) > 1 else []
+    return "\n".join(text for text, _ in lines)
+
+
 def _shared_lines(job: Job, bound: Sequence[Any]) -> list[tuple[str, str]]:
     """List the global feeds and ops, and the local ones that flow into them, with their sources."""
     adopted = adopted_values(job.ops)
@@ -52,7 +58,8 @@ def _shared_lines(job: Job, bound: Sequence[Any]) -> list[tuple[str, str]]:
     lines = []
     for feed, tensor in zip(job.feeds, bound, strict=True):
         if text := declared((feed.value,)):
-            data = f" crc {checksum(tensor)}" if feed.kind == "constant" else ""
+            is_compared = feed.kind == "constant" and tensor is not None
+            data = f" crc {checksum(tensor)}" if is_compared else ""
             lines.append((f"{feed.kind} {text}{data}", f"({feed.name})"))
     for op in job.ops:
         if (text := declared(op.outputs)) or any(value.layout for value in op.inputs):

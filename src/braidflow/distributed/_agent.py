@@ -1,29 +1,25 @@
-"""Runs this node's ranks under torchrun's elastic agent, and leaves none behind."""
+"""Runs this node's ranks, stops them all when one fails, and starts them again if allowed."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import signal
 import sys
-import tempfile
-import threading
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, SignalException
-
+from braidflow.comm import world
 from braidflow.distributed import _failures, _rank
+from braidflow.distributed._processes import Processes
 from braidflow.distributed._program import Executable, Program
-from braidflow.distributed._rendezvous import OtherNodeFailed, Rendezvous
-from braidflow.distributed._topology import Topology
-from braidflow.errors import LaunchError
+from braidflow.distributed._rendezvous import NodeLost, Outcome, Rendezvous
+from braidflow.distributed._topology import Address, Topology
 
-_GRACE_SECONDS = 10  # How long a rank may take to end before it is killed.
+DEFAULT_GRACE = 30
+_QUICK_SECONDS = 2  # How long a rank may take to end after a failure or Ctrl-C.
+_POLL_SECONDS = 0.05
 
 
 def launch(
@@ -32,134 +28,168 @@ def launch(
     *,
     log_dir: Path | None = None,
     unbuffered: bool = False,
+    max_restarts: int = 0,
+    grace: float = DEFAULT_GRACE,
 ) -> int:
     """Run the program on this node's ranks, and return the status to exit with."""
-    logging.disable(logging.CRITICAL)  # Only the agent logs here, and `explain` says it better.
+    world.timeout()  # Refuses a bad setting before anything starts.
     # There is nothing to clean up yet, and a Python handler could not interrupt the store.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     topology.address.confine_transports()
-    outputs = _Outputs(log_dir, topology.local_ranks)
-    rendezvous = Rendezvous(topology)
-    with tempfile.TemporaryDirectory(prefix="braidflow-") as directory:
-        reports = Path(directory)
-        if isinstance(program, Program):
-            command = _rank.command_line(program, reports, unbuffered=unbuffered)
-        else:
-            command = [program.name, *program.arguments]
-        spec = WorkerSpec(
-            role="default",
-            local_world_size=topology.local_ranks,
-            rdzv_handler=rendezvous,
-            entrypoint=command[0],
-            # The agent treats each argument as a template.
-            args=tuple(argument.replace("$", "$$") for argument in command[1:]),
-            max_restarts=0,
-        )
-        status = _Agent(spec, outputs, rendezvous, reports).supervise()
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    rendezvous = Rendezvous(topology, max_restarts)
+    agent = _Agent(program, topology, rendezvous, log_dir, unbuffered, max_restarts, grace)
+    try:
+        status = agent.run()
+    except NodeLost as reason:
+        _say(str(reason))
+        return 1
     rendezvous.shutdown()
     return status
 
 
-class _Outputs(LogsSpecs):
-    """Ranks write to the launcher's own streams, or to `<log_dir>/local_rank_<i>/`."""
+@dataclass
+class _Agent:
+    program: Program | Executable
+    topology: Topology
+    rendezvous: Rendezvous
+    log_dir: Path | None
+    unbuffered: bool
+    max_restarts: int
+    grace: float
+    signals: list[int] = field(default_factory=list)
 
-    def __init__(self, log_dir: Path | None, ranks: int) -> None:
-        super().__init__()
-        self._log_dir = log_dir
-        try:
-            for rank in range(ranks if log_dir else 0):
-                Path(self._file(rank, "stdout")).parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise LaunchError(f"cannot write logs to '{log_dir}': {error.strerror}") from None
+    def run(self) -> int:
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            if signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
+                signal.signal(stop, lambda number, _: self.signals.append(number))
+        attempt = 0
+        while True:
+            own = self._attempt(attempt)
+            try:
+                outcomes = self._gather(own)
+            except NodeLost:
+                self._report({self.topology.node: own})
+                raise
+            status, cause = self._report(outcomes)
+            stopped = self.signals or any(outcome.signal for outcome in outcomes.values())
+            if not status or stopped or attempt == self.max_restarts:
+                return status
+            attempt += 1
+            _say(f"restart {attempt} of {self.max_restarts}, because {cause}")
 
-    def _file(self, local_rank: int, stream: str) -> str:
-        return str(self._log_dir / f"local_rank_{local_rank}" / stream) if self._log_dir else ""
+    def _attempt(self, attempt: int) -> Outcome:
+        address = self.rendezvous.begin(attempt)
+        with contextlib.closing(Processes(self.log_dir)) as ranks:
+            for local_rank in range(self.topology.local_ranks):
+                rank = self.topology.node * self.topology.local_ranks + local_rank
+                variables = self._variables(rank, local_rank, address, attempt)
+                ranks.start(rank, self._command(ranks.reports), variables)
+            if (alarm := self._supervise(ranks)) is not None:
+                self._stop(ranks, alarm)
+            failures = ranks.failures()
+            if alarm:  # The signal may have reached the ranks directly too.
+                failures = [
+                    f for f in failures if not f.blames_peer and f.exit_status != 128 + alarm
+                ]
+            for failure in failures:
+                ranks.log(failure)
+        return Outcome(failures, self.signals[0] if self.signals else 0)
 
-    def log_failure(self, local_rank: int, failure: _failures.Failure) -> None:
-        if self._log_dir:
-            with open(self._file(local_rank, "stderr"), "a") as log:
-                log.write(_failures.explain([failure]))
+    def _supervise(self, ranks: Processes) -> int | None:
+        """Wait for the ranks. Return None on success, 0 on a failure, or the signal to pass on."""
+        while True:
+            for rank in ranks.poll():
+                self.rendezvous.note_exit(rank)
+            self.rendezvous.pulse()
+            if self.signals or ranks.failures():
+                number = self.signals[0] if self.signals else 0
+                self.rendezvous.raise_alarm(number)
+                return number or self.rendezvous.alarm()
+            if (alarm := self.rendezvous.alarm()) is not None or not ranks.running():
+                return alarm
+            time.sleep(_POLL_SECONDS)
 
-    def reify(self, envs: dict[int, dict[str, str]]) -> LogsDest:
-        return LogsDest(
-            stdouts={rank: self._file(rank, "stdout") for rank in envs},
-            stderrs={rank: self._file(rank, "stderr") for rank in envs},
-            error_files=dict.fromkeys(envs, ""),
-        )
+    def _stop(self, ranks: Processes, alarm: int) -> None:
+        may_save = alarm in (signal.SIGTERM, signal.SIGHUP)
 
-    @property
-    def root_log_dir(self) -> str:
-        return str(self._log_dir or "")
+        def give_up() -> bool:
+            with contextlib.suppress(NodeLost):  # The ranks may still be able to save.
+                self.rendezvous.pulse()
+            return signal.SIGINT in self.signals[1:]
+
+        seconds = self.grace if may_save else _QUICK_SECONDS
+        late = ranks.stop(alarm or signal.SIGTERM, seconds, give_up)
+        if late and may_save and not give_up():
+            _say(f"killed ranks {late}, still running after the grace time of {self.grace:g} s")
+
+    def _gather(self, own: Outcome) -> dict[int, Outcome]:
+        """Return the outcome on every node. A launcher that is told to stop does not wait."""
+        outcomes = {self.topology.node: own}
+        self.rendezvous.share(own)
+        # Node 0 has the store, which the other nodes' ranks need while they save.
+        signals_to_leave = 2 if self.topology.node == 0 else 1
+        for node in range(self.topology.nodes):
+            while node not in outcomes and len(self.signals) < signals_to_leave:
+                if self.signals:
+                    self.rendezvous.raise_alarm(self.signals[0])
+                if (outcome := self.rendezvous.outcome_of(node)) is not None:
+                    outcomes[node] = outcome
+                else:
+                    self.rendezvous.pulse()
+                    time.sleep(_POLL_SECONDS)
+        return outcomes
+
+    def _report(self, outcomes: dict[int, Outcome]) -> tuple[int, str]:
+        """Say what went wrong, if anything did. Return the status, and the cause in a few words."""
+        failures = _failures.by_cause([f for each in outcomes.values() for f in each.failures])
+        own = _failures.by_cause(outcomes[self.topology.node].failures)
+        status, cause = 0, ""
+        if failures:
+            # A failure on this node may be only an echo of one on another.
+            first = own[0] if own and own[0].blames_peer <= failures[0].blames_peer else failures[0]
+            status, cause = 1, f"rank {first.rank} {first.outcome}"
+            if first in own:
+                sys.stderr.write(_failures.explain(own))
+                status = first.exit_status
+            elif first.blames_peer:  # It is about other ranks, maybe this node's.
+                sys.stderr.write(_failures.explain([first]))
+            else:
+                _say(f"on node {first.rank // self.topology.local_ranks}, {cause}")
+        if self.signals:
+            return 128 + self.signals[0], cause
+        for node, outcome in outcomes.items():
+            if outcome.signal:
+                _say(f"on node {node}, the launcher got {signal.Signals(outcome.signal).name}")
+                return 1, cause
+        return status, cause
+
+    def _command(self, reports: Path) -> list[str]:
+        if isinstance(self.program, Program):
+            return _rank.command_line(self.program, reports, unbuffered=self.unbuffered)
+        return [self.program.name, *self.program.arguments]
+
+    def _variables(
+        self, rank: int, local_rank: int, address: Address, attempt: int
+    ) -> dict[str, str]:
+        """Return the variables that torchrun would set."""
+        topology = self.topology
+        variables = {
+            "RANK": rank,
+            "WORLD_SIZE": topology.nodes * topology.local_ranks,
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": topology.local_ranks,
+            "GROUP_RANK": topology.node,
+            "GROUP_WORLD_SIZE": topology.nodes,
+            "MASTER_ADDR": address.host,
+            "MASTER_PORT": address.port,
+            "TORCHELASTIC_RUN_ID": "braidflow",
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_RESTART_COUNT": attempt,
+            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
+        }
+        return {name: str(value) for name, value in variables.items()}
 
 
-class _Agent(LocalElasticAgent):
-    """The methods with an underscore are the agent's documented points of extension."""
-
-    def __init__(
-        self, spec: WorkerSpec, outputs: _Outputs, rendezvous: Rendezvous, reports: Path
-    ) -> None:
-        super().__init__(spec, logs_specs=outputs)
-        self.outputs = outputs
-        self.rendezvous = rendezvous
-        self.reports = reports
-
-    def supervise(self) -> int:
-        """Run the ranks to their end, say what went wrong if anything did, and give the status."""
-        try:
-            result = self.run()
-        except SignalException as stop:
-            self.kill_ranks()
-            self.rendezvous.announce_failure(f"the launcher got {stop.sigval.name}")
-            return 128 + stop.sigval
-        except OtherNodeFailed as reason:
-            self.kill_ranks()
-            failures = _failures.by_cause(_failures.read_reports(self.reports), {})
-            # The news from the other node may be only an echo of a failure on this one.
-            if failures and not failures[0].blames_peer:
-                return self.report(failures)
-            print(f"braidflow: {reason}", file=sys.stderr)
-            return 1
-        if not result.is_failed():
-            return 0
-        self.kill_ranks()
-        statuses = {rank: failure.exitcode for rank, failure in result.failures.items()}
-        failures = _failures.by_cause(_failures.read_reports(self.reports), statuses)
-        return self.report(failures) if failures else 1
-
-    def report(self, failures: list[_failures.Failure]) -> int:
-        local_ranks = {w.global_rank: w.local_rank for w in self.get_worker_group().workers}
-        for failure in failures:
-            self.outputs.log_failure(local_ranks[failure.rank], failure)
-        sys.stderr.write(_failures.explain(failures))
-        cause = failures[0]
-        self.rendezvous.announce_failure(f"rank {cause.rank} {cause.outcome}")
-        return cause.exit_status
-
-    def kill_ranks(self, only: set[int] | None = None) -> None:
-        """Kill each rank's process group, which holds what the rank started as well."""
-        for worker in self.get_worker_group().workers:
-            if worker.id is not None and (only is None or worker.global_rank in only):
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(worker.id, signal.SIGKILL)
-
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        # A rank that has failed can hang on its way out, in a thread or an exit handler.
-        reported = _failures.read_reports(self.reports)
-        self.kill_ranks({f.rank for f in reported if time.time() - f.time > _GRACE_SECONDS})
-        result = super()._monitor_workers(worker_group)
-        if not result.is_failed():
-            self.rendezvous.check_others()
-        return result
-
-    def _exit_barrier(self) -> None:
-        self.rendezvous.finish()  # The agent's own barrier would wait for a node that failed.
-
-    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
-        # A rank blocked in a collective never sees a Ctrl-C.
-        deadline = threading.Timer(_GRACE_SECONDS, self.kill_ranks)
-        deadline.daemon = True
-        deadline.start()
-        try:
-            super()._shutdown(*args, **kwargs)
-        finally:
-            deadline.cancel()
+def _say(line: str) -> None:
+    print(f"braidflow: {line}", file=sys.stderr, flush=True)

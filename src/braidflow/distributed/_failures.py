@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +34,8 @@ class Failure:
     def outcome(self) -> str:
         if self.exception:
             return f"raised {self.exception}"
+        if self.message and self.blames_peer:
+            return "gave up waiting"
         if self.message:
             return f"exited: {self.message}"
         if self.killed:
@@ -53,17 +54,9 @@ def read_reports(reports: Path) -> list[Failure]:
     return [Failure(**json.loads(path.read_text())) for path in reports.glob("*.json")]
 
 
-def by_cause(reported: list[Failure], statuses: dict[int, int]) -> list[Failure]:
-    """Every failure, the root cause first.
-
-    `statuses` maps ranks to non-zero exit statuses, in the order in which the agent saw them.
-    It stops all ranks on seeing the first, so later deaths by SIGTERM are its own doing.
-    """
-    failures = {failure.rank: failure for failure in reported}
-    for position, (rank, status) in enumerate(statuses.items()):
-        if rank not in failures and (position == 0 or status != -signal.SIGTERM):
-            failures[rank] = Failure(rank, status, time=math.inf if position else 0.0)
-    return sorted(failures.values(), key=lambda failure: (failure.blames_peer, failure.time))
+def by_cause(failures: list[Failure]) -> list[Failure]:
+    """Put the root cause first: a death without a word, or else the earliest error of its own."""
+    return sorted(failures, key=lambda f: (f.blames_peer, not f.killed, f.time))
 
 
 def explain(failures: list[Failure]) -> str:
@@ -73,7 +66,8 @@ def explain(failures: list[Failure]) -> str:
         return f"{cause.message}\n"  # The program chose its last words: add nothing.
     ranks_by_outcome: dict[str, list[int]] = {}
     for failure in failures:
-        ranks_by_outcome.setdefault(failure.outcome, []).append(failure.rank)
+        if cause.blames_peer or not failure.blames_peer:  # The rest only echo the cause.
+            ranks_by_outcome.setdefault(failure.outcome, []).append(failure.rank)
     lines = [cause.traceback]
     for outcome, ranks in ranks_by_outcome.items():
         noun = "rank" if len(ranks) == 1 else "ranks"

@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+from braidflow.comm import watch
 from braidflow.distributed._failures import Failure
 from braidflow.distributed._program import Program
 from braidflow.distributed._topology import Address
@@ -56,7 +57,13 @@ def _main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A rank that is stopped loses no lines.
     process = os.getpid()
+
+    def report(verdict: str) -> None:
+        Failure(rank, 1, time.time(), message=verdict, blames_peer=True).save(Path(reports))
+
     try:
+        if int(os.environ["WORLD_SIZE"]) > 1:
+            watch.start(report)  # So that even a rank that never communicates says where it is.
         Program(name, tuple(arguments), is_module=kind == "module").run()
     except BaseException as error:
         succeeded = isinstance(error, SystemExit) and error.code in (None, 0)

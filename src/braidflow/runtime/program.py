@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from braidflow import _torch
 from braidflow.comm.boxing import in_order
+from braidflow.comm.positions import explain_lines
+from braidflow.comm.purpose import Purpose
+from braidflow.compiler.agreement import shared_text
 from braidflow.compiler.lowering import lower
-from braidflow.compiler.plan import Plan
+from braidflow.compiler.plan import Instruction, Plan
 from braidflow.compiler.unrolling import unroll
 from braidflow.errors import JobError
 from braidflow.job.ir import Job, Origin, Update, Value
@@ -27,9 +32,13 @@ _FILENAME = "<braidflow plan>"
 
 
 class Program:
-    def __init__(self, job: Job) -> None:
-        self.job, self.source = job, ""
+    def __init__(
+        self, job: Job, wrap: Callable[[Instruction, str], Instruction] | None = None
+    ) -> None:
+        """`wrap` may change each instruction, whose op's name it is told."""
+        self.job, self.source, self._wrap = job, "", wrap
         self._origins: dict[int, list[Origin]] = {}
+        self._purpose = Purpose(shared_text(job))
         plan = lower(job)
         self._step = self._function(unroll(plan, self._function) if plan.order else plan)
         positions = {feed.value: position for position, feed in enumerate(job.feeds)}
@@ -42,10 +51,15 @@ class Program:
             keep_freed_memory()
 
     def _function(self, plan: Plan) -> Callable[[list[Any]], list[Any]]:
-        source = Source(tune(plan))
+        tuned = tune(plan)
+        if self._wrap is not None:
+            names = (_name(each.function) for each in plan.instructions)
+            tuned = replace(tuned, instructions=tuple(map(self._wrap, tuned.instructions, names)))
+        source = Source(tuned)
         function = source.function(_FILENAME)
         self.source += f"{source.text}\n"
-        self._origins[id(function.__code__)] = [each.origin for each in plan.instructions]
+        self._origins[id(function.__code__)] = origins = [i.origin for i in plan.instructions]
+        explain_lines(function, functools.partial(_position, self.job.name, origins))
         return function
 
     def run(self, feeds: list[Any], updates: Sequence[Callable[..., None]] = ()) -> list[Any]:
@@ -57,7 +71,7 @@ class Program:
         if self._written:
             self._refuse_shared_writes(shards)
         try:
-            with _torch.below_autograd(), _torch.no_autocast():
+            with _torch.below_autograd(), _torch.no_autocast(), self._purpose:
                 results = self._step([*shards, updates])
         except Exception as error:
             self._locate(error)
@@ -92,10 +106,23 @@ class Program:
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
             origins, position = self._origins.get(id(frame.f_code), []), line - Source.FIRST_LINE
             if 0 <= position < len(origins):
-                origin = origins[position]
-                where = " at ".join([origin.scope.name, *origin.source[:1]])
-                error.add_note(f"in the {origin.phase} part of {where}")
+                error.add_note(f"in {_part(origins[position])}")
                 return
+
+
+def _name(function: Any) -> str:
+    name = getattr(getattr(function, "func", function), "__name__", "call")
+    return name.partition(".")[0].strip("_")
+
+
+def _part(origin: Origin) -> str:
+    return f"the {origin.phase} part of {' at '.join([origin.scope.name, *origin.source[:1]])}"
+
+
+def _position(graph: str, origins: list[Origin], line: int) -> str:
+    position = line - Source.FIRST_LINE
+    part = f" ({_part(origins[position])})" if 0 <= position < len(origins) else ""
+    return f"the graph {graph}{part}"
 
 
 def _addresses(shard: torch.Tensor) -> tuple[int, int]:
