@@ -16,7 +16,9 @@ class ConsistentStep:
         shapes = [placeholder.shape for placeholder in parameters.placeholders]
         self._recording = record(desc, parameters, shapes)
         job, recorder = self._recording.job, self._recording.recorder
-        job._trainers = [Trainer(*each._build(names)) for each, names in recorder.minimized]
+        job._trainers = [
+            Trainer(*each._build(names, in_job=True)) for each, names in recorder.minimized
+        ]
         job._loss_scale = recorder.loss_scale
 
     def job(self) -> Job:

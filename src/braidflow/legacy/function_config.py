@@ -20,7 +20,8 @@ from braidflow.tensor.initializer_confs import require_initializer
 _TUNING_PREFIXES = (
     "cudnn_", "enable_cudnn", "enable_fuse_", "enable_inplace", "prune_", "use_xla", "use_tensorrt",
     "use_openvino", "enable_reuse_mem", "use_memory_allocation_", "static_mem_alloc_",
-    "all_reduce_", "enable_all_reduce_", "disable_all_reduce_", "concurrency_width", "use_boxing_v2",
+    "all_reduce_", "enable_all_reduce_", "disable_all_reduce_", "concurrency_width",
+    "use_boxing_v2",
     "use_nccl_", "enable_nccl", "enable_non_distributed_optimizer", "non_distributed_optimizer_",
     "optimizer_placement_optimization_", "enable_gradients_stats_aggregation",
     "do_parallel_cast_before_widening_type_cast", "enable_keep_header_only",

@@ -37,7 +37,7 @@ class MirroredStep:
         self._first = self._recording_for(tuple(map(self._declared, parameters.placeholders)))
         recorder = self._first.recorder
         self._scale = recorder.loss_scale
-        self._optimizers = [each._build(names) for each, names in recorder.minimized]
+        self._optimizers = [each._build(names, in_job=False) for each, names in recorder.minimized]
         self._with_gradients = _with_gradients(self._first)
         self._buffers = [name for name in recorder.variables if name not in recorder.trainable]
         self._ranks = None

@@ -107,12 +107,15 @@ class Optimizer:
             raise FunctionError(located("a function has only one dynamic loss scale"))
         return recorder._capture(recorder.loss_scale.tensor, "constant")
 
-    def _build(self, names: list[str]) -> tuple[torch.optim.Optimizer, Schedule]:
+    def _build(self, names: list[str], in_job: bool) -> tuple[torch.optim.Optimizer, Schedule]:
         by_decay: dict[float, list[torch.Tensor]] = {}
         for name in names:
             by_decay.setdefault(self._decay_of(name), []).append(state.program().variables[name])
         optimizer = self._make([{"params": p, "weight_decay": d} for d, p in by_decay.items()])
-        if self._clipping is not None:
+        if self._clipping is not None and in_job and len(by_decay) == 1:
+            limit = self._clipping.clip_norm
+            optimizer.param_groups[0].update(clip_grad_max_norm=limit, clip_grad_norm_type=2.0)
+        elif self._clipping is not None:
             optimizer.register_step_pre_hook(functools.partial(_clip, self._clipping.clip_norm))
         return optimizer, Schedule(self._scheduler, optimizer)
 
