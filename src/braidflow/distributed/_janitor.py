@@ -39,6 +39,6 @@ def sweep(groups: Iterable[int]) -> None:
 if __name__ == "__main__":
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.SIG_IGN)  # A scheduler may signal every process of a job.
-    *_, newest = "", *sys.stdin
+    newest = ["", *sys.stdin.readlines()][-1]
     sweep(map(int, newest.split()))
     shutil.rmtree(sys.argv[1], ignore_errors=True)
