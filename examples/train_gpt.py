@@ -77,12 +77,17 @@ def main():
         sys.exit(f"--accumulate must divide the batch of {batch_size}, got {options.accumulate}")
 
     generator = np.random.default_rng(0)  # One seed, so that all ranks draw the same batches.
+    remaining = range(steps)
+    if options.checkpoint:  # The generator is saved too, so the order of the batches resumes.
+        state = {"train": train, "batches": generator}
+        manager = flow.CheckpointManager(options.checkpoint, state, every=max(1, steps // 10))
+        remaining = manager.steps(steps)
     with progress(steps, batch_size * CONTEXT) as report:
-        for _ in range(steps):
+        for step in remaining:
             starts = generator.integers(len(tokens) - CONTEXT, size=(batch_size, 1))
             rows = tokens[starts + np.arange(CONTEXT + 1)]
             losses = train(mesh.batch(rows[:, :-1]), mesh.batch(rows[:, 1:]))
-            report(losses.mean().item())  # item() is collective: every rank calls it.
+            report(step + 1, losses.mean().item())  # item() is collective: every rank calls it.
 
     flow.to_local(flow.parallel.lay_out(model, mesh))  # Each rank gets the whole model back.
     if flow.env.get_rank() == 0:
@@ -103,6 +108,7 @@ def parse_options():
     parser.add_argument("--accumulate", type=int, default=1, metavar="N", help="micro-batches")
     parser.add_argument("--recompute", action="store_true", help="checkpoint every layer")
     parser.add_argument("--amp", nargs="?", const="bfloat16", choices=["bfloat16", "float16"])
+    parser.add_argument("--checkpoint", metavar="DIR", help="save here, and resume from here")
     parser.error = sys.exit  # The launcher shows such a message once, not once for each rank.
     options = parser.parse_args()
     for name in ("steps", "ranks", "tensor", "pipeline", "accumulate"):
@@ -155,13 +161,13 @@ def progress(steps, tokens_per_step):
         task = bar.add_task("compiling", total=steps)
         ends = []
 
-        def report(loss):
+        def report(step, loss):
             ends.append(time.perf_counter())
-            step, status = len(ends), f"loss {loss:.3f}"
-            if step > 1:  # The first step includes compiling.
-                status += f"  {(step - 1) * tokens_per_step / (ends[-1] - ends[0]):,.0f} tokens/s"
+            timed, status = len(ends) - 1, f"loss {loss:.3f}"
+            if timed:  # The first step includes compiling.
+                status += f"  {timed * tokens_per_step / (ends[-1] - ends[0]):,.0f} tokens/s"
             bar.update(task, completed=step, description=status)
-            if bar.disable and (step in (1, steps) or step % max(1, steps // 10) == 0):
+            if bar.disable and (not timed or step == steps or step % max(1, steps // 10) == 0):
                 console.print(f"step {step}/{steps}  {status}")
 
         yield report
@@ -176,4 +182,7 @@ def generate(model, tokens, count, device):
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except flow.errors.CheckpointError as error:
+        sys.exit(str(error))

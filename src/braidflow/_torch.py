@@ -312,3 +312,15 @@ def dispatched_op(namespace: str, name: str, overload: str) -> OpOverload | None
     if not torch._C._dispatch_has_kernel(qualified):
         return None
     return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+
+
+def has_own_loading(module: torch.nn.Module) -> bool:
+    """Whether hooks or an override, other than PyTorch's own, take part in `load_state_dict`."""
+    return any(
+        each._load_state_dict_pre_hooks
+        or each._load_state_dict_post_hooks
+        or each._state_dict_hooks
+        or not each._load_from_state_dict.__module__.startswith("torch.nn.")
+        or not each.load_state_dict.__module__.startswith(("torch.", "braidflow."))
+        for each in module.modules()
+    )

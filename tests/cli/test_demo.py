@@ -34,6 +34,7 @@ def demo(monkeypatch, tmp_path):
         ("--text binary.txt", "binary.txt is not a text file"),
         ("--steps 0", "at least 1"),
         ("--steps many", "--steps"),
+        ("--checkpoint", "--checkpoint"),
         ("--model ./no/such/model", "cannot load the model ./no/such/model"),
     ],
 )
@@ -71,3 +72,33 @@ def test_two_ranks_learn_a_text(shell):
     assert "tokens/s" in result.stdout
     assert "[bold]th" in result.stdout and "quick" in result.stdout
     assert "\a" not in result.stdout
+
+
+def test_a_run_outlives_a_killed_rank(shell):
+    shell.write("text.txt", PROSE * 9)
+    shell.write(
+        "dying.py",
+        f"""
+        import os, signal, sys
+        import braidflow as flow
+        sys.path.append({str(EXAMPLES)!r})
+        import train_gpt
+
+        def save(manager, step, save=flow.CheckpointManager.save):
+            if step == 6 and flow.env.get_rank() == 1 and not os.path.exists("died"):
+                open("died", "w").close()
+                os.kill(os.getpid(), signal.SIGKILL)
+            save(manager, step)
+
+        flow.CheckpointManager.save = save
+        train_gpt.main()
+        """,
+    )
+    shell.environment["CUDA_VISIBLE_DEVICES"] = ""
+    options = ("--text", "text.txt", "--steps", 20, "--checkpoint", "run")
+    result = shell.run("--ranks", 2, "--max-restarts", 1, "dying.py", *options)
+    assert result.returncode == 0, result.stderr
+    lines = re.findall(r"step (\d+)/20  loss (\S+)", result.stdout)
+    assert [int(step) for step, _ in lines] == [1, 2, 4, 6, 5, *range(6, 21, 2)]
+    assert lines[3] == lines[5]
+    assert sorted(path.name for path in (shell.folder / "run").iterdir()) == ["step-18", "step-20"]

@@ -1,4 +1,4 @@
-"""Read models from files."""
+"""Save and load: braidflow's own format, and the files of OneFlow, PyTorch and Hugging Face."""
 
 from braidflow.checkpoint.pretrained import load_pretrained
 

@@ -20,6 +20,19 @@ def blaming(path: Any) -> Iterator[None]:
         raise CheckpointError(f"{error.filename or path}: {error.strerror or error}") from None
 
 
+@contextlib.contextmanager
+def parsing(path: Any, what: str) -> Iterator[None]:
+    """Whatever goes wrong while a file is interpreted means that the file is damaged."""
+    try:
+        with blaming(path):
+            yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:600]
+        raise CheckpointError(f"{path}: not a valid {what} ({cause})") from error
+
+
 def inside(folder: Path, name: Any) -> Path:
     """Return `folder / name`, unless the name or a link in it leads out of the folder."""
     if isinstance(name, str) and name.isprintable() and ".." not in Path(name).parts:

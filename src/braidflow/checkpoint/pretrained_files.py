@@ -8,14 +8,14 @@ from pathlib import Path
 from braidflow.checkpoint.region_reader import Stored, TensorFile
 from braidflow.errors import CheckpointError
 
-_NAMES = ("model.safetensors", "model.safetensors.index.json")
+NAMES = ("model.safetensors", "model.safetensors.index.json")
 
 
 def stored_tensors(path: Path) -> dict[str, Stored]:
     if path.is_dir():
-        found = [path / name for name in _NAMES if (path / name).is_file()]
+        found = [path / name for name in NAMES if (path / name).is_file()]
         if not found:
-            raise CheckpointError(f"{path}: the folder has neither {' nor '.join(_NAMES)}")
+            raise CheckpointError(f"{path}: the folder has neither {' nor '.join(NAMES)}")
         path = found[0]
     if path.suffix != ".json":
         return TensorFile(path).tensors()

@@ -18,14 +18,14 @@ from braidflow.errors import CheckpointError
 from braidflow.sbp.regions import Region
 from braidflow.tensor.formulas import Formula, Reading, everything
 
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16,
     "I16": torch.int16, "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64,
     "I64": torch.int64, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2,
     "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
     "C64": torch.complex64,
 }  # fmt: skip
-_LONGEST_HEADER = 100_000_000  # The format's own limit.
+LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 
 class TensorFile:
@@ -72,22 +72,24 @@ class TensorFile:
             self._opened_as[0],
             int.from_bytes(os.pread(self._descriptor, 8, 0), "little"),
         )
-        if length > min(size - 8, _LONGEST_HEADER):
+        if length > min(size - 8, LONGEST_HEADER):
             raise ValueError("its header is longer than the file")
         header = json.loads(os.pread(self._descriptor, length, 8))
-        header.pop("__metadata__", None)
-        entries = {}
+        self.metadata = dict(header.pop("__metadata__", None) or {})
+        entries, total = {}, 0
         for key, entry in header.items():
-            if entry["dtype"] not in _DTYPES:
+            if entry["dtype"] not in DTYPES:
                 raise ValueError(f"{key} has the unsupported dtype {entry['dtype']}")
             shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
             if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
                 raise ValueError(f"{key} has a malformed shape or offset")
-            if stop - start != math.prod(shape) * _DTYPES[entry["dtype"]].itemsize:
+            if stop - start != math.prod(shape) * DTYPES[entry["dtype"]].itemsize:
                 raise ValueError(f"the bytes of {key} do not match its shape")
             if 8 + length + stop > size:
                 raise ValueError(f"it ends before {key} does")
-            entries[key] = shape, _DTYPES[entry["dtype"]], 8 + length + start
+            if (total := total + stop - start) > size or math.prod(filter(None, shape)) >= 2**60:
+                raise ValueError(f"{key} claims more bytes than the file has")
+            entries[key] = shape, DTYPES[entry["dtype"]], 8 + length + start
         return entries
 
 

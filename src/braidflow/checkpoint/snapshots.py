@@ -22,7 +22,7 @@ ONEFLOW_TYPES = (
     ("kChar", 1, torch.int8), ("kFloat", 2, torch.float32), ("kDouble", 3, torch.float64),
     ("kInt8", 4, torch.int8), ("kInt32", 5, torch.int32), ("kInt64", 6, torch.int64),
     ("kUInt8", 7, torch.uint8), ("kFloat16", 9, torch.float16), ("kBFloat16", 11, torch.bfloat16),
-    ("kBool", 12, torch.bool), ("kInt16", 18, torch.int16),
+    ("kBool", 12, torch.bool), ("kInt16", 17, torch.int16),
 )  # fmt: skip
 _DTYPES = {name: dtype for name, _, dtype in ONEFLOW_TYPES}
 _NAMES = {dtype: name for name, _, dtype in ONEFLOW_TYPES}

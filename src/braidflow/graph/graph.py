@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import inspect
 import itertools
+import os
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from braidflow.amp import GradScaler, StaticGradScaler
+from braidflow.checkpoint.restoring import Plan
 from braidflow.comm import world
 from braidflow.errors import ArgumentError, GraphSetupError, JobError
 from braidflow.graph import state
@@ -27,6 +29,9 @@ from braidflow.job.session import default_session
 from braidflow.job.source import located
 from braidflow.job.writing import job_to_message
 from braidflow.tensor.recorder import current_recorder
+
+if TYPE_CHECKING:
+    from braidflow.planning.report import Report
 
 _counters: dict[str, Any] = collections.defaultdict(itertools.count)
 
@@ -55,6 +60,7 @@ class Graph:
         self._scale: LossScale | None = None
         self._debug = Debug(f"(GRAPH:{self._name}:{kind})")
         self._cache: StepCache | None = None
+        self._is_just_loaded = self._loaded_random_state = False
 
     def build(self, *args: Any, **kwargs: Any) -> Any:
         """One step, written on lazy tensors. To train, call `loss.backward()` in it."""
@@ -62,6 +68,9 @@ class Graph:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         step, inputs, variables = self._steps().prepare(args, kwargs)
+        if self._is_just_loaded:
+            state.settle(self._blocks, self._trainers)
+            self._is_just_loaded = False
         try:
             return step.run(inputs, variables)
         except Exception as error:
@@ -101,14 +110,50 @@ class Graph:
     def state_dict(self, destination: dict[str, Any] | None = None) -> dict[str, Any]:
         """Return each module's state dict by name, then the optimizers' state as flat entries."""
         found = collections.OrderedDict() if destination is None else destination
-        found.update(state.collect(self._blocks, self._trainers, self._scale))
+        ops = self._latest.recorded.ops if self._latest else ()
+        draws = self._loaded_random_state or any(op.call and op.call.is_random for op in ops)
+        found.update(state.collect(self._blocks, self._trainers, self._scale, draws))
         return found
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Load what `state_dict` gave, before or after compiling. `strict` is for the modules."""
-        state.load(self._blocks, self._trainers, state_dict, strict)
+        self._plan_load(plan := Plan(strict), state_dict)
+        plan.apply()
+
+    def _plan_load(self, plan: Plan, saved: Mapping[str, Any]) -> None:
+        state.plan_load(plan, self._blocks, self._trainers, saved)
         if self._scale is not None:
-            self._scale.load(state_dict)
+            self._scale.plan_load(plan, saved)
+        draws = state.RANDOM_STATE in saved
+        plan.call(lambda: vars(self).update(_is_just_loaded=True, _loaded_random_state=draws))
+
+    def _origins(self) -> dict[str, torch.nn.Module]:
+        return {name: block._block_origin for name, block in self._blocks.items()}
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        """Report a step's layouts, collectives, memory and time, without running it.
+
+        The arguments are those of a call. Without any, the latest call is explained.
+        """
+        from braidflow.graph.explaining import explain
+
+        cache = self._steps()
+        latest = None if args or kwargs else cache.latest
+        return explain(latest or cache.unready_step(args, kwargs), cache.recipe)
+
+    def profile(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the graph, and have rank 0 write every rank's timed ops as a trace for Perfetto."""
+        from braidflow.graph.explaining import profile
+
+        if not os.path.isdir(os.path.dirname(path) or ".") and world.get_rank() == 0:
+            raise ArgumentError(f"cannot write {path}: its folder does not exist")
+        return profile(*self._steps().prepare(args, kwargs), path)
+
+    def save_layout(self, path: str | os.PathLike[str]) -> None:
+        """Have rank 0 write what the search has found, for `enable_auto_parallel(layout=path)`."""
+        if self.config._automatic is None:
+            raise GraphSetupError("save_layout needs config.enable_auto_parallel()")
+        self.config._automatic.save(path)
 
     def debug(
         self,

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from braidflow.amp import GradScaler, StaticGradScaler
+from braidflow.checkpoint.restoring import Plan
 
 
 class LossScale:
@@ -41,11 +43,11 @@ class LossScale:
             f"{self._prefix}-GoodStepCounter": torch.tensor([self._good_steps]),
         }
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def plan_load(self, plan: Plan, state: Mapping[str, Any]) -> None:
         """The state may come from a graph of another name."""
         for key, value in state.items():
             if self.is_dynamic and key.startswith("System-Train-DynamicLossScale-"):
                 if key.endswith("-LossScale"):
-                    self.tensor.fill_(value.item())
+                    plan.call(partial(self.tensor.fill_, value.item()))
                 elif key.endswith("-GoodStepCounter"):
-                    self._good_steps = int(value.item())
+                    plan.call(partial(setattr, self, "_good_steps", int(value.item())))

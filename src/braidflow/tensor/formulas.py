@@ -227,11 +227,11 @@ def evaluate(formula: Formula, region: Region, device: torch.device) -> torch.Te
 def evaluate_into(target: torch.Tensor, formula: Formula, region: Region) -> None:
     """Compute a block at a time, so that intermediates add nothing to the peak."""
     with _torch.real_tensors(), _torch.no_autocast(), torch.no_grad():
-        for block in _blocks(region):
+        for block in blocks(region):
             Window(region, block).write(target, Reading()(formula, block))
 
 
-def _blocks(region: Region) -> Iterator[Region]:
+def blocks(region: Region) -> Iterator[Region]:
     if (size := regions.size_of(region)) <= _BLOCK:
         yield from [region] if size else []
         return
@@ -239,7 +239,7 @@ def _blocks(region: Region) -> Iterator[Region]:
     step = max(1, _BLOCK * regions.shape_of(region)[axis] // size)
     for start, stop in region[axis]:
         for low in range(start, stop, step):
-            yield from _blocks(
+            yield from blocks(
                 (*region[:axis], ((low, min(low + step, stop)),), *region[axis + 1 :])
             )
 

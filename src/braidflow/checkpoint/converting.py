@@ -1,0 +1,102 @@
+"""Write any checkpoint as files that `torch.load` or `from_pretrained` open."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from braidflow import _torch
+from braidflow.checkpoint import folder
+from braidflow.checkpoint.files import blaming, read_small, write_durably
+from braidflow.checkpoint.formats import Options, opened, with_tensors
+from braidflow.checkpoint.region_reader import DTYPES
+from braidflow.checkpoint.shard_writer import write_file
+from braidflow.checkpoint.shares import whole_share
+from braidflow.errors import CheckpointError
+from braidflow.tensor.deferred_tensor import DeferredTensor
+
+_PYTORCH_SUFFIXES = (".pt", ".pth", ".bin")
+_LONGEST_CONFIG = 1 << 28
+
+
+def convert(source: Path, target: Path, key: str | None = None, config: Path | None = None) -> Path:
+    """The target's suffix chooses the format, and any other name is a folder. Returns the file."""
+    is_folder = target.suffix not in (*_PYTORCH_SUFFIXES, ".safetensors")
+    file = target / "model.safetensors" if is_folder else target
+    if config is not None and not is_folder:
+        raise CheckpointError(f"{target}: only a folder takes a config")
+    for path in [file, *([target / "config.json"] if config else [])]:
+        with blaming(path):
+            if path.exists():
+                raise CheckpointError(f"{path}: the file exists already")
+    settings = config and read_small(
+        config / "config.json" if config.is_dir() else config, _LONGEST_CONFIG
+    )
+    value = opened(source, Options(defers=True)).read()
+    value = value if key is None else _entry(source, value, key)
+    if target.suffix in _PYTORCH_SUFFIXES:
+        _write_pytorch(file, value)
+        return file
+    shares = [whole_share(name, tensor) for name, tensor in _weights(source, value).items()]
+    if odd := [share for share in shares if share.source.dtype not in DTYPES.values()]:
+        raise CheckpointError(f"{file}: safetensors has no {odd[0].source.dtype}, for {odd[0].key}")
+    with folder.replacing(file) as aside, _torch.real_tensors():
+        write_file(aside, shares)
+    if settings is not None:
+        write_durably(target / "config.json", settings)
+    return file
+
+
+def _entry(source: Path, value: Any, key: str) -> Any:
+    for part in key.split("/"):
+        entries = {str(k): v for k, v in value.items()} if isinstance(value, Mapping) else {}
+        if part not in entries:
+            raise CheckpointError(f"{source}: has no {part!r}; the keys are {list(entries)[:10]}")
+        value = entries[part]
+    return value
+
+
+def _weights(source: Path, value: Any) -> Mapping[str, Any]:
+    found = dict(_state_dicts(value, ""))
+    # A module's state dict has version numbers, which tell it from other dicts of tensors.
+    modules = {name: each for name, each in found.items() if hasattr(each, "_metadata")} or found
+    if len(modules) != 1:
+        choices = f": choose one of {list(modules)[:10]} with --key" if modules else ""
+        raise CheckpointError(f"{source}: holds {len(modules)} dicts of tensors{choices}")
+    return next(iter(modules.values()))
+
+
+def _state_dicts(value: Any, name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if not isinstance(value, Mapping) or not value:
+        return
+    if all(isinstance(k, str) and isinstance(v, torch.Tensor) for k, v in value.items()):
+        yield name, value
+    for key, each in value.items():
+        yield from _state_dicts(each, f"{name}/{key}" if name else str(key))
+
+
+def _write_pytorch(file: Path, value: Any) -> None:
+    @functools.cache
+    def plain(tensor: Any) -> torch.Tensor:
+        with _torch.real_tensors():
+            return tensor._values() if isinstance(tensor, DeferredTensor) else tensor.detach()
+
+    value = _torch.tree_map(_without_numpy, with_tensors(value, plain))
+    with folder.replacing(file) as aside:
+        with aside.open("wb") as stream:
+            torch.save(value, stream)
+        if refused := torch.serialization.get_unsafe_globals_in_checkpoint(aside):
+            raise CheckpointError(
+                f"{file}: torch.load would refuse {refused[0]}; choose a part with --key"
+            )
+
+
+def _without_numpy(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+        return torch.from_numpy(leaf)
+    return leaf.tolist() if isinstance(leaf, (np.ndarray, np.generic)) else leaf

@@ -1,0 +1,155 @@
+"""Checkpoints for a training loop: every K steps, the last M kept, and one on SIGTERM."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from braidflow import _torch
+from braidflow.checkpoint import folder, random_state
+from braidflow.checkpoint.background import finish_pending
+from braidflow.checkpoint.files import blaming, make_folder
+from braidflow.checkpoint.formats import Options
+from braidflow.checkpoint.loading import load_into
+from braidflow.checkpoint.restoring import Plan, state_of, tensors_in
+from braidflow.checkpoint.saving import Saving
+from braidflow.checkpoint.together import everyone, together
+from braidflow.checkpoint.tree import Flattened
+from braidflow.comm import groups, world
+from braidflow.errors import ArgumentError, CheckpointError, UnsuitableCheckpointError
+
+_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
+_RANDOM = "random_state"
+
+
+class CheckpointManager:
+    """Keeps `state` in `directory/step-N`. Every rank makes the same calls.
+
+    `state` names graphs, modules, optimizers, tensors, NumPy generators and other objects with
+    `state_dict` and `load_state_dict`. Each rank's default generators are saved with them.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        every: int,
+        keep: int = 2,
+        background: bool = False,
+        allow: Iterable[Any] = (),
+    ) -> None:
+        for name, count in (("every", every), ("keep", keep)):
+            if type(count) is not int or count < 1:
+                raise ArgumentError(f"{name} must be an int of at least 1, not {count!r}")
+        if not isinstance(state, Mapping) or _RANDOM in state:
+            raise ArgumentError(f"state must be a dict of objects by name, without {_RANDOM!r}")
+        list(tensors_in(state))
+        self._directory, self._state = Path(directory).absolute(), {**state, _RANDOM: _Generators()}
+        self._every, self._keep, self._background = every, keep, background
+        self._options = Options(tuple(allow))
+        self._is_asked_to_stop = False
+
+    def steps(self, total: int) -> Iterator[int]:
+        """Resume, then yield the number of each step that remains, counting from 0.
+
+        Saves after every K steps and the last. After a SIGTERM to any rank, all save at the
+        end of one step and exit with status 143.
+        """
+        with self._noting_sigterm():
+            for step in range(self.resume(), total):
+                yield step
+                stops = self._any_is_asked_to_stop()
+                if stops or (step + 1) % self._every == 0 or step + 1 == total:
+                    self.save(step + 1)
+                if stops:
+                    finish_pending()
+                    raise SystemExit(128 + signal.SIGTERM)
+            finish_pending()
+        if self._is_asked_to_stop:  # It came during the last save.
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def resume(self) -> int:
+        """Load the newest whole checkpoint and return its step, or 0 if there is none."""
+        finish_pending()
+        steps = together(everyone, lambda: self._whole_steps() if world.get_rank() == 0 else [])[0]
+        for step in reversed(steps):
+            try:
+                load_into(self._path(step), self._state, everyone, self._options)
+            except CheckpointError as error:
+                # Starting afresh would go on to overwrite what might yet be rescued.
+                if step == steps[0] or isinstance(error, UnsuitableCheckpointError):
+                    raise
+                if world.get_rank() == 0:
+                    warnings.warn(f"{error}; trying an older checkpoint", stacklevel=2)
+            else:
+                return step
+        return 0
+
+    def save(self, step: int) -> None:
+        """Save the state as that after `step` steps, and remove what is then too old."""
+        if type(step) is not int or step < 0:
+            raise ArgumentError(f"step must be an int of at least 0, not {step!r}")
+        flat = Flattened(state_of(self._state))
+        saving = Saving(flat, self._path(step), is_shared=True, needs_folder=True)
+        saving.run(self._background, afterwards=lambda: self._prune(step))
+
+    def _path(self, step: int) -> Path:
+        return self._directory / f"step-{step}"
+
+    def _all_steps(self) -> list[int]:
+        make_folder(self._directory)
+        with blaming(self._directory):
+            matches = filter(None, map(_STEP.fullmatch, os.listdir(self._directory)))
+            return sorted(int(match[1]) for match in matches if self._path(int(match[1])).is_dir())
+
+    def _whole_steps(self) -> list[int]:
+        return [step for step in self._all_steps() if folder.is_whole(self._path(step))]
+
+    def _prune(self, newest: int) -> None:
+        kept = [step for step in self._whole_steps() if step <= newest][-self._keep :]
+        for step in self._all_steps():
+            if step < newest and step not in kept and not self._path(step).is_symlink():
+                folder.remove(self._path(step))
+
+    def _any_is_asked_to_stop(self) -> bool:
+        if world.get_world_size() == 1:
+            return self._is_asked_to_stop
+        with _torch.real_tensors():
+            votes = torch.tensor([int(self._is_asked_to_stop)], device="cpu")
+            groups.group(range(world.get_world_size())).all_reduce(votes)()
+            return bool(votes)
+
+    @contextlib.contextmanager
+    def _noting_sigterm(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            raise CheckpointError("steps() handles SIGTERM, which only the main thread can")
+        self._is_asked_to_stop, process = False, os.getpid()
+
+        def note(number: int, frame: Any) -> None:
+            if os.getpid() != process:  # A forked data loader, which must still die of it.
+                os._exit(128 + number)
+            self._is_asked_to_stop = True
+
+        before = signal.signal(signal.SIGTERM, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)
+
+
+class _Generators:
+    def state_dict(self) -> dict[str, Any]:
+        return {"ranks": random_state.capture(is_global=True)}
+
+    def _plan_load(self, plan: Plan, saved: Mapping[str, Any]) -> None:
+        plan.call(random_state.restorer(saved["ranks"]))
