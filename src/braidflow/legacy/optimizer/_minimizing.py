@@ -56,7 +56,7 @@ class Optimizer:
         recorder = body("minimize()")
         if not is_training():
             raise FunctionError(located('minimize() needs global_function(type="train")'))
-        losses = list(loss) if isinstance(loss, (list, tuple)) else [loss]
+        losses: list[Any] = list(loss) if isinstance(loss, (list, tuple)) else [loss]
         if not losses or not all(isinstance(each, torch.Tensor) for each in losses):
             raise ArgumentError(located(f"minimize() takes a blob or a list of them, not {loss!r}"))
         names = self._names(recorder)
