@@ -22,11 +22,11 @@ def fresh_session():
     flow.clear_default_session()
 
 
-def function_of(body, shape=(4, 2, 3), config=None, kind="predict"):
+def function_of(body, shape=(4, 2, 3), config=None):
     """Return a global function, and the logical blob names that it notes when it compiles."""
     names = {}
 
-    @flow.global_function(kind, config)
+    @flow.global_function("predict", config)
     def job(x: tp.Numpy.Placeholder(shape)) -> tp.Numpy:
         blobs = body(x)
         blobs = {"x": x, **(blobs if isinstance(blobs, dict) else {"y": blobs})}
@@ -112,12 +112,14 @@ def test_a_size_that_is_written_out_stays(tmp_path):
 
 def test_outputs_that_need_a_change_of_a_variable_are_refused(tmp_path):
     def body(x):
-        y = flow.layers.batch_normalization(x, axis=1)
-        flow.optimizer.SGD(flow.optimizer.PiecewiseConstantScheduler([], [0.1])).minimize(y)
-        return y
+        calls = flow.get_variable("calls", (1,), initializer=flow.zeros_initializer())
+        return {"y": x * calls.detach().add_(1), "plain": x + 1}
 
-    with pytest.raises(SavedModelError, match="changes BatchNorm-moving_"):
-        launched(save(tmp_path, *function_of(body, kind="train")))
+    job, names = function_of(body)
+    with pytest.raises(SavedModelError, match="changes calls"):
+        launched(save(tmp_path / "counting", job, names))
+    session = launched(save(tmp_path / "plain", job, names | {"y": names["plain"]}))
+    assert session.run("job", x=np.ones((1, 2, 3), np.float32))[0].sum() == 12
 
 
 def _save_from_ranks(path):

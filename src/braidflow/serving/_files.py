@@ -139,7 +139,7 @@ def read_model(directory: Path, basename: str = BASENAME) -> tuple[Any, Path]:
     )
     if model.format_version != FORMAT_VERSION:
         raise SavedModelError(
-            f"{directory} has format {model.format_version}, and this release reads {FORMAT_VERSION}"
+            f"{directory} has format {model.format_version}, but braidflow reads {FORMAT_VERSION}"
         )
     variables = _inside(directory, model.checkpoint_dir)
     if variables.parent != directory.resolve() or not (variables / _TENSORS).exists():

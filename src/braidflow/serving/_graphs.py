@@ -30,8 +30,8 @@ from braidflow.serving._replay import CPU, inferring, replay
 from braidflow.tensor.wrapper import layout_of, spec_of
 
 LARGEST_BATCH = 1024
-# A batch of one has other strides and broadcasts, so it gets a recording of its own.
-# The later sizes stand in where the first equals another dimension, and so spares a copy.
+# Where slopes start. A batch of one has other strides, so it gets a recording of its own, and a
+# size that equals another dimension may spare a copy, so later ones stand by.
 _BASES = 2, 5, 11
 _MAX_PROBES = 64
 
@@ -74,18 +74,18 @@ def graph_definition(
     if largest is not None and sizes is not None:
         raise SavedModelError("give max_batch_size or batch_sizes, not both")
     listed = None if sizes is None else list(sizes)
-    for size in listed or [LARGEST_BATCH if largest is None else largest]:
-        if type(size) is not int or size < 1 or listed == []:
-            raise SavedModelError(f"batch sizes are ints from 1, not {listed or largest!r}")
+    asked = [LARGEST_BATCH if largest is None else largest] if listed is None else listed
+    if not asked or any(type(size) is not int or size < 1 for size in asked):
+        raise SavedModelError(f"batch sizes are ints from 1, not {asked}")
     recordings = _Recordings(graph, example)
-    if listed is None and (largest := largest or max(LARGEST_BATCH, recordings.size)) <= 2:
+    largest = largest or max(LARGEST_BATCH, recordings.size)
+    if listed is None and largest <= _BASES[0]:
         listed = list(range(1, largest + 1))
     if not recordings.batched:
         listed = [1]
     rule = messages.BatchRuleConf(input=[f"input:{name}/out" for name in recordings.batched])
     with inferring:
         if listed is None:
-            assert largest is not None
             base, exact = _free_batch(recordings, largest, rule)
             default = min(recordings.size, largest) if recordings.size > 1 or exact else 2
         else:

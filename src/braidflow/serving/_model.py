@@ -213,7 +213,7 @@ class Model:
         program, tensors = self._plans(self.batch_size(arrays))
         with _torch.no_torch_functions():
             fed = [
-                torch.from_numpy(np.require(arrays[feed.name], requirements="CAWE")).to(
+                torch.from_numpy(np.require(arrays[feed.name], None, ("C", "A", "W", "E"))).to(
                     self.device, feed.value.spec.dtype
                 )
                 for feed in self._inputs

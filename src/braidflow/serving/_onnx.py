@@ -124,7 +124,7 @@ def _sample(model: Model, size: int) -> dict[str, np.ndarray]:
 
 
 def _check(model: Model, path: Path, sizes: list[int]) -> None:
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     for size in sizes:

@@ -105,15 +105,15 @@ def _apply(
     if function in ADDRESSING:
         before, after = call.inputs[0], call.outputs[0]
         # Pooling restrides axes of size one, or not, as the batch size picks a library.
-        if before.shape == after.shape and addresses(before) == addresses(after):
-            if function is aten.as_strided.default:
-                return operands
+        is_same = before.shape == after.shape and addresses(before) == addresses(after)
+        if is_same and function is aten.as_strided.default:
+            return operands
         if before.shape == specs[0].shape and addresses(before) != addresses(specs[0]):
             raise SavedModelError("it addresses memory that a saved model lays out differently")
-    elif is_attention(call) and call.inputs[0].device.type != device.type:
-        if read.isdisjoint(op.outputs[1:]):
-            function = aten.scaled_dot_product_attention.default
-            args, kwargs = attention_arguments(replace(call, args=args, kwargs=kwargs))
+    has_moved = any(spec.device.type != device.type for spec in call.inputs)
+    if has_moved and is_attention(call) and read.isdisjoint(op.outputs[1:]):
+        function = aten.scaled_dot_product_attention.default
+        args, kwargs = attention_arguments(replace(call, args=args, kwargs=kwargs))
     if "device" in kwargs:
         kwargs = {**kwargs, "device": device}
     args, kwargs = filled(args, operands), filled(kwargs, operands)

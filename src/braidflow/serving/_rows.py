@@ -52,9 +52,9 @@ def rows_are_independent(model: Model) -> bool:
             if choice.inputs != present or any(each.partial_axes for each in choice.produced):
                 return False
             own = kernel(op.call, choice, 1)
-            if op not in slopes and own != (op.call.op, op.call.args, op.call.kwargs):
-                if name.lstrip("_") not in (*_TAKES_SIZES, "squeeze", "unsqueeze"):
-                    return False
+            reshapes = name.lstrip("_") in (*_TAKES_SIZES, "squeeze", "unsqueeze")
+            if not reshapes and own != (op.call.op, op.call.args, op.call.kwargs):
+                return False
             layouts.update(zip(op.outputs, choice.outputs, strict=True))
     return all(
         layouts[value].plain() == by_rows
