@@ -91,6 +91,18 @@ def _status(field: str) -> int:
     return int(found[1]) * 1024
 
 
+def step_peak(step: Any, batch: Any) -> int:
+    """Return the most bytes that one call has allocated at any time."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step(*batch)
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    live = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        live += event.nbytes()
+        peak = max(peak, live)
+    return peak
+
+
 def _measure(name: str) -> dict[str, int]:
     import torch._dynamo  # Both sides load it at their first step.
 
@@ -103,13 +115,7 @@ def _measure(name: str) -> dict[str, int]:
     for _ in range(3):
         step(*batch)
     resident = _status("VmHWM") - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step(*batch)
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    live = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        live += event.nbytes()
-        peak = max(peak, live)
+    peak = step_peak(step, batch)
     slots = [slot for state in optimizer.state.values() for slot in state.values()]
     pieces = [t.to_local() if t.ndim else t for t in (*module.parameters(), *slots)]
     return {"state": sum(piece.nbytes for piece in pieces), "step": peak, "resident": resident}

@@ -2,19 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import warnings
+from collections.abc import Iterator
 
 _REQUIRED = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK")
+_pretended: list[tuple[int, int, int, int]] = []
+
+
+@contextlib.contextmanager
+def pretending(size: int) -> Iterator[None]:
+    """Be rank 0 of `size` ranks, of which the others do not exist."""
+    _pretended.append((0, size, 0, size))
+    try:
+        yield
+    finally:
+        _pretended.pop()
+
+
+def is_pretending() -> bool:
+    return bool(_pretended)
+
+
+def _identity() -> tuple[int, int, int, int]:
+    return _pretended[-1] if _pretended else _from_environment()
 
 
 @functools.cache
-def _identity() -> tuple[int, int, int, int]:
+def _from_environment() -> tuple[int, int, int, int]:
     missing = [name for name in _REQUIRED if name not in os.environ]
     if missing:
         if len(missing) < len(_REQUIRED):
-            warnings.warn(f"{', '.join(missing)} not set: running as one process", stacklevel=3)
+            warnings.warn(f"{', '.join(missing)} not set: running as one process", stacklevel=4)
         return 0, 1, 0, 1
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_rank = int(os.environ.get("LOCAL_RANK", rank))

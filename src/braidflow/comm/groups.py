@@ -13,9 +13,11 @@ from typing import Any, Protocol
 
 import torch
 
-from braidflow import _torch
+from braidflow import _ranks, _torch
 from braidflow.comm import shared_memory, world
 from braidflow.comm.backends import BackendGroup
+from braidflow.comm.pretended import PretendedGroup
+from braidflow.comm.purpose import Purpose, no_purpose
 
 Wait = Callable[[], None]
 """Blocks until a transfer that has been started is over."""
@@ -39,6 +41,7 @@ class Group(Protocol):
         """
 
 
+_VALUES = Purpose("values")
 _GROUPS: dict[tuple[tuple[int, ...], str], Group] = {}
 # Gloo's threads must stop while the interpreter can still serve them.
 atexit.register(_GROUPS.clear)
@@ -47,8 +50,11 @@ atexit.register(_GROUPS.clear)
 def group(ranks: Sequence[int], device_type: str = "cpu") -> Group:
     """Return the group of these ranks. The first call waits for all of them."""
     key = tuple(sorted(set(ranks))), device_type
+    if _ranks.is_pretending():
+        return PretendedGroup(key[0])
     if key not in _GROUPS:
-        with _torch.real_tensors():
+        # The members may come from different operations, which their first transfer reports.
+        with _torch.real_tensors(), no_purpose():
             shared = shared_memory.join(key[0]) if device_type == "cpu" else None
         _GROUPS[key] = shared or BackendGroup(*key)
     return _GROUPS[key]
@@ -59,10 +65,12 @@ def gather_values(value: Any, ranks: Sequence[int] | None = None) -> dict[int, A
     me = world.get_rank()
     members = sorted(range(world.get_world_size()) if ranks is None else ranks)
     text = json.dumps(value)
+    if _ranks.is_pretending():
+        return dict.fromkeys(members, json.loads(text))
     peers = [rank for rank in members if rank != me]
     texts = {me: text}
     if peers:
-        with _torch.real_tensors():
+        with _torch.real_tensors(), _VALUES:
             data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
             sizes = {peer: torch.empty(1, dtype=torch.int64, device="cpu") for peer in peers}
             size = torch.tensor([len(data)], device="cpu")

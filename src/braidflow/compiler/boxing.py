@@ -21,6 +21,7 @@ from braidflow.job.ir import (
     Join,
     Op,
     Origin,
+    Planned,
     Sharded,
     ToLayout,
     ToLocal,
@@ -105,6 +106,8 @@ class _Builder:
         match op.action:
             case Call() as call:
                 outputs = self._add_call(op, call)
+            case Planned() as planned:
+                outputs = self._add_planned(op, planned)
             case ToLayout(keeps_sbp=True):
                 outputs = (self._at_home(op.inputs[0], op.origin.placement, op.origin),)
             case ToLayout():
@@ -165,6 +168,25 @@ class _Builder:
         inputs = tuple(
             self._operand(v, a, op.origin) for v, a in zip(operands, choice.inputs, strict=True)
         )
+        return self._add_sharded(op, call, choice, inputs)
+
+    def _add_planned(self, op: Op, planned: Planned) -> tuple[Value, ...]:
+        homes = [value.layout.placement for value in op.inputs if value.layout]
+        if not homes:
+            return self._add_call(replace(op, action=planned.call), planned.call)
+        home, asked = op.origin.placement or homes[0], planned.choice
+        layouts = [moved(layout, home) for layout in (*asked.inputs, *asked.produced)]
+        pins = {(i, axis, s) for i, each in enumerate(layouts) for axis, s in enumerate(each.sbp)}
+        choice = choose(planned.call, tuple(layouts[: len(op.inputs)]), frozenset(pins))
+        inputs = tuple(
+            self.converted(self._at_home(value, home, op.origin), layout, op.origin)
+            for value, layout in zip(op.inputs, choice.inputs, strict=True)
+        )
+        return self._add_sharded(op, planned.call, choice, inputs)
+
+    def _add_sharded(
+        self, op: Op, call: Call, choice: Choice, inputs: tuple[Value, ...]
+    ) -> tuple[Value, ...]:
         produced = tuple(map(Value, call.outputs, choice.produced))
         self.ops.append(Op(Sharded(call, choice), inputs, produced, op.origin))
         if only_rearranges(op) and inputs[0] in self._weights:

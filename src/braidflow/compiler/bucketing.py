@@ -8,6 +8,7 @@ from typing import Any
 
 from braidflow.job.ir import Bucket, Job, Op, ToLayout
 from braidflow.sbp import boxing
+from braidflow.sbp.kinds import B
 
 BUCKET_BYTES = 25 << 20
 
@@ -68,10 +69,10 @@ def _kind(op: Op) -> tuple[Any, ...] | None:
     (before,), (after,) = op.inputs, op.outputs
     if before.layout is None or after.layout is None:
         return None
-    steps = boxing.plan(before.spec.shape, before.layout, after.layout)
-    if len(steps) != 1 or not isinstance(steps[0], boxing.AllReduce):
+    old, new = before.layout, after.layout
+    if old.placement != new.placement:
         return None
-    if before.layout.placement != after.layout.placement:
+    axes = tuple(a for a, size in enumerate(old.mesh) if size > 1 and old.sbp[a] != new.sbp[a])
+    if not axes or not all(a in old.partial_axes and new.sbp[a] == B for a in axes):
         return None
-    reduction = boxing.reduction_of(before.layout)
-    return steps[0].axes, before.layout.placement, before.spec.dtype, reduction
+    return axes, old.placement, before.spec.dtype, boxing.reduction_of(old)

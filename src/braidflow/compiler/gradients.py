@@ -24,7 +24,7 @@ UPDATE = Origin(Scope("optimizer"), phase="update")
 def collect_gradients(job: Job, options: Options) -> Job:
     """Ranks reduce once a step, except under ZeRO 2 and 3, which never keep a whole gradient."""
     count = options.micro_batches
-    splits_first = count == 1 or (options.zero is not None and options.zero.stage > 1)
+    splits_first = options.zero is not None and options.zero.stage > 1
     gathered = {op.inputs[0] for op in job.ops if isinstance(op.action, ToLayout)}
     producers = {value: op for op in job.ops for value in op.outputs}
     early: list[Op] = []
@@ -35,7 +35,11 @@ def collect_gradients(job: Job, options: Options) -> Job:
             layout, terms = variable.layout, []
             for term in _terms_by_stage(gradient, producers):
                 origin = producers[term].origin if term in producers else UPDATE
-                if layout and layout.split_dims and variable in gathered and splits_first:
+                if (
+                    layout
+                    and layout.split_dims
+                    and (count == 1 or (splits_first and variable in gathered))
+                ):
                     term = _converted(term, moved(layout, origin.placement), origin, early)
                 if count > 1 and origin is not UPDATE:
                     total = replace(term, spec=_accumulator(term))

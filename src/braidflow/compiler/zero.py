@@ -38,7 +38,8 @@ def shard_variables(job: Job, options: Options) -> Job:
         return job
     if zero is None or zero.gathers:
         job = job.rewritten(_Gatherer(stored, options).run(job))
-    return prune(job.with_feeds(stored))
+    feeds = (replace(f, whole=f.value.layout) if f.value in stored else f for f in job.feeds)
+    return prune(replace(job, feeds=tuple(feeds)).with_feeds(stored))
 
 
 def _split(variable: Value, data: set[int], zero: Zero) -> Layout:

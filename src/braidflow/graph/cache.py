@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from braidflow import _torch
+from braidflow import _ranks, _torch
 from braidflow.comm import groups, world
 from braidflow.compiler.agreement import ranks_of
 from braidflow.errors import GraphArgumentError, RecompileError
@@ -84,6 +84,12 @@ class StepCache:
             self.latest, self._latest_signature = step, signature
         return step, inputs, variables
 
+    def unready_step(self, args: Any, kwargs: Any) -> Step:
+        """Compile a step only to look at it. The graph and its variables stay as they are."""
+        inputs: list[torch.Tensor] = []
+        arguments, variables = nest.flatten((args, kwargs), inputs), self._find_variables()
+        return Step(self.recipe, arguments, inputs, variables.tensors() or [], variables.names)
+
     def _compile(
         self, signature: Signature, inputs: list[torch.Tensor], variables: list[Any]
     ) -> tuple[Signature, Step]:
@@ -92,6 +98,12 @@ class StepCache:
             self._allow(_difference(self._latest_signature, signature, names))
         with self.recipe.debug.reporting("building graph got error."):
             step = Step(self.recipe, signature.arguments, inputs, variables, names)
+        if _ranks.is_pretending():
+            from braidflow.graph.explaining import refuse_call
+
+            refuse_call(step, self.recipe)
+        with self.recipe.debug.reporting("building graph got error."):
+            step.make_ready(self.recipe.debug)
         self._config._compiled = True
         with _torch.no_torch_functions():  # Compiling may have moved or split the variables.
             signature = signature._replace(variables=variable_traits(variables))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import math
+import os
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,6 +13,9 @@ from braidflow.compiler.options import Options, Zero
 from braidflow.compiler.schedules import SCHEDULES
 from braidflow.errors import ArgumentError, GraphSetupError
 from braidflow.graph.job_conf import LiveJobConf
+
+if TYPE_CHECKING:
+    from braidflow.graph.automatic import AutomaticLayout
 
 _ORDERS = ("MemoryFirst", "Disable", "SpeedFirst", "OverlapCpuGpu")
 
@@ -22,6 +27,8 @@ class GraphConfig:
         self._recompile = True
         self._plans = 16
         self._options = Options()
+        self._automatic: AutomaticLayout | None = None
+        self._search_settings: dict[str, Any] = {}
         self._amp_dtype: torch.dtype | None = None
         self._job_conf = LiveJobConf(self)
 
@@ -85,6 +92,47 @@ class GraphConfig:
             raise ArgumentError(f"the sequence is axis 0 or 1 of an activation, not {dim!r}")
         self._set("enable_sequence_parallel", sequence_axis=dim if mode else None)
 
+    def enable_auto_parallel(
+        self,
+        mode: bool = True,
+        *,
+        memory_limit: float | None = None,
+        stages: int = 1,
+        cluster: str | os.PathLike[str] | None = None,
+        layout: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Search every op's and variable's SBP for the least predicted time.
+
+        `memory_limit` is in bytes a rank, `stages` asks for a pipeline, and `cluster` is a file
+        that describes the machines. `layout` is a file from `save_layout`, used without a search.
+        """
+        from braidflow.graph.automatic import AutomaticLayout, Request
+
+        self._require_uncompiled("enable_auto_parallel")
+        if layout is not None and (memory_limit is not None or stages != 1):
+            raise ArgumentError("a saved layout has its own stages and memory: give it alone")
+        limit = None if memory_limit is None else _above_zero("memory_limit", memory_limit)
+        request = Request(limit, _positive("stages", stages), cluster, **self._search_settings)
+        self._automatic = AutomaticLayout(request, layout) if mode else None
+
+    def enable_auto_parallel_ignore_user_sbp_config(self, mode: bool = True) -> None:
+        """Let the search drop the SBPs that `build` gives to `to_global`."""
+        self._tune_search(ignores_user_sbp=bool(mode))
+
+    def set_auto_parallel_computation_cost_ratio(self, ratio: float) -> None:
+        """Weigh computing against transfers. The default, 0.05, is the cluster as described."""
+        self._tune_search(compute_weight=_above_zero("the cost ratio", ratio) / 0.05)
+
+    def set_auto_parallel_wait_time(self, cost: float) -> None:
+        """Weigh each transfer's latency. The default, 1.65e4, is the cluster as described."""
+        self._tune_search(latency_weight=cost and _above_zero("the wait time", cost) / 1.65e4)
+
+    def _tune_search(self, **settings: Any) -> None:
+        self._require_uncompiled("a setting of the search")
+        self._search_settings |= settings
+        if self._automatic is not None:
+            self._automatic.request = dataclasses.replace(self._automatic.request, **settings)
+
     def allow_recompile(self, mode: bool = True) -> None:
         """With False, a call that fits no compiled plan is an error that says what changed."""
         self._recompile = bool(mode)
@@ -108,6 +156,7 @@ class GraphConfig:
     allow_fuse_model_update_ops = allow_fuse_add_to_output = allow_fuse_cast_scale = _hint
     enable_multi_tensor_update = enable_fused_model_update_cast = enable_compress_memory = _hint
     enable_cudnn_conv_heuristic_search_algo = _hint
+    enable_auto_parallel_trunk_algo = enable_auto_parallel_sbp_collector = _hint
 
     def _set(self, what: str, **options: Any) -> None:
         self._require_uncompiled(what)
@@ -119,6 +168,12 @@ class GraphConfig:
 
     def __repr__(self) -> str:
         return f"(CONFIG:config:GraphConfig(training={self._training}, ))"
+
+
+def _above_zero(what: str, value: float) -> float:
+    if not isinstance(value, (int, float)) or not 0 < value < math.inf:
+        raise ArgumentError(f"{what} is a positive number, not {value!r}")
+    return value
 
 
 def _positive(what: str, value: int) -> int:

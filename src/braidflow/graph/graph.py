@@ -74,7 +74,7 @@ class Graph:
         try:
             return step.run(inputs, variables)
         except Exception as error:
-            self._debug.report(f"run got error: {error}")
+            self._debug.report(f"run got error: {''.join(str(error).splitlines()[:1])}")
             raise
 
     @property

@@ -27,7 +27,6 @@ from braidflow.graph.variables import first_places, variable_traits
 from braidflow.job import scope
 from braidflow.job.ir import Job
 from braidflow.runtime.program import Program
-from braidflow.sbp.layout import moved
 from braidflow.tensor import positional_draws
 from braidflow.tensor.lazy import summary
 from braidflow.tensor.moving import move_in_place
@@ -63,18 +62,15 @@ class Step:
         if not recipe.trainers:
             options = replace(options, micro_batches=1)
         stages = find_stages(recipe.blocks, any(map(layout_of, inputs)))
+        if recipe.config._automatic is not None:
+            stages = stages or recipe.config._automatic.stages
         recorder = StepRecorder(recipe.name, recipe.debug.source, names, stages, recipe.scale)
         with recipe.debug.phase("record"):
             self.recorded = self._record(recipe, recorder, arguments, inputs, options.micro_batches)
         recipe.debug.show_blocks(recipe.blocks)
         _require_backward_with_optimizer(recipe, self.recorded)
-        bound = [recorder.bound.get(feed.value) for feed in self.recorded.feeds]
-        job = self._compile(recipe, recorder, options)
-        require_agreement(job, bound)
-        _move_variables(self.recorded, job, bound)
-        with recipe.debug.phase("plan"):
-            self.program = Program(job)
-        recipe.debug.show_program(self.program)
+        bound = self._bound = [recorder.bound.get(feed.value) for feed in self.recorded.feeds]
+        job = self.job = self._compile(recipe, recorder, options)
         # A call's tensors are its inputs, then the variables, then this step's free tensors.
         kinds = [feed.kind for feed in job.feeds]
         self._free = [
@@ -85,6 +81,14 @@ class Step:
         order = {id(t): len(inputs) + len(variables) + n for n, t in enumerate(self._free)}
         order |= {key: len(inputs) + place for key, place in places.items()}
         self._feed_order = [at if t is None else order[id(t)] for at, t in enumerate(bound)]
+
+    def make_ready(self, debug: Debug) -> None:
+        """Until now nothing has been sent, allocated or moved."""
+        require_agreement(self.job, self._bound)
+        _move_variables(self.job, self._bound)
+        with debug.phase("plan"):
+            self.program = Program(self.job)
+        debug.show_program(self.program)
 
     def _record(
         self, recipe: Recipe, recorder: StepRecorder, arguments: Any, inputs: list[Any], count: int
@@ -127,7 +131,12 @@ class Step:
             skips_overflow=self._updates.may_skip,
             positional_draws=positional_draws.is_enabled(),
         )
-        return compile_job(self.recorded, options, recipe.debug.after_pass)
+        job, self.slots = self.recorded, self._updates.slots
+        if recipe.config._automatic is not None:
+            with recipe.debug.phase("search"):
+                job, options = recipe.config._automatic.lay_out(job, options, self.slots)
+        self.options = options
+        return compile_job(job, options, recipe.debug.after_pass)
 
     def fits_free_tensors(self) -> bool:
         return not self._free or variable_traits(self._free) == self._free_traits
@@ -144,11 +153,11 @@ class Step:
         return result
 
 
-def _move_variables(recorded: Job, compiled: Job, bound: list[Any]) -> None:
+def _move_variables(job: Job, bound: list[Any]) -> None:
     """Take each variable to the stage, and into the shards, that the compiler has given it."""
-    for before, after, tensor in zip(recorded.feeds, compiled.feeds, bound, strict=True):
-        if before.kind == "variable" and before.value.layout and (layout := after.value.layout):
-            move_in_place(tensor, layout, moved(before.value.layout, layout.placement))
+    for feed, tensor in zip(job.feeds, bound, strict=True):
+        if feed.kind == "variable" and feed.value.layout is not None:
+            move_in_place(tensor, feed.value.layout, feed.whole)
 
 
 def _require_backward_with_optimizer(recipe: Recipe, job: Job) -> None:

@@ -50,6 +50,8 @@ class Updates:
         self._scale = scale if trainers and scale is not None and scale.is_dynamic else None
         self.may_skip = self._scale is not None
         self.groups: list[Group] = []
+        self.slots: dict[str, int] = {}
+        """How many tensors of its own size the optimizer keeps for each variable."""
         self._trainers = trainers
         self._fused: list[tuple[Stepper, list[_FusedGroup]]] = []
         self._eager: list[tuple[torch.optim.Optimizer, list[torch.Tensor]]] = []
@@ -64,6 +66,7 @@ class Updates:
                 names = tuple(trained[id(p)] for p in params)
                 algorithm = None if stepper is None else stepper.algorithm.name
                 self.groups.append(Group(names, algorithm, clip_settings(group)))
+                self.slots |= dict.fromkeys(names, _count_slots(optimizer, stepper, group))
                 if stepper is None:
                     eager += params
                 else:
@@ -121,6 +124,12 @@ class _FusedGroup:
     def __call__(self, params: Any, grads: Any) -> None:
         kernel = self._stepper.algorithm.kernel
         kernel(list(params), list(grads), self._slots, self._options, self._step)
+
+
+def _count_slots(optimizer: torch.optim.Optimizer, stepper: Stepper | None, group: Any) -> int:
+    if algorithm := stepper.algorithm if stepper else getattr(optimizer, "_algorithm", None):
+        return len(algorithm.slots(group).keys() - {"step"})
+    return bool(group["momentum"]) if isinstance(optimizer, torch.optim.SGD) else 2  # A guess.
 
 
 def require_own_parameters(trainers: list[Trainer], known: Mapping[int, Any], graph: str) -> None:

@@ -31,6 +31,8 @@ class Feed:
     value: Value
     stored: Layout | None = None
     """The layout that the tensor really has, if ZeRO has split it and ops are not to know."""
+    whole: Layout | None = None
+    """After compiling, the reverse: the layout that ops see of a value that ZeRO has split."""
     scope: Scope | None = field(default=None, compare=False)
 
 
@@ -80,6 +82,14 @@ class Sharded:
 
 
 @dataclass(frozen=True)
+class Planned:
+    """An ATen call whose layouts a search has chosen. Its inputs have yet to reach them."""
+
+    call: Call
+    choice: Choice
+
+
+@dataclass(frozen=True)
 class Bucket:
     """Several all-reduces along the same mesh axes, sent as one."""
 
@@ -97,7 +107,19 @@ class Update:
     """A last input says whether to update at all."""
 
 
-Action = Call | Sharded | ToLayout | FromLocal | ToLocal | Cut | Join | Accumulate | Bucket | Update
+Action = (
+    Call
+    | Planned
+    | Sharded
+    | ToLayout
+    | FromLocal
+    | ToLocal
+    | Cut
+    | Join
+    | Accumulate
+    | Bucket
+    | Update
+)
 
 Phase = Literal["prepare", "count", "forward", "backward", "weights", "update"]
 """The first and the last run once a step, and the others once for each micro-batch."""
@@ -143,7 +165,7 @@ class Op:
 
     @property
     def call(self) -> Call | None:
-        if isinstance(self.action, Sharded):
+        if isinstance(self.action, (Planned, Sharded)):
             return self.action.call
         return self.action if isinstance(self.action, Call) else None
 

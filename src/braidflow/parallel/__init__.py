@@ -2,7 +2,15 @@
 
 from braidflow.parallel._layouts import lay_out, split_in_units
 from braidflow.parallel._mesh import Mesh
+from braidflow.parallel._simulation import simulate
 from braidflow.parallel._stages import set_stages
 from braidflow.tensor.positional_draws import set_layout_independent_random
 
-__all__ = ["Mesh", "lay_out", "set_layout_independent_random", "set_stages", "split_in_units"]
+__all__ = [
+    "Mesh",
+    "lay_out",
+    "set_layout_independent_random",
+    "set_stages",
+    "simulate",
+    "split_in_units",
+]

@@ -61,14 +61,19 @@ def tune(plan: Plan) -> Plan:
     return replace(plan, instructions=tuple(instructions))
 
 
-def _tuned(instruction: Instruction, may_overwrite: bool, onednn: bool) -> Instruction:
+def may_overwrite(op: _torch.OpOverload) -> bool:
+    """Whether the op's result takes the place of its first operand, if nothing else needs that."""
+    return op in _IN_PLACE or op in _OUT_FORMS
+
+
+def _tuned(instruction: Instruction, is_last_use: bool, onednn: bool) -> Instruction:
     op: Any = instruction.function
     function = _torch.direct_call(op)
-    if may_overwrite and op in _OUT_FORMS and _is_large_on_cpu(instruction.inputs[0]):
+    if is_last_use and op in _OUT_FORMS and _is_large_on_cpu(instruction.inputs[0]):
         form, keyword = _OUT_FORMS[op]
         kwargs = {**instruction.kwargs, keyword: Operand(0)}
         return replace(instruction, function=_torch.direct_call(form), kwargs=kwargs)
-    if may_overwrite and op in _IN_PLACE:
+    if is_last_use and op in _IN_PLACE:
         function = _IN_PLACE[op]
     elif onednn and _suits_onednn(instruction):
         function = matmul.onednn_mm if op is aten.mm.default else matmul.onednn_addmm

@@ -97,14 +97,22 @@ def conversion_cost(shape: Shape, itemsize: int, source: Sbp, target: Sbp, ranks
     """Estimate the bytes that one of `ranks` ranks sends to change an SBP."""
     if source == target:
         return 0.0
-    if source == B or _same_shards(shape, source, target, ranks):
+    if source == B or same_shards(shape, source, target, ranks):
         return _LOCAL_STEP * (2 if target == P else 1)
-    others = torch.Size(shape).numel() * itemsize * (ranks - 1) / ranks + 10 * _LOCAL_STEP
-    if isinstance(source, Partial):
-        return 2 * others if target == B else others
+    size = torch.Size(shape).numel() * itemsize
     if target == P:
         # Padding moves nothing now, but leaves a whole tensor to reduce later.
-        return 3 * others
+        return 3 * (bytes_sent(size, source, B, ranks) + 10 * _LOCAL_STEP)
+    return bytes_sent(size + 10 * _LOCAL_STEP * ranks / (ranks - 1), source, target, ranks)
+
+
+def bytes_sent(size: float, source: Sbp, target: Sbp, ranks: int) -> float:
+    """Return what one rank sends of a tensor of `size` bytes, if shards are even."""
+    if source in (target, B) or target == P:
+        return 0.0
+    others = size * (ranks - 1) / ranks
+    if isinstance(source, Partial):
+        return 2 * others if target == B else others
     return others if target == B else others / ranks
 
 
@@ -126,7 +134,8 @@ def _signature_cost(call: Call, present: Sequence[Sbp], ranks: int, signature: S
     return cost
 
 
-def _same_shards(shape: Shape, source: Sbp, target: Sbp, ranks: int) -> bool:
+@functools.lru_cache(maxsize=1 << 14)
+def same_shards(shape: Shape, source: Sbp, target: Sbp, ranks: int) -> bool:
     if not (isinstance(source, Split) and isinstance(target, Split) and source.dim == target.dim):
         return False
     length = shape[source.dim]

@@ -1,0 +1,67 @@
+"""A graph's automatic layout: searched by the first rank or read from a file, and shared."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from braidflow.comm import groups, world
+from braidflow.compiler.options import Options
+from braidflow.errors import PlanningError
+from braidflow.job.ir import Job
+from braidflow.planning import folding
+from braidflow.planning.files import read_json
+from braidflow.planning.found import Found, apply, stage_homes
+from braidflow.planning.search import Request, prepared, search, whole_placement
+from braidflow.sbp.placement import Placement
+
+
+class AutomaticLayout:
+    def __init__(self, request: Request, file: str | os.PathLike[str] | None) -> None:
+        self.request, self._file = request, file
+        self.found: Found | None = None
+        self._whole: Placement | None = None
+
+    @property
+    def stages(self) -> list[Placement]:
+        """Where the variables lie after a first compilation has cut a pipeline."""
+        if self.found is None or self._whole is None or not self.found.stages:
+            return []
+        return stage_homes(self._whole, len(set(self.found.stages.values())))
+
+    def lay_out(self, job: Job, options: Options, slots: Mapping[str, int]) -> tuple[Job, Options]:
+        request = self.request
+        if (whole := self._whole or whole_placement(job)) is None:
+            if request.memory_limit or request.stages > 1 or self._file:
+                raise PlanningError(f"{job.name} has only local tensors: make its model global")
+            return job, options
+        job, told = prepared(job, request), None
+        if world.get_rank() == 0:
+            try:
+                told = self._find(job, options, slots, whole).to_json()
+            except PlanningError as error:
+                told = {"error": str(error)}
+        if "error" in (told := groups.gather_values(told)[0]):
+            raise PlanningError(told["error"])
+        found = Found.from_json(told, "the search's result")
+        result = apply(found, job, folding.keys(job), whole, options)
+        self.found, self._whole = found, whole
+        return result
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if self.found is None:
+            raise PlanningError("there is no layout yet: call the graph, or its explain(), first")
+        if world.get_rank() == 0:
+            Path(path).write_text(json.dumps(self.found.to_json(), indent=1) + "\n", "utf-8")
+
+    def _find(
+        self, job: Job, options: Options, slots: Mapping[str, int], whole: Placement
+    ) -> Found:
+        if self._file is not None:
+            return Found.from_json(read_json(self._file), self._file)
+        # A later plan shares the variables, and so must share the cut.
+        cut = self.found.stages if self.found else {}
+        return search(job, options, slots, replace(self.request, cut=cut), whole)

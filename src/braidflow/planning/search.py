@@ -1,0 +1,235 @@
+"""Find the fastest layout that fits: SBPs by the solver, then ZeRO and checkpointing if need be."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from braidflow.compiler.decomposing import decomposed
+from braidflow.compiler.driver import compile_job
+from braidflow.compiler.normalize import normalize
+from braidflow.compiler.options import Options
+from braidflow.compiler.simplify import simplify
+from braidflow.compiler.stages import stage_placements
+from braidflow.errors import PlanningError
+from braidflow.job.ir import Feed, Job, Op, ToLayout, Value
+from braidflow.planning.cluster import Cluster, cluster_for
+from braidflow.planning.cutting import cut_stages
+from braidflow.planning.found import Found, apply, stage_homes
+from braidflow.planning.prediction import Prediction
+from braidflow.planning.problem import Chosen, Model, Savings
+from braidflow.planning.solver import solve
+from braidflow.sbp.kinds import Split
+from braidflow.sbp.layout import Layout
+from braidflow.sbp.placement import Placement
+from braidflow.sbp.registry import base_name
+
+_TIGHTENINGS = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    memory_limit: float | None = None
+    stages: int = 1
+    cluster: str | os.PathLike[str] | None = None
+    ignores_user_sbp: bool = False
+    compute_weight: float = 1.0
+    latency_weight: float = 1.0
+    cut: Mapping[str, int] = field(default_factory=dict)
+    """Each layer's stage, if that is settled already."""
+
+
+class _Trial(NamedTuple):
+    found: Found
+    seconds: float
+    memory: int
+
+
+def prepared(job: Job, request: Request) -> Job:
+    """Make the job pure, and take apart the means that have no rule for a split batch."""
+    job, ops, renamed = simplify(normalize(job)), list[Op](), dict[Value, Value]()
+    for recorded in job.ops:
+        op = recorded.reading(renamed)
+        if request.ignores_user_sbp and _only_changes_sbp(op):
+            renamed[op.outputs[0]] = op.inputs[0]
+        elif op.call is not None and _is_mean(op):
+            as_split = {value: _split_by_rows(value) for value in op.inputs}
+            parts = decomposed(op.call, [as_split[value] for value in op.inputs], op.origin)
+            originals = {new: old for old, new in as_split.items()}
+            ops += [part.reading(originals) for part in parts.ops] if parts else [op]
+            renamed.update(zip(op.outputs, parts.outputs if parts else op.outputs, strict=True))
+        else:
+            ops.append(op)
+    return simplify(job.rewritten(ops, renamed))
+
+
+def whole_placement(job: Job) -> Placement | None:
+    """Return the placement to lay the job out on: its first stage's, or its variables'."""
+    feeds = sorted(job.feeds, key=lambda feed: feed.kind != "variable")
+    homes = (feed.value.layout.placement for feed in feeds if feed.value.layout)
+    return next(iter(stage_placements(job).values()), None) or next(homes, None)
+
+
+def search(
+    job: Job, options: Options, slots: Mapping[str, int], request: Request, whole: Placement
+) -> Found:
+    """`job` has been `prepared`."""
+    return _Search(job, options, slots, request, whole).best()
+
+
+class _Search:
+    def __init__(
+        self,
+        job: Job,
+        options: Options,
+        slots: Mapping[str, int],
+        request: Request,
+        whole: Placement,
+    ) -> None:
+        if request.stages > 1 and stage_placements(job):
+            raise PlanningError("give the search a number of stages or set them by hand, not both")
+        self._whole, self._options, self._slots = whole, options, slots
+        self._cluster = cluster_for(whole.type, request.cluster)
+        self._limit = request.memory_limit or self._cluster.memory
+        home = stage_homes(whole, request.stages)[0]
+        self._stages = request.cut
+        if request.stages > 1 and not request.cut:
+            self._stages = cut_stages(job, request.stages, self._cluster)
+        self._stage_count = max(request.stages, len(set(stage_placements(job).values())))
+        weighted = _weighted(self._cluster, request)
+        self._model = Model(job, home, slots, options.micro_batches, weighted)
+        self._axes = list(reversed(range(len(home._mesh))))
+        self._least = math.inf
+
+    def best(self) -> Found:
+        fastest = self._solve(self._savings(0, False), math.inf)[0]
+        if self._limit == math.inf or self._fits(self._try(fastest, 0, False)):
+            return self._found(fastest, 0, False)
+        trains = bool(self._model.job.gradients)
+        # A split that saves memory often costs less than either setting, so all three compete.
+        trials = [self._within_limit(0, False)]
+        settings = [(2, False), (3, False), (0, True), (3, True)] if trains else [(3, False)]
+        trials += [next(self._fitting(fastest, settings), None)]
+        if not any(trials):
+            trials = [self._within_limit(*settings[-1]) or self._leanest(*settings[-1])]
+        if not any(trials):
+            raise PlanningError(
+                f"no layout of {self._model.job.name} fits in {_bytes(self._limit)} a rank; the "
+                f"leanest found needs {_bytes(self._least)} ({self._least} bytes). Raise the "
+                "limit, or add ranks, stages or accumulation steps"
+            )
+        return min(filter(None, trials), key=lambda trial: trial.seconds).found
+
+    def _fitting(self, chosen: Chosen, settings: list[tuple[int, bool]]) -> Iterator[_Trial]:
+        for zero, recompute in settings:
+            savings = self._savings(zero, recompute)
+            # The solver's estimate leaves things out, so what it rejects need not be compiled.
+            if self._estimate(chosen, savings) <= self._limit:
+                yield from filter(self._fits, [self._try(chosen, zero, recompute)])
+
+    def _within_limit(self, zero: int, recompute: bool) -> _Trial | None:
+        budget = self._limit
+        for _ in range(_TIGHTENINGS):
+            chosen, estimate = self._solve(self._savings(zero, recompute), budget)
+            if estimate > budget * (1 + 1e-6):
+                return None
+            if self._fits(trial := self._try(chosen, zero, recompute)):
+                return trial
+            budget = 0.98 * estimate * self._limit / trial.memory
+        return None
+
+    def _leanest(self, zero: int, recompute: bool) -> _Trial | None:
+        settings = [(0, recompute), (zero, recompute)]
+        trials = [self._try(self._solve(self._savings(*s), 0)[0], *s) for s in settings]
+        return next(filter(self._fits, trials), None)
+
+    def _solve(self, savings: Savings, budget: float) -> tuple[Chosen, float]:
+        """One axis at a time, the nearest ranks' first, and then that one again."""
+        chosen: Chosen = {}
+        estimate = 0.0
+        again = self._axes[:1] if sum(size > 1 for size in self._model.home._mesh) > 1 else []
+        for axis in (*self._axes, *again):
+            keys, problem = self._model.problem(axis, chosen, savings)
+            if self._model.home._mesh[axis] == 1:
+                picks = [0] * len(keys)
+            else:
+                picks = solve(problem, max(budget, 1.05 * problem.least_memory))
+            pairs = zip(keys, problem.nodes, picks, strict=True)
+            chosen[axis] = {key: node.signatures[pick] for key, node, pick in pairs}
+            estimate = problem.memory(picks)
+        return chosen, estimate
+
+    def _estimate(self, chosen: Chosen, savings: Savings) -> float:
+        keys, problem = self._model.problem(0, chosen, savings)
+        pairs = zip(keys, problem.nodes, strict=True)
+        return sum(
+            dict(zip(node.signatures, node.memory, strict=True)).get(
+                chosen[0][key], min(node.memory)
+            )
+            for key, node in pairs
+        )
+
+    def _savings(self, zero: int, recompute: bool) -> Savings:
+        return Savings(bool(zero or self._options.zero), recompute, self._stage_count)
+
+    def _found(self, chosen: Chosen, zero: int, recompute: bool) -> Found:
+        variables, ops = {}, {}
+        for member, key in self._model.keys.items():
+            if key in chosen[0]:
+                by_axis = [
+                    (*chosen[a][key].inputs, *chosen[a][key].outputs) for a in sorted(chosen)
+                ]
+                sbps = tuple(zip(*by_axis, strict=True))
+                if isinstance(member, Feed) and member.kind == "variable":
+                    variables[key] = sbps[0]
+                elif isinstance(member, Op) and member.call is not None:
+                    ops[key] = sbps
+        return Found(self._model.home._mesh, variables, ops, zero, recompute, self._stages)
+
+    def _try(self, chosen: Chosen, zero: int, recompute: bool) -> _Trial:
+        found, model = self._found(chosen, zero, recompute), self._model
+        job = compile_job(*apply(found, model.job, model.keys, self._whole, self._options))
+        prediction = Prediction(job, self._slots, self._cluster)
+        self._least = min(self._least, prediction.peak_bytes)
+        return _Trial(found, prediction.seconds, prediction.peak_bytes)
+
+    def _fits(self, trial: _Trial) -> bool:
+        return trial.memory <= self._limit
+
+
+def _weighted(cluster: Cluster, request: Request) -> Cluster:
+    slower = request.compute_weight
+    return replace(
+        cluster,
+        flops=cluster.flops / slower,
+        half_flops=cluster.half_flops and cluster.half_flops / slower,
+        memory_bandwidth=cluster.memory_bandwidth / slower,
+        links=tuple(replace(k, latency=k.latency * request.latency_weight) for k in cluster.links),
+    )
+
+
+def _is_mean(op: Op) -> bool:
+    assert op.call is not None
+    is_global = all(value.layout or value.uniform for value in op.inputs)
+    reduces = base_name(op.call.op) == "mean" or op.call.get("reduction") is not None
+    return reduces and is_global and any(value.layout for value in op.inputs)
+
+
+def _split_by_rows(value: Value) -> Value:
+    if value.layout is None or not value.spec.shape:
+        return value
+    return replace(value, layout=Layout(value.layout.placement, [Split(0)] * len(value.layout.sbp)))
+
+
+def _only_changes_sbp(op: Op) -> bool:
+    if not isinstance(op.action, ToLayout) or op.origin.phase == "prepare":
+        return False
+    before, after = op.inputs[0].layout, op.outputs[0].layout
+    return before is not None and after is not None and before.placement == after.placement
+
+
+def _bytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.2f} MB"
