@@ -25,8 +25,9 @@ def save_as(rank, port, path, number, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(RANKS))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     layout = {"placement": flow.placement.all("cpu"), "sbp": flow.sbp.split(0)}
-    tensors = [flow.full(SHAPE, float(number), **layout) for _ in range(3)]
-    tensors[0].sum().item()  # The ranks have met before the clock starts.
+    # No op on global tensors: the first one imports for seconds, in every forked child.
+    piece = torch.full((SHAPE[0] // RANKS + (rank < SHAPE[0] % RANKS), SHAPE[1]), float(number))
+    tensors = [flow.to_global(piece.clone(), **layout) for _ in range(3)]
     os.write(pipe, b".")
     flow.save({"number": number, "tensors": tensors}, path)
     os.write(pipe, b".")
