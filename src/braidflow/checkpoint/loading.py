@@ -79,12 +79,13 @@ def load_into(
     strict: bool = True,
     reader: int | None = None,
 ) -> dict[Any, Any]:
-    plan, rest = Plan(strict), {}
+    plan = Plan(strict)
+    rest: dict[Any, Any] = {}
     sent = None if reader is None else _from_one_rank(path, reader, None, options)
 
     def prepare() -> str | None:
         found = opened(path, replace(options, defers=True)) if reader is None else None
-        saved = found.read() if found else sent
+        saved: Any = found.read() if found else sent
         with _naming(path):
             plan.add(target, saved)
         plan.check_files()

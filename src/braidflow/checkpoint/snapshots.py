@@ -90,7 +90,7 @@ def read_tensor_directory(root: Path, name: str, description: Any = None) -> Ten
         size, needed = out.stat().st_size, math.prod(shape) * dtype.itemsize
         if size != needed or math.prod(filter(None, shape)) >= 2**60:
             raise CheckpointError(f"{out}: has {size} bytes, but shape {shape} needs {needed}")
-        values = torch.empty(shape, dtype=dtype, device="cpu")
+        values: Any = torch.empty(shape, dtype=dtype, device="cpu")
         with out.open("rb") as file:
             if size and file.readinto(values.view(-1).view(torch.uint8).numpy().data) != size:
                 raise CheckpointError(f"{out}: the file shrank while it was read")

@@ -44,7 +44,8 @@ class ThroughStore:
     """Gathers for a background thread, which must keep off the groups that training uses."""
 
     def __init__(self, token: str) -> None:
-        self._store, self._prefix = world.store().clone(), f"checkpoint/{token}"
+        self._store = world.store().clone()  # type: ignore[attr-defined]
+        self._prefix = f"checkpoint/{token}"
         self._rounds = itertools.count()
         self._keys: list[str] = []
 
