@@ -20,7 +20,8 @@ from braidflow.runtime.program import Program
 def explain(step: Step, recipe: Recipe) -> Report:
     job, options, automatic = step.job, step.options, recipe.config._automatic
     on_gpu = any(feed.value.spec.device.type == "cuda" for feed in job.feeds)
-    cluster = cluster_for("cuda" if on_gpu else "cpu", automatic and automatic.request.cluster)
+    file = automatic.request.cluster if automatic else None
+    cluster = cluster_for("cuda" if on_gpu else "cpu", file)
     settings: dict[str, Any] = {"ranks": len(ranks_of(job)) or 1}
     if options.micro_batches > 1:
         settings["micro-batches"] = options.micro_batches

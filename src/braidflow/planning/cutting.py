@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import Counter
 
 from braidflow.errors import PlanningError
 from braidflow.job.ir import Job
@@ -20,8 +19,9 @@ def cut_stages(job: Job, stages: int, cluster: Cluster) -> dict[str, int]:
             f"{job.name} has {len(names)} layers (members of a ModuleList or Sequential), which "
             f"cannot fill {stages} stages"
         )
-    seconds: dict[str, float] = Counter()
-    by_node, latest = {}, names[0]
+    seconds = dict.fromkeys(names, 0.0)
+    by_node: dict[int | None, str] = {}
+    latest = names[0]
     for op in job.ops:
         if op.origin.phase == "backward":
             latest = by_node.get(op.origin.node, latest)

@@ -128,7 +128,7 @@ class Prediction:
             for value in op.outputs
         }
         last = max((micro_batch for _, micro_batch in job.order), default=0)
-        for section, micro_batch in job.order or [(("forward", 0), 0)]:
+        for section, micro_batch in job.order or [(key, 0) for key in sections]:
             for op in sections.get(section, []):
                 number = micro_batch if op.origin.is_repeated else last
                 inputs, outputs = (

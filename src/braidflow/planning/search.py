@@ -27,7 +27,9 @@ from braidflow.sbp.layout import Layout
 from braidflow.sbp.placement import Placement
 from braidflow.sbp.registry import base_name
 
-_TIGHTENINGS = 3
+_TIGHTENINGS = 2
+_NEARLY_FREE = 1.02
+"""A setting that fits at this cost in time is taken without looking for a leaner layout."""
 
 
 @dataclass(frozen=True)
@@ -102,17 +104,19 @@ class _Search:
         weighted = _weighted(self._cluster, request)
         self._model = Model(job, home, slots, options.micro_batches, weighted)
         self._axes = list(reversed(range(len(home._mesh))))
-        self._least = math.inf
+        self._least, self._budget = math.inf, self._limit
 
     def best(self) -> Found:
-        fastest = self._solve(self._savings(0, False), math.inf)[0]
-        if self._limit == math.inf or self._fits(self._try(fastest, 0, False)):
+        fastest, estimate = self._solve(self._savings(0, False), math.inf)
+        if self._limit == math.inf or self._fits(first := self._try(fastest, 0, False)):
             return self._found(fastest, 0, False)
+        # The solver's estimate leaves out passing tensors; this trial shows by how much.
+        self._budget = 0.98 * self._limit * estimate / first.memory
         trains = bool(self._model.job.gradients)
-        # A split that saves memory often costs less than either setting, so all three compete.
-        trials = [self._within_limit(0, False)]
         settings = [(2, False), (3, False), (0, True), (3, True)] if trains else [(3, False)]
-        trials += [next(self._fitting(fastest, settings), None)]
+        trials = [next(self._fitting(fastest, settings), None)]
+        if trials[0] is None or trials[0].seconds > _NEARLY_FREE * first.seconds:
+            trials.append(self._within_limit(0, False))
         if not any(trials):
             trials = [self._within_limit(*settings[-1]) or self._leanest(*settings[-1])]
         if not any(trials):
@@ -126,12 +130,12 @@ class _Search:
     def _fitting(self, chosen: Chosen, settings: list[tuple[int, bool]]) -> Iterator[_Trial]:
         for zero, recompute in settings:
             savings = self._savings(zero, recompute)
-            # The solver's estimate leaves things out, so what it rejects need not be compiled.
+            # What even the estimate rejects need not be compiled.
             if self._estimate(chosen, savings) <= self._limit:
                 yield from filter(self._fits, [self._try(chosen, zero, recompute)])
 
     def _within_limit(self, zero: int, recompute: bool) -> _Trial | None:
-        budget = self._limit
+        budget = self._budget
         for _ in range(_TIGHTENINGS):
             chosen, estimate = self._solve(self._savings(zero, recompute), budget)
             if estimate > budget * (1 + 1e-6):
@@ -147,11 +151,10 @@ class _Search:
         return next(filter(self._fits, trials), None)
 
     def _solve(self, savings: Savings, budget: float) -> tuple[Chosen, float]:
-        """One axis at a time, the nearest ranks' first, and then that one again."""
+        """One axis at a time, the nearest ranks' first."""
         chosen: Chosen = {}
         estimate = 0.0
-        again = self._axes[:1] if sum(size > 1 for size in self._model.home._mesh) > 1 else []
-        for axis in (*self._axes, *again):
+        for axis in self._axes:
             keys, problem = self._model.problem(axis, chosen, savings)
             if self._model.home._mesh[axis] == 1:
                 picks = [0] * len(keys)

@@ -120,7 +120,7 @@ class _Program:
 
     def minimize(self) -> np.ndarray:
         try:
-            from scipy import optimize, sparse
+            from scipy import optimize, sparse  # type: ignore[import-untyped]
         except ImportError:
             raise PlanningError("the search needs SciPy: pip install 'braidflow[search]'") from None
         rows, columns, weights = zip(*self._entries, strict=True)
