@@ -22,7 +22,7 @@ from benchmarks.memory import step_peak
 from benchmarks.works import ADAMW, MODELS
 
 S = flow.sbp.split
-_ROUNDS = 9
+_ROUNDS = 41
 _COLUMNS_THEN_ROWS = {"*.0.weight": S(0), "*.0.bias": S(0), "*.2.weight": S(1)}
 _GPT = {
     "*.qkv.*": flow.parallel.split_in_units(0, 64, groups=3),

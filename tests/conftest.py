@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from rank_pool import RankPool
 
@@ -10,6 +11,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # The cores are shared with another worker, and with the ranks.
 
 
 def _pool(size):

@@ -148,6 +148,12 @@ def truncated_normal_in_caller() -> tuple[Any, ...] | None:
     return tuple(frame.f_locals[name] for name in ("mean", "std", "a", "b", "generator"))
 
 
+def caller_swaps_parameters() -> bool:
+    """Whether our caller was called by the code with which `functional_call` swaps tensors."""
+    swap = torch.nn.utils._named_member_accessor.swap_tensor  # type: ignore[attr-defined]
+    return sys._getframe(2).f_code is swap.__code__
+
+
 def set_geometry(wrapper: torch.Tensor, shape: Any, stride: Any, offset: int, reach: int) -> None:
     """Change the sizes that a wrapper tensor reports."""
     before = torch._C._meta_in_tls_dispatch_include()

@@ -169,3 +169,20 @@ def layouts():
 
 def test_each_layout_gets_a_plan_and_bad_ones_are_named(two_ranks):
     two_ranks(layouts)
+
+
+def split_in_build(rows):
+    def double(x):
+        part = x.to_global(sbp=S(0))
+        return part, part.relu() * 2
+
+    x = spread(torch.arange(rows * 2.0).view(rows, 2) - 1, B)
+    part, doubled = flow.nn.Graph.trace(double)(x)
+    before = whole(x).clone()
+    x.zero_()
+    assert_close([whole(part), whole(doubled)], [before, before.relu() * 2])
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_an_input_that_is_split_in_build_is_neither_changed_nor_kept(three_ranks, rows):
+    three_ranks(split_in_build, rows)

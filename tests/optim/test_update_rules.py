@@ -96,6 +96,7 @@ def test_lamb_trusts_a_zero_norm_fully():
 
 OPTIONS = {
     "lr": 0.1,
+    "lars_coefficient": 0.5,
     "momentum": 0.9,
     "dampening": 0.1,
     "nesterov": True,

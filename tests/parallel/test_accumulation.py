@@ -131,6 +131,10 @@ def masked_by_hand(model, tokens, labels):
     return each.sum() / (labels >= 0).sum().clamp(min=1)
 
 
+def divided_at_once(model, tokens, labels):
+    return (model(tokens)[..., 0] * (labels >= 0)).square().sum() / (labels >= 0).sum()
+
+
 def two_counts(model, tokens, labels):
     logits = model(tokens).transpose(1, 2)
     even = labels.masked_fill(labels % 2 == 1, -100)
@@ -138,17 +142,22 @@ def two_counts(model, tokens, labels):
     return both + 0.01 * logits.square().mean()
 
 
-def exactly(loss_of, data):
+def exactly(loss_of, data, pipeline=1):
     torch.manual_seed(1)
     batches = token_batches(rows=9, steps=3)
     batches[0][1][:3] = -100  # A whole micro-batch has no label.
-    train_both(Settings(data=data, accumulate=3), batches=batches, loss_of=loss_of)
+    train_both(
+        Settings(data=data, pipeline=pipeline, accumulate=3), batches=batches, loss_of=loss_of
+    )
 
 
-@pytest.mark.parametrize("loss_of", [token_loss, smoothed, masked_by_hand, two_counts])
+@pytest.mark.parametrize(
+    "loss_of", [token_loss, smoothed, masked_by_hand, divided_at_once, two_counts]
+)
 def test_the_exact_mode_gives_the_whole_batch(two_ranks, loss_of):
     exactly(loss_of, 1)
     two_ranks(exactly, loss_of, 2)
+    two_ranks(exactly, loss_of, 1, 2)
 
 
 def test_the_exact_mode_refuses_labels_from_the_model():

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
-from training import B, S, Train, assert_same_state, sgd, train_plain, whole
+from training import B, P, S, Train, assert_same_state, sgd, train_plain, whole
 
 import braidflow as flow
 from braidflow.errors import PlanningError
@@ -185,7 +185,7 @@ def test_found_layouts_train_like_pytorch_and_can_be_loaded(request, tmp_path, s
 @pytest.mark.parametrize("ignores", [False, True])
 def test_pins_are_kept(ignores):
     def loss_of(model, x):
-        return model[2](model[1](model[0](x).to_global(sbp=S(1)))).square().mean()
+        return model[2](model[1](model[0](x).to_global(sbp=P))).square().mean()
 
     with simulate(2):
         mesh = Mesh("cpu", tensor=2)
@@ -196,7 +196,7 @@ def test_pins_are_kept(ignores):
         step = graph._steps().unready_step((mesh.batch(torch.ones(8192, 32)),), {})
     assert next(f.value.layout.sbp for f in step.job.feeds if f.name == "model.2.bias") == (S(0),)
     hidden = {v.layout.sbp for op in step.job.ops for v in op.outputs if v.spec.shape == (8192, 64)}
-    assert ((S(1),) in hidden) != ignores
+    assert ((P,) in hidden) != ignores
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,9 @@ class RankPool:
     def _start(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        context = multiprocessing.get_context("spawn")
+        # Ranks are forked from one process that has done the slow imports.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "transformers.modeling_utils", "pytest"])
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(
@@ -61,6 +63,7 @@ class RankPool:
 def _serve(rank, size, port, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
     os.environ.update(WORLD_SIZE=str(size), RANK=str(rank), LOCAL_RANK=str(rank))
+    importlib.import_module("torch").set_num_threads(1)
     while True:
         sys.path[:], module, name, args = pipe.recv()
         try:

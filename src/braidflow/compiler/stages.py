@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from braidflow.compiler.weights import only_rearranges
-from braidflow.job.ir import Cut, Job, Op, ToLayout, Value
+from braidflow.job.ir import Accumulate, Cut, Job, Op, ToLayout, Value
 from braidflow.job.scope import STAGE
 from braidflow.sbp.layout import moved
 from braidflow.sbp.placement import Placement
@@ -72,7 +72,7 @@ class _Stager:
             return False
         if not self._weights.isdisjoint(op.inputs):
             return only_rearranges(op)
-        return op.call is not None or isinstance(op.action, (Cut, ToLayout))
+        return op.call is not None or isinstance(op.action, (Accumulate, Cut, ToLayout))
 
     def _add(self, op: Op) -> None:
         if op.origin.phase == "backward":

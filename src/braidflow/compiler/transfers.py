@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from braidflow.comm import world
 from braidflow.comm.boxing import converter, in_order, starter
 from braidflow.comm.buckets import BucketLayout
+from braidflow.comm.shards import Window
 from braidflow.compiler.emitter import Emitter, holds, local_spec
 from braidflow.compiler.plan import Register
 from braidflow.job.ir import Bucket, Job, Op, Value
 from braidflow.sbp import boxing
+from braidflow.sbp.kinds import B
 from braidflow.sbp.layout import broadcast_on
 
 _MOST_IN_FLIGHT = 3
@@ -28,6 +30,7 @@ class Transfers:
     def __init__(self, job: Job, emitter: Emitter) -> None:
         self._job, self._out = job, emitter
         self._origins = {value: op.origin for op in job.ops for value in op.outputs}
+        self._inputs = {feed.value for feed in job.feeds if feed.kind == "input"}
         self._pending: dict[Op, Callable[[], None]] = {}
         self._made_by: dict[Value, Op] = {}
         self._buffers: dict[Op, tuple[BucketLayout, Register]] = {}
@@ -41,12 +44,19 @@ class Transfers:
         (before,), (after,), out = op.inputs, op.outputs, self._out
         assert after.layout is not None
         source = before.layout or broadcast_on(after.layout.placement)
-        sends, receives = source.holds(world.get_rank()), holds(after)
+        rank = world.get_rank()
+        sends, receives = source.holds(rank), holds(after)
         steps = boxing.plan(after.spec.shape, source, after.layout)
         if not steps:
             if receives:
                 dense = functools.partial(in_order, order=after.spec.axis_order)
                 out.apply(dense, [before], after, aliases=True)
+            return
+        if before in self._inputs and _only_slices(steps) and receives and local_spec(after).numel:
+            # The caller keeps the whole anyway, so a view of it costs nothing.
+            held, part = (a.region(after.spec.shape, rank) for a in (source, after.layout))
+            view = functools.partial(_sliced, Window(held, part), after.spec.axis_order)
+            out.apply(view, [before], after, aliases=True)
             return
         shard = out.registers[before] if sends else None
         outputs = [out.define(after)] if receives else []
@@ -57,7 +67,8 @@ class Transfers:
         # What one stage hands to the next leaves as soon as its section ends.
         made = self._origins.get(before, op.origin)
         hands_over = source.members != after.layout.members
-        if hands_over and self._job.order and made.is_repeated and op.origin.is_repeated:
+        by_stage = {made.phase, op.origin.phase} <= {"forward", "backward", "weights"}
+        if hands_over and self._job.order and by_stage:
             out.origin = made
         flight = Register()
         if sends or receives:
@@ -130,6 +141,17 @@ class Transfers:
         part = out.define(op.outputs[index], buffer)
         out.emit(torch.as_strided, [buffer, *layout.geometry(index)], part, has_effect=False)
         out.emit(torch.Tensor.copy_, [part, out.registers[value]])
+
+
+def _only_slices(steps: tuple[boxing.Step, ...]) -> bool:
+    source, target = steps[0].source, steps[-1].target
+    changes = [old for old, new in zip(source.sbp, target.sbp, strict=False) if old != new]
+    plain = source.placement == target.placement and not target.partial_axes
+    return plain and set(changes) == {B} and not steps[0].elements_moved and len(steps) == 1
+
+
+def _sliced(window: Window, order: Sequence[int] | None, shard: torch.Tensor) -> torch.Tensor:
+    return in_order(window.read(shard), order)
 
 
 def _finish(flight: Callable[[], torch.Tensor | None], sent: object) -> torch.Tensor | None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from braidflow import _torch
 from braidflow.errors import JobError
 from braidflow.graph.config import GraphConfig
 from braidflow.graph.settings import GraphBlock, GraphBlockType, GraphModule, GraphTensor
@@ -66,6 +67,11 @@ class Block:
 class TensorBlock(Block):
     def __init__(self, tensor: torch.Tensor, settings: GraphTensor) -> None:
         self._block_origin, self._block_settings = tensor, settings
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # `functional_call` puts back what it took from `_parameters` only if that is a tensor.
+        return torch.Tensor if _torch.caller_swaps_parameters() else TensorBlock
 
     @property
     def _tensor(self) -> torch.Tensor:

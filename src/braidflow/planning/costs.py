@@ -24,8 +24,6 @@ _LOOKUPS = (
 )
 _TRANSCENDENTAL = ("gelu", "silu", "tanh", "sigmoid", "exp", "log", "softmax", "bernoulli", "pow")
 _FLOPS_OF_AN_EXP = 60
-UPDATE_PASSES = 3
-"""An update reads a parameter and its gradient and writes the first; each slot adds two passes."""
 
 
 def share(spec: TensorSpec, sbp: Sbp, ranks: int) -> float:
@@ -40,6 +38,11 @@ def layout_share(spec: TensorSpec, layout: Layout | None) -> float:
     if layout is None or not spec.numel:
         return 1.0
     return math.prod(layout.local_shape(spec.shape, layout.members[0])) / spec.numel
+
+
+def update_seconds(size: float, slots: int, cluster: Cluster) -> float:
+    """The gradient is read. The rest is also written, which in place costs half as much again."""
+    return size * (1 + 1.5 * (1 + slots)) / cluster.memory_bandwidth
 
 
 def is_view(call: Call) -> bool:

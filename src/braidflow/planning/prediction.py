@@ -11,7 +11,7 @@ from braidflow.job import ir
 from braidflow.job.ir import Job, Op, Section, Value
 from braidflow.planning.cluster import Cluster
 from braidflow.planning.collectives import traffic
-from braidflow.planning.costs import UPDATE_PASSES, is_view, layout_share, op_seconds, share
+from braidflow.planning.costs import is_view, layout_share, op_seconds, share, update_seconds
 from braidflow.runtime.tuning import may_overwrite
 from braidflow.sbp.placement import Placement
 
@@ -48,6 +48,7 @@ class Prediction:
         self._slots = {feed.value: slots.get(feed.name, 0) for feed in job.feeds}
         self.lanes = [Lane(placement) for placement in _stage_placements(job)] or [Lane(None)]
         self._lanes_of = functools.cache(self._find_lanes)
+        self._shards = functools.cache(self._find_shards)
         self.op_seconds = {op: self._seconds(op) for op in job.ops}
         self._walk()
 
@@ -79,9 +80,8 @@ class Prediction:
 
     def _walk(self) -> None:
         for feed in self.job.feeds:
-            size, kind = _size(feed.value), "variables" if feed.kind == "variable" else "inputs"
-            self._hold(feed.value, kind, size)
-            self._hold(feed.value, "optimizer", size * self._slots[feed.value])
+            self._hold(feed.value, "variables" if feed.kind == "variable" else "inputs", 1)
+            self._hold(feed.value, "optimizer", self._slots[feed.value])
         steps = list(self._steps())
         variables = {feed.value for feed in self.job.feeds if feed.kind == "variable"}
         owners, ends = self._lifetimes(steps)
@@ -95,21 +95,20 @@ class Prediction:
             ]
             if op.call is not None and may_overwrite(op.call.op) and owners.get(inputs[0]) in dying:
                 dying.remove(first := owners[inputs[0]])
-                self._hold(first[0], kinds.pop(first), -_size(first[0]))
+                self._hold(first[0], kinds.pop(first), -1)
             for output in outputs:
                 if owners.get(output) == output and output not in kinds:
                     kinds[output] = _kind(op, variables)
-                    self._hold(output[0], kinds[output], _size(output[0]))
+                    self._hold(output[0], kinds[output], 1)
             start = max((ready.get(instance, 0.0) for instance in inputs), default=0.0)
             ready.update(dict.fromkeys(outputs, self._run(op, micro_batch, start)))
             for owner in dying:
-                self._hold(owner[0], kinds.pop(owner), -_size(owner[0]))
+                self._hold(owner[0], kinds.pop(owner), -1)
         # Updates come last, in one op for all stages.
         for variable, slots in self._slots.items():
             for lane in self._lanes_of(variable.layout and variable.layout.placement):
                 if variable in self._updated:
-                    passes = UPDATE_PASSES + 2 * slots
-                    lane.clock += passes * _size(variable) / self._cluster.memory_bandwidth
+                    lane.clock += update_seconds(_size(variable), slots, self._cluster)
 
     @functools.cached_property
     def _updated(self) -> set[Value]:
@@ -165,19 +164,22 @@ class Prediction:
         )
 
     def _run(self, op: Op, micro_batch: int, earliest: float) -> float:
-        layout = next((v.layout for v in (*op.outputs, *op.inputs) if v.layout), None)
-        end = earliest
-        for lane in self._lanes_of(layout and layout.placement):
+        first, end = next(iter(op.outputs or op.inputs), None), earliest
+        for lane in self._shards(first)[1] if first else ():
             start = max(lane.clock, earliest)
             end = lane.clock = start + self.op_seconds[op]
             lane.curve.append((end, lane.total))
-            if layout is not None or len(self.lanes) == 1:
+            if (first and first.layout) or len(self.lanes) == 1:
                 lane.tasks.setdefault((op.origin.section, micro_batch), [start, end])[1] = end
         return end
 
-    def _hold(self, value: Value, kind: str, size: int) -> None:
-        for lane in self._lanes_of(value.layout and value.layout.placement) if size else ():
-            lane.hold(kind, size)
+    def _hold(self, value: Value, kind: str, copies: int) -> None:
+        size, lanes = self._shards(value)
+        for lane in lanes:
+            lane.hold(kind, copies * size)
+
+    def _find_shards(self, value: Value) -> tuple[int, list[Lane]]:
+        return _size(value), self._lanes_of(value.layout and value.layout.placement)
 
     def _find_lanes(self, placement: Placement | None) -> list[Lane]:
         return [

@@ -97,9 +97,8 @@ class Model:
     ) -> float:
         member, cluster = self._members[key][0], self._cluster
         if isinstance(member, Feed):
-            passes = costs.UPDATE_PASSES + 2 * self._slots.get(member.name, 0)
             size = member.value.spec.nbytes * shares[0] * (member.value in self.job.gradients)
-            seconds = passes * size / cluster.memory_bandwidth
+            seconds = costs.update_seconds(size, self._slots.get(member.name, 0), cluster)
             # A smaller shard is also less to reduce along the axes that replicate it.
             for other in set(range(len(self.home._mesh))) - {axis}:
                 if size and self._share(key, 0, other, others) == 1:
