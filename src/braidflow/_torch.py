@@ -148,9 +148,20 @@ def truncated_normal_in_caller() -> tuple[Any, ...] | None:
     return tuple(frame.f_locals[name] for name in ("mean", "std", "a", "b", "generator"))
 
 
+def is_unwatched(tensor: torch.Tensor) -> bool:
+    """Whether neither autograd nor a noted conjugate or negation concerns ops on the tensor."""
+    return not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+
+
+def no_mode_is_on() -> bool:
+    """Whether no autocast, dispatch mode or forward-mode autograd wants to see an op."""
+    modes = torch._C._len_torch_dispatch_stack()
+    return not (modes or any_autocast() or torch.autograd.forward_ad._current_level >= 0)
+
+
 def caller_swaps_parameters() -> bool:
     """Whether our caller was called by the code with which `functional_call` swaps tensors."""
-    swap = torch.nn.utils._named_member_accessor.swap_tensor  # type: ignore[attr-defined]
+    swap = torch.nn.utils._named_member_accessor.swap_tensor
     return sys._getframe(2).f_code is swap.__code__
 
 

@@ -9,6 +9,9 @@ import torch
 from graph_helpers import Infer, graph_of, mlp, rows
 from torch import nn
 from torch.testing import assert_close
+from training import op_types
+
+import braidflow as flow
 
 
 def test_build_runs_once_for_each_shape_and_the_log_says_why(caplog):
@@ -78,3 +81,15 @@ def test_changes_to_the_module_are_followed(change):
     change(model)
     x = x.to(model[0].weight.dtype)
     assert_close(graph(x), model(x))
+
+
+def test_equal_constants_are_made_once_but_results_stay_apart():
+    def build(x):
+        shifted = x + torch.arange(3.0).exp() + torch.arange(3.0).exp()
+        return shifted, torch.zeros(3), torch.zeros(3).view(1, 3)
+
+    graph = flow.nn.Graph.trace(build)
+    shifted, first, second = graph(torch.ones(3))
+    first += 1
+    assert op_types(graph).count("exp") == 1 and second.tolist() == [[0, 0, 0]]
+    assert shifted.tolist() == pytest.approx((1 + 2 * torch.arange(3.0).exp()).tolist())

@@ -177,11 +177,13 @@ class _Builder:
         home, asked = op.origin.placement or homes[0], planned.choice
         layouts = [moved(layout, home) for layout in (*asked.inputs, *asked.produced)]
         pins = {(i, axis, s) for i, each in enumerate(layouts) for axis, s in enumerate(each.sbp)}
-        choice = choose(planned.call, tuple(layouts[: len(op.inputs)]), frozenset(pins))
+        wanted = tuple(layouts[: len(op.inputs)])
         inputs = tuple(
             self.converted(self._at_home(value, home, op.origin), layout, op.origin)
-            for value, layout in zip(op.inputs, choice.inputs, strict=True)
+            for value, layout in zip(op.inputs, wanted, strict=True)
         )
+        if (choice := choose(planned.call, wanted, frozenset(pins))).inputs != wanted:
+            return self._add_call(replace(op, action=planned.call, inputs=inputs), planned.call)
         return self._add_sharded(op, planned.call, choice, inputs)
 
     def _add_sharded(

@@ -1,9 +1,10 @@
-"""Remove from a pure job the ops that do nothing, and those whose results nothing reads."""
+"""Remove from a pure job the ops that do nothing, repeat a constant, or that nothing reads."""
 
 from __future__ import annotations
 
 import torch
 
+from braidflow.compiler.weights import only_rearranges
 from braidflow.job.ir import Job, Op, Value
 
 aten = torch.ops.aten
@@ -16,10 +17,18 @@ _NARROWINGS = (aten.expand.default, aten.slice.Tensor)
 def simplify(job: Job) -> Job:
     renamed: dict[Value, Value] = {}
     producers: dict[Value, Op] = {}
-    ops = []
+    constants: dict[object, Op] = {}
+    ops, escaping = [], _escaping(job)
     for recorded in job.ops:
         op = recorded.reading(renamed)
-        if (same := _same_as(op, producers)) is not None:
+        # Attention, for one, turns the same mask into floats in every layer.
+        shareable = _is_constant(op) and escaping.isdisjoint(op.outputs)
+        first = constants.setdefault((op.call, op.inputs), op) if shareable else op
+        if first is not op:
+            renamed.update(
+                {a: renamed.get(b, b) for a, b in zip(op.outputs, first.outputs, strict=True)}
+            )
+        elif (same := _same_as(op, producers)) is not None:
             renamed[op.outputs[0]] = same
         else:
             ops.append(op)
@@ -35,6 +44,19 @@ def prune(job: Job) -> Job:
             kept.append(op)
             needed.update(op.inputs)
     return job.rewritten(reversed(kept))
+
+
+def _is_constant(op: Op) -> bool:
+    return op.call is not None and not op.has_effect and all(v.uniform for v in op.outputs)
+
+
+def _escaping(job: Job) -> set[Value]:
+    """Return the values whose memory a result may share. Two results must not become one."""
+    found = set(job.results)
+    for op in reversed(job.ops):
+        if (op.call is None or only_rearranges(op)) and not found.isdisjoint(op.outputs):
+            found.update(op.inputs)
+    return found
 
 
 def _same_as(op: Op, producers: dict[Value, Op]) -> Value | None:

@@ -12,6 +12,7 @@ from braidflow.sbp.choice import same_shards, signatures
 from braidflow.sbp.kinds import B, Partial, Sbp, Split
 from braidflow.sbp.layout import Layout, moved
 from braidflow.sbp.placement import Placement
+from braidflow.sbp.registry import base_name
 from braidflow.sbp.signatures import Signature
 
 Options = dict[Signature, None]
@@ -35,7 +36,7 @@ def candidates(
             tried.add((key, operand, sbp))
             present = [sbp if index == operand else B for index in range(len(call.inputs))]
             specs = (*call.inputs, *call.outputs)
-            for each in signatures(call, present):
+            for each in (*signatures(call, present), *across_classes(call)):
                 if _fills(specs, (*each.inputs, *each.outputs), ranks):
                     found[key][each] = None
 
@@ -79,6 +80,14 @@ def candidates(
                 found[key][Signature((split,), (split,))] = None
     spread_forward()
     return {key: list(options) for key, options in found.items()}
+
+
+def across_classes(call: Call) -> list[Signature]:
+    """A log-softmax has no rule for a split of its own axis, but the compiler takes it apart."""
+    if not base_name(call.op).startswith("_log_softmax") or not call.outputs[0].ndim:
+        return []
+    split = Split(call["dim"] % call.outputs[0].ndim)
+    return [Signature((split,) * len(call.inputs), (split,))]
 
 
 def plainest(spec: TensorSpec, sbp: Sbp, ranks: int) -> Sbp:

@@ -74,6 +74,8 @@ def op_seconds(call: Call, shares: Sequence[float], work: float, cluster: Cluste
     sizes = [spec.nbytes * part for spec, part in zip(specs, shares, strict=True)]
     if name in _LOOKUPS or name.endswith("_like"):
         sizes[0] = sizes[-1] * (name in _LOOKUPS)
+    if name in _PRODUCTS:  # The library packs both factors before it multiplies them.
+        sizes += sizes[_PRODUCTS[name] : _PRODUCTS[name] + 2]
     rate = (call.outputs[0].dtype.itemsize == 2 and cluster.half_flops) or cluster.flops
     computing = flops(call) * work / rate
     if any(word in name for word in _TRANSCENDENTAL):

@@ -15,8 +15,9 @@ from braidflow.errors import PlanningError
 from braidflow.job.ir import Feed, Job, Op, Planned
 from braidflow.job.scope import CHECKPOINTING, STAGE, Scope
 from braidflow.planning import folding
+from braidflow.planning.candidates import across_classes
 from braidflow.planning.files import VERSION
-from braidflow.sbp.choice import choose
+from braidflow.sbp.choice import Choice, choose
 from braidflow.sbp.kinds import B, P, Partial, Sbp, Split, short_name
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.placement import Placement
@@ -135,6 +136,9 @@ def _planned(op: Op, sbps: tuple[Sbps, ...] | None, home: Placement) -> Any:
     if len(sbps) != len(specs) or not all(map(_suits, (spec.shape for spec in specs), sbps)):
         return op.action
     layouts = tuple(Layout(home, sbp) for sbp in sbps[: len(call.inputs)])
+    if across_classes(call):
+        results = (Layout(home, sbps[-1]),)
+        return Planned(call, Choice(layouts, results, results))
     pins = {(index, axis, sbp) for index, each in enumerate(sbps) for axis, sbp in enumerate(each)}
     # The rules have the last word, so no file can ask for a wrong signature.
     return Planned(call, choose(call, layouts, frozenset(pins)))

@@ -195,7 +195,8 @@ def _stage_placements(job: Job) -> list[Placement]:
     values = (v for op in job.ops if op.call is not None for v in op.outputs)
     found = {v.layout.placement: None for v in values if v.layout}
     members = {placement: set(placement._members) for placement in found}
-    return [p for p in found if not any(other < members[p] for other in members.values())]
+    least = [p for p in found if not any(other < members[p] for other in members.values())]
+    return sorted(least, key=lambda placement: placement._members)
 
 
 def _size(value: Value) -> int:

@@ -12,7 +12,7 @@ from braidflow.compiler.weights import only_rearranges
 from braidflow.job import ir
 from braidflow.job.ir import Feed, Job, Op, Value
 from braidflow.planning import costs, folding
-from braidflow.planning.candidates import candidates, combine, plainest
+from braidflow.planning.candidates import across_classes, candidates, combine, plainest
 from braidflow.planning.cluster import Cluster
 from braidflow.planning.solver import Edge, Node, Problem
 from braidflow.sbp.calls import TensorSpec
@@ -110,6 +110,8 @@ class Model:
             count = len(shares)
             work *= min(self._share(key, index, other, others) for index in range(count))
         seconds = costs.op_seconds(member.call, shares, work, cluster)
+        if found in across_classes(member.call):  # Twice the passes, and two small reductions.
+            seconds = 2 * seconds + 2 * cluster.link_along(self.home, axis).latency
         for value, sbp in zip(member.outputs, found.outputs, strict=True):
             if isinstance(sbp, Partial) and sbp != P:  # A partial maximum is reduced at once.
                 seconds += self._conversion(value.spec, shares[-1], axis, 1, False, P, B)

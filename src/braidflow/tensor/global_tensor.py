@@ -30,6 +30,18 @@ if TYPE_CHECKING:
 _MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
 _NUMBERS = frozenset({int, float, bool})
 _STORAGE_FIELDS = ("_spec", "_layout", "_local", "_writes", "_copied", "_formula")
+_MM = torch.ops.aten.mm.default
+_BINARY_OPS = {
+    getattr(owner, name): op
+    for owner in (torch, _torch.TensorBase)
+    for name, op in {
+        "add": torch.ops.aten.add.Tensor,
+        "sub": torch.ops.aten.sub.Tensor,
+        "mul": torch.ops.aten.mul.Tensor,
+        "mm": _MM,
+        "matmul": _MM,
+    }.items()
+}
 
 
 class GlobalTensor(WrapperTensor):
@@ -98,6 +110,8 @@ class GlobalTensor(WrapperTensor):
         if WAITING and undetermined.concerns(func, args, kwargs):
             return undetermined.call(func, args, kwargs)
         with _torch.no_subclass_functions():
+            if not kwargs and (op := _BINARY_OPS.get(func)) and _needs_only_the_op(op, args):
+                return _dispatcher()(op, args, None)
             arguments = (*args, *kwargs.values()) if kwargs else args
             for argument in arguments:
                 if type(argument) is not GlobalTensor:
@@ -187,6 +201,16 @@ class GradientAligner:
         if self.layout is None or grad is None or layout_of(grad) is self.layout:
             return grad
         return relayout(grad, self.layout)
+
+
+def _needs_only_the_op(op: _torch.OpOverload, args: Any) -> bool:
+    """Tell whether PyTorch's dispatcher, a third of a small op's time, has nothing to add."""
+    if len(args) != 2 or type(args[0]) is not GlobalTensor or type(args[1]) is not GlobalTensor:
+        return False
+    left, right = args
+    if op is _MM and not len(left._spec.shape) == len(right._spec.shape) == 2:
+        return False
+    return _torch.is_unwatched(left) and _torch.is_unwatched(right) and _torch.no_mode_is_on()
 
 
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
