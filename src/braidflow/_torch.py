@@ -148,6 +148,12 @@ def truncated_normal_in_caller() -> tuple[Any, ...] | None:
     return tuple(frame.f_locals[name] for name in ("mean", "std", "a", "b", "generator"))
 
 
+def enable_kernel_libraries(cudnn: Any, onednn: Any) -> None:
+    """The public flags refuse to be set once PyTorch's test utilities have been imported."""
+    torch._C._set_cudnn_enabled(cudnn)
+    torch._C._set_mkldnn_enabled(onednn)
+
+
 def is_unwatched(tensor: torch.Tensor) -> bool:
     """Whether neither autograd nor a noted conjugate or negation concerns ops on the tensor."""
     return not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())

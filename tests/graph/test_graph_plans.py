@@ -93,3 +93,8 @@ def test_equal_constants_are_made_once_but_results_stay_apart():
     first += 1
     assert op_types(graph).count("exp") == 1 and second.tolist() == [[0, 0, 0]]
     assert shifted.tolist() == pytest.approx((1 + 2 * torch.arange(3.0).exp()).tolist())
+
+
+def test_a_graph_compiles_while_the_backend_flags_are_frozen(monkeypatch):
+    monkeypatch.setattr(torch.backends, "flags_frozen", lambda: True)
+    assert Infer(nn.ReLU())(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]

@@ -79,6 +79,7 @@ class _Watcher:
         answers = {self._rank: self._answer(call)}
         ranks = range(world.get_world_size())
         while True:
+            self.obey_verdict()  # A rank that called at the same time may end the store first.
             for rank in set(ranks) - answers.keys():
                 number, _, position = self._board.read(f"position/{rank}").partition(" ")
                 if answer := position if number and int(number) >= call else self._board.fate(rank):

@@ -222,11 +222,11 @@ def _portable_kernels() -> Iterator[None]:
     # Convolutions choose their library when they run, and are not affected.
     cudnn, onednn = torch.backends.cudnn, torch.backends.mkldnn
     before = cudnn.enabled, onednn.enabled
-    cudnn.enabled = onednn.enabled = False  # type: ignore[assignment]
+    _torch.enable_kernel_libraries(False, False)
     try:
         yield
     finally:
-        cudnn.enabled, onednn.enabled = before
+        _torch.enable_kernel_libraries(*before)
 
 
 def _follow_hooks(name: str, real: torch.Tensor, lazy: torch.Tensor) -> None:
