@@ -8,6 +8,11 @@ from collections.abc import Iterable, Sequence
 from braidflow.job.ir import Op, Value
 
 
+def producers(ops: Iterable[Op]) -> dict[Value, Op]:
+    """Return the op that makes each value. Feeds have none."""
+    return {value: op for op in ops for value in op.outputs}
+
+
 def descendants(ops: Sequence[Op], sources: Iterable[Value]) -> set[Value]:
     """Return the sources and every value that is computed from one."""
     found = set(sources)
