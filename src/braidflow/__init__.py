@@ -40,7 +40,7 @@ from braidflow.functional.creation import tensor
 from braidflow.handbuilt import op_exprs as _op_exprs
 from braidflow.job.scope import current_scope
 from braidflow.sbp.placement import Placement as placement
-from braidflow.tensor.convert import (
+from braidflow.tensor.conversion.convert import (
     global_to_global,
     local_to_global,
     to_consistent,

@@ -13,8 +13,9 @@ from training import B, P, S, Train, everyone, sgd, spread, train_plain, whole
 import braidflow as flow
 from braidflow.sbp.kinds import Split
 from braidflow.sbp.layout import Layout
-from braidflow.tensor import formulas, global_tensor
-from braidflow.tensor.moving import move_in_place
+from braidflow.tensor import global_tensor
+from braidflow.tensor.conversion.moving import move_in_place
+from braidflow.tensor.deferred import formulas
 
 
 def values(model):

@@ -14,7 +14,7 @@ from training import B, S, everyone, whole
 import braidflow as flow
 from braidflow.checkpoint.region_reader import TensorFile
 from braidflow.errors import CheckpointError
-from braidflow.tensor import formulas
+from braidflow.tensor.deferred import formulas
 
 SMALL = {"vocab_size": 37, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 12}
 MODELS = {

@@ -12,7 +12,7 @@ from training import B, S, everyone
 
 import braidflow as flow
 from braidflow.compat.framework import tensor as inner
-from braidflow.tensor.undetermined import WAITING
+from braidflow.tensor.undetermined.pending import WAITING
 
 LARGE = (4096, 4096)
 

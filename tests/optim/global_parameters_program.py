@@ -8,7 +8,7 @@ import torch
 from braidflow import optim
 from braidflow.sbp import broadcast, split
 from braidflow.sbp.placement import Placement
-from braidflow.tensor.convert import to_global
+from braidflow.tensor.conversion.convert import to_global
 
 BOTH, SECOND = Placement("cpu", [0, 1]), Placement("cpu", [1])
 # An uneven split, an empty shard, a copy on each rank, and a rank outside the placement.

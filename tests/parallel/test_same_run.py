@@ -12,7 +12,7 @@ from training import B, S, everyone, whole
 
 import braidflow as flow
 from braidflow.parallel import lay_out, set_layout_independent_random
-from braidflow.tensor.noise import noise, standard_normal
+from braidflow.tensor.random.noise import noise, standard_normal
 
 CPU = torch.device("cpu")
 

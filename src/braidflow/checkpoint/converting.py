@@ -18,7 +18,7 @@ from braidflow.checkpoint.region_reader import DTYPES
 from braidflow.checkpoint.shard_writer import write_file
 from braidflow.checkpoint.shares import whole_share
 from braidflow.errors import CheckpointError
-from braidflow.tensor.deferred_tensor import DeferredTensor
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor
 
 _PYTORCH_SUFFIXES = (".pt", ".pth", ".bin")
 _LONGEST_CONFIG = 1 << 28

@@ -20,8 +20,8 @@ from braidflow.checkpoint.snapshots import MARKER, read_snapshot
 from braidflow.checkpoint.tree import rebuilt
 from braidflow.checkpoint.unpickling import as_parameter, unpickled
 from braidflow.errors import ArgumentError, CheckpointError, NoCheckpointError
-from braidflow.tensor.deferred_tensor import DeferredTensor
-from braidflow.tensor.formulas import Formula, evaluate, everything
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor
+from braidflow.tensor.deferred.formulas import Formula, evaluate, everything
 from braidflow.tensor.local import tag
 
 _CPU = torch.device("cpu")

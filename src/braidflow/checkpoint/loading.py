@@ -23,9 +23,9 @@ from braidflow.errors import ArgumentError, CheckpointError, UnsuitableCheckpoin
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout, broadcast_on, checked_layout
 from braidflow.sbp.placement import Placement
-from braidflow.tensor.deferred_tensor import never_deferring
+from braidflow.tensor.conversion.moving import laid_out
+from braidflow.tensor.deferred.deferred_tensor import never_deferring
 from braidflow.tensor.global_tensor import GlobalTensor, from_whole
-from braidflow.tensor.moving import laid_out
 from braidflow.tensor.wrapper import layout_of
 
 _CPU = torch.device("cpu")

@@ -15,7 +15,7 @@ from braidflow.comm.shards import Window
 from braidflow.errors import CheckpointError
 from braidflow.sbp import regions
 from braidflow.sbp.regions import Region
-from braidflow.tensor.formulas import Formula, Reading
+from braidflow.tensor.deferred.formulas import Formula, Reading
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from braidflow.checkpoint.pretrained_files import stored_tensors
 from braidflow.checkpoint.region_reader import Stored
 from braidflow.comm import groups
 from braidflow.errors import CheckpointError
-from braidflow.tensor.overwriting import overwrite
+from braidflow.tensor.deferred.overwriting import overwrite
 from braidflow.tensor.wrapper import layout_of
 
 # Names in older files, which transformers also translates.

@@ -16,7 +16,7 @@ import torch
 from braidflow.comm.shards import Window
 from braidflow.errors import CheckpointError
 from braidflow.sbp.regions import Region
-from braidflow.tensor.formulas import Formula, Reading, everything
+from braidflow.tensor.deferred.formulas import Formula, Reading, everything
 
 DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16,

@@ -16,13 +16,13 @@ from braidflow.checkpoint.shares import Divider
 from braidflow.errors import ArgumentError, UnsuitableCheckpointError
 from braidflow.optim.slots import laid_out_like
 from braidflow.sbp.layout import Layout, broadcast_on
-from braidflow.tensor.deferred_global import deferred_global
-from braidflow.tensor.deferred_tensor import DeferredTensor
-from braidflow.tensor.formulas import Cast, Data, Formula, everything
+from braidflow.tensor.conversion.moving import laid_out
+from braidflow.tensor.deferred.deferred_global import deferred_global
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor
+from braidflow.tensor.deferred.formulas import Cast, Data, Formula, everything
+from braidflow.tensor.deferred.overwriting import overwrite
 from braidflow.tensor.global_tensor import GlobalTensor, from_whole
 from braidflow.tensor.local import tag
-from braidflow.tensor.moving import laid_out
-from braidflow.tensor.overwriting import overwrite
 from braidflow.tensor.wrapper import layout_of
 
 # PyTorch's optimizers keep these as local numbers, whatever the parameter is.

@@ -16,7 +16,7 @@ from braidflow.checkpoint.region_reader import DTYPES, LONGEST_HEADER
 from braidflow.checkpoint.shares import Share
 from braidflow.errors import CheckpointError
 from braidflow.sbp import regions
-from braidflow.tensor.formulas import Reading, blocks
+from braidflow.tensor.deferred.formulas import Reading, blocks
 
 CHECKED_BLOCK = 1 << 20
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}

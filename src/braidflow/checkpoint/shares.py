@@ -14,8 +14,8 @@ from braidflow.comm.shards import Window
 from braidflow.sbp import regions
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.regions import Region, Runs, Shape
-from braidflow.tensor.deferred_tensor import DeferredTensor
-from braidflow.tensor.formulas import Data, Formula, everything
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor
+from braidflow.tensor.deferred.formulas import Data, Formula, everything
 from braidflow.tensor.global_tensor import GlobalTensor
 
 _WORTH_CUTTING = 1 << 18  # Elements. Smaller replicas go whole to the rank with least to do.

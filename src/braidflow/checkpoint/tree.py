@@ -20,9 +20,9 @@ from braidflow.checkpoint.unpickling import as_parameter, unpickled
 from braidflow.errors import CheckpointError
 from braidflow.sbp.kinds import B, Broadcast, Partial, Split
 from braidflow.sbp.placement import Placement
-from braidflow.tensor import undetermined
-from braidflow.tensor.deferred_tensor import DeferredTensor
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor
 from braidflow.tensor.global_tensor import GlobalTensor
+from braidflow.tensor.undetermined import pending
 
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "float": float,
@@ -105,7 +105,7 @@ class Flattened:
     def _index(self, tensor: Any, name: str) -> int:
         if getattr(tensor, "is_lazy", False) or torch.nn.parameter.is_lazy(tensor):
             raise CheckpointError(f"cannot save {name or 'the tensor'}: it has no values yet")
-        undetermined.determine(tensor)
+        pending.determine(tensor)
         with _torch.no_torch_functions():
             if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
                 raise CheckpointError(

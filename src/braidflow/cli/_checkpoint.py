@@ -15,7 +15,7 @@ from braidflow.checkpoint import converting
 from braidflow.checkpoint.formats import Opened, Options, opened
 from braidflow.checkpoint.tree import Flattened, dtype_name
 from braidflow.errors import CheckpointError
-from braidflow.tensor.formulas import everything
+from braidflow.tensor.deferred.formulas import everything
 
 app = typer.Typer(rich_markup_mode=None, help="Show, verify and convert checkpoints.")
 _Source = Annotated[

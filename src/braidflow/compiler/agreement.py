@@ -12,7 +12,7 @@ from braidflow.compiler.boxing import adopted_values
 from braidflow.errors import RankError
 from braidflow.job.ir import Job, Value
 from braidflow.job.text import arguments_text, op_type
-from braidflow.tensor.creation import checksum
+from braidflow.tensor.creation.sharded import checksum
 
 
 def ranks_of(job: Job) -> list[int]:

@@ -33,8 +33,8 @@ from braidflow.sbp.choice import Choice, choose
 from braidflow.sbp.kinds import B, P, Sbp, Split
 from braidflow.sbp.layout import Layout, broadcast_on, moved, shifted
 from braidflow.sbp.placement import Placement
-from braidflow.tensor.recorder import infer_values, operand_layouts
-from braidflow.tensor.relayout import boxed_spec
+from braidflow.tensor.conversion.relayout import boxed_spec
+from braidflow.tensor.recording.recorder import infer_values, operand_layouts
 
 _ADD = torch.ops.aten.add.Tensor
 

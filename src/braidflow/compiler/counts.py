@@ -20,7 +20,7 @@ from braidflow.job.ir import Accumulate, Cut, Job, Op, Value
 from braidflow.sbp.calls import filled
 from braidflow.sbp.registry import base_name
 from braidflow.sbp.rules.losses import MEAN, NO_REDUCTION, SUM
-from braidflow.tensor.recorder import Recorder
+from braidflow.tensor.recording.recorder import Recorder
 
 
 def share_counts(job: Job, options: Options) -> Job:

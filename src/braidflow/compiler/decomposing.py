@@ -10,7 +10,7 @@ from braidflow import _torch
 from braidflow.job.ir import Job, Origin, Value
 from braidflow.sbp.calls import Call, filled, flattened
 from braidflow.tensor.decompositions import DECOMPOSITIONS
-from braidflow.tensor.recorder import Recorder
+from braidflow.tensor.recording.recorder import Recorder
 
 
 def decomposed(call: Call, operands: Sequence[Value], origin: Origin) -> Job | None:

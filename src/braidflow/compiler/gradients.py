@@ -14,8 +14,8 @@ from braidflow.job.ir import Accumulate, Job, Op, Origin, ToLayout, Value
 from braidflow.job.scope import Scope
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout, moved
-from braidflow.tensor.recorder import Recorder
-from braidflow.tensor.relayout import boxed_spec
+from braidflow.tensor.conversion.relayout import boxed_spec
+from braidflow.tensor.recording.recorder import Recorder
 
 aten = torch.ops.aten
 UPDATE = Origin(Scope("optimizer"), phase="update")

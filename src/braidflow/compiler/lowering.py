@@ -22,10 +22,10 @@ from braidflow.sbp.calls import Call, Operand, TensorSpec
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.registry import base_name
 from braidflow.sbp.signatures import Kernel
-from braidflow.tensor.kernels import rank_kernel
-from braidflow.tensor.noise import derived_seed
-from braidflow.tensor.pieces import adopt_piece
-from braidflow.tensor.positional_draws import positional, shared_seed
+from braidflow.tensor.conversion.pieces import adopt_piece
+from braidflow.tensor.eager.kernels import rank_kernel
+from braidflow.tensor.random.noise import derived_seed
+from braidflow.tensor.random.positional_draws import positional, shared_seed
 
 aten = torch.ops.aten
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")

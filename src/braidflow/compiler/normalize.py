@@ -12,7 +12,7 @@ from braidflow.errors import JobError
 from braidflow.job.ir import Job, Value
 from braidflow.job.text import op_type
 from braidflow.sbp.calls import Call, filled, flattened
-from braidflow.tensor.recorder import Recorder
+from braidflow.tensor.recording.recorder import Recorder
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)

@@ -13,8 +13,8 @@ from braidflow.compiler.options import Options
 from braidflow.job.ir import Job, Update, Value
 from braidflow.sbp.placement import Placement
 from braidflow.tensor.clipping import beside, clip_coefficient, sum_over_placements
-from braidflow.tensor.recorder import Recorder
-from braidflow.tensor.relayout import relayout
+from braidflow.tensor.conversion.relayout import relayout
+from braidflow.tensor.recording.recorder import Recorder
 
 
 def add_updates(job: Job, options: Options) -> Job:

@@ -15,7 +15,7 @@ from braidflow.compiler.weights import data_axes, only_rearranges
 from braidflow.job.ir import Job, Op, Origin, ToLayout, Value
 from braidflow.sbp.kinds import B, Split
 from braidflow.sbp.layout import Layout
-from braidflow.tensor.relayout import boxed_spec
+from braidflow.tensor.conversion.relayout import boxed_spec
 
 
 def shard_variables(job: Job, options: Options) -> Job:

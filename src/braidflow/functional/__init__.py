@@ -18,8 +18,9 @@ from torch.nn.functional import (
 from braidflow._forward import reexport
 from braidflow.functional import creation, indexing, inherited, ops, types, vision
 from braidflow.functional.neural import quick_gelu, softshrink
-from braidflow.tensor import deferring, initializer_confs
-from braidflow.tensor.ranking import in_top_k, nms
+from braidflow.tensor.creation import initializer_confs
+from braidflow.tensor.deferred import deferring
+from braidflow.tensor.methods.ranking import in_top_k, nms
 
 __all__ = [
     "adaptive_avg_pool2d", "adaptive_avg_pool3d", "gelu", "in_top_k", "mish", "nms", "pad",

@@ -17,7 +17,7 @@ from braidflow.comm.reduction import all_reduced
 from braidflow.errors import ArgumentError, CollectiveError, JobError
 from braidflow.job.source import located
 from braidflow.tensor.local import tag
-from braidflow.tensor.recorder import current_recorder
+from braidflow.tensor.recording.recorder import current_recorder
 
 __all__ = [
     "all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all", "barrier", "broadcast",

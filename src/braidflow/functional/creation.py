@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from braidflow.tensor.global_mode import current_global_mode, global_mode, with_mode_layout
+from braidflow.tensor.creation.global_mode import current_global_mode, global_mode, with_mode_layout
+from braidflow.tensor.creation.sources import create, read_data
 from braidflow.tensor.local import Tensor, tag
-from braidflow.tensor.sources import create, read_data
 
 _MEMORY_SHARERS = (torch.frombuffer, torch.from_dlpack)
 

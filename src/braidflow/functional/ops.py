@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from braidflow.tensor.local import tag
-from braidflow.tensor.methods import OneFlowMethods, softmax_dim
+from braidflow.tensor.methods.oneflow import OneFlowMethods, softmax_dim
 
 __all__ = [
     "addmm", "allclose", "argsort", "argwhere", "cast", "contiguous", "div_", "erfinv_", "expand",

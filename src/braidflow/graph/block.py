@@ -19,10 +19,10 @@ from braidflow.graph.settings import GraphBlock, GraphBlockType, GraphModule, Gr
 from braidflow.job.source import located
 from braidflow.sbp.layout import moved
 from braidflow.sbp.placement import Placement
-from braidflow.tensor.capture import ProgramRecorder
-from braidflow.tensor.convert import to_global
+from braidflow.tensor.conversion.convert import to_global
 from braidflow.tensor.lazy import summary
-from braidflow.tensor.recorder import current_recorder, map_tensors
+from braidflow.tensor.recording.capture import ProgramRecorder
+from braidflow.tensor.recording.recorder import current_recorder, map_tensors
 from braidflow.tensor.wrapper import layout_of
 
 _FROM_SETTINGS = ("name", "name_prefix", "scope", "prev_scope", "scope_context")

@@ -13,8 +13,8 @@ from braidflow import _torch
 from braidflow.errors import JobError
 from braidflow.graph.block import ModuleBlock, blocks_in, refresh
 from braidflow.graph.tensor_tables import TensorTable
-from braidflow.tensor.capture import ProgramRecorder
 from braidflow.tensor.lazy import LazyTensor
+from braidflow.tensor.recording.capture import ProgramRecorder
 
 _OWN = ("_modules", "_parameters", "_buffers")
 _HOOKS = ("_hooks", "_hooks_with_kwargs", "_hooks_always_called")

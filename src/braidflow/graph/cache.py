@@ -15,8 +15,8 @@ from braidflow.errors import GraphArgumentError, RecompileError
 from braidflow.graph import nest
 from braidflow.graph.step import Recipe, Step
 from braidflow.graph.variables import Variables, first_places, traits, variable_traits
-from braidflow.tensor import positional_draws
-from braidflow.tensor.global_mode import current_global_mode
+from braidflow.tensor.creation.global_mode import current_global_mode
+from braidflow.tensor.random import positional_draws
 
 _log = logging.getLogger("braidflow.graph")
 

@@ -12,8 +12,8 @@ from braidflow import _torch
 from braidflow.errors import JobError
 from braidflow.job.source import located
 from braidflow.sbp.calls import Call
-from braidflow.tensor.capture import ProgramRecorder
 from braidflow.tensor.lazy import LazyTensor
+from braidflow.tensor.recording.capture import ProgramRecorder
 
 aten = torch.ops.aten
 

@@ -28,7 +28,7 @@ from braidflow.job.ir import Job
 from braidflow.job.session import default_session
 from braidflow.job.source import located
 from braidflow.job.writing import job_to_message
-from braidflow.tensor.recorder import current_recorder
+from braidflow.tensor.recording.recorder import current_recorder
 
 if TYPE_CHECKING:
     from braidflow.planning.report import Report

@@ -14,9 +14,9 @@ from braidflow.job.scope import current_scope
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.kinds import Split
 from braidflow.sbp.layout import shifted
-from braidflow.tensor import positional_draws
-from braidflow.tensor.recorder import Recorder
-from braidflow.tensor.relayout import relayout
+from braidflow.tensor.conversion.relayout import relayout
+from braidflow.tensor.random import positional_draws
+from braidflow.tensor.recording.recorder import Recorder
 from braidflow.tensor.wrapper import layout_of, spec_of
 
 

@@ -15,9 +15,9 @@ from braidflow.job.ir import Feed, Value
 from braidflow.job.scope import current_scope
 from braidflow.sbp.layout import broadcast_on
 from braidflow.sbp.placement import Placement
-from braidflow.tensor.moving import layout_before_zero
-from braidflow.tensor.recorder import map_tensors
-from braidflow.tensor.relayout import boxed_spec
+from braidflow.tensor.conversion.moving import layout_before_zero
+from braidflow.tensor.conversion.relayout import boxed_spec
+from braidflow.tensor.recording.recorder import map_tensors
 
 
 class StepRecorder(DrawRecorder):

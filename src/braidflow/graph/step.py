@@ -27,9 +27,9 @@ from braidflow.graph.variables import first_places, variable_traits
 from braidflow.job import scope
 from braidflow.job.ir import Job
 from braidflow.runtime.program import Program
-from braidflow.tensor import positional_draws
+from braidflow.tensor.conversion.moving import move_in_place
 from braidflow.tensor.lazy import summary
-from braidflow.tensor.moving import move_in_place
+from braidflow.tensor.random import positional_draws
 from braidflow.tensor.wrapper import layout_of
 
 

@@ -12,7 +12,7 @@ from braidflow.job.cfg import as_message
 from braidflow.job.scope import current_scope
 from braidflow.job.source import located
 from braidflow.job.writing import job_to_message
-from braidflow.tensor.recorder import Recorder, open_recorder
+from braidflow.tensor.recording.recorder import Recorder, open_recorder
 
 
 def set_job_conf(job_conf: Any) -> None:

@@ -21,7 +21,7 @@ from braidflow.job.scope import entered, job_scope
 from braidflow.job.session import default_session
 from braidflow.job.source import located
 from braidflow.job.writing import job_to_message
-from braidflow.tensor.recorder import current_recorder, open_recorder
+from braidflow.tensor.recording.recorder import current_recorder, open_recorder
 
 
 class Job:

@@ -19,8 +19,8 @@ from braidflow.graph.variables import variable_traits
 from braidflow.job.ir import Feed, Job
 from braidflow.job.session import default_session
 from braidflow.runtime.program import Program
-from braidflow.tensor import positional_draws
 from braidflow.tensor.lazy import LazyTensor
+from braidflow.tensor.random import positional_draws
 from braidflow.tensor.wrapper import layout_of, spec_of
 
 

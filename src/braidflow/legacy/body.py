@@ -18,9 +18,9 @@ from braidflow.job.source import located
 from braidflow.legacy import devices, distribute, state
 from braidflow.sbp.layout import moved
 from braidflow.sbp.placement import Placement
+from braidflow.tensor.conversion.relayout import boxed_spec, relayout
 from braidflow.tensor.lazy import LazyTensor
-from braidflow.tensor.recorder import map_tensors, open_recorder
-from braidflow.tensor.relayout import boxed_spec, relayout
+from braidflow.tensor.recording.recorder import map_tensors, open_recorder
 
 
 class Blob(LazyTensor):

@@ -12,8 +12,8 @@ from braidflow.job.scope import Scope
 from braidflow.sbp.kinds import Sbp, Split
 from braidflow.sbp.layout import Layout, broadcast_on, checked_layout
 from braidflow.sbp.placement import Placement
+from braidflow.tensor.conversion.relayout import from_pieces
 from braidflow.tensor.global_tensor import GlobalTensor, from_whole
-from braidflow.tensor.relayout import from_pieces
 
 
 def has_real_ranks() -> bool:

@@ -15,7 +15,7 @@ from braidflow.job import messages, placement_scopes, views
 from braidflow.job.cfg import cfg_class
 from braidflow.job.data_types import data_type_of
 from braidflow.legacy.config import _ignore
-from braidflow.tensor.initializer_confs import require_initializer
+from braidflow.tensor.creation.initializer_confs import require_initializer
 
 _TUNING_PREFIXES = (
     "cudnn_", "enable_cudnn", "enable_fuse_", "enable_inplace", "prune_", "use_xla", "use_tensorrt",

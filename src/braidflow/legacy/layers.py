@@ -16,7 +16,10 @@ from braidflow.legacy.body import is_training, named
 from braidflow.legacy.distribute import BroadcastDistribute
 from braidflow.legacy.variables import get_variable, overwrite
 from braidflow.scope import namespace
-from braidflow.tensor.initializer_confs import constant_initializer, xavier_uniform_initializer
+from braidflow.tensor.creation.initializer_confs import (
+    constant_initializer,
+    xavier_uniform_initializer,
+)
 
 __all__ = [
     "batch_normalization", "batch_normalization_add_relu", "batch_normalization_relu", "conv2d",

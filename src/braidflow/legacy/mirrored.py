@@ -19,7 +19,7 @@ from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.kinds import P
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.placement import Placement
-from braidflow.tensor.relayout import from_pieces, relayout
+from braidflow.tensor.conversion.relayout import from_pieces, relayout
 from braidflow.tensor.wrapper import layout_of
 
 _KEPT_SHAPES = 64

@@ -16,7 +16,7 @@ from braidflow.job.data_types import data_type_of
 from braidflow.legacy.body import job_conf
 from braidflow.legacy.distribute import BroadcastDistribute, sbp_of
 from braidflow.sbp.kinds import B, Sbp, Split
-from braidflow.tensor.initializer_confs import require_initializer
+from braidflow.tensor.creation.initializer_confs import require_initializer
 
 
 def variable_op_conf(

@@ -20,8 +20,8 @@ from braidflow.legacy.distribute import BroadcastDistribute
 from braidflow.legacy.variable_conf import checked_shape, parsed_sbp, variable_op_conf
 from braidflow.sbp.kinds import B, Split
 from braidflow.sbp.layout import Layout
-from braidflow.tensor.initializer_confs import initialize
-from braidflow.tensor.relayout import from_first_rank, relayout
+from braidflow.tensor.conversion.relayout import from_first_rank, relayout
+from braidflow.tensor.creation.initializer_confs import initialize
 from braidflow.tensor.shards import local_piece
 from braidflow.tensor.wrapper import layout_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from braidflow._forward import forward, reexport
-from braidflow.tensor import initializers
+from braidflow.tensor.methods import initializers
 
 reexport(globals(), initializers)
 __getattr__ = forward(globals(), torch.nn.init)

@@ -11,8 +11,8 @@ import torch
 
 from braidflow.errors import LayoutError
 from braidflow.functional.creation import tensor
-from braidflow.tensor.convert import to_global, to_local
-from braidflow.tensor.global_mode import global_mode
+from braidflow.tensor.conversion.convert import to_global, to_local
+from braidflow.tensor.creation.global_mode import global_mode
 
 __all__ = ["Module"]
 

@@ -11,8 +11,8 @@ from braidflow import _torch
 from braidflow.errors import LayoutError, OptimizerError
 from braidflow.runtime.updates import Algorithm, Options, Slots
 from braidflow.sbp import broadcast, partial_sum
+from braidflow.tensor.conversion.moving import laid_out
 from braidflow.tensor.local import tag
-from braidflow.tensor.moving import laid_out
 from braidflow.tensor.shards import local_piece
 from braidflow.tensor.wrapper import layout_of
 

@@ -4,7 +4,7 @@ from braidflow.parallel._layouts import lay_out, split_in_units
 from braidflow.parallel._mesh import Mesh
 from braidflow.parallel._simulation import simulate
 from braidflow.parallel._stages import set_stages
-from braidflow.tensor.positional_draws import set_layout_independent_random
+from braidflow.tensor.random.positional_draws import set_layout_independent_random
 
 __all__ = [
     "Mesh",

@@ -13,7 +13,7 @@ from braidflow.parallel._mesh import TENSOR, Mesh
 from braidflow.parallel._presets import PRESETS
 from braidflow.sbp.kinds import P, Sbp, Split, split
 from braidflow.sbp.layout import Layout, checked_layout
-from braidflow.tensor.moving import move_in_place
+from braidflow.tensor.conversion.moving import move_in_place
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

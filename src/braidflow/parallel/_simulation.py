@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from braidflow import _ranks
 from braidflow.errors import ArgumentError
-from braidflow.tensor.deferring import deferred
+from braidflow.tensor.deferred.deferring import deferred
 
 MOST_RANKS = 1 << 16
 

@@ -24,7 +24,7 @@ from braidflow.runtime.codegen import Source
 from braidflow.runtime.memory import keep_freed_memory
 from braidflow.runtime.tuning import tune
 from braidflow.sbp.calls import TensorSpec
-from braidflow.tensor.deferred_tensor import prepare_feeds
+from braidflow.tensor.deferred.deferred_tensor import prepare_feeds
 from braidflow.tensor.global_tensor import GlobalTensor
 from braidflow.tensor.local import tag
 

@@ -18,7 +18,7 @@ from braidflow.job.reading import job_from_ops
 from braidflow.job.writing import job_to_message
 from braidflow.serving._known_ops import is_known
 from braidflow.serving._replay import described, replay
-from braidflow.tensor.deferred_tensor import prepare_feeds
+from braidflow.tensor.deferred.deferred_tensor import prepare_feeds
 from braidflow.tensor.global_tensor import GlobalTensor
 
 # Marks the blob that holds a variable's next value.

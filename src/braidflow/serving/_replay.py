@@ -16,7 +16,7 @@ from braidflow.job.scope import Scope
 from braidflow.job.text import op_type
 from braidflow.sbp.calls import Call, TensorSpec, filled, flattened
 from braidflow.sbp.kinds import B
-from braidflow.tensor.recorder import Recorder
+from braidflow.tensor.recording.recorder import Recorder
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten._unsafe_view.default)

@@ -21,7 +21,7 @@ from braidflow.job.cfg import as_message, unwrapped, wrapped
 from braidflow.job.scope import entered, initial_scope
 from braidflow.serving import _files
 from braidflow.serving._model import Model, Port
-from braidflow.tensor.recorder import Recorder
+from braidflow.tensor.recording.recorder import Recorder
 
 
 class ModelVersionPolicy(enum.Enum):

@@ -1,1 +1,1 @@
-"""Local, global and lazy tensors, and the recorder that appends their ops to a job."""
+"""The kinds of tensor: local, global and lazy here, and what they are made of in the folders."""

@@ -14,7 +14,7 @@ from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.kinds import P
 from braidflow.sbp.layout import Layout, broadcast_on
 from braidflow.sbp.placement import Placement
-from braidflow.tensor.relayout import from_pieces, relayout, to_piece
+from braidflow.tensor.conversion.relayout import from_pieces, relayout, to_piece
 from braidflow.tensor.wrapper import layout_of
 
 __all__ = ["beside", "clip_coefficient", "sum_over_placements"]

@@ -16,15 +16,15 @@ from braidflow.comm.boxing import converter
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout, broadcast_on
 from braidflow.sbp.placement import Placement
-from braidflow.tensor import undetermined
-from braidflow.tensor.formulas import Formula, evaluate
+from braidflow.tensor.deferred.formulas import Formula, evaluate
 from braidflow.tensor.local import tag
-from braidflow.tensor.printing import format_tensor
-from braidflow.tensor.undetermined import WAITING
+from braidflow.tensor.methods.printing import format_tensor
+from braidflow.tensor.undetermined import pending
+from braidflow.tensor.undetermined.pending import WAITING
 from braidflow.tensor.wrapper import WrapperTensor, layout_of, mixed_error, spec_of
 
 if TYPE_CHECKING:
-    from braidflow.tensor.views import CopiedView
+    from braidflow.tensor.eager.views import CopiedView
 
 # These read only the dtype, device or shape of their other tensor.
 _MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
@@ -97,7 +97,7 @@ class GlobalTensor(WrapperTensor):
 
     def _whole(self) -> torch.Tensor:
         """Give every rank, inside the placement or not, the whole value on the CPU."""
-        undetermined.determine(self)
+        pending.determine(self)
         with _torch.real_tensors():
             whole = self._shard(broadcast_on(Placement.all("cpu")))
         assert whole is not None
@@ -107,8 +107,8 @@ class GlobalTensor(WrapperTensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if WAITING and undetermined.concerns(func, args, kwargs):
-            return undetermined.call(func, args, kwargs)
+        if WAITING and pending.concerns(func, args, kwargs):
+            return pending.call(func, args, kwargs)
         with _torch.no_subclass_functions():
             if not kwargs and (op := _BINARY_OPS.get(func)) and _needs_only_the_op(op, args):
                 return _dispatcher()(op, args, None)
@@ -170,7 +170,7 @@ class GlobalTensor(WrapperTensor):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GlobalTensor:
-        undetermined.determine(self)
+        pending.determine(self)
         if self._has_values():
             twin: Any = self.detach().clone()
             twin._formula = self._formula  # Other ranks may have no shard yet.
@@ -196,7 +196,7 @@ class GradientAligner:
         self.layout = layout
 
     def __call__(self, grad: Any) -> Any:
-        from braidflow.tensor.relayout import relayout
+        from braidflow.tensor.conversion.relayout import relayout
 
         if self.layout is None or grad is None or layout_of(grad) is self.layout:
             return grad
@@ -258,6 +258,6 @@ def _collect(arguments: Any, found: list[torch.Tensor]) -> None:
 
 @functools.cache
 def _dispatcher() -> Callable[..., Any]:
-    from braidflow.tensor.shortcuts import run  # which needs this class
+    from braidflow.tensor.eager.shortcuts import run  # which needs this class
 
     return run

@@ -13,7 +13,7 @@ from braidflow.job.source import located
 from braidflow.tensor.wrapper import WrapperTensor
 
 if TYPE_CHECKING:
-    from braidflow.tensor.recorder import Recorder
+    from braidflow.tensor.recording.recorder import Recorder
 
 
 class LazyTensor(WrapperTensor):

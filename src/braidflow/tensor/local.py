@@ -12,13 +12,13 @@ import torch
 
 from braidflow._torch import is_wrapper, make_subclass, no_subclass_functions, no_torch_dispatch
 from braidflow.errors import LayoutError
-from braidflow.tensor import undetermined
-from braidflow.tensor.backward import backward
-from braidflow.tensor.deferred_methods import determining
-from braidflow.tensor.global_mode import with_mode_layout
-from braidflow.tensor.methods import OneFlowMethods
-from braidflow.tensor.printing import format_tensor
-from braidflow.tensor.undetermined import WAITING
+from braidflow.tensor.creation.global_mode import with_mode_layout
+from braidflow.tensor.methods.backward import backward
+from braidflow.tensor.methods.oneflow import OneFlowMethods
+from braidflow.tensor.methods.printing import format_tensor
+from braidflow.tensor.undetermined import pending
+from braidflow.tensor.undetermined.methods import determining
+from braidflow.tensor.undetermined.pending import WAITING
 
 __all__ = ["Parameter", "Tensor", "tag", "tag_all"]
 
@@ -48,8 +48,8 @@ class Tensor(OneFlowMethods):
     ) -> Any:
         # Every eager op comes through here. Changing a fresh result's class costs far less than
         # PyTorch's default, which makes an alias of it and an autograd node for the alias.
-        if WAITING and undetermined.concerns(func, args, kwargs):
-            return undetermined.call(func, args, kwargs)
+        if WAITING and pending.concerns(func, args, kwargs):
+            return pending.call(func, args, kwargs)
         if len(types) > 1 and not _LOCAL_TYPES.issuperset(types):
             if any(not issubclass(t, Tensor) and t is not _Plain for t in types):
                 return func(*_as_plain(args), **_as_plain(kwargs or {}))
@@ -128,7 +128,7 @@ class Tensor(OneFlowMethods):
         return np.array(self.numpy(), dtype=dtype, copy=True if copy else _COPY_IF_NEEDED)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        undetermined.determine(self)
+        pending.determine(self)
         return repr(self) if is_wrapper(self) else format_tensor(self)
 
     def __format__(self, spec: str) -> str:
@@ -190,7 +190,7 @@ class Parameter(Tensor, torch.nn.Parameter, metaclass=_ParameterType):
             data = torch.empty(0)
         if not isinstance(data, torch.Tensor):
             raise TypeError(f"Parameter takes a tensor, not {type(data).__name__}")
-        undetermined.determine(data)
+        pending.determine(data)
         if is_wrapper(data):
             return torch.nn.Parameter(data, requires_grad)
         return make_subclass(cls, data, requires_grad)
@@ -246,7 +246,7 @@ def _as_plain(nest: Any) -> Any:
 
 
 def _plain_values(tensor: Tensor) -> torch.Tensor:
-    undetermined.determine(tensor)
+    pending.determine(tensor)
     with no_subclass_functions():
         return tensor.detach()
 

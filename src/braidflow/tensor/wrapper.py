@@ -15,7 +15,7 @@ from braidflow.sbp.kinds import Sbp
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.placement import Placement
 from braidflow.sbp.registry import base_name
-from braidflow.tensor.global_mode import current_global_mode
+from braidflow.tensor.creation.global_mode import current_global_mode
 from braidflow.tensor.local import Tensor
 
 

@@ -18,8 +18,8 @@ from braidflow.job.source import located
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.placement import Placement
-from braidflow.tensor import convert
-from braidflow.tensor.global_mode import current_global_mode, global_mode
+from braidflow.tensor.conversion import convert
+from braidflow.tensor.creation.global_mode import current_global_mode, global_mode
 from braidflow.tensor.global_tensor import GlobalTensor
 from braidflow.tensor.wrapper import layout_of, spec_of
 

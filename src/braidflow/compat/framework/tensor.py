@@ -1,14 +1,14 @@
 """`oneflow.framework.tensor`."""
 
-from braidflow.tensor.description import UndeterminedTensor
-from braidflow.tensor.determining import (
+from braidflow.tensor.local import Tensor
+from braidflow.tensor.undetermined.description import UndeterminedTensor
+from braidflow.tensor.undetermined.determining import (
     _default_initializer_for_determining,
     _initialized_job,
     _input_args_is_numpy,
     _input_args_is_tuple_or_list,
     _numpy_initializer_for_determining,
 )
-from braidflow.tensor.local import Tensor
 
 __all__ = [
     "Tensor",

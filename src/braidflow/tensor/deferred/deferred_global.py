@@ -12,11 +12,11 @@ from braidflow.errors import LayoutError
 from braidflow.job.source import located
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout
-from braidflow.tensor.deferred_tensor import DeferredTensor
-from braidflow.tensor.formula_ops import FILLS, formula_of
-from braidflow.tensor.formulas import Formula, Reseeded
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor
+from braidflow.tensor.deferred.formula_ops import FILLS, formula_of
+from braidflow.tensor.deferred.formulas import Formula, Reseeded
 from braidflow.tensor.global_tensor import GlobalTensor
-from braidflow.tensor.positional_draws import shared_seed
+from braidflow.tensor.random.positional_draws import shared_seed
 
 aten = torch.ops.aten
 

@@ -11,16 +11,16 @@ from torch.overrides import TorchFunctionMode
 
 from braidflow.errors import JobError
 from braidflow.job.source import located
-from braidflow.tensor.deferred_tensor import (
+from braidflow.tensor.deferred.deferred_tensor import (
     DeferredTensor,
     deferring,
     materialize_all,
     real_device,
     state,
 )
-from braidflow.tensor.formulas import Filled
-from braidflow.tensor.recorder import current_recorder
-from braidflow.tensor.undetermined import name_of
+from braidflow.tensor.deferred.formulas import Filled
+from braidflow.tensor.recording.recorder import current_recorder
+from braidflow.tensor.undetermined.pending import name_of
 
 __all__ = ["deferred"]
 

@@ -22,7 +22,7 @@ from braidflow.sbp.calls import Call, TensorSpec
 from braidflow.sbp.layout import broadcast_on, checked_layout
 from braidflow.tensor.global_tensor import GradientAligner, user_attributes
 from braidflow.tensor.lazy import LazyTensor, values_needed
-from braidflow.tensor.recorder import Recorder, map_tensors
+from braidflow.tensor.recording.recorder import Recorder, map_tensors
 from braidflow.tensor.wrapper import layout_of, spec_of
 
 _VALUE_READS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}

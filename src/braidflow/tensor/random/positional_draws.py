@@ -15,8 +15,8 @@ from braidflow.sbp import regions
 from braidflow.sbp.calls import Call, filled
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.registry import base_name
-from braidflow.tensor.noise import Transform, noise, standard_normal
-from braidflow.tensor.randomness import draw_seed, generator_at
+from braidflow.tensor.random.noise import Transform, noise, standard_normal
+from braidflow.tensor.random.seeding import draw_seed, generator_at
 
 _enabled = False
 # These read no values of their operand.

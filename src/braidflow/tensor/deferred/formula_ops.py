@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from braidflow import _torch
-from braidflow.tensor.formulas import Cast, Data, Drawn, Filled, Formula, Pointwise
-from braidflow.tensor.randomness import draw_seed
+from braidflow.tensor.deferred.formulas import Cast, Data, Drawn, Filled, Formula, Pointwise
+from braidflow.tensor.random.seeding import draw_seed
 
 aten = torch.ops.aten
 

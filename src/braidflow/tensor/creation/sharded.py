@@ -15,13 +15,13 @@ from braidflow.job.source import located
 from braidflow.sbp.kinds import B, Split
 from braidflow.sbp.layout import Layout, broadcast_on, checked_layout
 from braidflow.sbp.regions import Shape
-from braidflow.tensor.deferred_global import deferred_global
-from braidflow.tensor.deferred_tensor import deferring, state
-from braidflow.tensor.formulas import Filled
-from braidflow.tensor.positions import SHUFFLE_ROUNDS, positions, shuffled
-from braidflow.tensor.recorder import current_recorder
-from braidflow.tensor.relayout import relayout
-from braidflow.tensor.sequences import SEQUENCES
+from braidflow.tensor.conversion.relayout import relayout
+from braidflow.tensor.creation.positions import SHUFFLE_ROUNDS, positions, shuffled
+from braidflow.tensor.creation.sequences import SEQUENCES
+from braidflow.tensor.deferred.deferred_global import deferred_global
+from braidflow.tensor.deferred.deferred_tensor import deferring, state
+from braidflow.tensor.deferred.formulas import Filled
+from braidflow.tensor.recording.recorder import current_recorder
 from braidflow.tensor.wrapper import layout_of
 
 

@@ -12,13 +12,13 @@ from braidflow.comm import groups
 from braidflow.errors import LayoutError, MissingLayoutError, TensorKindError
 from braidflow.job.source import located
 from braidflow.sbp.layout import Layout, checked_layout
-from braidflow.tensor import undetermined
-from braidflow.tensor.deferred_global import deferred_global
-from braidflow.tensor.deferred_tensor import never_deferring
+from braidflow.tensor.conversion.relayout import from_first_rank, from_pieces, relayout, to_piece
+from braidflow.tensor.deferred.deferred_global import deferred_global
+from braidflow.tensor.deferred.deferred_tensor import never_deferring
 from braidflow.tensor.global_tensor import GlobalTensor, GradientAligner, user_attributes
 from braidflow.tensor.local import Parameter
-from braidflow.tensor.recorder import current_recorder
-from braidflow.tensor.relayout import from_first_rank, from_pieces, relayout, to_piece
+from braidflow.tensor.recording.recorder import current_recorder
+from braidflow.tensor.undetermined import pending
 from braidflow.tensor.wrapper import layout_of, spec_of
 
 __all__ = ["global_to_global", "local_to_global", "to_consistent", "to_global", "to_local"]
@@ -104,7 +104,7 @@ def to_local(input: Any, *, copy: bool = False) -> Any:
 def _operand(x: Any, name: str, must_be_global: bool) -> Any:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name} takes a tensor, not {type(x).__name__}")
-    undetermined.determine(x)
+    pending.determine(x)
     if (layout_of(x) is not None) != must_be_global:
         kinds = ("a global", "a local") if must_be_global else ("a local", "a global")
         raise TensorKindError(located("{} takes {} tensor, not {} one".format(name, *kinds)))

@@ -8,7 +8,7 @@ import torch
 
 from braidflow import _torch
 from braidflow.sbp.calls import TensorSpec
-from braidflow.tensor.formulas import Block, Formula, Part, Patched, evaluate, everything
+from braidflow.tensor.deferred.formulas import Block, Formula, Part, Patched, evaluate, everything
 
 
 class DeferredMemory:

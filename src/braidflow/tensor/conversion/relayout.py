@@ -13,12 +13,16 @@ from braidflow.job.ir import FromLocal, ToLayout, ToLocal, Value
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.kinds import B, P
 from braidflow.sbp.layout import Layout, broadcast_on
-from braidflow.tensor.deferred_global import agreed_formula, deferred_global, first_ranks_formula
-from braidflow.tensor.formulas import Formula
+from braidflow.tensor.conversion.pieces import adopt_piece, whole_description
+from braidflow.tensor.deferred.deferred_global import (
+    agreed_formula,
+    deferred_global,
+    first_ranks_formula,
+)
+from braidflow.tensor.deferred.formulas import Formula
 from braidflow.tensor.global_tensor import GlobalTensor, from_whole
 from braidflow.tensor.lazy import LazyTensor
 from braidflow.tensor.local import tag
-from braidflow.tensor.pieces import adopt_piece, whole_description
 from braidflow.tensor.wrapper import layout_of, spec_of
 
 

@@ -21,14 +21,14 @@ from braidflow.sbp.registry import base_name
 from braidflow.sbp.signatures import Kernel
 from braidflow.tensor import inference
 from braidflow.tensor.decompositions import DECOMPOSITIONS
-from braidflow.tensor.global_tensor import GlobalTensor, from_whole
-from braidflow.tensor.kernels import rank_kernel
-from braidflow.tensor.views import (
+from braidflow.tensor.eager.kernels import rank_kernel
+from braidflow.tensor.eager.views import (
     SIGN_VIEWS,
     CopiedView,
     require_distinct_elements,
     with_logical_strides,
 )
+from braidflow.tensor.global_tensor import GlobalTensor, from_whole
 from braidflow.tensor.wrapper import common_placement, layout_of, mixed_error
 
 aten = torch.ops.aten

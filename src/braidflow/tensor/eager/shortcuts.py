@@ -15,10 +15,10 @@ from braidflow.sbp.layout import Layout
 from braidflow.sbp.registry import ON_NEW_RULE, base_name
 from braidflow.tensor import inference
 from braidflow.tensor.decompositions import DECOMPOSITIONS
-from braidflow.tensor.deferred_global import rewrote_formula
-from braidflow.tensor.dispatch import dispatch
+from braidflow.tensor.deferred.deferred_global import rewrote_formula
+from braidflow.tensor.eager.dispatch import dispatch
+from braidflow.tensor.eager.kernels import rank_kernel
 from braidflow.tensor.global_tensor import GlobalTensor
-from braidflow.tensor.kernels import rank_kernel
 
 _CACHE_SIZE = 1 << 13
 _CONSTANTS = frozenset({int, float, bool, str, type(None)})

@@ -15,7 +15,7 @@ from braidflow import _torch
 from braidflow.comm.shards import Window
 from braidflow.sbp import regions
 from braidflow.sbp.regions import Region, Shape
-from braidflow.tensor.noise import noise, standard_normal
+from braidflow.tensor.random.noise import noise, standard_normal
 
 _BLOCK = 1 << 19
 _CPU = torch.device("cpu")

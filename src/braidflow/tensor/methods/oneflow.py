@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from braidflow.sbp.kinds import B
 from braidflow.sbp.placement import Placement
-from braidflow.tensor import initializers, ranking
-from braidflow.tensor.deferred_methods import DeferredMethods
-from braidflow.tensor.sources import create, read_data
+from braidflow.tensor.creation.sources import create, read_data
+from braidflow.tensor.methods import initializers, ranking
+from braidflow.tensor.undetermined.methods import DeferredMethods
 
 
 def softmax_dim(tensor: torch.Tensor, dim: int | None) -> int:
@@ -151,7 +151,7 @@ class OneFlowMethods(DeferredMethods):
 
     def to_global(self, placement: Any = None, sbp: Any = None, **options: Any) -> Any:
         """`local_to_global` or `global_to_global`, whichever suits this tensor."""
-        from braidflow.tensor.convert import to_global
+        from braidflow.tensor.conversion.convert import to_global
 
         return to_global(self, placement, sbp, **options)
 
@@ -161,18 +161,18 @@ class OneFlowMethods(DeferredMethods):
 
     def local_to_global(self, placement: Any = None, sbp: Any = None, **options: Any) -> Any:
         """The global tensor of which this is this rank's piece."""
-        from braidflow.tensor.convert import local_to_global
+        from braidflow.tensor.conversion.convert import local_to_global
 
         return local_to_global(self, placement, sbp, **options)
 
     def global_to_global(self, placement: Any = None, sbp: Any = None, **options: Any) -> Any:
         """The same value in another layout."""
-        from braidflow.tensor.convert import global_to_global
+        from braidflow.tensor.conversion.convert import global_to_global
 
         return global_to_global(self, placement, sbp, **options)
 
     def to_local(self, *, copy: bool = False) -> Any:
         """This rank's piece of a global tensor."""
-        from braidflow.tensor.convert import to_local
+        from braidflow.tensor.conversion.convert import to_local
 
         return to_local(self, copy=copy)

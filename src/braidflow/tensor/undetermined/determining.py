@@ -19,15 +19,16 @@ import torch
 from braidflow import _torch
 from braidflow.errors import JobError, MissingLayoutError, TensorKindError
 from braidflow.sbp.layout import broadcast_on, checked_layout
-from braidflow.tensor import initializer_confs, undetermined
-from braidflow.tensor.deferred_tensor import DeferredTensor, deferring, real_device, state
-from braidflow.tensor.description import UndeterminedTensor
-from braidflow.tensor.formulas import Filled
-from braidflow.tensor.global_mode import global_mode
+from braidflow.tensor.creation import initializer_confs
+from braidflow.tensor.creation.global_mode import global_mode
+from braidflow.tensor.creation.sources import construct, create
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor, deferring, real_device, state
+from braidflow.tensor.deferred.formulas import Filled
 from braidflow.tensor.global_tensor import GlobalTensor, user_attributes
 from braidflow.tensor.local import Tensor, tag
-from braidflow.tensor.recorder import current_recorder
-from braidflow.tensor.sources import construct, create
+from braidflow.tensor.recording.recorder import current_recorder
+from braidflow.tensor.undetermined import pending
+from braidflow.tensor.undetermined.description import UndeterminedTensor
 
 Determiner = Callable[[Any], torch.Tensor]
 
@@ -39,7 +40,7 @@ class Waiting:
 
     def __init__(self, description: UndeterminedTensor, determiner: Determiner | None) -> None:
         self.description, self.determiner = description, determiner
-        self._registry = undetermined.WAITING  # The module may be gone when `__del__` runs.
+        self._registry = pending.WAITING  # The module may be gone when `__del__` runs.
         self._registry.add(id(self))
 
     def __del__(self) -> None:
@@ -73,7 +74,7 @@ class Waiting:
                 result = func(*args, **kwargs)
         finally:
             tensor._waiting = self
-        name, described = undetermined.name_of(func), self.description
+        name, described = pending.name_of(func), self.description
         options = {
             key: value for key, value in kwargs.items() if key not in ("tensor", "generator")
         }
@@ -197,7 +198,7 @@ def _initialized_job(
             retain_grad=retain_grad,
             is_lazy=is_lazy,
         )
-    undetermined.determine(made)
+    pending.determine(made)
     return made
 
 
@@ -249,7 +250,7 @@ def _layout_arguments(placement: Any, sbp: Any) -> tuple[Any, Any]:
 
 def _become(tensor: Any, made: Any) -> None:
     """Give the tensor object the contents of another, which is left as it is."""
-    undetermined.determine(made)
+    pending.determine(made)
     with _torch.no_torch_functions():
         is_pending = isinstance(made, GlobalTensor) and not made.is_determined
         new = made if is_pending else tag(made.detach()).requires_grad_(made.requires_grad)

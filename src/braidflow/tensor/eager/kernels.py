@@ -11,8 +11,8 @@ from braidflow.sbp.calls import Call, Operand, filled
 from braidflow.sbp.choice import Choice
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.signatures import Kernel
-from braidflow.tensor import positional_draws
-from braidflow.tensor.randomness import seeded
+from braidflow.tensor.random import positional_draws
+from braidflow.tensor.random.seeding import seeded
 
 
 @functools.lru_cache(maxsize=1 << 13)

@@ -15,7 +15,9 @@ from braidflow.sbp.placement import Placement
 
 @functools.cache
 def determining() -> Any:
-    from braidflow.tensor import determining as module  # which needs the tensor classes
+    from braidflow.tensor.undetermined import (
+        determining as module,  # which needs the tensor classes
+    )
 
     return module
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from braidflow.errors import ArgumentError
-from braidflow.tensor.initializers import fans
+from braidflow.tensor.methods.initializers import fans
 
 __all__ = [
     "constant_initializer", "empty_initializer", "glorot_normal_initializer",

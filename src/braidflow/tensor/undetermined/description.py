@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from braidflow.tensor import initializer_confs
+from braidflow.tensor.creation import initializer_confs
 
 
 class UndeterminedTensor:

@@ -14,11 +14,19 @@ import torch
 from braidflow import _torch
 from braidflow.errors import ArgumentError, TensorKindError
 from braidflow.sbp.calls import TensorSpec
-from braidflow.tensor import undetermined
-from braidflow.tensor.deferred_memory import DeferredMemory
-from braidflow.tensor.formula_ops import formula_of, has_formula, own_seed
-from braidflow.tensor.formulas import Cast, Data, Drawn, Filled, Formula, evaluate, everything
+from braidflow.tensor.deferred.formula_ops import formula_of, has_formula, own_seed
+from braidflow.tensor.deferred.formulas import (
+    Cast,
+    Data,
+    Drawn,
+    Filled,
+    Formula,
+    evaluate,
+    everything,
+)
+from braidflow.tensor.deferred.memory import DeferredMemory
 from braidflow.tensor.local import Parameter, Tensor, tag_all
+from braidflow.tensor.undetermined import pending
 from braidflow.tensor.wrapper import WrapperTensor
 
 aten = torch.ops.aten
@@ -111,12 +119,12 @@ class DeferredTensor(WrapperTensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, undetermined.name_of(func)
-        if undetermined.WAITING and undetermined.concerns(func, args, kwargs):
-            return undetermined.call(func, args, kwargs)
+        kwargs, name = kwargs or {}, pending.name_of(func)
+        if pending.WAITING and pending.concerns(func, args, kwargs):
+            return pending.call(func, args, kwargs)
         leaves = _torch.tree_flatten((args, kwargs))[0]
         is_ours = all(t in (DeferredTensor, Tensor, Parameter, torch.Tensor) for t in types)
-        stays = name in undetermined.DESCRIBING or name in undetermined.FILLING
+        stays = name in pending.DESCRIBING or name in pending.FILLING
         stays = stays or state.is_deferring or _converts(name, leaves)
         if is_ours and stays and name not in _READ_MEMORY:
             with deferring(True), _torch.no_subclass_functions():
@@ -172,7 +180,7 @@ class DeferredTensor(WrapperTensor):
         return True
 
     def as_subclass(self, cls: Any) -> Any:
-        undetermined.determine(self)
+        pending.determine(self)
         materialize_all([self])
         is_held = type(self) is DeferredTensor
         return torch.Tensor.as_subclass(self._values() if is_held else self, cls)
@@ -182,19 +190,19 @@ class DeferredTensor(WrapperTensor):
         return _torch.make_subclass(kind, self._values(), self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        undetermined.determine(self)
+        pending.determine(self)
         materialize_all([self])
         return repr(self._stand_in() if type(self) is DeferredTensor else self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        undetermined.determine(self)
+        pending.determine(self)
         materialize_all([self])
         return (self._stand_in() if type(self) is DeferredTensor else self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if not self.is_leaf:
             raise RuntimeError("only leaf tensors can be deep-copied: use detach() or clone()")
-        undetermined.determine(self)
+        pending.determine(self)
         if type(self) is not DeferredTensor:
             return copy.deepcopy(self, memo)
         if id(self._memory) not in memo:
@@ -215,9 +223,9 @@ def materialize_all(tensors: Iterable[Any]) -> None:
 
 def prepare_feeds(tensors: list[Any]) -> None:
     """Give values to the tensors that a job is about to read."""
-    if undetermined.WAITING:
+    if pending.WAITING:
         for tensor in tensors:
-            undetermined.determine(tensor)
+            pending.determine(tensor)
     if DeferredTensor in map(type, tensors):
         materialize_all(tensors)
 

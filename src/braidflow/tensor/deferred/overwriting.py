@@ -6,16 +6,16 @@ import torch
 
 from braidflow import _torch
 from braidflow.comm import world
-from braidflow.tensor import undetermined
-from braidflow.tensor.deferred_tensor import DeferredTensor
-from braidflow.tensor.formulas import Cast, Formula, evaluate_into, everything
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor
+from braidflow.tensor.deferred.formulas import Cast, Formula, evaluate_into, everything
 from braidflow.tensor.global_tensor import GlobalTensor
+from braidflow.tensor.undetermined import pending
 from braidflow.tensor.wrapper import spec_of
 
 
 def overwrite(tensor: torch.Tensor, formula: Formula) -> None:
     """`formula` has the shape of the whole, and the tensor is no partial sum. Nothing is sent."""
-    undetermined.determine(tensor)
+    pending.determine(tensor)
     spec, rank = spec_of(tensor), world.get_rank()
     formula = Cast(spec.shape, spec.dtype, formula)
     if isinstance(tensor, GlobalTensor):

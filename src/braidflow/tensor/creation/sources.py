@@ -20,7 +20,7 @@ def create(
     """Call a PyTorch factory, for a global tensor if a layout is given. Does not `tag`."""
     if placement is None and sbp is None:
         return factory(*args, **options)
-    from braidflow.tensor.creation import create_global
+    from braidflow.tensor.creation.sharded import create_global
 
     given = {name: value for name, value in options.items() if value is not None}
     return create_global(factory, tuple(args), given, placement, sbp)
@@ -57,7 +57,7 @@ def construct(
     if isinstance(source, torch.Tensor):
         alias = source.to(device=device, dtype=dtype).view_as(source)
         if placement is not None or sbp is not None:
-            from braidflow.tensor.convert import to_global
+            from braidflow.tensor.conversion.convert import to_global
 
             alias = to_global(alias, placement, sbp)
         return alias.detach().requires_grad_() if requires_grad else alias

@@ -1,0 +1,1 @@
+"""Changing a tensor's layout, and going between local and global tensors."""

@@ -1,0 +1,1 @@
+"""Making new tensors, local or global."""

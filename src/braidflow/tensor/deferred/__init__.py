@@ -1,0 +1,1 @@
+"""Tensors that hold a formula and no memory until their first use."""

@@ -1,0 +1,1 @@
+"""Running an op on global tensors at once: choose layouts, box, and compute on the shards."""

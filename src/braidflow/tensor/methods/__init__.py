@@ -1,0 +1,1 @@
+"""What `Tensor` has beyond PyTorch's: OneFlow's methods, its `repr` and its `backward`."""

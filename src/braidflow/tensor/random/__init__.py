@@ -1,0 +1,1 @@
+"""Random numbers on global tensors."""

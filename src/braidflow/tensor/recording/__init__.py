@@ -1,0 +1,1 @@
+"""Appending the ops on lazy tensors to a job."""
