@@ -28,12 +28,20 @@ CONTESTANTS = {
     contestant.name: contestant
     for contestant in (
         Contestant(OURS, "nn.Graph, default settings", "graph", is_peer=False),
+        Contestant(
+            "braidflow-fused", "with kernel fusion", "graph", options={"fused": True}, is_peer=False
+        ),
         Contestant("eager", "PyTorch with fused AdamW", "pytorch", ("1",)),
         Contestant("compile", "eager under torch.compile", "pytorch", ("1",), {"compiled": True}),
         Contestant("ddp", "DistributedDataParallel with fused AdamW", "pytorch", ("dp",)),
         Contestant(
             "ddp-compile", "ddp under torch.compile", "pytorch", ("dp",), {"compiled": True}
         ),
+        Contestant("fsdp2", "fully_shard on each layer", "pytorch", ("zero",)),
+        Contestant("fsdp2-compile", "fsdp2, compiled", "pytorch", ("zero",), {"compiled": True}),
+        Contestant("dtensor", "parallelize_module, columns then rows", "pytorch", ("tp",)),
+        Contestant("dtensor-compile", "dtensor, compiled", "pytorch", ("tp",), {"compiled": True}),
+        Contestant("pipelining", "torch.distributed.pipelining, 1F1B", "pytorch", ("pp",)),
         Contestant("oneflow", "OneFlow's nn.Graph", "graph", options={"framework": "oneflow"}),
         Contestant(
             "braidflow-aten",

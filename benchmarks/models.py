@@ -27,14 +27,26 @@ def build(library: Any, model: Model) -> Any:
             self.network = _gpt(library, model) if model.heads else _feed_forward(nn, model)
 
         def forward(self, inputs: Any, labels: Any) -> Any:
-            logits = self.network(inputs)
-            if model.heads:
-                logits, labels = logits.reshape(-1, model.classes), labels.reshape(-1)
-            return nn.functional.cross_entropy(logits, labels)
+            return loss(library, self.network(inputs), labels)
 
     module = WithLoss()
     _set_weights(library, module)
     return module
+
+
+def loss(library: Any, logits: Any, labels: Any) -> Any:
+    if logits.ndim > 2:
+        logits, labels = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1)
+    return library.nn.functional.cross_entropy(logits, labels)
+
+
+def pipeline_cut(model: Model) -> int:
+    """How many parts of `network` the first of two stages takes, so that the products balance."""
+    work = [2 * model.width * model.hidden] * model.layers  # multiplications for one row
+    if model.heads:
+        attention = 4 * model.width**2 + 2 * model.width * model.labels[1]
+        work = [0, *(each + attention for each in work), model.width * model.classes]
+    return min(range(1, len(work)), key=lambda cut: max(sum(work[:cut]), sum(work[cut:])))
 
 
 def batches(model: Model) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 ADAMW = {"lr": 1e-3, "weight_decay": 0.01}
-RANKS = {"1": 1, "dp": 2}
+RANKS = {"1": 1, "dp": 2, "zero": 2, "tp": 2, "pp": 2}
+MICRO_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -49,4 +50,5 @@ class Work:
 WORKS = {
     work.name: work
     for work in (Work(model, layout) for model in MODELS.values() for layout in RANKS)
+    if not (work.layout == "tp" and work.model.heads)
 }

@@ -7,16 +7,18 @@ from typing import Any
 
 from benchmarks import models
 from benchmarks.steps import Trainer
-from benchmarks.works import ADAMW, Work
+from benchmarks.works import ADAMW, MICRO_BATCHES, Work
+
+_SPLIT_AXES = {"0.weight": 0, "0.bias": 0, "2.weight": 1}  # in each layer: columns, then rows
 
 
-def prepare(work: Work, framework: str = "braidflow") -> Trainer:
+def prepare(work: Work, framework: str = "braidflow", fused: bool = False) -> Trainer:
     flow = importlib.import_module(framework)
     # braidflow gets the very module that PyTorch's contestants get.
     library = flow if framework == "oneflow" else importlib.import_module("torch")
     library.set_num_threads(1)
     module = models.build(library, work.model)
-    place = _LAYOUTS[work.layout](flow, module)
+    place = _lay_out(flow, module, work)
 
     class Step(flow.nn.Graph):  # type: ignore[name-defined]
         def __init__(self) -> None:
@@ -30,8 +32,40 @@ def prepare(work: Work, framework: str = "braidflow") -> Trainer:
             return loss
 
     graph = Step()
+    if work.layout == "zero":
+        graph.config.enable_zero(True, stage=3)
+    if work.layout == "pp":
+        _set_stages(flow, graph, work)
+    if fused:
+        graph.config.enable_kernel_fusion(True)
     step = _tuned_and_awaited(graph) if framework == "oneflow" else graph
-    return Trainer(place, step, lambda loss: float(loss.numpy()))
+    return Trainer(place, step, lambda loss: _read(flow, loss))
+
+
+def _lay_out(flow: Any, module: Any, work: Work) -> Any:
+    """Lay the module out, and return the function that lays a batch out."""
+    if work.ranks == 1:
+        return flow.tensor
+    axis = {"dp": "data", "zero": "data", "tp": "tensor", "pp": "pipeline"}[work.layout]
+    mesh = flow.parallel.Mesh("cpu", **{axis: -1})
+    patterns = {f"network.*.{name}": flow.sbp.split(dim) for name, dim in _SPLIT_AXES.items()}
+    flow.parallel.lay_out(module, mesh, patterns if work.layout == "tp" else None)
+    return mesh.batch
+
+
+def _set_stages(flow: Any, graph: Any, work: Work) -> None:
+    graph.config.set_gradient_accumulation_steps(MICRO_BATCHES)
+    mesh, cut = flow.parallel.Mesh("cpu", pipeline=-1), models.pipeline_cut(work.model)
+    for index, part in enumerate(graph.module.network):
+        stage = int(index >= cut)
+        part.to(flow.nn.graph.GraphModule).set_stage(stage, mesh.stage(stage))
+
+
+def _read(flow: Any, loss: Any) -> float:
+    """A pipeline returns a loss for each micro-batch, on its last stage."""
+    if getattr(loss, "is_global", False):
+        loss = loss.to_global(flow.placement.all("cpu"), flow.sbp.broadcast)
+    return float(loss.numpy().mean())
 
 
 def _tuned_and_awaited(graph: Any) -> Any:
@@ -46,20 +80,3 @@ def _tuned_and_awaited(graph: Any) -> Any:
         return loss
 
     return step
-
-
-def _one_rank(flow: Any, module: Any) -> Any:
-    return flow.tensor
-
-
-def _data_parallel(flow: Any, module: Any) -> Any:
-    placement = flow.placement.all("cpu")
-    if flow.__name__ == "oneflow":
-        module.to_global(placement, flow.sbp.broadcast)
-    else:
-        flow.to_global(module, placement, flow.sbp.broadcast)
-    return lambda array: flow.tensor(array, placement=placement, sbp=flow.sbp.split(0))
-
-
-# Each lays the module out, and returns the function that lays a batch out.
-_LAYOUTS = {"1": _one_rank, "dp": _data_parallel}

@@ -1,55 +1,73 @@
-"""PyTorch's contestants."""
+"""PyTorch's contestants. Each imports only what it uses, since imports cost time and memory."""
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import models
 from benchmarks.steps import Trainer
-from benchmarks.works import ADAMW, Work
+from benchmarks.works import ADAMW, MICRO_BATCHES, Work
 
 
 def prepare(work: Work, compiled: bool = False) -> Trainer:
     torch.set_num_threads(1)
-    if work.ranks > 1:
-        # A file, because PyTorch's TCP store listens on every interface.
-        store = f"file://{os.environ['BENCHMARK_FOLDER']}/store"
-        dist.init_process_group("gloo", store, rank=int(os.environ["RANK"]), world_size=work.ranks)
-    return _LAYOUTS[work.layout](models.build(torch, work.model), compiled)
+    module = models.build(torch, work.model)
+    if work.ranks == 1:
+        return Trainer(torch.from_numpy, _step(module, compiled), torch.Tensor.item)
+    # A file, because PyTorch's TCP store listens on every interface.
+    store = f"file://{os.environ['BENCHMARK_FOLDER']}/store"
+    dist.init_process_group("gloo", store, rank=int(os.environ["RANK"]), world_size=work.ranks)
+    if work.layout == "pp":
+        step = _pipeline_step(module.network, models.pipeline_cut(work.model))
+        return Trainer(torch.from_numpy, step, _last_stages_mean, dist.destroy_process_group)
+    wrap = {"dp": _replicated, "zero": _fully_sharded, "tp": _columns_then_rows}[work.layout]
+    place = torch.from_numpy if work.layout == "tp" else _own_rows
+    step = _step(wrap(module), compiled)
+    return Trainer(place, step, _mean_over_ranks, dist.destroy_process_group)
 
 
-def _one_rank(module: torch.nn.Module, compiled: bool) -> Trainer:
-    return Trainer(torch.from_numpy, _step(module, compiled), torch.Tensor.item)
-
-
-def _data_parallel(module: torch.nn.Module, compiled: bool) -> Trainer:
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    module = DistributedDataParallel(
+def _replicated(module: Any) -> Any:
+    return torch.nn.parallel.DistributedDataParallel(
         module, static_graph=True, gradient_as_bucket_view=True, broadcast_buffers=False
     )
 
-    def read(loss: torch.Tensor) -> float:
-        total = loss.detach().clone()
-        dist.all_reduce(total)
-        return total.item() / ranks
 
-    return Trainer(
-        lambda array: torch.from_numpy(array).chunk(ranks)[rank],
-        _step(module, compiled),
-        read,
-        dist.destroy_process_group,
-    )
+def _fully_sharded(module: Any) -> Any:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = _mesh()
+    *parts, last = module.network
+    for part in parts:
+        fully_shard(part, mesh=mesh)
+    fully_shard(last, mesh=mesh, reshard_after_forward=False)  # Backward needs it at once.
+    return fully_shard(module, mesh=mesh)
 
 
-def _step(module: torch.nn.Module, compiled: bool) -> Any:
-    optimizer = torch.optim.AdamW(
+def _columns_then_rows(module: Any) -> Any:
+    from torch.distributed.tensor import parallel
+
+    plan = {"network.*.0": parallel.ColwiseParallel(), "network.*.2": parallel.RowwiseParallel()}
+    return parallel.parallelize_module(module, _mesh(), plan)
+
+
+def _mesh() -> Any:
+    return dist.init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def _optimizer(module: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(
         module.parameters(), ADAMW["lr"], weight_decay=ADAMW["weight_decay"], fused=True
     )
+
+
+def _step(module: Any, compiled: bool) -> Any:
+    optimizer = _optimizer(module)
     forward = torch.compile(module, dynamic=False) if compiled else module
 
     def step(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -62,4 +80,41 @@ def _step(module: torch.nn.Module, compiled: bool) -> Any:
     return step
 
 
-_LAYOUTS = {"1": _one_rank, "dp": _data_parallel}
+def _pipeline_step(network: Any, cut: int) -> Any:
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    rank = dist.get_rank()
+    own = network[cut:] if rank else network[:cut]
+    stage = PipelineStage(own, rank, 2, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, MICRO_BATCHES, functools.partial(models.loss, torch))
+    optimizer = _optimizer(own)
+
+    def step(inputs: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
+        losses: list[torch.Tensor] = []
+        if rank:
+            schedule.step(target=labels, losses=losses, return_outputs=False)
+        else:
+            schedule.step(inputs)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=True)
+        return losses
+
+    return step
+
+
+def _own_rows(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array).chunk(dist.get_world_size())[dist.get_rank()]
+
+
+def _sum_over_ranks(value: float) -> float:
+    total = torch.tensor(value)
+    dist.all_reduce(total)
+    return total.item()
+
+
+def _mean_over_ranks(loss: torch.Tensor) -> float:
+    return _sum_over_ranks(loss.item()) / dist.get_world_size()
+
+
+def _last_stages_mean(losses: list[torch.Tensor]) -> float:
+    return _sum_over_ranks(sum(loss.item() for loss in losses) / MICRO_BATCHES)
