@@ -3,10 +3,10 @@
 braidflow run --ranks 2 examples/recomputation.py
 """
 
-from byte_gpt import ByteGPT
 from counting import Train, learn_to_count
 
 import braidflow as flow
+from braidflow.demo.byte_gpt import ByteGPT
 
 flow.manual_seed(0)
 mesh = flow.parallel.Mesh("cpu", data=-1)

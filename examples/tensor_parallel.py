@@ -3,10 +3,10 @@
 braidflow run --ranks 2 examples/tensor_parallel.py
 """
 
-from byte_gpt import TENSOR_PARALLEL, ByteGPT
 from counting import Train, learn_to_count
 
 import braidflow as flow
+from braidflow.demo.byte_gpt import TENSOR_PARALLEL, ByteGPT
 
 flow.manual_seed(0)
 mesh = flow.parallel.Mesh("cpu", tensor=-1)

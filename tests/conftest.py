@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from rank_pool import RankPool
+from user_shell import shell  # noqa: F401
 
 settings.register_profile(
     "seeded",

@@ -1,13 +1,18 @@
-"""examples/train_gpt.py, which `./scripts/demo` runs."""
+"""`braidflow demo`. tests/install/test_wheel.py has a whole run of it."""
 
-import importlib
 import re
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from braidflow.cli._demo import default_ranks
+from braidflow.demo.options import parse_options
+from braidflow.demo.text import read_text
+from braidflow.demo.training import run
+from braidflow.errors import LaunchError, MissingExtraError
+
 # An 8-bit code page can only be guessed, and the guess needs some natural text to go on.
 PROSE = """\
 The café by the river opened at seven, and Zoë was always the first to arrive.
@@ -17,11 +22,9 @@ He never answered, but she kept writing all the same.
 """
 
 
-@pytest.fixture
-def demo(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(EXAMPLES)
+@pytest.fixture(autouse=True)
+def empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    return importlib.import_module("train_gpt")
 
 
 @pytest.mark.parametrize(
@@ -34,55 +37,59 @@ def demo(monkeypatch, tmp_path):
         ("--text binary.txt", "binary.txt is not a text file"),
         ("--steps 0", "at least 1"),
         ("--steps many", "--steps"),
+        ("--step 3", "--step"),
         ("--checkpoint", "--checkpoint"),
+        ("--accumulate 5", "must divide the batch of 32"),
+        ("--ranks 3 --tensor 2", "a multiple of 2 ranks"),
+        ("--ranks 2", "--ranks 2 goes before -m"),
+        ("--max-restarts 2", "--max-restarts goes before -m"),
         ("--model ./no/such/model", "cannot load the model ./no/such/model"),
     ],
 )
-def test_bad_input_gets_one_line(demo, line, complaint, monkeypatch):
+def test_bad_input_gets_one_line(line, complaint):
     Path("empty.txt").touch()
     Path("short.txt").write_text("A few words.")
     Path("binary.txt").write_bytes(bytes(range(256)) * 8)
-    monkeypatch.setattr(sys, "argv", ["train_gpt.py", *line.split()])
-    with pytest.raises(SystemExit) as stop:
-        demo.main()
-    [message] = stop.value.code.splitlines()
+    with pytest.raises(LaunchError) as refusal:
+        run(parse_options(line.split()))
+    [message] = str(refusal.value).splitlines()
     assert complaint in message
 
 
+def test_a_pretrained_model_asks_for_its_extra_before_ranks_start(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(MissingExtraError, match=r"--model needs .*\[hf\].* 'transformers[<>]"):
+        parse_options(["--model", "gpt2"])
+
+
+@pytest.mark.parametrize(
+    ("gpus", "per_copy", "ranks"),
+    [(0, 1, 2), (0, 3, 3), (1, 1, 1), (1, 2, 2), (8, 2, 8), (8, 3, 6)],
+)
+def test_the_default_ranks_fit_the_layout(gpus, per_copy, ranks, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert default_ranks(per_copy) == ranks
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_usual_encodings_give_the_same_text(demo, encoding):
+def test_usual_encodings_give_the_same_text(encoding):
     Path("text.txt").write_text(PROSE, encoding=encoding, newline="\r\n")
-    assert demo.read_text(Path("text.txt")) == PROSE.rstrip()
+    assert read_text(Path("text.txt")) == PROSE.rstrip()
 
 
 def test_two_ranks_complain_once(shell):
-    result = shell.run("--ranks", 2, EXAMPLES / "train_gpt.py", "--text", "missing.txt")
+    result = shell.python("-m", "braidflow", "demo", "--ranks", 2, "--text", "missing.txt")
     assert (result.returncode, result.stdout) == (1, "")
-    assert result.stderr == "cannot read missing.txt: No such file or directory\n"
-
-
-def test_two_ranks_learn_a_text(shell):
-    shell.write("text.txt", "[bold]the quick\a brown fox[/] " * 40)
-    shell.environment["CUDA_VISIBLE_DEVICES"] = ""
-    result = shell.run("--ranks", 2, EXAMPLES / "train_gpt.py", "--text", "text.txt", "--steps", 40)
-    assert (result.returncode, result.stderr) == (0, "")
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
-    assert losses[0] > 5 and losses[-1] < 1
-    assert result.stdout.count("step 40/40") == 1
-    assert "tokens/s" in result.stdout
-    assert "[bold]th" in result.stdout and "quick" in result.stdout
-    assert "\a" not in result.stdout
+    assert result.stderr == "braidflow: cannot read missing.txt: No such file or directory\n"
 
 
 def test_a_run_outlives_a_killed_rank(shell):
     shell.write("text.txt", PROSE * 9)
     shell.write(
         "dying.py",
-        f"""
-        import os, signal, sys
+        """
+        import os, runpy, signal
         import braidflow as flow
-        sys.path.append({str(EXAMPLES)!r})
-        import train_gpt
 
         def save(manager, step, save=flow.CheckpointManager.save):
             if step == 6 and flow.env.get_rank() == 1 and not os.path.exists("died"):
@@ -91,7 +98,7 @@ def test_a_run_outlives_a_killed_rank(shell):
             save(manager, step)
 
         flow.CheckpointManager.save = save
-        train_gpt.main()
+        runpy.run_module("braidflow.demo", run_name="__main__")
         """,
     )
     shell.environment["CUDA_VISIBLE_DEVICES"] = ""

@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from user_shell import free_port, shell  # noqa: F401
+from user_shell import free_port
 
 PRELUDE = """\
 import ctypes, os, signal, sys, time, torch
@@ -24,7 +24,7 @@ def meet_by_files():
 class Runs:
     """Starts `job.py` on two ranks, in each of the ways that a user can."""
 
-    def __init__(self, shell):  # noqa: F811
+    def __init__(self, shell):
         self.shell = shell
         shell.write("prelude.py", PRELUDE)
 
@@ -56,5 +56,5 @@ class Runs:
 
 
 @pytest.fixture
-def runs(shell):  # noqa: F811
+def runs(shell):
     return Runs(shell)

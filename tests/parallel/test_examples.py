@@ -10,11 +10,14 @@ from unittest import mock
 
 import pytest
 
+import braidflow.demo
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
+DEMO = str(Path(braidflow.demo.__file__).with_name("__main__.py"))
 
 
 def losses(name, *arguments):
-    path = str(EXAMPLES / f"{name}.py")
+    path = DEMO if name == "demo" else str(EXAMPLES / f"{name}.py")
     with (
         mock.patch.multiple(sys, argv=[path, *arguments], path=[str(EXAMPLES), *sys.path]),
         contextlib.redirect_stdout(io.TextIOWrapper(printed := io.BytesIO())) as out,
@@ -40,6 +43,6 @@ def test_an_example_has_the_losses_of_one_rank(two_ranks, name):
     ["--tensor 2 --pipeline 2 --accumulate 4 --recompute", "--pipeline 2 --zero 3 --amp"],
 )
 def test_the_flags_of_the_demo_keep_its_losses(four_ranks, flags):
-    found = four_ranks(losses, "train_gpt", "--steps", "3", *flags.split())[0]
+    found = four_ranks(losses, "demo", "--steps", "3", *flags.split())[0]
     assert len(found) == 3
-    assert found == pytest.approx(losses("train_gpt", "--steps", "3"), abs=0.02)
+    assert found == pytest.approx(losses("demo", "--steps", "3"), abs=0.02)

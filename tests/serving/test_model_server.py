@@ -214,5 +214,5 @@ def test_a_server_that_cannot_start_says_why(models, tmp_path, monkeypatch):
     ):
         serve(models / "table", port=taken.getsockname()[1])
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    with pytest.raises(LaunchError, match=r"pip install 'braidflow\[serve\]'"):
+    with pytest.raises(ImportError, match=r"braidflow\[serve\].* pip install .*'uvicorn>="):
         serve(models)

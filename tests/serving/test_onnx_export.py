@@ -42,5 +42,5 @@ def test_what_cannot_be_exported_is_named(tmp_path, monkeypatch):
     with pytest.raises(SavedModelError, match="needs an example"):
         flow.serving.export_onnx(Predict(small_net()), tmp_path / "a.onnx")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(MissingExtraError, match=r"pip install 'braidflow\[onnx\]'"):
+    with pytest.raises(MissingExtraError, match=r"braidflow\[onnx\].* pip install .*'onnxscript>="):
         flow.serving.export_onnx(directory, tmp_path / "a.onnx")

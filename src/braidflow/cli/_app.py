@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
+from braidflow import __version__
 from braidflow.cli import _checkpoint
+from braidflow.cli._demo import demo
+from braidflow.cli._doctor import doctor
 from braidflow.cli._planning import calibrate, explain
 from braidflow.cli._run import run
 from braidflow.cli._serve import serve
-from braidflow.errors import LaunchError
+from braidflow.errors import LaunchError, MissingExtraError
 
 _USAGE_STATUS = 2
 
@@ -21,6 +23,12 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+# The demo has a parser of its own, which its ranks use too.
+_app.command(
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)(demo)
+_app.command()(doctor)
 # Options end at the program's name: whatever follows belongs to the program.
 _app.command(context_settings={"allow_interspersed_args": False})(run)
 _app.add_typer(_checkpoint.app, name="checkpoint")
@@ -36,7 +44,7 @@ def _braidflow(
 ) -> None:
     """OneFlow's programming model on PyTorch's kernels."""
     if version:
-        print(f"braidflow {metadata.version('braidflow')}")
+        print(f"braidflow {__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
@@ -47,7 +55,7 @@ def main() -> None:
     command = typer.main.get_command(_app)
     try:
         sys.exit(command.main(prog_name="braidflow", standalone_mode=False))
-    except LaunchError as error:
+    except (LaunchError, MissingExtraError) as error:
         problem = str(error)
     except Exception as error:
         # The parser's error classes are click's in some versions of typer, private in others.

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from braidflow._extras import require_extra
 from braidflow.errors import BraidflowError, LaunchError
 
 
@@ -33,12 +34,11 @@ def serve(
     ] = False,
 ) -> None:
     """Serve saved models with the Open Inference Protocol."""
-    from braidflow.serving._extras import require_extra
+    require_extra("serve", "serving over HTTP")
     from braidflow.serving._repository import load_repository
     from braidflow.serving._session import device_for
 
     try:
-        require_extra("serve")
         device = device_for("cpu" if cpu else "gpu")
         repository = load_repository(directory, device, max_batch, assume_independent_rows)
     except (BraidflowError, OSError) as error:

@@ -1,0 +1,1 @@
+"""`braidflow demo`: a GPT trained in parallel, through the public API alone."""

@@ -1,1 +1,0 @@
-from user_shell import shell  # noqa: F401
