@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -347,3 +349,65 @@ def has_own_loading(module: torch.nn.Module) -> bool:
         or not each.load_state_dict.__module__.startswith(("torch.", "braidflow."))
         for each in module.modules()
     )
+
+
+# Kernel fusion
+_USUAL_KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+@contextlib.contextmanager
+def default_dispatch() -> Iterator[None]:
+    """Undo `below_autograd` and `no_torch_functions`, under which tracing would miss ops."""
+    with torch.inference_mode(False), torch._C._ForceDispatchKeyGuard(*_USUAL_KEYS):
+        with no_autocast(), torch._C._EnableTorchFunction():
+            yield
+
+
+def inductor_kernel(function: Callable[..., Any], examples: list[torch.Tensor]) -> Any:
+    """Compile a function of GPU tensors, through Inductor's own cache."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(_traced(function, examples), examples)
+
+
+def inductor_library(function: Callable[..., Any], examples: list[torch.Tensor]) -> str:
+    """Compile a function of CPU tensors to one shared library, and return its path.
+
+    The library has none of the wrappers with which Inductor makes results views of operands.
+    """
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    compiled: list[Any] = []
+
+    def keep(*args: Any, **kwargs: Any) -> Any:
+        compiled.append(compile_fx_inner(*args, **kwargs))
+        return compiled[-1]
+
+    settings = {"cpp_wrapper": True, "fx_graph_cache": False, "compile_threads": 1}
+    with config.patch(enable_autograd_cache=False):
+        compile_fx(_traced(function, examples), examples, keep, settings)
+    (graph,) = compiled
+    if graph.constants:
+        raise RuntimeError("the library needs constants that Inductor keeps outside it")
+    return sys.modules[graph.current_callable.__module__].inductor_entry.__self__.__file__
+
+
+def load_inductor_library(path: str) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    """Load what `inductor_library` made. Importing Inductor would take seconds, and 50 MB."""
+    reader = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(reader)
+    spec = importlib.util.spec_from_file_location("inductor_entry_cpp", path)
+    assert spec is not None
+    entry, aoti = importlib.util.module_from_spec(spec).inductor_entry_cpp, torch._C._aoti
+    pack, unpack = (
+        aoti.unsafe_alloc_void_ptrs_from_tensors,
+        aoti.alloc_tensors_by_stealing_from_void_ptrs,
+    )
+    return lambda tensors: unpack(entry(pack(tensors)))
+
+
+def _traced(function: Callable[..., Any], examples: list[torch.Tensor]) -> Any:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake")(*examples)

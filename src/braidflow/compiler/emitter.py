@@ -8,7 +8,7 @@ from typing import Any
 from braidflow.comm import world
 from braidflow.compiler.plan import Instruction, Register
 from braidflow.job.ir import Origin, Value
-from braidflow.sbp.calls import Operand, TensorSpec
+from braidflow.sbp.calls import TensorSpec
 
 
 class Emitter:
@@ -26,13 +26,8 @@ class Emitter:
         has_effect: bool = True,
     ) -> None:
         """Call a function on registers and constants."""
-        inputs = tuple(argument for argument in arguments if isinstance(argument, Register))
-        numbers = iter(range(len(inputs)))
-        args = tuple(Operand(next(numbers)) if isinstance(a, Register) else a for a in arguments)
-        returns = Operand(0) if outputs else None
-        self.instructions.append(
-            Instruction(function, args, inputs, outputs, self.origin, {}, returns, has_effect)
-        )
+        call = Instruction.calling(function, arguments, outputs, self.origin, has_effect)
+        self.instructions.append(call)
 
     def apply(
         self,

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from braidflow.comm import world
-from braidflow.comm.boxing import in_order
+from braidflow.compiler import plan_calls
 from braidflow.compiler.agreement import ranks_of
 from braidflow.compiler.emitter import Emitter, holds, local_spec
-from braidflow.compiler.plan import Instruction, Plan, Register
+from braidflow.compiler.plan import Instruction, Plan, Register, needed
 from braidflow.compiler.transfers import Transfers
 from braidflow.job import ir
+from braidflow.job.aliasing import shares_memory
 from braidflow.job.ir import Job, Op, Origin, Value
 from braidflow.job.scope import Scope
-from braidflow.sbp.calls import Call, Operand, TensorSpec
+from braidflow.sbp.calls import Call, Operand
 from braidflow.sbp.layout import Layout
-from braidflow.sbp.registry import base_name
 from braidflow.sbp.signatures import Kernel
 from braidflow.tensor.conversion.pieces import adopt_piece
 from braidflow.tensor.eager.kernels import rank_kernel
@@ -28,7 +28,6 @@ from braidflow.tensor.random.noise import derived_seed
 from braidflow.tensor.random.positional_draws import positional, shared_seed
 
 aten = torch.ops.aten
-_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
 def lower(job: Job) -> Plan:
@@ -67,7 +66,7 @@ class _Lowering(Emitter):
         return Plan(
             job.name,
             (*self._fed.values(), self._updates),
-            _needed(self.instructions, outputs),
+            needed(self.instructions, outputs),
             outputs,
             job.order,
             self._carried,
@@ -94,7 +93,8 @@ class _Lowering(Emitter):
             if variables:
                 self.origin = op.origin
                 guard = self.registers[op.inputs[-1]] if op.action.guarded else None
-                self.emit(_update, [self._updates, op.action.number, guard, *variables, *grads])
+                operands = [self._updates, op.action.number, guard, *variables, *grads]
+                self.emit(plan_calls.update, operands)
         return outputs
 
     def _lower(self, op: Op) -> None:
@@ -128,10 +128,10 @@ class _Lowering(Emitter):
                 part = self.define(op.outputs[0], stacked)
                 self.emit(operator.getitem, [stacked, self._micro_batch], part, has_effect=False)
             case ir.Accumulate(weight=weight) if holds(op.inputs[0]):
-                add = functools.partial(_accumulate, op.outputs[0].spec, weight)
-                self._totals[self.define(op.outputs[0])] = self._fold(add, op.inputs[0])
+                total = self._fold(plan_calls.accumulate, op.inputs[0], op.outputs[0].spec, weight)
+                self._totals[self.define(op.outputs[0])] = total
             case ir.Join() if holds(op.inputs[0]):
-                parts = self._fold(_append, op.inputs[0], keeps_term=True)
+                parts = self._fold(plan_calls.append, op.inputs[0], keeps_term=True)
                 self.origin = self._end
                 self.emit(torch.stack, [parts], self.define(op.outputs[0]))
                 self.origin = op.origin
@@ -139,9 +139,10 @@ class _Lowering(Emitter):
     def _call(self, op: Op, call: Call, kernel: Kernel, layout: Layout | None) -> None:
         inputs = tuple(self.registers[value] for value in op.inputs)
         if call.op is aten.as_strided.default:
-            self.emit(_restrided(call.inputs[0]), inputs, moved := Register(None, inputs[0]))
+            moved = Register(None, inputs[0])
+            self.emit(plan_calls.restride, [inputs[0], call.inputs[0]], moved)
             inputs = (moved,)
-        shares = call.op.is_view or base_name(call.op) in _UNDECLARED_VIEWS
+        shares = shares_memory(call)
         outputs = tuple(self.define(value, inputs[0] if shares else None) for value in op.outputs)
         if op.origin.draw is not None and call.is_random:
             self.emit(derived_seed, [self._seed, op.origin.draw], seed := Register())
@@ -156,10 +157,12 @@ class _Lowering(Emitter):
             )
         )
 
-    def _fold(self, step: Callable[..., Any], term: Value, keeps_term: bool = False) -> Register:
+    def _fold(
+        self, step: Callable[..., Any], term: Value, *more: Any, keeps_term: bool = False
+    ) -> Register:
         """Call `step` on its own last result, at first None, and each micro-batch's term."""
         before, after = Register(), Register(None, self.registers[term] if keeps_term else None)
-        self.emit(step, [before, self.registers[term]], after)
+        self.emit(step, [before, self.registers[term], *more], after)
         self._carried[before] = after
         return after
 
@@ -179,43 +182,3 @@ class _Lowering(Emitter):
             return register
         self.emit(torch.clone, [register], copy := Register(register.spec))
         return copy
-
-
-def _update(updates: Sequence[Callable[..., None]], number: int, guard: Any, *tensors: Any) -> None:
-    if guard is None or guard.item():
-        half = len(tensors) // 2
-        updates[number](tensors[:half], tensors[half:])
-
-
-def _accumulate(spec: TensorSpec, weight: float, total: Any, term: torch.Tensor) -> torch.Tensor:
-    if total is None:
-        return in_order(term.to(spec.dtype) * weight, spec.axis_order)
-    return total.add_(term, alpha=weight)
-
-
-def _append(parts: list[torch.Tensor] | None, part: torch.Tensor) -> list[torch.Tensor]:
-    return [*(parts or ()), part]
-
-
-def _restrided(spec: TensorSpec) -> Callable[[torch.Tensor], torch.Tensor]:
-    """`as_strided` addresses memory, so its operand must lie there as it was recorded."""
-
-    def restride(x: torch.Tensor) -> torch.Tensor:
-        if x.stride() == spec.stride and x.storage_offset() == spec.offset:
-            return x
-        memory = x.new_zeros(spec.reach)
-        return memory.as_strided(spec.shape, spec.stride, spec.offset).copy_(x)
-
-    return restride
-
-
-def _needed(
-    instructions: Sequence[Instruction], outputs: Sequence[Register | None]
-) -> tuple[Instruction, ...]:
-    needed = set(outputs)
-    kept = []
-    for instruction in reversed(instructions):
-        if instruction.has_effect or not needed.isdisjoint(instruction.outputs):
-            kept.append(instruction)
-            needed.update(instruction.inputs)
-    return tuple(reversed(kept))

@@ -9,13 +9,13 @@ import torch
 
 from braidflow import _torch
 from braidflow.errors import JobError
+from braidflow.job.aliasing import RESHAPES
 from braidflow.job.ir import Job, Value
 from braidflow.job.text import op_type
 from braidflow.sbp.calls import Call, filled, flattened
 from braidflow.tensor.recording.recorder import Recorder
 
 aten = torch.ops.aten
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _REINTERPRETATIONS = (aten.view.dtype, aten.view_as_complex.default)
 
 
@@ -85,7 +85,7 @@ class _PureRecorder(Recorder):
         try:
             return super().record(op, args, kwargs)
         except (ValueError, RuntimeError):
-            if op not in (*_RESHAPES, *_REINTERPRETATIONS):
+            if op not in (*RESHAPES, *_REINTERPRETATIONS):
                 raise
         dense = self.record(
             aten.clone.default, args[:1], {"memory_format": torch.contiguous_format}

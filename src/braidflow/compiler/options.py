@@ -40,3 +40,5 @@ class Options:
     skips_overflow: bool = False
     """Update only if all gradients are finite, and say so in a last output."""
     positional_draws: bool = False
+    fused: bool = False
+    """For the runtime: compile kernels with Inductor."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from braidflow.job.ir import Order, Origin
-from braidflow.sbp.calls import Operand, TensorSpec
+from braidflow.sbp.calls import Operand, TensorSpec, filled
 
 _ONE_TENSOR = Operand(0)
 
@@ -38,6 +40,28 @@ class Instruction:
     """The shape of the function's result, with `Operand(i)` for `outputs[i]`."""
     has_effect: bool = False
 
+    @classmethod
+    def calling(
+        cls,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        outputs: Sequence[Register],
+        origin: Origin,
+        has_effect: bool = False,
+    ) -> Instruction:
+        """Call a function on registers and constants. With several outputs it returns a list."""
+        inputs = tuple(argument for argument in arguments if isinstance(argument, Register))
+        numbers = iter(range(len(inputs)))
+        args = tuple(Operand(next(numbers)) if isinstance(a, Register) else a for a in arguments)
+        results = [*map(Operand, range(len(outputs)))]
+        returns = results if len(results) > 1 else next(iter(results), None)
+        return cls(function, args, inputs, tuple(outputs), origin, {}, returns, has_effect)
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """The positional arguments, with registers in place of operands."""
+        return filled(self.args, self.inputs)
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -55,3 +79,22 @@ class Plan:
     """Everyone finds in a key what the last micro-batch left in the value."""
     micro_batch: Register | None = None
     """Holds the number of the micro-batch."""
+    constants: Mapping[Register, torch.Tensor] = field(default_factory=dict)
+    """Registers that hold the same tensor in every step. Nothing writes to them."""
+
+    @property
+    def results(self) -> list[Register]:
+        """The registers that are read other than by instructions."""
+        return [*filter(None, self.outputs), *self.carried.values(), *self.totals.values()]
+
+
+def needed(
+    instructions: Sequence[Instruction], results: Iterable[Register | None]
+) -> tuple[Instruction, ...]:
+    wanted = set(results)
+    kept = []
+    for instruction in reversed(instructions):
+        if instruction.has_effect or not wanted.isdisjoint(instruction.outputs):
+            kept.append(instruction)
+            wanted.update(instruction.inputs)
+    return tuple(reversed(kept))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -139,6 +140,12 @@ def timeline(schedule: Schedule, stages: int, count: int) -> list[tuple[int, Tas
     if waiting:
         stuck = {schedule[e[1]][e[2]]: needed for needed, found in waiting.items() for e in found}
         raise JobError(f"the schedule deadlocks; each of these tasks waits for another: {stuck}")
+    # A micro-batch finds the totals and buffers that the one before it left.
+    turns = Counter[tuple[Phase, int]]()
+    for _, task in started:
+        if task.micro_batch != turns[task.phase, task.stage]:
+            raise JobError(f"the schedule runs {task} ahead of an earlier micro-batch")
+        turns[task.phase, task.stage] += 1
     return started
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 
 from braidflow.compiler.weights import only_rearranges
+from braidflow.job.aliasing import RESHAPES
 from braidflow.job.ir import Job, Op, Value
 
 aten = torch.ops.aten
 _ALIASES = (aten.alias.default, aten.detach.default, aten.lift_fresh.default)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
-_REARRANGEMENTS = (*_RESHAPES, aten.t.default, aten.transpose.int, aten.permute.default)
+_REARRANGEMENTS = (*RESHAPES, aten.t.default, aten.transpose.int, aten.permute.default)
 _NARROWINGS = (aten.expand.default, aten.slice.Tensor)
 
 

@@ -136,7 +136,7 @@ class Transfers:
             peers = value.layout.peers(world.get_rank(), op.action.axes)
             layout = BucketLayout(members, peers, boxing.reduction_of(value.layout))
             self._buffers[op] = layout, Register()
-            out.emit(layout.allocate, [], self._buffers[op][1])
+            out.emit(layout.allocate, [], self._buffers[op][1], has_effect=False)
         layout, buffer = self._buffers[op]
         part = out.define(op.outputs[index], buffer)
         out.emit(torch.as_strided, [buffer, *layout.geometry(index)], part, has_effect=False)

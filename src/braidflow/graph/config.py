@@ -48,6 +48,13 @@ class GraphConfig:
             raise ArgumentError(f"mixed precision is float16 or bfloat16, not {dtype}")
         self._amp_dtype = dtype if mode else None
 
+    def enable_kernel_fusion(self, mode: bool = True) -> None:
+        """Compile the step's small ops and its update into fused kernels, cached on disk.
+
+        This needs a C++ compiler; without one the graph warns, and runs as it otherwise would.
+        """
+        self._set("enable_kernel_fusion", fused=bool(mode))
+
     def set_gradient_accumulation_steps(self, value: int, *, exact: bool = False) -> None:
         """Cut each call's batch into `value` micro-batches, and average their gradients.
 

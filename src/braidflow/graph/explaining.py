@@ -44,7 +44,7 @@ def profile(
     step: Step, inputs: list[torch.Tensor], variables: list[Any], path: str | os.PathLike[str]
 ) -> Any:
     trace, usual = Trace(), step.program
-    step.program = Program(step.job, trace.timed)
+    step.program = Program(step.job, trace.timed, step.options.fused)
     try:
         trace.start()
         result = step.run(inputs, variables)

@@ -87,7 +87,7 @@ class Step:
         require_agreement(self.job, self._bound)
         _move_variables(self.job, self._bound)
         with debug.phase("plan"):
-            self.program = Program(self.job)
+            self.program = Program(self.job, fused=self.options.fused)
         debug.show_program(self.program)
 
     def _record(

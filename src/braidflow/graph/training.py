@@ -15,11 +15,10 @@ from braidflow.comm import world
 from braidflow.compiler.options import Group
 from braidflow.errors import GraphSetupError
 from braidflow.graph.scaling import LossScale
-from braidflow.job.source import located
 from braidflow.optim.groups import clip_settings
 from braidflow.optim.stepping import Stepper, describe
-from braidflow.tensor.shards import local_piece
-from braidflow.tensor.wrapper import layout_of
+from braidflow.runtime.updates import GroupUpdate
+from braidflow.tensor.wrapper import layout_of, local_piece
 
 
 @dataclass
@@ -102,12 +101,12 @@ class Updates:
                 trainer.scheduler.step()
 
 
-class _FusedGroup:
+class _FusedGroup(GroupUpdate):
     def __init__(
         self, optimizer: torch.optim.Optimizer, stepper: Stepper, index: int, params: list[Any]
     ) -> None:
         self._optimizer, self._stepper, self._index = optimizer, stepper, index
-        self._params = params
+        self._params, self.algorithm = params, stepper.algorithm
 
     @functools.cached_property
     def _held(self) -> list[int]:
@@ -116,14 +115,10 @@ class _FusedGroup:
         return [i for i, a in enumerate(layouts) if a is None or a.holds(world.get_rank())]
 
     def prepare(self, step: int) -> None:
-        self._options = self._optimizer.param_groups[self._index]
-        self._slots, self._step = self._stepper.slots(self._options, self._params), step
+        self.options = self._optimizer.param_groups[self._index]
+        self.slots, self.step = self._stepper.slots(self.options, self._params), step
         if len(self._held) < len(self._params):
-            self._slots = {n: [column[i] for i in self._held] for n, column in self._slots.items()}
-
-    def __call__(self, params: Any, grads: Any) -> None:
-        kernel = self._stepper.algorithm.kernel
-        kernel(list(params), list(grads), self._slots, self._options, self._step)
+            self.slots = {n: [column[i] for i in self._held] for n, column in self.slots.items()}
 
 
 def _count_slots(optimizer: torch.optim.Optimizer, stepper: Stepper | None, group: Any) -> int:
@@ -149,7 +144,7 @@ def require_own_parameters(trainers: list[Trainer], known: Mapping[int, Any], gr
 @contextlib.contextmanager
 def steps_refused(trainers: list[Trainer]) -> Iterator[None]:
     def refuse(*args: Any) -> None:
-        raise GraphSetupError(located("`build` must not call step(): the graph does, once a call"))
+        raise GraphSetupError("`build` must not call step(): the graph does, once a call")
 
     with contextlib.ExitStack() as hooks:
         for trainer in trainers:

@@ -30,7 +30,7 @@ def measure() -> Cluster:
     side, length = (8192, 1 << 26) if on_gpu else (768, 1 << 22)
     square, long, short = (torch.rand(s, device=device) for s in ((side, side), (length,), (64,)))
     other = long.clone()
-    product = matmul.onednn_mm if not on_gpu and matmul.library() == "onednn" else torch.mm
+    product = torch.mm if on_gpu else matmul.library().mm
 
     def seconds(work: Callable[[], object], count: int) -> float:
         times = []

@@ -32,10 +32,11 @@ class Source:
         self._constants: dict[int, str] = {}
         self._namespace: dict[str, Any] = {}
         lines = ["def step(feeds):", f"    [{self._list(plan.feeds)}] = feeds; feeds.clear()"]
+        self._namespace |= {self._name(r): tensor for r, tensor in plan.constants.items()}
         last = last_uses(plan)
         for position, instruction in enumerate(plan.instructions):
             touched = dict.fromkeys((*instruction.inputs, *instruction.outputs))
-            done = [r for r in touched if last[r] == position]
+            done = [r for r in touched if last[r] == position and r not in plan.constants]
             statement = self._statement(instruction)
             lines.append(f"    {statement}" + (f"; del {self._list(done)}" if done else ""))
         lines.append(f"    return [{self._list(plan.outputs)}]")

@@ -1,4 +1,4 @@
-"""Keep freed memory for the next step, instead of faulting it in from the system again."""
+"""A step's memory: keeping what it frees for the next one, and finding tensors that share some."""
 
 from __future__ import annotations
 
@@ -6,6 +6,11 @@ import ctypes
 import functools
 import os
 import platform
+from collections.abc import Sequence
+
+import torch
+
+from braidflow.sbp.calls import TensorSpec
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -22,3 +27,27 @@ def keep_freed_memory() -> None:
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def overlap(tensors: Sequence[torch.Tensor | None], written: set[int]) -> tuple[int, int] | None:
+    """Return the positions of two tensors that share memory, one of which is written to."""
+    spans = sorted(
+        (*_addresses(tensor), position)
+        for position, tensor in enumerate(tensors)
+        if tensor is not None and tensor.numel()
+    )
+    reach, furthest = 0, -1
+    for start, stop, position in spans:
+        if start < reach and not written.isdisjoint((position, furthest)):
+            return furthest, position
+        if stop > reach:
+            reach, furthest = stop, position
+    return None
+
+
+def _addresses(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    spec = TensorSpec.of(tensor)
+    return start, start + (spec.reach - spec.offset) * spec.dtype.itemsize

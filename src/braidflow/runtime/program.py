@@ -21,9 +21,9 @@ from braidflow.compiler.unrolling import unroll
 from braidflow.errors import JobError
 from braidflow.job.ir import Job, Origin, Update, Value
 from braidflow.runtime.codegen import Source
-from braidflow.runtime.memory import keep_freed_memory
+from braidflow.runtime.memory import keep_freed_memory, overlap
+from braidflow.runtime.rewrites import rewrite
 from braidflow.runtime.tuning import tune
-from braidflow.sbp.calls import TensorSpec
 from braidflow.tensor.deferred.deferred_tensor import prepare_feeds
 from braidflow.tensor.global_tensor import GlobalTensor
 from braidflow.tensor.local import tag
@@ -33,13 +33,17 @@ _FILENAME = "<braidflow plan>"
 
 class Program:
     def __init__(
-        self, job: Job, wrap: Callable[[Instruction, str], Instruction] | None = None
+        self,
+        job: Job,
+        wrap: Callable[[Instruction, str], Instruction] | None = None,
+        fused: bool = False,
     ) -> None:
         """`wrap` may change each instruction, whose op's name it is told."""
         self.job, self.source, self._wrap = job, "", wrap
         self._origins: dict[int, list[Origin]] = {}
         self._purpose = Purpose(shared_text(job))
-        plan = lower(job)
+        self._fuser = _fuser(job) if fused else None
+        plan = rewrite(lower(job))
         self._step = self._function(unroll(plan, self._function) if plan.order else plan)
         positions = {feed.value: position for position, feed in enumerate(job.feeds)}
         self._global = [positions[f.value] for f in job.feeds if f.value.layout is not None]
@@ -51,6 +55,7 @@ class Program:
             keep_freed_memory()
 
     def _function(self, plan: Plan) -> Callable[[list[Any]], list[Any]]:
+        plan = self._fuser(plan) if self._fuser else plan
         tuned = tune(plan)
         if self._wrap is not None:
             names = (_name(each.function) for each in plan.instructions)
@@ -86,21 +91,12 @@ class Program:
 
     def _refuse_shared_writes(self, shards: list[torch.Tensor | None]) -> None:
         """A job treats its feeds as separate, so it would miss a write to one in the other."""
-        spans = sorted(
-            (*_addresses(shard), position)
-            for position, shard in enumerate(shards)
-            if shard is not None and shard.numel()
-        )
-        written, reach, furthest = set(self._written), 0, -1
-        for start, stop, position in spans:
-            if start < reach and not written.isdisjoint((position, furthest)):
-                first, second = (self.job.feeds[index].name for index in (furthest, position))
-                raise JobError(
-                    f"{first} and {second} share memory, and {self.job.name} changes one of them "
-                    "in place; pass a clone"
-                )
-            if stop > reach:
-                reach, furthest = stop, position
+        if (pair := overlap(shards, set(self._written))) is not None:
+            first, second = (self.job.feeds[position].name for position in pair)
+            raise JobError(
+                f"{first} and {second} share memory, and {self.job.name} changes one of them "
+                "in place; pass a clone"
+            )
 
     def _locate(self, error: Exception) -> None:
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
@@ -108,6 +104,12 @@ class Program:
             if 0 <= position < len(origins):
                 error.add_note(f"in {_part(origins[position])}")
                 return
+
+
+def _fuser(job: Job) -> Callable[[Plan], Plan] | None:
+    from braidflow.runtime.fusion.stretches import fuser
+
+    return fuser(job)
 
 
 def _name(function: Any) -> str:
@@ -123,11 +125,6 @@ def _position(graph: str, origins: list[Origin], line: int) -> str:
     position = line - Source.FIRST_LINE
     part = f" ({_part(origins[position])})" if 0 <= position < len(origins) else ""
     return f"the graph {graph}{part}"
-
-
-def _addresses(shard: torch.Tensor) -> tuple[int, int]:
-    spec = TensorSpec.of(shard)
-    return shard.data_ptr(), shard.data_ptr() + (spec.reach - spec.offset) * spec.dtype.itemsize
 
 
 def _output_maker(value: Value) -> Callable[[Any], torch.Tensor]:

@@ -9,6 +9,7 @@ import torch
 
 from braidflow import _torch
 from braidflow.compiler.plan import Instruction, Plan, Register
+from braidflow.job.aliasing import RESHAPES
 from braidflow.runtime import matmul
 from braidflow.runtime.codegen import last_uses
 from braidflow.sbp.calls import Operand
@@ -28,8 +29,6 @@ _BOUND = _ops("""
     add.Tensor sub.Tensor mul.Tensor div.Tensor neg sum.dim_IntList cat stack _softmax _log_softmax
     native_layer_norm embedding
 """)
-# A pure job cannot tell a view from a copy, and `reshape` copes with any strides.
-_RESHAPES = _ops("view _unsafe_view")
 # Ops that may write their result over their first operand, with the form that does so.
 _IN_PLACE = {
     op: getattr(torch.Tensor, f"{base_name(op)}_")
@@ -51,12 +50,11 @@ _WORTH_AN_OUT = 1 << 16
 
 
 def tune(plan: Plan) -> Plan:
-    onednn = matmul.library() == "onednn"
     reusable = _reusable_operands(plan)
     instructions = []
     for instruction in plan.instructions:
         if isinstance(instruction.function, _torch.OpOverload):
-            instruction = _tuned(instruction, instruction in reusable, onednn)
+            instruction = _tuned(instruction, instruction in reusable)
         instructions.append(instruction)
     return replace(plan, instructions=tuple(instructions))
 
@@ -66,7 +64,7 @@ def may_overwrite(op: _torch.OpOverload) -> bool:
     return op in _IN_PLACE or op in _OUT_FORMS
 
 
-def _tuned(instruction: Instruction, is_last_use: bool, onednn: bool) -> Instruction:
+def _tuned(instruction: Instruction, is_last_use: bool) -> Instruction:
     op: Any = instruction.function
     function = _torch.direct_call(op)
     if is_last_use and op in _OUT_FORMS and _is_large_on_cpu(instruction.inputs[0]):
@@ -75,9 +73,10 @@ def _tuned(instruction: Instruction, is_last_use: bool, onednn: bool) -> Instruc
         return replace(instruction, function=_torch.direct_call(form), kwargs=kwargs)
     if is_last_use and op in _IN_PLACE:
         function = _IN_PLACE[op]
-    elif onednn and _suits_onednn(instruction):
-        function = matmul.onednn_mm if op is aten.mm.default else matmul.onednn_addmm
-    elif op in _RESHAPES:
+    elif op in matmul.PRODUCTS and (library := matmul.library_for(instruction)) is not matmul.ATEN:
+        function = getattr(library, base_name(op))
+    elif op in RESHAPES:
+        # A pure job cannot tell a view from a copy, and `reshape` copes with any strides.
         function = torch.reshape
     elif op in _BOUND and isinstance(instruction.args[0], (Operand, list, tuple)):
         function = _torch.binding(base_name(op))
@@ -118,13 +117,3 @@ def _covers_its_memory(register: Register) -> bool:
 def _is_large_on_cpu(register: Register) -> bool:
     spec = register.spec
     return spec is not None and spec.device.type == "cpu" and spec.nbytes >= _WORTH_AN_OUT
-
-
-def _suits_onednn(instruction: Instruction) -> bool:
-    if instruction.function not in (aten.mm.default, aten.addmm.default) or instruction.kwargs:
-        return False
-    *bias, a, b = specs = [register.spec for register in instruction.inputs]
-    if a is None or b is None or any(s is None or s.shape != b.shape[1:] for s in bias):
-        return False
-    plain = all(s and s.dtype == torch.float32 and s.device.type == "cpu" for s in specs)
-    return plain and a.numel * b.shape[1] >= matmul.SMALLEST_PRODUCT

@@ -8,7 +8,7 @@ from 1.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,7 @@ import torch
 from torch import Tensor
 
 from braidflow import _torch
-from braidflow.runtime.fusing import fusable_batches
-
-__all__ = ["ALGORITHMS", "Algorithm", "Options", "Slots"]
+from braidflow.runtime.update_batches import fusable_batches
 
 Options = Mapping[str, Any]
 Slots = dict[str, list[Tensor]]
@@ -35,6 +33,18 @@ class Algorithm:
     """The state kept for each parameter under these options, with its initial value."""
     elementwise: bool
     """Whether the kernel may be given local shards in place of whole tensors."""
+
+
+class GroupUpdate:
+    """The coming update of one parameter group, as a plan calls it."""
+
+    algorithm: Algorithm
+    slots: Slots
+    options: Options
+    step: int
+
+    def __call__(self, params: Iterable[Tensor], grads: Iterable[Tensor]) -> None:
+        self.algorithm.kernel(list(params), list(grads), self.slots, self.options, self.step)
 
 
 def _sgd_slots(options: Options) -> dict[str, float]:
@@ -118,16 +128,19 @@ def _torch_adam_slots(options: Options) -> dict[str, float]:
     return {"step": 0.0, **_adam_slots(options)}
 
 
-def _torch_adam(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
-    """`torch.optim.Adam` and `AdamW`, where each parameter counts its own steps."""
-    if not params:
-        return
-    steps = slots["step"]
+def count_steps(steps: Tensors) -> None:
     # On the CPU a Python 1 would be wrapped in a new tensor for every parameter.
     if steps[0].is_cpu:
         _torch.foreach_add_(steps, [_ONE] * len(steps))
     else:
         _torch.foreach_add_(steps, 1)
+
+
+def _torch_adam(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
+    """`torch.optim.Adam` and `AdamW`, where each parameter counts its own steps."""
+    if not params:
+        return
+    count_steps(steps := slots["step"])
     fused = _torch.fused_adamw_ if options["decoupled_weight_decay"] else _torch.fused_adam_
     _run_adam(fused, params, grads, slots, steps, options, bool(options["maximize"]))
 
