@@ -10,6 +10,6 @@ import sys
 
 from braidflow.compat import alias
 
-alias.install()
 del sys.modules["oneflow"]
+alias.install()
 importlib.import_module("oneflow")

@@ -1,13 +1,13 @@
 """OneFlow's programming model on PyTorch's kernels."""
 
-from __future__ import annotations
-
 import importlib as _importlib
-from typing import Any
+import sys as _sys
+from typing import TYPE_CHECKING, Any
 
 from braidflow import (
     _C,
     _legacy_names,
+    _missing,
     amp,
     autograd,
     backends,
@@ -49,6 +49,9 @@ from braidflow.tensor.conversion.convert import (
 )
 from braidflow.tensor.local import Tensor
 
+if TYPE_CHECKING:
+    from braidflow.distributed._calling import launch
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -66,6 +69,7 @@ __all__ = [
     "errors",
     "global_to_global",
     "job",
+    "launch",
     "linalg",
     "load",
     "load_pretrained",
@@ -91,11 +95,28 @@ reexport(vars(_C), _op_exprs)
 reexport(globals(), functional)
 
 
+# Few programs need these, so they load at first use.
+_LATE_MODULES = ("distributed", "saved_model", "serving", "testing", "unittest")
+
+
 def __getattr__(name: str) -> Any:
     # This also tells type checkers of PyTorch's functions, which they cannot list from here.
-    if name in ("saved_model", "serving"):  # Few programs need them, so they load at first use.
-        return _importlib.import_module(f"braidflow.{name}")
+    if name == "launch":
+        return _importlib.import_module("braidflow.distributed._calling").launch
+    if name in _LATE_MODULES:
+        _missing.explain_absences(module := _importlib.import_module(f"braidflow.{name}"))
+        return module
     raise AttributeError(f"module 'braidflow' has no attribute {name!r}")
 
 
-_legacy_names.install()  # Last, since it extends `__getattr__`.
+def __dir__() -> list[str]:
+    return [*__all__, *_LATE_MODULES, *_legacy_names.TOP_LEVEL, "__version__", "checkpoint"]
+
+
+# Last, since they extend `__getattr__`.
+_legacy_names.install()
+_missing.explain_absences(_sys.modules[__name__])
+_missing.explain_absent_members(Tensor, "Tensor")
+_missing.explain_absent_members(nn.Graph, "nn.Graph")
+_missing.explain_absent_members(optim.Optimizer, "optim.Optimizer")
+del TYPE_CHECKING, Any, reexport

@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from braidflow._missing import explain_absences
+
 
 def forward(
     namespace: dict[str, Any], source: ModuleType, names: Iterable[str] | None = None
@@ -43,6 +45,7 @@ def mirror_submodule(package: str, source: ModuleType, replacements: Mapping[str
     for name, value in vars(source).items():
         if not name.startswith("__"):
             setattr(mirror, name, replacements.get(name, value))
+    explain_absences(mirror)
     sys.modules[mirror.__name__] = mirror
     setattr(sys.modules[package], leaf, mirror)
 

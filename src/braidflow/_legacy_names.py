@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from braidflow._missing import explain_absences
 from braidflow.job.runtime_mode import GLOBAL_MODE, current_mode
 
 _SUBMODULES = "config distribute layers math optimizer regularizers train typing"
@@ -39,6 +40,9 @@ _NAMES = {
 }
 
 
+TOP_LEVEL = tuple(_NAMES["braidflow"])
+
+
 def install() -> None:
     for module, places in _NAMES.items():
         _look_up_late(vars(sys.modules[module]), places)
@@ -49,6 +53,7 @@ def install() -> None:
 def _load(place: str) -> Any:
     path, _, name = place.partition(":")
     module = importlib.import_module(f"braidflow.legacy.{path}")
+    explain_absences(module)
     return getattr(module, name) if name else module
 
 

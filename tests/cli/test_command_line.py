@@ -11,6 +11,7 @@ from braidflow.distributed import launch
 @pytest.fixture(autouse=True)
 def folder_with_script(tmp_path, monkeypatch):
     (tmp_path / "ok.py").touch()
+    (tmp_path / "train.ipynb").touch()
     monkeypatch.chdir(tmp_path)
 
 
@@ -20,6 +21,12 @@ def folder_with_script(tmp_path, monkeypatch):
         ("run", "PROGRAM"),
         ("run missing.py", "'missing.py': no such file"),
         ("run --ranks 2 missing.py", "'missing.py': no such file"),
+        ("run ok", "did you mean 'ok.py'?"),
+        ("run okk.py", "did you mean 'ok.py'?"),
+        ("run python ok.py", "leave 'python' out"),
+        ("run pytest", "write -m pytest"),
+        ("run train.ipynb", "flow.launch"),
+        ("run --ranks 100000 ok.py", "at most 512 ranks"),
         ("run .", "is a directory"),
         ("run --ranks 0 ok.py", "at least 1, got 0"),
         ("run --ranks -2 ok.py", "at least 1, got -2"),

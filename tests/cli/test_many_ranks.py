@@ -160,7 +160,10 @@ def test_a_port_in_use_gets_one_line(shell):
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         result = shell.run("--ranks", 2, "--rendezvous", address, "empty.py")
     assert result.returncode == 2
-    assert result.stderr == f"braidflow: cannot listen on {address}: Address already in use\n"
+    assert result.stderr == (
+        f"braidflow: cannot listen on {address}: Address already in use (another run may still "
+        "hold the port; end it, or choose another port)\n"
+    )
 
 
 def test_a_rank_that_hangs_after_failing_still_ends_the_run(shell):

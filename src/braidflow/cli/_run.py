@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
 from braidflow.comm import world
 from braidflow.distributed._agent import DEFAULT_GRACE, launch
+from braidflow.distributed._failures import say
 from braidflow.distributed._program import Program
 from braidflow.distributed._rank import run_alone
 from braidflow.distributed._topology import Address, Topology
@@ -24,8 +25,9 @@ def run(
     ] = None,
     module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module's name.")] = False,
     ranks: Annotated[
-        int, typer.Option(metavar="N", help="Processes to start on this machine.")
-    ] = 1,
+        int | None,
+        typer.Option(metavar="N", help="Processes to start on this machine.  [default: 1]"),
+    ] = None,
     nnodes: Annotated[int, typer.Option(metavar="N", help="Machines in the run.")] = 1,
     node_rank: Annotated[
         int | None, typer.Option(metavar="I", help="Which machine this is, from 0.")
@@ -64,19 +66,26 @@ def run(
     if grace is not None and not grace >= 0:
         raise typer.BadParameter(f"it must be 0 or more, got {grace:g}", param_hint="--grace")
     address = Address() if rendezvous is None else Address.parse(rendezvous)
-    topology = Topology(ranks, nnodes, node_rank or 0, address)
+    topology = Topology(1 if ranks is None else ranks, nnodes, node_rank or 0, address)
     target = Program(program, tuple(arguments or ()), is_module=module)
     target.check()
+    if ranks is None:
+        _point_out_late_ranks(target)
     if timeout is not None:
         os.environ[world.TIMEOUT_VARIABLE] = str(timeout)
-    if ranks == nnodes == 1 and not max_restarts and grace is None:
+    if topology.local_ranks == nnodes == 1 and not max_restarts and grace is None:
         raise typer.Exit(run_alone(target, address))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _usable_cores() // ranks)))
     grace = DEFAULT_GRACE if grace is None else grace
     raise typer.Exit(launch(target, topology, max_restarts=max_restarts, grace=grace))
 
 
-def _usable_cores() -> int:
-    # PyTorch's default counts physical cores, but can overlook the affinity mask.
-    cores = torch.get_num_threads()
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+def _point_out_late_ranks(program: Program) -> None:
+    """`braidflow run train.py --ranks 2` would quietly run on one rank."""
+    if program.is_module or not os.path.isfile(program.name):
+        return
+    is_given = any(argument.partition("=")[0] == "--ranks" for argument in program.arguments)
+    if is_given and b"--ranks" not in Path(program.name).read_bytes():
+        say(
+            f"running one rank: --ranks after {program.name} goes to the program. To start "
+            f"several, write `braidflow run --ranks N {program.name}`"
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import sys
@@ -14,20 +15,19 @@ from typing import Any
 import torch
 
 import braidflow
-from braidflow import _torch
+from braidflow import _missing, _torch
 from braidflow._ranks import get_local_rank
 from braidflow.compat import inner_modules, printing
-
-_ONEFLOW_VERSION = "0.9.0"
-
-# OneFlow's module paths that are not braidflow's with the first name swapped.
-_MOVED = {
-    "oneflow.nn.optimizer": "braidflow.optim",
-}
+from braidflow.compat.names import MOVED, ONEFLOW_VERSION
 
 
 def install() -> None:
     """Make `import oneflow` give braidflow. Nothing else changes until that import happens."""
+    if not isinstance(loaded := sys.modules.get("oneflow"), (_OneFlow, type(None))):
+        raise ImportError(
+            f"another oneflow is already imported, from {getattr(loaded, '__file__', None)}: "
+            "restart Python, and import braidflow.as_oneflow before it"
+        )
     if not any(isinstance(finder, _AliasFinder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _AliasFinder())
 
@@ -36,19 +36,18 @@ class _OneFlow(ModuleType):
     """`oneflow` itself: a view of `braidflow`, and a separate object only for its version."""
 
     def __getattr__(self, name: str) -> Any:
-        try:
+        with contextlib.suppress(AttributeError):
             return getattr(braidflow, name)
-        except AttributeError:
-            if name == "__all__":
-                return [public for public in dir(braidflow) if not public.startswith("_")]
-            if (module := inner_modules.find(name)) is not None:
-                return module
-            raise AttributeError(
-                f"module 'oneflow' has no attribute {name!r}: braidflow does not provide it"
-            ) from None
+        if (module := inner_modules.find(name)) is not None:
+            setattr(self, name, module)
+            return module
+        _missing.refuse(self, name, sys._getframe(1))
 
     def __dir__(self) -> list[str]:
         return sorted({*vars(self), *dir(braidflow)})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.__name__,)  # For functions that flow.launch sends.
 
 
 class _RootLoader(Loader):
@@ -56,7 +55,8 @@ class _RootLoader(Loader):
         return _OneFlow(spec.name, braidflow.__doc__)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(__version__=_ONEFLOW_VERSION, __path__=[])
+        vars(module).update(__version__=ONEFLOW_VERSION, __path__=[])
+        vars(braidflow.nn)["optimizer"] = braidflow.optim
         printing.install()
         _torch.when_cuda_starts(_select_own_gpu)
 
@@ -93,9 +93,11 @@ class _AliasFinder(MetaPathFinder):
         module = _counterpart(fullname)
         if module is None:
             # Declining would let the next finder load a second copy from braidflow's folders.
-            raise ModuleNotFoundError(
-                f"No module named {fullname!r}: braidflow does not provide it", name=fullname
-            )
+            siblings = dir(sys.modules.get(fullname.rpartition(".")[0]))
+            reason = _missing.absence(fullname, siblings)
+            raise ModuleNotFoundError(f"No module named {fullname!r}: {reason}", name=fullname)
+        if module.__name__.startswith("braidflow."):
+            _missing.explain_absences(module)
         return ModuleSpec(
             fullname,
             _SubmoduleLoader(module),
@@ -106,8 +108,8 @@ class _AliasFinder(MetaPathFinder):
 
 def _counterpart(name: str) -> ModuleType | None:
     """The module that stands for a submodule of `oneflow`, if there is one."""
-    if name in _MOVED:
-        return importlib.import_module(_MOVED[name])
+    if (path := name.removeprefix("oneflow.")) in MOVED:
+        return importlib.import_module(MOVED[path])
     if name == "oneflow_api":
         return importlib.import_module("oneflow._oneflow_internal")
     parent_name, _, child = name.rpartition(".")

@@ -9,7 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from braidflow.compat.names import MODULES
+from braidflow._missing import refuse
+from braidflow.compat.names import MODULES, MOVED
 
 _ALSO_UNDER_PYTHON = ("framework", "eager", "ops", "serving")
 
@@ -20,15 +21,18 @@ class InnerModule(ModuleType):
         if path == "python" and name in _ALSO_UNDER_PYTHON:
             return getattr(sys.modules["oneflow"], name)
         if not name.isidentifier() or (module := find(f"{path}.{name}")) is None:
-            raise AttributeError(
-                f"module {self.__name__!r} has no attribute {name!r}: braidflow does not provide it"
-            )
+            refuse(self, name, sys._getframe(1))
         setattr(self, name, module)
         return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.__name__,)
 
 
 def find(path: str) -> ModuleType | None:
     """Return the module `oneflow.<path>`, if it is an inner one."""
+    if path in MOVED:
+        return importlib.import_module(MOVED[path])
     if "." in path and Path(__file__).parent.joinpath(f"{path.replace('.', '/')}.py").is_file():
         return None if path.endswith("__") else importlib.import_module(f"braidflow.compat.{path}")
     if path == "python" or any(f"{known}.".startswith(f"{path}.") for known in MODULES):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from braidflow import scope as scope_contexts
-from braidflow.compat import adapters
+from braidflow.compat import adapters, tools
 from braidflow.handbuilt import context, op_exprs
 from braidflow.handbuilt.job import close_job, open_job
 from braidflow.job import (
@@ -26,6 +26,32 @@ from braidflow.job import (
 )
 from braidflow.job.cfg import cfg_class
 from braidflow.job.data_types import data_type_of
+from braidflow.tensor.local import Tensor
+
+ONEFLOW_VERSION = "0.9.0"
+
+_SCHEDULERS = (
+    "chained_scheduler constant_lr cosine_annealing_lr cosine_annealing_warm_restarts "
+    "cosine_decay_lr exponential_lr lambda_lr linear_lr multistep_lr polynomial_lr "
+    "reduce_lr_on_plateau sequential_lr step_lr warmup_lr"
+)
+_OPTIMIZERS = "adadelta adagrad adam adamw lamb rmsprop sgd"
+
+# The files in which OneFlow defines public names, and the module that has those names here.
+MOVED = {
+    **{f"nn.optimizer.{name}": "braidflow.optim.lr_scheduler" for name in _SCHEDULERS.split()},
+    **{f"nn.optimizer.{name}": "braidflow.optim" for name in _OPTIMIZERS.split()},
+    "nn.optimizer": "braidflow.optim",
+    "nn.graph.graph_block": "braidflow.graph",
+    "nn.graph.graph_config": "braidflow.graph.config",
+    "amp.autocast_mode": "braidflow.amp",
+    "amp.grad_scaler": "braidflow.amp",
+    "autograd.autograd": "braidflow.autograd",
+    "autograd.autograd_function": "braidflow.autograd",
+    "autograd.autograd_mode": "braidflow.autograd",
+    "comm.comm_ops": "braidflow.comm",
+    "framework.unittest": "braidflow.unittest",
+}
 
 _MESSAGES = {
     "common.shape": "ShapeProto",
@@ -54,6 +80,9 @@ _MESSAGES = {
 MODULES: dict[str, dict[str, Any]] = {
     "_oneflow_internal": {
         "Size": torch.Size,
+        "Tensor": Tensor,
+        "dtype": torch.dtype,
+        "CudaGetDeviceCount": torch.cuda.device_count,
         "device": torch.device,
         "lazy_mode": lazy_mode,
         "GetCurrentScope": scope.current_scope,
@@ -63,6 +92,7 @@ MODULES: dict[str, dict[str, Any]] = {
         "CurJobBuildAndInferCtx_Complete": context.complete_job,
         "MutableCfgAttrMap": dict,
     },
+    "_oneflow_internal.eager": {"Sync": tools.synchronize},
     "_oneflow_internal.one": {
         "FeedInputOpExpr": op_exprs.FeedInputOpExpr,
         "FeedVariableOpExpr": op_exprs.FeedVariableOpExpr,
@@ -74,6 +104,30 @@ MODULES: dict[str, dict[str, Any]] = {
         "PhysicalRun": adapters.run_with_builder,
         "InstructionsBuilder": builder.InstructionsBuilder,
     },
+    "jit": {
+        "script": tools.script,
+        "ignore": tools.ignore,
+        "unused": tools.script,
+        "is_scripting": torch.jit.is_scripting,
+        "is_tracing": torch.jit.is_tracing,
+    },
+    "profiler": {
+        "ProfilerActivity": torch.profiler.ProfilerActivity,
+        "record_function": torch.profiler.record_function,
+        "profile": tools.profile,
+        "range_push": tools.range_push,
+        "range_pop": tools.range_pop,
+    },
+    "support.env_var_util": {
+        "parse_boolean_from_env": tools.parse_boolean_from_env,
+        "string_to_bool": tools.string_to_bool,
+    },
+    "sysconfig": {
+        "with_cuda": torch.backends.cuda.is_built,
+        "with_mlir": lambda: False,
+        "with_rdma": lambda: False,
+    },
+    "version": {"__version__": ONEFLOW_VERSION},
     "compatible": {},
     "experimental": {"scope": scope_contexts},
     "ops": {},

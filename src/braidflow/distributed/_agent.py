@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import sys
 import time
@@ -12,14 +11,13 @@ from pathlib import Path
 
 from braidflow.comm import world
 from braidflow.distributed import _failures, _rank
-from braidflow.distributed._processes import Processes
+from braidflow.distributed._failures import say
+from braidflow.distributed._processes import POLL_SECONDS, QUICK_SECONDS, Processes
 from braidflow.distributed._program import Executable, Program
 from braidflow.distributed._rendezvous import NodeLost, Outcome, Rendezvous
-from braidflow.distributed._topology import Address, Topology
+from braidflow.distributed._topology import Topology
 
 DEFAULT_GRACE = 30
-_QUICK_SECONDS = 2  # How long a rank may take to end after a failure or Ctrl-C.
-_POLL_SECONDS = 0.05
 
 
 def launch(
@@ -35,14 +33,12 @@ def launch(
     world.timeout()  # Refuses a bad setting before anything starts.
     # There is nothing to clean up yet, and a Python handler could not interrupt the store.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    topology.address.confine_transports()
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     rendezvous = Rendezvous(topology, max_restarts)
     agent = _Agent(program, topology, rendezvous, log_dir, unbuffered, max_restarts, grace)
     try:
         status = agent.run()
     except NodeLost as reason:
-        _say(str(reason))
+        say(str(reason))
         return 1
     rendezvous.shutdown()
     return status
@@ -76,14 +72,13 @@ class _Agent:
             if not status or stopped or attempt == self.max_restarts:
                 return status
             attempt += 1
-            _say(f"restart {attempt} of {self.max_restarts}, because {cause}")
+            say(f"restart {attempt} of {self.max_restarts}, because {cause}")
 
     def _attempt(self, attempt: int) -> Outcome:
         address = self.rendezvous.begin(attempt)
         with contextlib.closing(Processes(self.log_dir)) as ranks:
-            for local_rank in range(self.topology.local_ranks):
-                rank = self.topology.node * self.topology.local_ranks + local_rank
-                variables = self._variables(rank, local_rank, address, attempt)
+            for rank in self.topology.own_ranks:
+                variables = self.topology.variables(rank, address, attempt, self.max_restarts)
                 ranks.start(rank, self._command(ranks.reports), variables)
             if (alarm := self._supervise(ranks)) is not None:
                 self._stop(ranks, alarm)
@@ -108,7 +103,7 @@ class _Agent:
                 return number or self.rendezvous.alarm()
             if (alarm := self.rendezvous.alarm()) is not None or not ranks.running():
                 return alarm
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def _stop(self, ranks: Processes, alarm: int) -> None:
         may_save = alarm in (signal.SIGTERM, signal.SIGHUP)
@@ -118,10 +113,10 @@ class _Agent:
                 self.rendezvous.pulse()
             return signal.SIGINT in self.signals[1:]
 
-        seconds = self.grace if may_save else _QUICK_SECONDS
+        seconds = self.grace if may_save else QUICK_SECONDS
         late = ranks.stop(alarm or signal.SIGTERM, seconds, give_up)
         if late and may_save and not give_up():
-            _say(f"killed ranks {late}, still running after the grace time of {self.grace:g} s")
+            say(f"killed ranks {late}, still running after the grace time of {self.grace:g} s")
 
     def _gather(self, own: Outcome) -> dict[int, Outcome]:
         """Return the outcome on every node. A launcher that is told to stop does not wait."""
@@ -137,7 +132,7 @@ class _Agent:
                     outcomes[node] = outcome
                 else:
                     self.rendezvous.pulse()
-                    time.sleep(_POLL_SECONDS)
+                    time.sleep(POLL_SECONDS)
         return outcomes
 
     def _report(self, outcomes: dict[int, Outcome]) -> tuple[int, str]:
@@ -155,12 +150,12 @@ class _Agent:
             elif first.blames_peer:  # It is about other ranks, maybe this node's.
                 sys.stderr.write(_failures.explain([first]))
             else:
-                _say(f"on node {first.rank // self.topology.local_ranks}, {cause}")
+                say(f"on node {first.rank // self.topology.local_ranks}, {cause}")
         if self.signals:
             return 128 + self.signals[0], cause
         for node, outcome in outcomes.items():
             if outcome.signal:
-                _say(f"on node {node}, the launcher got {signal.Signals(outcome.signal).name}")
+                say(f"on node {node}, the launcher got {signal.Signals(outcome.signal).name}")
                 return 1, cause
         return status, cause
 
@@ -168,28 +163,3 @@ class _Agent:
         if isinstance(self.program, Program):
             return _rank.command_line(self.program, reports, unbuffered=self.unbuffered)
         return [self.program.name, *self.program.arguments]
-
-    def _variables(
-        self, rank: int, local_rank: int, address: Address, attempt: int
-    ) -> dict[str, str]:
-        """Return the variables that torchrun would set."""
-        topology = self.topology
-        variables = {
-            "RANK": rank,
-            "WORLD_SIZE": topology.nodes * topology.local_ranks,
-            "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": topology.local_ranks,
-            "GROUP_RANK": topology.node,
-            "GROUP_WORLD_SIZE": topology.nodes,
-            "MASTER_ADDR": address.host,
-            "MASTER_PORT": address.port,
-            "TORCHELASTIC_RUN_ID": "braidflow",
-            "TORCHELASTIC_USE_AGENT_STORE": True,
-            "TORCHELASTIC_RESTART_COUNT": attempt,
-            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
-        }
-        return {name: str(value) for name, value in variables.items()}
-
-
-def _say(line: str) -> None:
-    print(f"braidflow: {line}", file=sys.stderr, flush=True)

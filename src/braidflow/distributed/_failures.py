@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,6 +71,13 @@ def explain(failures: list[Failure]) -> str:
             ranks_by_outcome.setdefault(failure.outcome, []).append(failure.rank)
     lines = [cause.traceback]
     for outcome, ranks in ranks_by_outcome.items():
-        noun = "rank" if len(ranks) == 1 else "ranks"
-        lines.append(f"braidflow: {noun} {', '.join(map(str, sorted(ranks)))} {outcome}\n")
+        lines.append(f"braidflow: {named(ranks)} {outcome}\n")
     return "".join(lines)
+
+
+def named(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+
+
+def say(line: str) -> None:
+    print(f"braidflow: {line}", file=sys.stderr, flush=True)

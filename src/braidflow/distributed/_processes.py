@@ -17,13 +17,16 @@ from braidflow.distributed import _failures, _janitor
 from braidflow.distributed._failures import Failure
 from braidflow.errors import LaunchError
 
+QUICK_SECONDS = 2  # How long a rank may take to end after a failure or Ctrl-C.
+POLL_SECONDS = 0.05
+
 
 class Processes:
     """Each rank leads a process group, which also holds whatever the rank starts."""
 
     def __init__(self, log_dir: Path | None) -> None:
         self.reports = Path(tempfile.mkdtemp(prefix="braidflow-"))
-        self._log_dir = log_dir
+        self.log_dir = log_dir
         self._ranks: dict[int, subprocess.Popen[bytes]] = {}
         self._groups: list[int] = []
         self._ended: dict[int, float] = {}
@@ -112,18 +115,22 @@ class Processes:
             with contextlib.suppress(BrokenPipeError):
                 self._janitor.stdin.write(f"{' '.join(map(str, groups))}\n".encode())
 
+    def log_file(self, local_rank: int, stream: str) -> Path:
+        assert self.log_dir is not None
+        return self.log_dir / f"local_rank_{local_rank}" / stream
+
     def _log(
         self, local_rank: int, stream: str, mode: str
     ) -> contextlib.AbstractContextManager[IO[str] | None]:
         """Ranks write to the launcher's own streams, or to `<log_dir>/local_rank_<i>/`."""
-        if self._log_dir is None:
+        if self.log_dir is None:
             return contextlib.nullcontext()
-        folder = self._log_dir / f"local_rank_{local_rank}"
+        path = self.log_file(local_rank, stream)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            return open(folder / stream, mode)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return open(path, mode)
         except OSError as error:
-            raise LaunchError(f"cannot write logs to '{self._log_dir}': {error.strerror}") from None
+            raise LaunchError(f"cannot write logs to '{self.log_dir}': {error.strerror}") from None
 
 
 def _is_its_own(failure: Failure) -> bool:

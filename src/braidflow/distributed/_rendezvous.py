@@ -16,11 +16,12 @@ from typing import TypeVar
 from torch.distributed import DistError, PrefixStore, TCPStore
 
 from braidflow.comm import noticeboard, world
-from braidflow.distributed._failures import Failure
+from braidflow.distributed._failures import Failure, say
 from braidflow.distributed._topology import Address, Topology
 from braidflow.errors import LaunchError
 
 _JOIN_SECONDS = 600
+_QUIET_SECONDS = 60
 _SILENCE_SECONDS = 7  # A launcher not heard from for this long is taken for dead.
 _FAREWELL_SECONDS = 5
 _POLL_SECONDS = 0.1
@@ -79,7 +80,7 @@ class Rendezvous:
             return [n for n in range(nodes) if not self._store.check([f"joined/{n}"])]
 
         try:
-            if not _wait_until(lambda: not missing(), _JOIN_SECONDS):
+            if not _await_nodes(lambda: not missing(), missing, self._address):
                 raise LaunchError(f"nodes {missing()} did not join within {_JOIN_SECONDS} s")
         except DistError:
             raise LaunchError(f"lost node 0 at {self._address}") from None
@@ -150,6 +151,11 @@ class Rendezvous:
                 nodes = self._topology.nodes
                 _wait_until(lambda: self._store.add("left", 0) == nodes, _FAREWELL_SECONDS)
 
+    def close(self) -> None:
+        """Free the port, for a caller that lives on."""
+        self._line.close()
+        del self._store, self._ranks_store
+
     def _read(self, key: str) -> bytes | None:
         return self._ask(lambda: self._store.get(key) if self._store.check([key]) else None)
 
@@ -196,9 +202,23 @@ def _join(topology: Topology) -> tuple[Address, TCPStore]:
         return False
 
     endpoint = (address.resolve()[1], address.port)
-    if not _wait_until(answers, _JOIN_SECONDS):
+    if not _await_nodes(answers, lambda: [0], address):
         raise LaunchError(f"node 0 did not answer at {address} within {_JOIN_SECONDS} s")
     return address, TCPStore(address.host, address.port, timeout=timedelta(seconds=_JOIN_SECONDS))
+
+
+def _await_nodes(
+    have_come: Callable[[], bool], missing: Callable[[], list[int]], address: Address
+) -> bool:
+    if _wait_until(have_come, _QUIET_SECONDS):
+        return True
+    advice = (
+        "that is a loopback address, which other machines cannot reach"
+        if address.is_loopback
+        else "each needs its own launcher and node rank, and an open path to that port"
+    )
+    say(f"still waiting for nodes {missing()} at {address}: {advice}")
+    return _wait_until(have_come, _JOIN_SECONDS - _QUIET_SECONDS)
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:

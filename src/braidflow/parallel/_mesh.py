@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ import numpy as np
 from braidflow.comm import world
 from braidflow.errors import LayoutError
 from braidflow.functional.creation import tensor
+from braidflow.parallel._batches import Batches
 from braidflow.sbp.kinds import B, Sbp, Split
+from braidflow.sbp.layout import checked_layout
 from braidflow.sbp.placement import Placement
 
 DATA, TENSOR, PIPELINE = "data", "tensor", "pipeline"
@@ -40,16 +42,20 @@ class Mesh:
 
     @property
     def placement(self) -> Placement:
+        """The placement of all the mesh's ranks, with one dimension for each axis."""
         return self._placement
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The size of each axis, by name."""
         return dict(self._sizes)
 
     def sbp(self, **by_axis: Sbp) -> tuple[Sbp, ...]:
         """Return the SBP that is broadcast along every axis but those given."""
         if unknown := by_axis.keys() - self._sizes.keys():
-            raise LayoutError(f"{self} has no axis {sorted(unknown)[0]!r}")
+            axis = min(unknown)
+            example = f"{repr(self).removesuffix(')')}, {axis}=1)"
+            raise LayoutError(f"{self} has no axis {axis!r}; add it, as in {example}")
         return tuple(by_axis.get(name, B) for name in self._sizes)
 
     def stage(self, stage_id: int) -> Placement:
@@ -62,11 +68,28 @@ class Mesh:
         return Placement(self._placement.type, np.atleast_1d(part))
 
     def batch(self, data: Any) -> Any:
-        """Make a global tensor, with its rows split along `data`, of what every rank passes."""
+        """Make a global tensor, with its rows split along `data`, of what every rank passes.
+
+        A dict, or a list or tuple of tensors or arrays, gives one of global tensors.
+        """
+        if isinstance(data, (list, tuple)) and any(getattr(entry, "ndim", 0) for entry in data):
+            entries = map(self.batch, data)
+            return type(data)(*entries) if hasattr(data, "_fields") else type(data)(entries)
         if isinstance(data, Mapping):
             return {name: self.batch(entry) for name, entry in data.items()}
-        sbp = self.sbp(data=Split(0)) if DATA in self._sizes else self.sbp()
-        return tensor(data, placement=self._placement, sbp=sbp)
+        return tensor(data, placement=self._placement, sbp=self._batch_sbp())
+
+    def batches(self, loader: Iterable[Any]) -> Batches:
+        """Yield a loader's batches as global tensors, with their rows split along `data`.
+
+        Give every rank the loader that one process would use: its `batch_size` is that of all
+        ranks together, and it has no `DistributedSampler`. The batches are that process's, in
+        its order. Each iteration is an epoch, and `len` is the loader's.
+        """
+        return Batches(loader, checked_layout(self._placement, self._batch_sbp()))
+
+    def _batch_sbp(self) -> tuple[Sbp, ...]:
+        return self.sbp(data=Split(0)) if DATA in self._sizes else self.sbp()
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in self._sizes.items())

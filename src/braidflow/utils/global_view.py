@@ -14,7 +14,6 @@ import torch
 
 from braidflow.comm import groups, world
 from braidflow.errors import LayoutError
-from braidflow.job.source import located
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.placement import Placement
@@ -104,9 +103,7 @@ def _completed(nest: Any, placement: Placement) -> Any:
     outline = pickle.dumps(_mapped(outlined, nest, {})) if world.get_rank() == donor else b""
     text, holders = groups.gather_values([base64.b64encode(outline).decode(), [*needed]])[donor]
     if missing := sorted({*holders} & {*lacking}):
-        raise LayoutError(
-            located(f"to_global: ranks {missing} passed None, but must give their pieces")
-        )
+        raise LayoutError(f"to_global: ranks {missing} passed None, but must give their pieces")
     if nest is not None:
         return nest
     outline = pickle.loads(base64.b64decode(text))

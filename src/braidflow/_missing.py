@@ -1,0 +1,139 @@
+"""The error for a name that braidflow lacks: it says so, and what to use."""
+
+from __future__ import annotations
+
+import difflib
+import opcode
+import sys
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from importlib.machinery import PathFinder
+from types import FrameType, ModuleType
+from typing import Any, NoReturn
+
+_LOADER = "read the data with utils.data.DataLoader, and make batches global with Mesh.batches"
+
+# OneFlow's names, without `oneflow.`, and what to do without them. docs/from-oneflow.md lists them.
+ABSENT = {
+    "nn.O[Ff][Rr]ecord* nn.OneRecReader nn.RawReader nn.COCOReader nn.GPTIndexedBinDataReader "
+    "record data decode_onerec": _LOADER,
+    "nn.CoinFlip nn.CropMirrorNormalize nn.image": (
+        "decode and augment images in the dataset, with flowvision's or torchvision's transforms"
+    ),
+    "*tensor_buffer*": "keep tensors of different shapes in a Python list",
+    "nn.*Observer nn.*Quantization nn.Qat* nn.qat": "quantize with PyTorch's torchao package",
+    "one_embedding": "use nn.Embedding, with its weight laid out as sbp.split(0)",
+    "nn.DistributedPariticalFCSample distributed_partial_fc_sample": (
+        "split the classifier's weight by class: cross_entropy works on split logits"
+    ),
+    "nn.AllReduce": "use comm.all_reduce",
+    "nn.functional.ctc_greedy_decoder": "use argmax and unique_consecutive, and drop the blanks",
+    "roc_auc_score": "use sklearn.metrics.roc_auc_score",
+    "mock_torch": "remove it: PyTorch's modules and libraries take braidflow's tensors as they are",
+    "hub": "fetch the file with torch.hub.download_url_to_file, and read it with load",
+    "asyncs": "use torch.cuda.Stream",
+    "autoprof profiler.profiler_st*": "use profiler.profile",
+    "unittest.register_test_cases": "let pytest or `unittest discover` find the tests",
+    "model": "write the training loop around an nn.Graph",
+    "test_utils": "compare with PyTorch through braidflow.testing.assert_close",
+    "stateful_op utils.load_library sysconfig.get_*": (
+        "write the op with torch.library, and give it a layout rule with sbp.register_rule"
+    ),
+    "Tensor.global_id": "use id(tensor)",
+    "Tensor.check_meta_consistency": "use tensor.to_global(check_meta=True)",
+    "Tensor.offload Tensor.load Tensor.is_offloaded": "move the tensor with cpu() and cuda()",
+    "nn.Graph.build_graph nn.Graph.finish_complie_and_init_runtime": (
+        "call the graph, which compiles it"
+    ),
+    "nn.Graph.enable_shared nn.Graph.share_from nn.Graph.with_dynamic_input_shape": (
+        "call one graph with each shape: its plans share their variables"
+    ),
+    "nn.Graph.runtime_state_dict nn.Graph.load_runtime_state_dict": (
+        "save a compiled graph with save(graph, path), and its state with state_dict()"
+    ),
+    "optim.Optimizer.support_sparse": "use dense gradients, which all optimizers take",
+    "_C.fused_* _C.grouped_*": "write out the formula; config.enable_kernel_fusion fuses it",
+}
+_ONLY_IN_THE_ALIAS = ("framework", "jit", "profiler", "support", "sysconfig", "version")
+
+
+def absence(name: str, present: Iterable[str] = ()) -> str:
+    """Return the words for a dotted name that is lacking. `present` are its siblings."""
+    return f"braidflow does not provide it; {_advice(name, present)}"
+
+
+def _advice(name: str, present: Iterable[str]) -> str:
+    package, _, path = name.partition(".")
+    for patterns, advice in ABSENT.items():
+        if any(fnmatchcase(path, pattern) for pattern in patterns.split()):
+            return advice
+    if package == "braidflow" and path in _ONLY_IN_THE_ALIAS:
+        return f"use oneflow.{path}, after `import oneflow`"
+    parent, _, leaf = f"torch.{path}".rpartition(".")
+    if not leaf.startswith("_"):
+        if parent in sys.modules and leaf in vars(sys.modules[parent]):
+            if parent == "torch.distributed":
+                return "collectives are in comm, ranks in env, and there is no init call"
+            return f"use PyTorch's torch.{path}"
+        spellings = {each.lower(): each for each in present if not each.startswith("_")}
+        if near := difflib.get_close_matches(leaf.lower(), spellings, 1, 0.7):
+            return f"the nearest name is {spellings[near[0]]!r}"
+    return "docs/from-oneflow.md lists what is absent"
+
+
+def refuse(module: ModuleType, name: str, asker: FrameType) -> NoReturn:
+    """Raise the error of a module's `__getattr__`, which the frame `asker` has caused."""
+    owner, full_name = module.__name__, f"{module.__name__}.{name}"
+    if name.startswith("__"):
+        raise AttributeError(f"module {owner!r} has no attribute {name!r}")
+    is_file = PathFinder.find_spec(full_name, vars(module).get("__path__", [])) is not None
+    reason = f"import {full_name} first" if is_file else absence(full_name, dir(module))
+    # `from module import name` would replace an AttributeError's words with its own.
+    instruction = opcode.opname[asker.f_code.co_code[asker.f_lasti]]
+    if instruction == "IMPORT_FROM" and full_name not in sys.modules:
+        raise ImportError(f"cannot import name {name!r} from {owner!r}: {reason}", name=owner)
+    # With `name` and no `obj`, Python adds no guess of its own.
+    raise AttributeError(f"module {owner!r} has no attribute {name!r}: {reason}", name=name)
+
+
+def explain_absences(module: ModuleType) -> None:
+    """Give a module, and the public ones of ours within it, errors that say what to use."""
+    otherwise = vars(module).get("__getattr__")
+    if getattr(otherwise, "__module__", None) == __name__:
+        return
+
+    def look_up(name: str) -> Any:
+        try:
+            if otherwise is not None:
+                return otherwise(name)
+        except AttributeError as error:
+            if repr(name) not in str(error):  # A fault in the code that it loads.
+                raise
+        refuse(module, name, sys._getframe(1))
+
+    vars(module)["__getattr__"] = look_up
+    for name in vars(module).get("__all__", ()):
+        inner = vars(module).get(name)
+        if isinstance(inner, ModuleType) and inner.__name__.startswith("braidflow."):
+            explain_absences(inner)
+
+
+class _AbsentMember:
+    """A `__getattr__` would slow every attribute of the class down."""
+
+    def __init__(self, owner: str, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
+        reason = absence(f"oneflow.{self._owner}.{self._name}")
+        raise AttributeError(
+            f"{self._owner} has no attribute {self._name!r}: {reason}", name=self._name
+        )
+
+
+def explain_absent_members(cls: type, path: str) -> None:
+    """Do the same for the members of the class `oneflow.<path>` that `ABSENT` lists."""
+    for pattern in " ".join(ABSENT).split():
+        owner, _, name = pattern.rpartition(".")
+        if owner == path and not hasattr(cls, name):
+            setattr(cls, name, _AbsentMember(path, name))
