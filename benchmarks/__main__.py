@@ -3,100 +3,183 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import shutil
 import sys
-from dataclasses import asdict
+import time
 from pathlib import Path
 
-from benchmarks import report
-from benchmarks.contestants import CONTESTANTS, OURS
-from benchmarks.race import race
-from benchmarks.targets import verdicts
-from benchmarks.works import WORKS
+from benchmarks import report, results
+from benchmarks.contestants import CONTESTANTS, ONEFLOW
+from benchmarks.processes import library_rates
+from benchmarks.race import Race
+from benchmarks.results import Result
+from benchmarks.works import DEFAULT_WORKS, WORKS
+
+_README_CHART = Path(__file__).resolve().parent.parent / "docs" / "speed.svg"
+_CACHES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "braidflow-benchmark")
 
 
 def _parser() -> argparse.ArgumentParser:
-    listing = [f"  {name:16}{each.about}" for name, each in CONTESTANTS.items()]
+    listing = [f"  {name:22}{each.about}" for name, each in CONTESTANTS.items()]
     parser = argparse.ArgumentParser(
         prog="scripts/benchmark",
-        description="Race braidflow against its peers on whole training steps, on the CPU.\n"
+        description="Race braidflow against its peers on whole training steps.\n"
         "Exits with 1 after a crash or a wrong loss; a missed target is only printed.",
         epilog="\n".join(["contestants:", *listing]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    others = [name for name in WORKS if name not in DEFAULT_WORKS]
+    extras = [name for name, each in CONTESTANTS.items() if not each.by_default]
     add = parser.add_argument
     add(
         "--works",
         nargs="+",
         choices=WORKS,
-        default=list(WORKS),
+        default=DEFAULT_WORKS,
         metavar="WORK",
-        help=f"any of {', '.join(WORKS)} (default: all)",
+        help=f"default: {', '.join(DEFAULT_WORKS)}; there are also {', '.join(others)}",
     )
     add(
         "--contestants",
         nargs="+",
         choices=CONTESTANTS,
         metavar="NAME",
-        help="default: braidflow and its peers",
+        help=f"default: all but {', '.join(extras)}",
     )
-    add("--all-contestants", action="store_true", help="also race those that are not peers")
+    add("--all-contestants", action="store_true", help="all that need no --oneflow")
     add("--rounds", type=int, default=3, help="fresh runs of each contestant (default: 3)")
     add(
         "--oneflow",
         metavar="PYTHON",
-        help="an interpreter with OneFlow 0.9.0, which then joins (and opens its own ports)",
+        help="an interpreter with OneFlow 0.9.0, which then joins, in a private network (Linux)",
     )
-    add("--json", type=Path, metavar="FILE", help="also write every run's figures here")
+    add(
+        "--caches",
+        type=Path,
+        default=_CACHES,
+        metavar="FOLDER",
+        help="for compiled kernels; a new one also shows cold first steps (default: %(default)s)",
+    )
+    add("--warm", action="store_true", help="skip the untimed runs that fill the caches")
+    add(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="where the figures go after each work (default: a new file beside the caches)",
+    )
+    add(
+        "--redraw",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="run nothing, and show these files' figures; later files replace earlier works",
+    )
+    add(
+        "--chart",
+        type=Path,
+        metavar="FILE",
+        help="the SVG to draw (default: docs/speed.svg, if all default works have their ratios)",
+    )
     return parser
 
 
-def _arguments() -> argparse.Namespace:
-    parser = _parser()
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {arguments.json.parent}")
+def _contestants(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
     if arguments.contestants and arguments.all_contestants:
         parser.error("give --contestants or --all-contestants, not both")
-    names = arguments.contestants or [
+    names = set(arguments.contestants or ()) or {
         name
         for name, each in CONTESTANTS.items()
-        if name != "oneflow" and (name == OURS or each.is_peer or arguments.all_contestants)
-    ]
+        if each.by_default or (arguments.all_contestants and name != ONEFLOW)
+    }
     if arguments.oneflow:
-        python = shutil.which(arguments.oneflow)
-        if python is None:
-            parser.error(f"--oneflow: {arguments.oneflow} is not an executable")
-        arguments.oneflow = os.path.abspath(python)  # following links would leave its venv
-        names.append("oneflow")
-    elif "oneflow" in names:
+        names.add(ONEFLOW)
+    elif ONEFLOW in names:
         parser.error("the contestant oneflow needs --oneflow PYTHON")
-    arguments.contestants = [CONTESTANTS[name] for name in dict.fromkeys(names)]
-    layouts = {layout for each in arguments.contestants for layout in each.layouts}
-    arguments.works = [WORKS[name] for name in arguments.works if WORKS[name].layout in layouts]
-    if not arguments.works:
+    return [name for name in CONTESTANTS if name in names]
+
+
+def _gpu(parser: argparse.ArgumentParser) -> str:
+    import torch
+
+    if not torch.cuda.is_available():
+        parser.error("a work on cuda needs a GPU, and PyTorch finds none")
+    return torch.cuda.get_device_name()
+
+
+def _race(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Result]:
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    oneflow = arguments.oneflow and shutil.which(arguments.oneflow)
+    if arguments.oneflow and not oneflow:
+        parser.error(f"--oneflow: {arguments.oneflow} is not an executable")
+    names = _contestants(parser, arguments)
+    works = [WORKS[name] for name in dict.fromkeys(arguments.works)]
+    works = [work for work in works if any(CONTESTANTS[name].runs(work) for name in names)]
+    if not works:
         parser.error("none of these contestants runs any of these works")
-    return arguments
+    gpu = _gpu(parser) if any(work.on_gpu for work in works) else None
+    caches = arguments.caches.resolve()
+    try:
+        caches.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--caches: {error}")
+    path = arguments.json or caches / time.strftime("race-%Y%m%d-%H%M%S.json")
+    print(f"The figures go to {path}", file=sys.stderr)
+
+    # Not `resolve`: following links would leave the interpreter's venv.
+    race = Race(
+        names, arguments.rounds, caches, arguments.warm, oneflow and os.path.abspath(oneflow)
+    )
+    rates, done = library_rates(), []
+    for work in works:
+        machine = f"{gpu}, {report.machine()}" if work.on_gpu else report.machine()
+        done.append(Result(work.name, machine, rates, race.on(work)))
+        results.save(done, path)
+        print(report.details(done[-1]), end="\n\n", flush=True)
+    return done
 
 
-def main() -> int:
-    arguments = _arguments()
-    results, targets = {}, []
-    for work in arguments.works:
-        entries = race(work, arguments.contestants, arguments.rounds, arguments.oneflow)
-        print(f"\n{report.table(work, entries)}\n", flush=True)
-        targets += verdicts(work, entries, report.cpu_name())
-        results[work.name] = entries
-    print(report.LEGEND, "", report.machine(), *targets, sep="\n")
+def _reload(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Result]:
+    for name, value in vars(arguments).items():
+        if name not in ("redraw", "chart", "json") and value != parser.get_default(name):
+            parser.error(f"--redraw runs nothing, so it takes no --{name.replace('_', '-')}")
+    try:
+        done = results.load(arguments.redraw)
+    except ValueError as error:
+        parser.error(f"--redraw: {error}")
+    if not done:
+        parser.error("--redraw: these files hold no work")
     if arguments.json:
-        works = {name: list(map(asdict, entries)) for name, entries in results.items()}
-        figures = {"machine": report.machine(), "targets": targets, "works": works}
-        arguments.json.write_text(json.dumps(figures, indent=2))
-    return int(any(entry.failure for entries in results.values() for entry in entries))
+        results.save(done, arguments.json)
+    print(*map(report.details, done), sep="\n\n", end="\n\n")
+    return done
+
+
+def _draw(done: list[Result], path: Path | None) -> None:
+    from benchmarks import chart
+
+    if path is None:
+        # A partial race must not replace the README's chart.
+        complete = {each.work: each for each in done if chart.has_every_bar(each)}
+        if missing := [name for name in DEFAULT_WORKS if name not in complete]:
+            print(f"No chart without {', '.join(missing)}; --chart draws one", file=sys.stderr)
+            return
+        done, path = [complete[name] for name in DEFAULT_WORKS], _README_CHART
+    chart.draw(done, path)
+    print(f"The chart is in {path}", file=sys.stderr)
+
+
+def main(words: list[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(words)
+    for flag, path in (("--json", arguments.json), ("--chart", arguments.chart)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"{flag}: {path} is not a file in a folder that exists")
+    done = (_reload if arguments.redraw else _race)(parser, arguments)
+    print(report.summary(done), flush=True)
+    _draw(done, arguments.chart)
+    return int(any(entry.failure for result in done for entry in result.entries))
 
 
 if __name__ == "__main__":

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.works import RANKS
+from benchmarks.works import Work
+
+DEFAULT_TIER, FUSED, FUSED_ATEN = "braidflow", "braidflow-fused", "braidflow-fused-aten"
+PRODUCTS, ONEFLOW = "products", "oneflow"
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# The uncompiled PyTorch contestant of each layout.
+EAGER = {"1": "eager", "dp": "ddp", "zero": "fsdp2", "tp": "dtensor", "pp": "pipelining"}
 
 
 @dataclass(frozen=True)
@@ -14,48 +21,102 @@ class Contestant:
     about: str
     steps: str
     """The module of `benchmarks.steps` that makes its step function."""
-    layouts: tuple[str, ...] = tuple(RANKS)
+    runs: Callable[[Work], bool] = lambda work: True
     options: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
-    is_peer: bool = True
-    """Whether braidflow's ratio is taken against it. The others show where a gain comes from."""
+    is_peer: bool = False
+    """Whether braidflow's ratio is taken against it."""
+    by_default: bool = True
+
+    @property
+    def compiles(self) -> bool:
+        """Whether it keeps kernels in a cache on disk."""
+        return "fused" in self.options or "compile_mode" in self.options
 
 
-OURS = "braidflow"
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+def _eager(layout: str, about: str) -> Contestant:
+    return Contestant(
+        EAGER[layout], about, "pytorch", lambda work: work.layout == layout, is_peer=True
+    )
+
+
+def _compiled(name: str, layout: str) -> Contestant:
+    return Contestant(
+        name,
+        f"{EAGER[layout]} under torch.compile",
+        "pytorch",
+        lambda work: work.layout == layout and not work.model.from_transformers,
+        {"compile_mode": "default"},
+        is_peer=True,
+    )
+
+
+def _has_large_products(work: Work) -> bool:
+    return work.model.name in ("ffn", "gpt")
+
+
+_ATEN = {"BRAIDFLOW_MATMUL": "aten"}
 
 CONTESTANTS = {
     contestant.name: contestant
     for contestant in (
-        Contestant(OURS, "nn.Graph, default settings", "graph", is_peer=False),
+        _eager("1", "PyTorch with fused AdamW"),
+        _eager("dp", "DistributedDataParallel, with a static graph and gradients in buckets"),
+        _eager("zero", "fully_shard on each layer"),
+        _eager("tp", "parallelize_module, columns then rows"),
+        _eager("pp", "torch.distributed.pipelining, 1F1B"),
+        Contestant(DEFAULT_TIER, "nn.Graph, default settings", "graph"),
+        Contestant(FUSED, "nn.Graph with kernel fusion", "graph", options={"fused": True}),
+        _compiled("compile", "1"),
+        _compiled("ddp-compile", "dp"),
+        _compiled("fsdp2-compile", "zero"),
+        _compiled("dtensor-compile", "tp"),
         Contestant(
-            "braidflow-fused", "with kernel fusion", "graph", options={"fused": True}, is_peer=False
+            "reduce-overhead",
+            "eager under torch.compile with CUDA graphs",
+            "pytorch",
+            lambda work: work.on_gpu,
+            {"compile_mode": "reduce-overhead"},
+            is_peer=True,
         ),
-        Contestant("eager", "PyTorch with fused AdamW", "pytorch", ("1",)),
-        Contestant("compile", "eager under torch.compile", "pytorch", ("1",), {"compiled": True}),
-        Contestant("ddp", "DistributedDataParallel with fused AdamW", "pytorch", ("dp",)),
         Contestant(
-            "ddp-compile", "ddp under torch.compile", "pytorch", ("dp",), {"compiled": True}
+            PRODUCTS,
+            "a step's matrix products alone, each in its fastest library",
+            "products",
+            lambda work: work.name == "gpt-1",
+            environment=KEEP_FREED_MEMORY,
         ),
-        Contestant("fsdp2", "fully_shard on each layer", "pytorch", ("zero",)),
-        Contestant("fsdp2-compile", "fsdp2, compiled", "pytorch", ("zero",), {"compiled": True}),
-        Contestant("dtensor", "parallelize_module, columns then rows", "pytorch", ("tp",)),
-        Contestant("dtensor-compile", "dtensor, compiled", "pytorch", ("tp",), {"compiled": True}),
-        Contestant("pipelining", "torch.distributed.pipelining, 1F1B", "pytorch", ("pp",)),
-        Contestant("oneflow", "OneFlow's nn.Graph", "graph", options={"framework": "oneflow"}),
+        Contestant(
+            FUSED_ATEN,
+            "braidflow-fused on the same matrix library as PyTorch",
+            "graph",
+            _has_large_products,
+            {"fused": True},
+            _ATEN,
+        ),
+        Contestant(
+            ONEFLOW,
+            "OneFlow's nn.Graph",
+            "oneflow",
+            lambda work: not work.model.from_transformers,
+            is_peer=True,
+            by_default=False,
+        ),
         Contestant(
             "braidflow-aten",
             "braidflow on the same matrix library as PyTorch",
             "graph",
-            environment={"BRAIDFLOW_MATMUL": "aten"},
-            is_peer=False,
+            _has_large_products,
+            environment=_ATEN,
+            by_default=False,
         ),
         Contestant(
             "pytorch-malloc",
-            "eager or ddp, with glibc told to keep freed memory",
+            "uncompiled PyTorch, with glibc told to keep freed memory",
             "pytorch",
-            environment=_KEEP_FREED_MEMORY,
-            is_peer=False,
+            lambda work: not work.on_gpu,
+            environment=KEEP_FREED_MEMORY,
+            by_default=False,
         ),
     )
 }

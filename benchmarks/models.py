@@ -1,11 +1,12 @@
 """The networks, their weights and their data, identical for every contestant.
 
 `library` is the module `torch` or `oneflow`. All numbers come from NumPy, never from a
-framework's own generator.
+framework's own generator, except for the weights of the networks in `published`.
 """
 
 from __future__ import annotations
 
+import importlib
 import math
 from typing import Any
 
@@ -15,6 +16,7 @@ from benchmarks.works import Model
 
 # Enough that the small model does not memorize its data: denormal gradients would skew timings.
 _MOST_BATCHES = 64
+_IMAGE = (3, 224, 224)
 
 
 def build(library: Any, model: Model) -> Any:
@@ -24,13 +26,14 @@ def build(library: Any, model: Model) -> Any:
     class WithLoss(nn.Module):  # type: ignore[name-defined]
         def __init__(self) -> None:
             super().__init__()
-            self.network = _gpt(library, model) if model.heads else _feed_forward(nn, model)
+            self.network = _network(library, model)
 
         def forward(self, inputs: Any, labels: Any) -> Any:
             return loss(library, self.network(inputs), labels)
 
     module = WithLoss()
-    _set_weights(library, module)
+    if not model.from_transformers:
+        _set_weights(library, module)
     return module
 
 
@@ -57,10 +60,17 @@ def batches(model: Model) -> list[tuple[np.ndarray, np.ndarray]]:
         return rng.randint(model.classes, size=model.labels, dtype=np.int64)
 
     def rows() -> np.ndarray:
-        return rng.standard_normal((*model.labels, model.width)).astype(np.float32)
+        row = _IMAGE if model.from_transformers else (model.width,)
+        return rng.standard_normal((*model.labels, *row)).astype(np.float32)
 
-    inputs = classes if model.heads else rows
+    inputs = classes if len(model.labels) == 2 else rows
     return [(inputs(), classes()) for _ in range(min(model.timed_steps, _MOST_BATCHES))]
+
+
+def _network(library: Any, model: Model) -> Any:
+    if model.from_transformers:
+        return importlib.import_module("benchmarks.published").network(model.name)
+    return _gpt(library, model) if model.heads else _feed_forward(library.nn, model)
 
 
 def _expand_and_contract(nn: Any, model: Model, activation: Any) -> Any:

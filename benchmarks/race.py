@@ -1,79 +1,67 @@
-"""Race the contestants on one work, and compare them."""
+"""Race the contestants on one work after another."""
 
 from __future__ import annotations
 
-import functools
-import math
-import statistics
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from benchmarks.contestants import CONTESTANTS, Contestant
-from benchmarks.processes import Run, RunError, run
+from benchmarks.contestants import CONTESTANTS, EAGER, ONEFLOW
+from benchmarks.processes import RunError, run
+from benchmarks.results import Entry, Run
 from benchmarks.works import Model, Work
-
-# Rounding alone moves the loss of `ffn` by 1e-4 of itself; one update moves that of `mlp` by 6e-3.
-_LOSS_TOLERANCE = 1e-3
 
 
 @dataclass
-class Entry:
-    """One contestant's runs on one work, a run for each round."""
+class Race:
+    contestants: list[str]
+    rounds: int
+    caches: Path
+    caches_are_warm: bool = False
+    oneflow: str | None = None
+    """OneFlow's interpreter."""
+    _eager_losses: dict[Model, float | None] = field(default_factory=dict, init=False)
 
-    contestant: Contestant
-    runs: list[Run] = field(default_factory=list)
-    failure: str | None = None
-    """Why it does not count."""
+    def on(self, work: Work) -> list[Entry]:
+        """Alternate the contestants, so that a slow spell of the machine falls on all of them."""
+        entries = [Entry(name) for name in self.contestants if CONTESTANTS[name].runs(work)]
+        for entry in entries:
+            if CONTESTANTS[entry.name].compiles and not self.caches_are_warm:
+                self._take_turn(work, entry, "warming the cache", timed=False)
+        for number in range(self.rounds):
+            for entry in entries if number % 2 == 0 else reversed(entries):
+                if not entry.failure:
+                    self._take_turn(work, entry, f"round {number + 1} of {self.rounds}", timed=True)
+        return entries
 
-    @property
-    def step_seconds(self) -> float:
-        return statistics.median(each.step_seconds for each in self.runs)
+    def _take_turn(self, work: Work, entry: Entry, occasion: str, timed: bool) -> None:
+        print(f"{work.name}: {occasion}, {entry.name}", file=sys.stderr, flush=True)
+        cold = CONTESTANTS[entry.name].compiles and not self._cache(work, entry.name).exists()
+        try:
+            result = self._run(work, entry.name, timed)
+            if cold:
+                entry.cold_first_step_seconds = result.first_step_seconds
+            if timed:
+                entry.add(result, self._eager_loss(work.model), work.model.loss_tolerance)
+        except RunError as error:
+            entry.failure = str(error)
 
-    @property
-    def first_step_seconds(self) -> float:
-        return max(each.first_step_seconds for each in self.runs)
+    def _run(self, work: Work, name: str, timed: bool) -> Run:
+        python = self.oneflow if self.oneflow and name == ONEFLOW else sys.executable
+        result = run(work, CONTESTANTS[name], python, self._cache(work, name), timed)
+        if name == EAGER["1"]:
+            self._eager_losses.setdefault(work.model, result.loss)
+        return result
 
-    def add(self, result: Run, eager_loss: float) -> None:
-        self.runs.append(result)
-        if not math.isclose(result.loss, eager_loss, rel_tol=_LOSS_TOLERANCE):
-            self.failure = (
-                f"loss after three steps is {result.loss:.6f}; eager's is {eager_loss:.6f}"
-            )
+    def _cache(self, work: Work, name: str) -> Path:
+        """braidflow's variants share a folder, since they share most kernels."""
+        contestant = CONTESTANTS[name]
+        return self.caches / work.name / (contestant.steps if contestant.compiles else "uncompiled")
 
-
-def race(
-    work: Work, contestants: list[Contestant], rounds: int, oneflow: str | None
-) -> list[Entry]:
-    """Alternate the contestants, so that a slow spell of the machine falls on all of them."""
-    entries = [Entry(each) for each in contestants if work.layout in each.layouts]
-    for number in range(rounds):
-        for entry in entries if number % 2 == 0 else reversed(entries):
-            if entry.failure:
-                continue
-            name = entry.contestant.name
-            print(f"{work.name}: round {number + 1} of {rounds}, {name}", file=sys.stderr)
-            python = oneflow if oneflow and name == "oneflow" else sys.executable
-            try:
-                eager_loss = _eager_loss(work.model)
-                entry.add(run(work, entry.contestant, python), eager_loss)
-            except RunError as error:
-                entry.failure = str(error)
-    return entries
-
-
-def fastest_peer(entries: list[Entry]) -> Entry | None:
-    peers = [entry for entry in entries if entry.contestant.is_peer and not entry.failure]
-    return min(peers, key=lambda entry: entry.step_seconds, default=None)
-
-
-def speedup(entry: Entry, peer: Entry) -> tuple[float, float, float]:
-    """The peer's time over the entry's: of the medians, then in the worst and the best round."""
-    pairs = zip(peer.runs, entry.runs, strict=True)
-    by_round = [theirs.step_seconds / ours.step_seconds for theirs, ours in pairs]
-    return peer.step_seconds / entry.step_seconds, min(by_round), max(by_round)
-
-
-@functools.cache
-def _eager_loss(model: Model) -> float:
-    """Every layout answers to eager PyTorch in one process."""
-    return run(Work(model, "1"), CONTESTANTS["eager"], sys.executable, timed=False).loss
+    def _eager_loss(self, model: Model) -> float:
+        """Every layout answers to eager PyTorch in one process."""
+        if model not in self._eager_losses:
+            self._run(Work(model, "1"), EAGER["1"], timed=False)
+        loss = self._eager_losses[model]
+        assert loss is not None
+        return loss

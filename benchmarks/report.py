@@ -1,4 +1,4 @@
-"""Print a race as a Markdown table."""
+"""Print a race as Markdown."""
 
 from __future__ import annotations
 
@@ -9,14 +9,19 @@ import textwrap
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.race import Entry, fastest_peer, speedup
-from benchmarks.works import Work
+from benchmarks import targets
+from benchmarks.contestants import DEFAULT_TIER, EAGER, FUSED, FUSED_ATEN
+from benchmarks.results import Entry, Result
+from benchmarks.works import WORKS
 
-LEGEND = """\
-step: the median over rounds of each round's median warm step, with the range over rounds.
-ratio: the fastest peer's step over this one's, so higher is faster; (*) is not counted as a peer.
-first step: from the start of the process, in the slowest round. torch.compile keeps its disk cache.
-memory: the largest resident size of any rank."""
+_LEGEND = """\
+- A ratio is the fastest peer's median step over ours, with its range over the rounds.
+- The fused tier has two targets: for a CPU on which PyTorch's matrix library is fast, and for one
+  on which it is slow. The one in bold counts in the verdict.
+- The first step counts from the start of the process, with warm caches. Eager is the layout's
+  uncompiled PyTorch.
+- Memory is the peak resident size of the largest rank, with the processes that it starts."""
+_NONE = "-"
 
 
 def cpu_name() -> str:
@@ -30,28 +35,102 @@ def machine() -> str:
     return f"{cpu_name()}, {os.cpu_count()} logical cores, one thread a rank; {software}"
 
 
-def table(work: Work, entries: list[Entry]) -> str:
-    peer = fastest_peer(entries)
-    rows = [["contestant", "step (ms)", "ratio", "first step (s)", "memory (MB)", "loss"]]
-    rows += [_row(entry, peer) for entry in entries if not entry.failure]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    lines = [f"{work.name} on {cpu_name()}", ""]
-    lines += [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
-    for entry in entries:
+def details(result: Result) -> str:
+    """Every contestant and every target of one work."""
+    header = ["contestant", "step (ms)", "ratio", "first step (s)", "memory (MB)", "loss"]
+    rows = [_contestant_row(result, entry) for entry in result.entries if not entry.failure]
+    lines = [f"### {result.work}", "", _table(header, rows), ""]
+    lines += [f"- {verdict}" for verdict in targets.verdicts(result)]
+    if absent := targets.absent_peers(result):
+        lines.append(f"- no result from {', '.join(absent)}")
+    for entry in result.entries:
         if entry.failure:
-            reason = textwrap.indent(entry.failure, "    ")
-            lines += ["", f"{entry.contestant.name} does not count:", reason]
+            lines += [
+                "",
+                f"{entry.name} does not count:",
+                "",
+                textwrap.indent(entry.failure, "    "),
+            ]
     return "\n".join(lines)
 
 
-def _row(entry: Entry, peer: Entry | None) -> list[str]:
-    times = [1000 * run.step_seconds for run in entry.runs]
-    return [
-        entry.contestant.name + ("" if entry.contestant.is_peer else " (*)"),
-        f"{1000 * entry.step_seconds:.4g} ({min(times):.4g} to {max(times):.4g})",
-        "{:.2f}x ({:.2f} to {:.2f})".format(*speedup(entry, peer)) if peer else "no peer",
-        f"{entry.first_step_seconds:.1f}",
-        f"{max(run.peak_bytes for run in entry.runs) / 1e6:.0f}",
-        f"{entry.runs[0].loss:.5f}",
+def summary(results: list[Result]) -> str:
+    """One row a work, and where they were measured."""
+    header = [
+        "work",
+        "fastest peer",
+        "default",
+        "fused",
+        "fused, PyTorch's matrix library",
+        "target",
+        "first step (s): default, fused, eager",
+        "memory (MB): default, fused, leanest peer",
+        "verdict",
     ]
+    settings: dict[str, list[str]] = {}
+    for result in results:
+        settings.setdefault(f"{result.machine}. {_libraries(result.rates)}", []).append(result.work)
+    where = [
+        setting if len(settings) == 1 else f"{', '.join(works)}: {setting}"
+        for setting, works in settings.items()
+    ]
+    return "\n\n".join([_table(header, list(map(_work_row, results))), _LEGEND, *where])
+
+
+def _libraries(rates: dict[str, float]) -> str:
+    each = ", ".join(f"{library} {rate:.0f}" for library, rate in rates.items())
+    return (
+        f"Matrix products in GFLOP/s: {each}. The fastest is {targets.library_gap(rates):.2f}x "
+        f"PyTorch's own (ATen), which counts as slow from {targets.SLOW_LIBRARY_FROM}x, so the "
+        f'"{targets.column(rates)}" targets apply.'
+    )
+
+
+def _work_row(result: Result) -> list[str]:
+    peer, tiers = result.fastest_peer, [result.counted(DEFAULT_TIER), result.counted(FUSED)]
+    eager = result.counted(EAGER[WORKS[result.work].layout])
+    return [
+        f"`{result.work}`",
+        f"{peer.name}, {1000 * peer.step_seconds:.4g} ms" if peer else _NONE,
+        *(str(result.ratio(name) or _NONE) for name in (DEFAULT_TIER, FUSED, FUSED_ATEN)),
+        _goals(result),
+        ", ".join(f"{e.first_step_seconds:.1f}" if e else _NONE for e in (*tiers, eager)),
+        ", ".join(
+            f"{e.peak_bytes / 1e6:.0f}" if e else _NONE for e in (*tiers, result.leanest_peer)
+        ),
+        _verdict(result),
+    ]
+
+
+def _goals(result: Result) -> str:
+    ours = targets.column(result.rates)
+    goals = targets.speed_goals(result.work).items()
+    return ", ".join(f"**{x}x**" if name == ours else f"{x}x" for name, x in goals) or _NONE
+
+
+def _verdict(result: Result) -> str:
+    verdicts = [verdict for verdict in targets.verdicts(result) if verdict.applies]
+    parts = []
+    for outcome in ("MISSED", "not measured"):
+        if topics := [verdict.topic for verdict in verdicts if verdict.outcome == outcome]:
+            parts.append(f"{outcome}: {', '.join(topics)}")
+    return "; ".join(parts) or "all met"
+
+
+def _contestant_row(result: Result, entry: Entry) -> list[str]:
+    times = [1000 * run.step_seconds for run in entry.runs]
+    cold, loss = entry.cold_first_step_seconds, entry.runs[0].loss
+    return [
+        entry.name,
+        f"{1000 * entry.step_seconds:.4g} ({min(times):.4g} to {max(times):.4g})",
+        str(result.ratio(entry.name) or _NONE),
+        f"{entry.first_step_seconds:.1f}" + ("" if cold is None else f" (cold: {cold:.0f})"),
+        f"{entry.peak_bytes / 1e6:.0f}",
+        _NONE if loss is None else f"{loss:.5f}",
+    ]
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

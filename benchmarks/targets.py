@@ -1,58 +1,139 @@
-"""The speed that braidflow aims for, and whether a race shows it."""
+"""The speed and memory that braidflow aims for, and whether a race shows them."""
 
 from __future__ import annotations
 
-from benchmarks.contestants import CONTESTANTS, OURS
-from benchmarks.race import Entry, fastest_peer, speedup
-from benchmarks.works import Work
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-_ANY_MAKER = ""
-# Over the fastest peer, by CPU maker. PyTorch's matrix library is slow on AMD, so more is due.
+from benchmarks.contestants import CONTESTANTS, DEFAULT_TIER, EAGER, FUSED, PRODUCTS
+from benchmarks.results import Entry, Result, speedup
+from benchmarks.works import WORKS
+
+# The fused tier over the fastest peer: where PyTorch's matrix library is as fast as any, as on
+# Intel's CPUs, and where it is slow, as on AMD's with AVX-512.
+COLUMNS = ("fast library", "slow library")
 _SPEEDUPS = {
-    "mlp-1": {_ANY_MAKER: 1.4},
-    "gpt-1": {"Intel": 1.15, "AMD": 1.8},
-    "gpt-dp": {"Intel": 1.15, "AMD": 1.8},
+    "mlp-1": (3, 3),
+    "mlp-dp": (10, 10),
+    "gpt-1": (1.35, 2.3),
+    "gpt-dp": (1.4, 2.2),
+    "gpt-zero": (1.4, 2.2),
+    "gpt-pp": (1.4, 2.2),
+    "ffn-tp": (1.25, 2),
 }
-_FIRST_STEP_SECONDS = {"gpt": 10.0}
+SLOW_LIBRARY_FROM = 1.5  # Midway between the two columns' premises: a tie, and half the rate.
+_GPU_SPEEDUP = 1.15
+_MOST_OVER_PRODUCTS = 1.25
+_FIRST_STEP_DELAY_SECONDS = 5
+_TIERS = {"default": DEFAULT_TIER, "fused": FUSED}
+
+_Judge = Callable[[Entry, Entry], tuple[bool, str]]
 
 
-def verdicts(work: Work, entries: list[Entry], cpu: str) -> list[str]:
-    """One line for each target of this work; none if braidflow did not race."""
-    ours = next((entry for entry in entries if entry.contestant.name == OURS), None)
-    if ours is None:
-        return []
-    lines = []
-    for maker, goal in _SPEEDUPS.get(work.name, {}).items():
-        if maker in cpu:
-            lines.append(f"{goal}x the fastest peer: {_speed(work, ours, entries, goal)}")
-    if work.name in _SPEEDUPS and not lines:
-        lines.append("no speed target for this CPU")
-    if limit := _FIRST_STEP_SECONDS.get(work.model.name):
-        lines.append(f"first step within {limit:g} s: {_first_step(ours, limit)}")
-    return [f"{work.name}: {line}" for line in lines]
+@dataclass(frozen=True)
+class Verdict:
+    topic: str
+    target: str
+    outcome: str
+    """One of `met`, `MISSED` and `not measured`."""
+    evidence: str
+    applies: bool = True
+    """False for the column that the CPU does not fall under."""
+
+    def __str__(self) -> str:
+        aside = "" if self.applies else "; not this CPU's column"
+        return f"{self.topic}, {self.target}: {self.outcome} ({self.evidence}{aside})"
 
 
-def _speed(work: Work, ours: Entry, entries: list[Entry], goal: float) -> str:
-    if ours.failure:
-        return "MISSED (braidflow failed)"
-    peer = fastest_peer(entries)
-    if peer is None:
-        return "not measured (no peer has a result)"
-    ratio = speedup(ours, peer)[0]
-    detail = f"{ratio:.2f}x {peer.contestant.name}"
-    finished = {entry.contestant.name for entry in entries if not entry.failure}
-    absent = [
-        name
-        for name, each in CONTESTANTS.items()
-        if each.is_peer and work.layout in each.layouts and name not in finished
-    ]
-    if absent:
-        detail += f"; no result from {', '.join(absent)}"
-    return f"{'met' if ratio >= goal else 'MISSED'} ({detail})"
+def library_gap(rates: dict[str, float]) -> float:
+    """The rate of the fastest library over that of PyTorch's own."""
+    return max(rates.values()) / rates["ATen"]
 
 
-def _first_step(ours: Entry, limit: float) -> str:
-    if ours.failure:
-        return "MISSED (braidflow failed)"
-    seconds = ours.first_step_seconds
-    return f"{'met' if seconds <= limit else 'MISSED'} ({seconds:.1f} s)"
+def column(rates: dict[str, float]) -> str:
+    return COLUMNS[library_gap(rates) >= SLOW_LIBRARY_FROM]
+
+
+def speed_goals(work: str) -> dict[str, float]:
+    """By column; empty for a work that the table lacks."""
+    return dict(zip(COLUMNS, _SPEEDUPS.get(work, ()), strict=False))
+
+
+def verdicts(result: Result) -> list[Verdict]:
+    return list(_gpu_verdicts(result) if WORKS[result.work].on_gpu else _cpu_verdicts(result))
+
+
+def absent_peers(result: Result) -> list[str]:
+    """Those that can run the work and have no result, so that no verdict speaks of them."""
+    work = WORKS[result.work]
+    able = [name for name, each in CONTESTANTS.items() if each.is_peer and each.runs(work)]
+    return [name for name in able if not result.counted(name)]
+
+
+def _gpu_verdicts(result: Result) -> Iterator[Verdict]:
+    outcome = _compare(result, FUSED, result.counted("reduce-overhead"), _at_least(_GPU_SPEEDUP))
+    yield Verdict("speed", f"{_GPU_SPEEDUP}x torch.compile with CUDA graphs", *outcome)
+
+
+def _cpu_verdicts(result: Result) -> Iterator[Verdict]:
+    work, fastest = WORKS[result.work], result.fastest_peer
+    eager = result.counted(EAGER[work.layout])
+    for name, goal in speed_goals(work.name).items():
+        outcome = _compare(result, FUSED, fastest, _at_least(goal))
+        applies = name == column(result.rates)
+        yield Verdict("speed", f"{goal}x the fastest peer ({name})", *outcome, applies)
+    if work.model.from_transformers:
+        for tier, name in _TIERS.items():
+            outcome = _compare(result, name, eager, _at_least(1))
+            yield Verdict(f"{tier} speed", "no slower than eager", *outcome)
+    else:
+        outcome = _compare(result, DEFAULT_TIER, fastest, _ahead)
+        yield Verdict("default speed", "ahead of every peer", *outcome)
+    if CONTESTANTS[PRODUCTS].runs(work):
+        outcome = _compare(result, FUSED, result.counted(PRODUCTS), _near_products)
+        yield Verdict("products", f"within {_MOST_OVER_PRODUCTS}x their time", *outcome)
+    for tier, name in _TIERS.items():
+        outcome = _compare(result, name, result.leanest_peer, _as_lean)
+        yield Verdict(f"{tier} memory", "no more than the leanest peer", *outcome)
+    for tier, name in _TIERS.items():
+        target = f"at most {_FIRST_STEP_DELAY_SECONDS} s after eager's"
+        yield Verdict(f"{tier} first step", target, *_compare(result, name, eager, _as_prompt))
+
+
+def _compare(result: Result, name: str, other: Entry | None, judge: _Judge) -> tuple[str, str]:
+    if any(entry.name == name and entry.failure for entry in result.entries):
+        return "MISSED", f"{name} failed"
+    ours = result.counted(name)
+    if ours is None or other is None:
+        return "not measured", "nothing to compare with" if ours else f"{name} did not race"
+    met, evidence = judge(ours, other)
+    return "met" if met else "MISSED", evidence
+
+
+def _at_least(goal: float) -> _Judge:
+    def judge(ours: Entry, peer: Entry) -> tuple[bool, str]:
+        ratio = speedup(ours, peer)
+        return ratio.median >= goal, f"{ratio} over {peer.name}"
+
+    return judge
+
+
+def _ahead(ours: Entry, peer: Entry) -> tuple[bool, str]:
+    ratio = speedup(ours, peer)
+    return ratio.median > 1, f"{ratio} over {peer.name}"
+
+
+def _near_products(ours: Entry, products: Entry) -> tuple[bool, str]:
+    ratio = speedup(products, ours)
+    evidence = f"{ratio} their {1000 * products.step_seconds:.0f} ms"
+    return ratio.median <= _MOST_OVER_PRODUCTS, evidence
+
+
+def _as_lean(ours: Entry, peer: Entry) -> tuple[bool, str]:
+    evidence = f"{ours.peak_bytes / 1e6:.0f} MB against {peer.peak_bytes / 1e6:.0f} for {peer.name}"
+    return ours.peak_bytes <= peer.peak_bytes, evidence
+
+
+def _as_prompt(ours: Entry, eager: Entry) -> tuple[bool, str]:
+    delay = ours.first_step_seconds - eager.first_step_seconds
+    return delay <= _FIRST_STEP_DELAY_SECONDS, f"{delay:+.1f} s against {eager.name}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 ADAMW = {"lr": 1e-3, "weight_decay": 0.01}
 RANKS = {"1": 1, "dp": 2, "zero": 2, "tp": 2, "pp": 2}
 MICRO_BATCHES = 4
+_FINE_TUNING_RATE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -14,22 +15,49 @@ class Model:
     """A model's sizes, and for how long to run it."""
 
     name: str
-    layers: int
-    width: int
-    hidden: int
     classes: int
     labels: tuple[int, ...]
-    """The shape of one batch's labels."""
+    """The shape of one batch's labels. With two axes, the inputs are tokens."""
     warm_steps: int
     timed_steps: int
+    layers: int = 0
+    width: int = 0
+    hidden: int = 0
     heads: int = 0
-    """Attention heads. A model that has them reads tokens; the others read rows of floats."""
+    from_transformers: bool = False
+    """If so, `published` builds it, and layers, width, hidden and heads are not used."""
+    learning_rate: float = ADAMW["lr"]
+    device: str = "cpu"
+    bfloat16: bool = False
+
+    @property
+    def adamw(self) -> dict[str, float]:
+        return ADAMW | {"lr": self.learning_rate}
+
+    @property
+    def loss_tolerance(self) -> float:
+        # Rounding moves the loss of `ffn` by 1e-4 of itself; one update moves `mlp`'s by 6e-3.
+        return 1e-2 if self.bfloat16 else 1e-3
+
+
+def _published(name: str, classes: int, labels: tuple[int, ...]) -> Model:
+    return Model(
+        name, classes, labels, 2, 3, from_transformers=True, learning_rate=_FINE_TUNING_RATE
+    )
 
 
 MODELS = {
-    "mlp": Model("mlp", 2, 64, 64, 64, (32,), warm_steps=200, timed_steps=2000),
-    "ffn": Model("ffn", 4, 512, 2048, 512, (512,), warm_steps=2, timed_steps=12),
-    "gpt": Model("gpt", 4, 256, 1024, 8192, (8, 128), warm_steps=2, timed_steps=12, heads=4),
+    model.name: model
+    for model in (
+        Model("mlp", 64, (32,), 100, 500, layers=2, width=64, hidden=64),
+        Model("ffn", 512, (512,), 2, 7, layers=4, width=512, hidden=2048),
+        Model("gpt", 8192, (8, 128), 2, 5, layers=4, width=256, hidden=1024, heads=4),
+        _published("distilgpt2", 50257, (2, 64)),
+        _published("resnet50", 1000, (2,)),
+        Model(
+            "gpt2", 50257, (8, 1024), 10, 40, from_transformers=True, device="cuda", bfloat16=True
+        ),
+    )
 }
 
 
@@ -40,15 +68,35 @@ class Work:
 
     @property
     def name(self) -> str:
-        return f"{self.model.name}-{self.layout}"
+        return f"{self.model.name}-{'cuda' if self.on_gpu else self.layout}"
 
     @property
     def ranks(self) -> int:
         return RANKS[self.layout]
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.model.device == "cuda"
+
+
+def _layouts(model: Model) -> list[str]:
+    if model.from_transformers:
+        return ["1"]
+    return [layout for layout in RANKS if not (layout == "tp" and model.heads)]
+
 
 WORKS = {
     work.name: work
-    for work in (Work(model, layout) for model in MODELS.values() for layout in RANKS)
-    if not (work.layout == "tp" and work.model.heads)
+    for work in (Work(model, layout) for model in MODELS.values() for layout in _layouts(model))
 }
+DEFAULT_WORKS = (
+    "mlp-1",
+    "mlp-dp",
+    "gpt-1",
+    "gpt-dp",
+    "gpt-zero",
+    "gpt-pp",
+    "ffn-tp",
+    "distilgpt2-1",
+    "resnet50-1",
+)

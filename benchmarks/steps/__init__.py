@@ -1,4 +1,4 @@
-"""Step functions. Each module here has `prepare(work, **options) -> Trainer`."""
+"""Step functions. Each module but `shared` has `prepare(work, **options) -> Trainer`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,6 @@ class Trainer:
     """Turn an array of the whole batch into this rank's input."""
     step: Callable[[Any, Any], Any]
     """Do one whole update, and return the loss once it is done."""
-    read: Callable[[Any], float]
+    read: Callable[[Any], float | None]
     """Turn what `step` returned into the whole batch's loss. Every rank calls it."""
     close: Callable[[], None] | None = None

@@ -12,23 +12,25 @@ import torch.distributed as dist
 
 from benchmarks import models
 from benchmarks.steps import Trainer
-from benchmarks.works import ADAMW, MICRO_BATCHES, Work
+from benchmarks.works import MICRO_BATCHES, Model, Work
 
 
-def prepare(work: Work, compiled: bool = False) -> Trainer:
+def prepare(work: Work, compile_mode: str | None = None) -> Trainer:
     torch.set_num_threads(1)
-    module = models.build(torch, work.model)
+    model = work.model
+    module = models.build(torch, model).to(model.device)
     if work.ranks == 1:
-        return Trainer(torch.from_numpy, _step(module, compiled), torch.Tensor.item)
+        place = functools.partial(torch.as_tensor, device=model.device)
+        return Trainer(place, _step(module, model, compile_mode), torch.Tensor.item)
     # A file, because PyTorch's TCP store listens on every interface.
     store = f"file://{os.environ['BENCHMARK_FOLDER']}/store"
     dist.init_process_group("gloo", store, rank=int(os.environ["RANK"]), world_size=work.ranks)
     if work.layout == "pp":
-        step = _pipeline_step(module.network, models.pipeline_cut(work.model))
+        step = _pipeline_step(module.network, model)
         return Trainer(torch.from_numpy, step, _last_stages_mean, dist.destroy_process_group)
     wrap = {"dp": _replicated, "zero": _fully_sharded, "tp": _columns_then_rows}[work.layout]
     place = torch.from_numpy if work.layout == "tp" else _own_rows
-    step = _step(wrap(module), compiled)
+    step = _step(wrap(module), model, compile_mode)
     return Trainer(place, step, _mean_over_ranks, dist.destroy_process_group)
 
 
@@ -60,15 +62,15 @@ def _mesh() -> Any:
     return dist.init_device_mesh("cpu", (dist.get_world_size(),))
 
 
-def _optimizer(module: Any) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(
-        module.parameters(), ADAMW["lr"], weight_decay=ADAMW["weight_decay"], fused=True
-    )
+def _optimizer(module: Any, model: Model) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(module.parameters(), **model.adamw, fused=True)
 
 
-def _step(module: Any, compiled: bool) -> Any:
-    optimizer = _optimizer(module)
-    forward = torch.compile(module, dynamic=False) if compiled else module
+def _step(module: Any, model: Model, compile_mode: str | None) -> Any:
+    optimizer = _optimizer(module, model)
+    forward = torch.compile(module, dynamic=False, mode=compile_mode) if compile_mode else module
+    if model.bfloat16:
+        forward = torch.autocast(model.device, torch.bfloat16)(forward)
 
     def step(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         loss = forward(inputs, labels)
@@ -80,14 +82,14 @@ def _step(module: Any, compiled: bool) -> Any:
     return step
 
 
-def _pipeline_step(network: Any, cut: int) -> Any:
+def _pipeline_step(network: Any, model: Model) -> Any:
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    rank = dist.get_rank()
+    rank, cut = dist.get_rank(), models.pipeline_cut(model)
     own = network[cut:] if rank else network[:cut]
     stage = PipelineStage(own, rank, 2, torch.device("cpu"))
     schedule = Schedule1F1B(stage, MICRO_BATCHES, functools.partial(models.loss, torch))
-    optimizer = _optimizer(own)
+    optimizer = _optimizer(own, model)
 
     def step(inputs: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
         losses: list[torch.Tensor] = []

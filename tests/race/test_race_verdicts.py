@@ -1,44 +1,118 @@
-"""How the benchmark turns figures into verdicts. Nothing here is timed."""
+"""How the benchmark turns figures into verdicts, tables and a chart. Nothing here is timed."""
 
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.processes import Run
-from benchmarks.race import Entry, fastest_peer, speedup
-from benchmarks.report import table
+from benchmarks import __main__ as command
+from benchmarks import report, results
+from benchmarks.results import Entry, Result, Run, speedup
 from benchmarks.targets import verdicts
-from benchmarks.works import WORKS
+from benchmarks.works import DEFAULT_WORKS
+
+TIED = {"ATen": 60, "NumPy": 66, "oneDNN": 58}
+SLOW = {"ATen": 80, "NumPy": 120, "oneDNN": 160}
 
 
-def entry(name, *seconds, loss=2.0, first_step=4.0):
-    result = Entry(CONTESTANTS[name])
+def entry(name, *seconds, loss=2.0, first_step=4.0, megabytes=100):
+    made = Entry(name)
     for each in seconds:
-        result.add(Run(each, first_step, 10**8, loss), eager_loss=2.0)
-    return result
+        made.add(Run(each, first_step, megabytes * 10**6, loss), eager_loss=2.0, tolerance=1e-3)
+    return made
+
+
+def result(work, *entries, rates=TIED):
+    return Result(work, "Some CPU, 2 logical cores", rates, list(entries))
+
+
+def outcomes(*arguments, **options):
+    return {v.topic: v.outcome for v in verdicts(result(*arguments, **options)) if v.applies}
 
 
 def test_only_a_peer_with_the_right_loss_sets_the_bar():
-    entries = [entry("braidflow-aten", 1), entry("compile", 2, loss=2.01), entry("eager", 3)]
-    assert fastest_peer(entries) is entries[2]
-    assert "compile does not count" in table(WORKS["mlp-1"], entries)
+    entries = [entry("products", 1, loss=None), entry("compile", 2, loss=2.01), entry("eager", 3)]
+    race = result("gpt-1", *entries)
+    assert race.fastest_peer is entries[2]
+    assert "compile does not count" in report.details(race)
+    assert "no result from compile, oneflow" in report.details(race)
 
 
 def test_the_spread_pairs_runs_of_the_same_round():
     assert speedup(entry("braidflow", 1, 2, 4), entry("eager", 3, 4, 4)) == (2, 1, 3)
 
 
-def test_targets_depend_on_the_cpu_and_name_absent_peers():
-    entries = [entry("braidflow", 2, first_step=11), entry("eager", 3)]
-    speed, first_step = verdicts(WORKS["gpt-1"], entries, "Intel(R) Xeon(R)")
-    assert speed.endswith("met (1.50x eager; no result from compile, oneflow)")
-    assert first_step.endswith("MISSED (11.0 s)")
-    assert "MISSED" in verdicts(WORKS["gpt-1"], entries, "AMD EPYC")[0]
-    assert "no speed target" in verdicts(WORKS["gpt-1"], entries, "arm")[0]
+def test_both_columns_are_judged_and_the_measured_rates_say_which_counts():
+    entries = [entry("braidflow-fused", 2), entry("eager", 3)]
+    both = [v.outcome for v in verdicts(result("gpt-1", *entries)) if v.topic == "speed"]
+    assert both == ["met", "MISSED"]
+    assert outcomes("gpt-1", *entries)["speed"] == "met"
+    assert outcomes("gpt-1", *entries, rates=SLOW)["speed"] == "MISSED"
+    assert "1.35x, **2.3x**" in report.summary([result("gpt-1", *entries, rates=SLOW)])
 
 
-def test_a_wrong_loss_misses_the_target_at_any_speed():
-    entries = [entry("braidflow", 1, loss=float("nan")), entry("eager", 9)]
-    assert "MISSED" in verdicts(WORKS["mlp-1"], entries, "AMD EPYC")[0]
+def test_each_target_is_held_against_its_own_contestant():
+    assert outcomes(
+        "gpt-1",
+        entry("eager", 6, first_step=4, megabytes=100),
+        entry("compile", 5, first_step=20, megabytes=150),
+        entry("braidflow", 5.5, first_step=9, megabytes=100),
+        entry("braidflow-fused", 2.6, first_step=9.1, megabytes=101),
+        entry("products", 2, loss=None, megabytes=50),
+    ) == {
+        "speed": "met",
+        "default speed": "MISSED",
+        "products": "MISSED",
+        "default memory": "met",
+        "fused memory": "MISSED",
+        "default first step": "met",
+        "fused first step": "MISSED",
+    }
+
+
+def test_pretrained_models_must_lose_no_speed_in_either_tier():
+    tiers = entry("braidflow", 2), entry("braidflow-fused", 2.1)
+    found = outcomes("resnet50-1", entry("eager", 2), *tiers)
+    assert (found["default speed"], found["fused speed"]) == ("met", "MISSED")
+
+
+def test_the_gpu_target_is_against_cuda_graphs():
+    fused, eager = entry("braidflow-fused", 1), entry("eager", 2)
+    assert outcomes("gpt2-cuda", fused, eager) == {"speed": "not measured"}
+    assert outcomes("gpt2-cuda", fused, eager, entry("reduce-overhead", 1.1)) == {"speed": "MISSED"}
+    assert outcomes("gpt2-cuda", fused, eager, entry("reduce-overhead", 1.2)) == {"speed": "met"}
+
+
+def test_a_wrong_loss_misses_at_any_speed_and_an_absent_tier_meets_nothing():
+    found = outcomes("mlp-1", entry("braidflow-fused", 1, loss=float("nan")), entry("eager", 9))
+    assert (found["speed"], found["default speed"]) == ("MISSED", "not measured")
+
+
+def test_redrawing_takes_each_work_from_its_last_file(tmp_path, capsys, monkeypatch):
+    pytest.importorskip("matplotlib")
+    whole, rerun, chart = tmp_path / "whole.json", tmp_path / "rerun.json", tmp_path / "speed.svg"
+    monkeypatch.setattr(command, "_README_CHART", chart)
+    ours = entry("braidflow", 2), entry("braidflow-fused", 1)
+    results.save([result(work, *ours, entry("eager", 3)) for work in DEFAULT_WORKS], whole)
+    results.save([result("gpt-1", *ours, entry("eager", 7))], rerun)
+
+    assert command.main(["--redraw", str(rerun)]) == 0
+    assert not chart.exists(), "a partial race must leave the README's chart alone"
+    capsys.readouterr()
+
+    assert command.main(["--redraw", str(whole), str(rerun)]) == 0
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| `")]
+    assert [row.split("`")[1] for row in rows] == list(DEFAULT_WORKS)
+    assert ["7.00x" in row for row in rows] == [work == "gpt-1" for work in DEFAULT_WORKS]
+    assert "7.00\N{MULTIPLICATION SIGN}" in ElementTree.parse(chart).getroot().itertext()
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[1]", '{"works": {}}', '[{"work": "gpt-1"}]'])
+def test_a_file_without_figures_is_refused(text, tmp_path, capsys):
+    (path := tmp_path / "race.json").write_text(text)
+    with pytest.raises(SystemExit):
+        command.main(["--redraw", str(path)])
+    assert "error: --redraw" in capsys.readouterr().err

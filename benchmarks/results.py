@@ -1,0 +1,126 @@
+"""A race's figures, how they compare, and their JSON form."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.works import WORKS
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run's figures. Times and memory are those of the worst rank."""
+
+    step_seconds: float
+    first_step_seconds: float
+    """From the start of the process, so imports are included."""
+    peak_bytes: int
+    loss: float | None
+    """After three updates; None for the products alone."""
+
+
+@dataclass
+class Entry:
+    """One contestant's runs on one work, a run for each round. Its figures are their medians."""
+
+    name: str
+    runs: list[Run] = field(default_factory=list)
+    failure: str | None = None
+    """Why it does not count."""
+    cold_first_step_seconds: float | None = None
+    """Known if it has run with an empty cache."""
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median(each.step_seconds for each in self.runs)
+
+    @property
+    def first_step_seconds(self) -> float:
+        return statistics.median(each.first_step_seconds for each in self.runs)
+
+    @property
+    def peak_bytes(self) -> float:
+        return statistics.median(each.peak_bytes for each in self.runs)
+
+    def add(self, run: Run, eager_loss: float, tolerance: float) -> None:
+        self.runs.append(run)
+        if run.loss is not None and not math.isclose(run.loss, eager_loss, rel_tol=tolerance):
+            self.failure = f"loss after three steps is {run.loss:.6f}; eager's is {eager_loss:.6f}"
+
+
+class Ratio(NamedTuple):
+    """Of the medians, then the least and the most in any round."""
+
+    median: float
+    least: float
+    most: float
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}x ({self.least:.2f} to {self.most:.2f})"
+
+
+def speedup(entry: Entry, other: Entry) -> Ratio:
+    """The other's time over the entry's."""
+    pairs = zip(other.runs, entry.runs, strict=True)
+    by_round = [theirs.step_seconds / ours.step_seconds for theirs, ours in pairs]
+    return Ratio(other.step_seconds / entry.step_seconds, min(by_round), max(by_round))
+
+
+@dataclass
+class Result:
+    """The race on one work."""
+
+    work: str
+    machine: str
+    rates: dict[str, float]
+    """GFLOP/s of each matrix library on that machine's CPU."""
+    entries: list[Entry]
+
+    def counted(self, name: str) -> Entry | None:
+        return next((e for e in self.entries if e.name == name and not e.failure), None)
+
+    @property
+    def peers(self) -> list[Entry]:
+        return [e for e in self.entries if CONTESTANTS[e.name].is_peer and not e.failure]
+
+    @property
+    def fastest_peer(self) -> Entry | None:
+        return min(self.peers, key=lambda entry: entry.step_seconds, default=None)
+
+    @property
+    def leanest_peer(self) -> Entry | None:
+        return min(self.peers, key=lambda entry: entry.peak_bytes, default=None)
+
+    def ratio(self, name: str) -> Ratio | None:
+        """A contestant's speed over the fastest peer's."""
+        entry, peer = self.counted(name), self.fastest_peer
+        return speedup(entry, peer) if entry and peer else None
+
+
+def save(results: list[Result], path: Path) -> None:
+    path.write_text(json.dumps(list(map(asdict, results)), indent=1) + "\n")
+
+
+def load(paths: Iterable[Path]) -> list[Result]:
+    """A work in a later file replaces that work in an earlier one."""
+    results = {}
+    for path in paths:
+        try:
+            results |= {each["work"]: _result(**each) for each in json.loads(path.read_text())}
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise ValueError(f"{path} does not hold a race's figures: {error!r}") from error
+    return list(results.values())
+
+
+def _result(work: str, entries: list[dict[str, Any]], **rest: Any) -> Result:
+    loaded = [Entry(**each | {"runs": [Run(**run) for run in each["runs"]]}) for each in entries]
+    if unknown := ({work} - WORKS.keys()) | ({e.name for e in loaded} - CONTESTANTS.keys()):
+        raise ValueError(f"unknown: {', '.join(sorted(unknown))}")
+    return Result(work, entries=loaded, **rest)

@@ -1,0 +1,60 @@
+"""Real OneFlow, with the fusions that it leaves off by default."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import oneflow as flow
+
+from benchmarks import models
+from benchmarks.steps import Trainer
+from benchmarks.steps.shared import SPLIT_AXES, mean_loss, training_graph
+from benchmarks.works import Work
+
+
+def prepare(work: Work) -> Trainer:
+    flow.set_num_threads(1)
+    module = models.build(flow, work.model)
+    place = flow.tensor if work.ranks == 1 else _lay_out(module, work)
+    graph = training_graph(flow, module, work, _stage)
+    graph.config.allow_fuse_model_update_ops(True)
+    graph.config.allow_fuse_add_to_output(True)
+    graph.config.allow_fuse_cast_scale(True)
+
+    def step(inputs: Any, labels: Any) -> Any:
+        loss = graph(inputs, labels)
+        # The call returns before the step is done.
+        (loss.to_local() if loss.is_global else loss).numpy()
+        return loss
+
+    return Trainer(place, step, functools.partial(mean_loss, flow))
+
+
+def _lay_out(module: Any, work: Work) -> Any:
+    """Lay the module out, and return the function that lays a batch out."""
+    everyone, whole = flow.placement.all("cpu"), flow.sbp.broadcast
+    if work.layout == "pp":
+        _cut(module, models.pipeline_cut(work.model))
+        return functools.partial(flow.tensor, placement=_stage(0), sbp=whole)
+    module.to_global(everyone, whole)
+    if work.layout != "tp":
+        return functools.partial(flow.tensor, placement=everyone, sbp=flow.sbp.split(0))
+    for layer in module.network:
+        for name, axis in SPLIT_AXES.items():
+            index, kind = name.split(".")
+            split = getattr(layer[int(index)], kind).detach().to_global(sbp=flow.sbp.split(axis))
+            setattr(layer[int(index)], kind, flow.nn.Parameter(split))
+    return functools.partial(flow.tensor, placement=everyone, sbp=whole)
+
+
+def _cut(module: Any, cut: int) -> None:
+    """OneFlow moves no tensor between stages unless it is told to."""
+    for index, part in enumerate(module.network):
+        part.to_global(_stage(int(index >= cut)), flow.sbp.broadcast)
+    module.network[cut].register_forward_pre_hook(lambda _, args: args[0].to_global(_stage(1)))
+    module.register_forward_pre_hook(lambda _, args: (args[0], args[1].to_global(_stage(1))))
+
+
+def _stage(number: int) -> Any:
+    return flow.placement("cpu", [number])

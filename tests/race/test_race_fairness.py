@@ -1,0 +1,80 @@
+"""That the benchmark measures what it says. Nothing here is timed."""
+
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+ROOT = Path(__file__).parents[2]
+sys.path.insert(0, str(ROOT))
+
+from benchmarks import libraries, models, race, resident  # noqa: E402
+from benchmarks.results import Run  # noqa: E402
+from benchmarks.works import MODELS, WORKS  # noqa: E402
+
+TINY = dataclasses.replace(MODELS["gpt"], width=8, hidden=20, heads=2, classes=11, labels=(3, 5))
+
+
+def test_the_products_alone_are_all_that_a_step_computes():
+    module = models.build(torch, TINY)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        module(*map(torch.from_numpy, models.batches(TINY)[0])).backward()
+    listed = sum(count * product.flops for product, count in libraries.products(TINY).items())
+    assert listed == counter.get_total_flops()
+
+
+def test_every_library_computes_the_same_product():
+    for product in libraries.products(TINY):
+        calls = libraries.calls(product)
+        expected = calls["ATen"]().clone()
+        for call in calls.values():
+            torch.testing.assert_close(torch.stack([*map(torch.as_tensor, call())]), expected)
+
+
+def test_the_pipeline_is_cut_by_products_and_not_by_layers():
+    assert models.pipeline_cut(MODELS["ffn"]) == 2
+    assert models.pipeline_cut(MODELS["gpt"]) == 1 + 3  # The head weighs 2.5 layers.
+
+
+def test_compilers_warm_up_untimed_and_only_an_empty_cache_is_cold(tmp_path, monkeypatch):
+    turns = []
+
+    def run(work, contestant, python, cache, timed):
+        turns.append((contestant.name, timed))
+        cache.mkdir(parents=True, exist_ok=True)
+        return Run(1.0, 5.0 if timed else 60.0, 1, 2.0)
+
+    monkeypatch.setattr(race, "run", run)
+    names, work = ["eager", "compile", "ddp"], WORKS["mlp-1"]
+    eager, compiled = race.Race(names, 2, tmp_path).on(work)
+    rounds = [("eager", True), ("compile", True), ("compile", True), ("eager", True)]
+    assert turns == [("compile", False), *rounds]
+    assert (compiled.cold_first_step_seconds, compiled.first_step_seconds) == (60, 5)
+    assert eager.cold_first_step_seconds is None
+    assert race.Race(names, 2, tmp_path).on(work)[1].cold_first_step_seconds is None
+
+    turns.clear()
+    race.Race(names, 2, tmp_path, caches_are_warm=True).on(work)
+    assert turns == rounds
+
+
+@pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="needs Linux's /proc")
+def test_memory_counts_a_ranks_children_and_not_its_parent():
+    child = "held = b'x' * 80_000_000; print(flush=True); input()"
+    rank = (
+        "import subprocess, sys; from benchmarks import resident;"
+        f"print(resident.own_peak(), flush=True); subprocess.run([sys.executable, '-c', {child!r}])"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", rank], cwd=ROOT, **pipes) as process:
+        own = int(process.stdout.readline())
+        process.stdout.readline()
+        family = resident.family_peak(process.pid)
+        process.communicate(b"\n")
+    assert own < 50e6 < resident.own_peak()
+    assert 80e6 < family - own < 130e6
