@@ -6,9 +6,18 @@ existing `except` clauses keep working.
 
 from typing import Any
 
+from braidflow._source import located as _located
+
 
 class BraidflowError(Exception):
-    """Base of every error below."""
+    """Base of every error below. Its message starts with the line of the user's program."""
+
+    _names_the_line = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if self._names_the_line and len(args) == 1 and isinstance(args[0], str):
+            args = (_located(args[0]),)
+        super().__init__(*args, **kwargs)
 
     def __init_subclass__(cls) -> None:
         # OneFlow programs also compare `type(error).__name__`. Tracebacks show the qualified name.
@@ -50,13 +59,25 @@ class RecompileError(BraidflowError, RuntimeError):
 class RankError(BraidflowError, RuntimeError):
     """Another rank failed, or runs a different program."""
 
+    _names_the_line = False  # It says where each rank is.
+
 
 class ArgumentError(BraidflowError, AssertionError, ValueError):
     """An argument outside its range."""
 
 
+class ArgumentTypeError(BraidflowError, TypeError):
+    """An argument of the wrong type."""
+
+
+class UnsupportedError(BraidflowError, NotImplementedError):
+    """Something that braidflow cannot do, or that a subclass has left undefined."""
+
+
 class LaunchError(BraidflowError, ValueError):
     """A run that cannot start as it was asked to."""
+
+    _names_the_line = False
 
 
 class OptimizerError(BraidflowError, RuntimeError):
@@ -64,7 +85,7 @@ class OptimizerError(BraidflowError, RuntimeError):
 
 
 class ShapeError(BraidflowError, RuntimeError):
-    """Tensors whose shapes do not suit an op."""
+    """Tensors whose shapes or dtypes do not suit an op."""
 
 
 class GraphArgumentError(BraidflowError, NotImplementedError, TypeError):
@@ -73,6 +94,10 @@ class GraphArgumentError(BraidflowError, NotImplementedError, TypeError):
 
 class GraphSetupError(BraidflowError, ValueError, AssertionError, RuntimeError):
     """A graph whose modules, optimizers and `build` do not fit together."""
+
+
+class GraphAttributeError(BraidflowError, AttributeError):
+    """An attribute that a graph cannot hold, or that a module has and a graph lacks."""
 
 
 class PlanningError(BraidflowError, RuntimeError):
@@ -120,13 +145,19 @@ class CheckpointError(BraidflowError, RuntimeError):
 class SavedModelError(BraidflowError, ValueError, RuntimeError):
     """A model that cannot be saved or exported, or a saved one that is missing or damaged."""
 
+    _names_the_line = False  # A server sends these to its clients.
+
 
 class InferenceInputError(BraidflowError, ValueError, AssertionError):
     """Inputs whose names, shapes, dtypes or batch size a saved model does not take."""
 
+    _names_the_line = False  # A server sends these to its clients.
+
 
 class MissingExtraError(BraidflowError, ImportError):
     """A feature whose optional packages are not installed."""
+
+    _names_the_line = False
 
 
 class NoCheckpointError(CheckpointError, NotImplementedError, ValueError):

@@ -15,7 +15,6 @@ from braidflow import _torch
 from braidflow.comm import groups, world
 from braidflow.comm.reduction import all_reduced
 from braidflow.errors import ArgumentError, CollectiveError, JobError
-from braidflow.job.source import located
 from braidflow.tensor.local import tag
 from braidflow.tensor.recording.recorder import current_recorder
 
@@ -108,7 +107,7 @@ def send(input: Tensor, dst: int, send_meta: bool = True) -> None:
     """Send a tensor, and wait until `dst` has called `recv`."""
     pair = _pair("send", dst)
     if problem := _unfit([input]):
-        raise CollectiveError(located(f"send: {problem}"))
+        raise CollectiveError(f"send: {problem}")
     _agree_on_message(pair, "send", _description(input), told=send_meta)
     groups.group(pair, input.device.type).exchange({dst: _dense(input)}, {})()
 
@@ -134,7 +133,7 @@ def recv(
     if out is None:
         return tag(result)
     if problem := _unfit([tag(result), out]):
-        raise CollectiveError(located(f"recv: the message and `out`: {problem}"))
+        raise CollectiveError(f"recv: the message and `out`: {problem}")
     _store(out, result)
     return out
 
@@ -164,7 +163,7 @@ def _unfit(tensors: Sequence[Any]) -> str | None:
 
 def _require_eager(name: str) -> None:
     if current_recorder() is not None:
-        raise JobError(located(f"flow.comm.{name} cannot be recorded; use to_global() in a graph"))
+        raise JobError(f"flow.comm.{name} cannot be recorded; use to_global() in a graph")
 
 
 def _agree(
@@ -188,10 +187,10 @@ def _agree(
     told = groups.gather_values([problem, call if root is None else f"{call} rank {root}"])
     for rank, (found, _) in told.items():
         if found:
-            raise CollectiveError(located(f"{name}: on rank {rank}, {found}"))
+            raise CollectiveError(f"{name}: on rank {rank}, {found}")
     calls = {rank: call for rank, (_, call) in told.items()}
     if len(set(calls.values())) > 1:
-        raise CollectiveError(located(f"{name}: the ranks' calls differ: {calls}"))
+        raise CollectiveError(f"{name}: the ranks' calls differ: {calls}")
 
 
 def _agree_on_parts(name: str, whole: Tensor, part: Tensor) -> None:
@@ -216,14 +215,12 @@ def _agree_on_message(pair: tuple[int, int], side: str, description: Any, told: 
     said = groups.gather_values([side, told, description], pair)
     sides = {entry[0]: entry[1:] for entry in said.values()}
     if sides.keys() != {"send", "recv"}:
-        raise CollectiveError(located(f"ranks {sorted(pair)} need one send and one recv: {said}"))
+        raise CollectiveError(f"ranks {sorted(pair)} need one send and one recv: {said}")
     (sends_meta, sent), (wants_meta, expected) = sides["send"], sides["recv"]
     if sends_meta != wants_meta or expected not in (None, sent):
         raise CollectiveError(
-            located(
-                f"send of {sent} with send_meta={sends_meta} meets recv of {expected}; give recv "
-                "the same shape, dtype and device exactly when send_meta=False"
-            )
+            f"send of {sent} with send_meta={sends_meta} meets recv of {expected}; give recv "
+            "the same shape, dtype and device exactly when send_meta=False"
         )
     return sent
 

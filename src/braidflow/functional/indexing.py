@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from braidflow.errors import ShapeError
+from braidflow.errors import ArgumentTypeError, ShapeError
 
 __all__ = [
     "batch_gather",
@@ -96,5 +96,5 @@ def _coordinates(indices: Tensor, ndim: int) -> tuple[Tensor, ...]:
             f"but their shape is {tuple(indices.shape)}"
         )
     if torch.is_floating_point(indices):
-        raise TypeError(f"indices must be integers, not {indices.dtype}")
+        raise ArgumentTypeError(f"indices must be integers, not {indices.dtype}")
     return indices.long().unbind(-1)

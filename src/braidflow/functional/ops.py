@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from braidflow.errors import ArgumentTypeError
 from braidflow.tensor.local import tag
 from braidflow.tensor.methods.oneflow import OneFlowMethods, softmax_dim
 
@@ -54,7 +55,7 @@ def transpose(
         return torch.transpose(input, dim0, dim1)
     orders = [order for order in (dim0, dim1, perm) if order is not None]
     if len(orders) != 1 or not isinstance(orders[0], Sequence):
-        raise TypeError("transpose takes two dimensions, or one permutation of them all")
+        raise ArgumentTypeError("transpose takes two dimensions, or one permutation of them all")
     return torch.permute(input, tuple(orders[0]))
 
 

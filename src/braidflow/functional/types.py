@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from braidflow.errors import UnsupportedError
 from braidflow.tensor.local import Tensor
 
 __all__ = [
@@ -38,7 +39,7 @@ def dtypes() -> list[torch.dtype]:
 def convert_oneflow_dtype_to_numpy_dtype(oneflow_dtype: torch.dtype) -> type:
     """The NumPy scalar type that holds the same values."""
     if oneflow_dtype not in _NUMPY_TYPES:
-        raise NotImplementedError(f"NumPy has no counterpart of {oneflow_dtype!r}")
+        raise UnsupportedError(f"NumPy has no counterpart of {oneflow_dtype!r}")
     return _NUMPY_TYPES[oneflow_dtype]
 
 

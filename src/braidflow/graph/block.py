@@ -16,7 +16,6 @@ from braidflow import _torch
 from braidflow.errors import JobError
 from braidflow.graph.config import GraphConfig
 from braidflow.graph.settings import GraphBlock, GraphBlockType, GraphModule, GraphTensor
-from braidflow.job.source import located
 from braidflow.sbp.layout import moved
 from braidflow.sbp.placement import Placement
 from braidflow.tensor.conversion.convert import to_global
@@ -71,6 +70,7 @@ class TensorBlock(Block):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         # `functional_call` puts back what it took from `_parameters` only if that is a tensor.
+        # No one else may be told so: PyTorch's C++ would read a block as a tensor, and crash.
         return torch.Tensor if _torch.caller_swaps_parameters() else TensorBlock
 
     @property
@@ -207,7 +207,7 @@ class ModuleBlock(Block):
                 setattr(self._block_origin, name, value)
                 refresh(self)
             elif value is not getattr(self, name):
-                raise JobError(located(f"a graph cannot replace {name!r} in the middle of a step"))
+                raise JobError(f"a graph cannot replace {name!r} in the middle of a step")
         else:
             vars(self)[name] = value
 
@@ -216,7 +216,7 @@ class ModuleBlock(Block):
             self._block_origin.register_buffer(name, tensor, persistent)
             refresh(self)
         elif name not in self._buffers:
-            raise JobError(located(f"register the buffer {name!r} before the graph is built"))
+            raise JobError(f"register the buffer {name!r} before the graph is built")
         elif tensor is not getattr(self, name):
             self._buffers[name] = tensor
 
@@ -241,6 +241,9 @@ class ModuleBlock(Block):
 
     def _members(self, named: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any]]:
         """Yield blocks in place of the original's tensors; while building, lazy tensors."""
+        if current_recorder() is None and not hasattr(self._block_origin, "to_global"):
+            yield from named  # PyTorch's users give these to `torch.optim`, which takes no block.
+            return
         prefix = args[0] if args else kwargs.get("prefix", "")
         for name, _ in named:
             path = name[len(prefix) + 1 if prefix else 0 :].split(".")

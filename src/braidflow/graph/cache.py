@@ -12,13 +12,14 @@ from braidflow import _ranks, _torch
 from braidflow.comm import groups, world
 from braidflow.compiler.agreement import ranks_of
 from braidflow.errors import GraphArgumentError, RecompileError
-from braidflow.graph import nest
+from braidflow.graph import advice, nest
 from braidflow.graph.step import Recipe, Step
 from braidflow.graph.variables import Variables, first_places, traits, variable_traits
 from braidflow.tensor.creation.global_mode import current_global_mode
 from braidflow.tensor.random import positional_draws
 
 _log = logging.getLogger("braidflow.graph")
+_FEW_PLANS = 16
 
 
 class Signature(NamedTuple):
@@ -42,6 +43,7 @@ class StepCache:
         self._steps: dict[Signature, Step] = {}
         self._variables = self._find_variables()
         self._mixes_local_inputs = False
+        self._compilations = 1
 
     def prepare(self, args: Any, kwargs: Any) -> tuple[Step, list[torch.Tensor], list[Any]]:
         """Return the step for a call, compiled if need be, with the tensors to run it on."""
@@ -104,6 +106,8 @@ class StepCache:
             refuse_call(step, self.recipe)
         with self.recipe.debug.reporting("building graph got error."):
             step.make_ready(self.recipe.debug)
+        if self.latest is None:
+            advice.review_first_plan(step)
         self._config._compiled = True
         with _torch.no_torch_functions():  # Compiling may have moved or split the variables.
             signature = signature._replace(variables=variable_traits(variables))
@@ -135,6 +139,9 @@ class StepCache:
         message = f"compiling {self.recipe.name} again: {change}"
         _log.info("%s", message)
         self.recipe.debug.say(0, message)
+        self._compilations += 1
+        if self._compilations == max(self._config._plans, _FEW_PLANS) + 1:
+            advice.note_constant_recompiling(self.recipe.name, self._compilations, change)
 
     def _find_variables(self) -> Variables:
         return Variables({b._block_settings.name: b._block_origin for b in self.recipe.blocks})

@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from braidflow._source import user_lines
 from braidflow.comm import world
 from braidflow.graph.block import ModuleBlock
 from braidflow.graph.printing import block_text
 from braidflow.job.ir import Job
-from braidflow.job.source import user_lines
 from braidflow.runtime.program import Program
 
 
@@ -47,7 +47,8 @@ class Debug:
             raise
 
     def report(self, failure: str) -> None:
-        print(f"[ERROR]{self.title} {failure}", file=sys.stderr, flush=True)
+        if world.get_rank() in self.ranks:  # The others would only repeat it.
+            sys.stderr.write(f"[ERROR]{self.title} {failure}\n")
 
     def after_pass(self, name: str, seconds: float, job: Job) -> None:
         self.say(0, f"{name}: {seconds:.3f} s, {len(job.ops)} ops")

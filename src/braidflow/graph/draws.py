@@ -10,7 +10,6 @@ import torch
 
 from braidflow import _torch
 from braidflow.errors import JobError
-from braidflow.job.source import located
 from braidflow.sbp.calls import Call
 from braidflow.tensor.lazy import LazyTensor
 from braidflow.tensor.recording.capture import ProgramRecorder
@@ -58,10 +57,8 @@ class DrawRecorder(ProgramRecorder):
     def _repeat(self, draw: Any, call: Call, written: list[LazyTensor]) -> list[LazyTensor]:
         if draw is None or draw[0].op is not call.op or _torch.backward_node_number() is None:
             raise JobError(
-                located(
-                    "`build` has seeded or rewound the random generator, which a step cannot "
-                    "repeat; do that before calling the graph"
-                )
+                "`build` has seeded or rewound the random generator, which a step cannot "
+                "repeat; do that before calling the graph"
             )
         _, sources, outputs = draw
         changed = {}

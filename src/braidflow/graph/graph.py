@@ -14,19 +14,26 @@ import torch
 from braidflow.amp import GradScaler, StaticGradScaler
 from braidflow.checkpoint.restoring import Plan
 from braidflow.comm import world
-from braidflow.errors import ArgumentError, GraphSetupError, JobError
+from braidflow.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    GraphAttributeError,
+    GraphSetupError,
+    JobError,
+    UnsupportedError,
+)
 from braidflow.graph import state
 from braidflow.graph.block import ModuleBlock, block_for
 from braidflow.graph.cache import StepCache
 from braidflow.graph.config import GraphConfig
 from braidflow.graph.debugging import Debug
+from braidflow.graph.misuse import Absent, only_on_modules
 from braidflow.graph.printing import graph_text
 from braidflow.graph.scaling import LossScale
 from braidflow.graph.step import Recipe, Step
 from braidflow.graph.training import Trainer
 from braidflow.job.ir import Job
 from braidflow.job.session import default_session
-from braidflow.job.source import located
 from braidflow.job.writing import job_to_message
 from braidflow.tensor.recording.recorder import current_recorder
 
@@ -50,6 +57,11 @@ def checked_trainer(optim: Any, lr_sch: Any) -> Trainer:
 class Graph:
     """Subclass it, call `super().__init__()`, assign modules as attributes and write `build`."""
 
+    config: GraphConfig = Absent("its __init__ must first call super().__init__()")  # type: ignore[assignment]
+    """The graph's settings, such as ZeRO, accumulation and mixed precision."""
+
+    train, eval, to, cuda, parameters = (only_on_modules() for _ in range(5))
+
     def __init__(self) -> None:
         kind = type(self).__name__
         self._name = f"{kind}_{next(_counters[kind])}"
@@ -64,9 +76,12 @@ class Graph:
 
     def build(self, *args: Any, **kwargs: Any) -> Any:
         """One step, written on lazy tensors. To train, call `loss.backward()` in it."""
-        raise NotImplementedError(f"{type(self).__name__} must define build()")
+        raise UnsupportedError(
+            f"{type(self).__name__} must define build(), which takes the place of forward()"
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run one step, compiling a plan first if none suits the arguments."""
         step, inputs, variables = self._steps().prepare(args, kwargs)
         if self._is_just_loaded:
             state.settle(self._blocks, self._trainers)
@@ -79,14 +94,17 @@ class Graph:
 
     @property
     def name(self) -> str:
+        """The class's name and a number, such as `Train_0`."""
         return self._name
 
     @property
     def training(self) -> bool:
+        """Whether the graph has an optimizer."""
         return self.config.training
 
     @property
     def is_compiled(self) -> bool:
+        """Whether a first plan exists, after which the settings are fixed."""
         return self.config._compiled
 
     def add_optimizer(self, optim: Any, *, lr_sch: Any = None, is_sparse: bool = False) -> None:
@@ -94,7 +112,7 @@ class Graph:
         self.config._require_uncompiled("add_optimizer")
         trainer = checked_trainer(optim, lr_sch)
         if is_sparse:
-            raise NotImplementedError("is_sparse=True is not supported: every row is updated")
+            raise UnsupportedError("is_sparse=True is not supported: every row is updated")
         self._trainers.append(trainer)
         self.config._training = True
 
@@ -103,7 +121,8 @@ class Graph:
         self.config._require_uncompiled("set_grad_scaler")
         if not isinstance(grad_scaler, (GradScaler, StaticGradScaler)):
             raise ArgumentError(
-                f"set_grad_scaler takes a scaler from flow.amp, not {type(grad_scaler).__name__}"
+                f"set_grad_scaler takes a scaler from flow.amp, not a {type(grad_scaler).__name__} "
+                f"from {type(grad_scaler).__module__}: pass flow.amp.GradScaler()"
             )
         self._scale = LossScale(grad_scaler, self._name)
 
@@ -170,7 +189,7 @@ class Graph:
             mode, v_level = v_level, older[0] if older else 0
             ranks = older[1] if len(older) > 1 else ranks
         elif older:
-            raise TypeError("debug() takes one positional argument, the level")
+            raise ArgumentTypeError("debug() takes one positional argument, the level")
         if v_level not in range(-1, 4):
             raise ArgumentError(f"the debug level is from -1 (off) to 3, not {v_level!r}")
         listed = [0] if ranks is None else [ranks] if isinstance(ranks, int) else ranks
@@ -217,9 +236,11 @@ class Graph:
 
     def _steps(self) -> StepCache:
         if "_blocks" not in vars(self):
-            raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__()")
+            raise GraphAttributeError(
+                f"{type(self).__name__}.__init__ must call super().__init__()"
+            )
         if (recorder := current_recorder()) is not None:
-            raise JobError(located(f"cannot call {self.name} while {recorder.name} is being built"))
+            raise JobError(f"cannot call {self.name} while {recorder.name} is being built")
         if self._cache is None or not self.is_compiled:
             default_session().TryInit()
             default_session()._claim_job_name(self._name, owner=self)
@@ -242,11 +263,16 @@ class Graph:
         if isinstance(value, torch.nn.Module):
             self._add_module(name, value)
         elif isinstance(value, torch.Tensor):
-            raise AttributeError(f"a graph cannot hold the tensor {name!r}: put it in a module")
+            raise GraphAttributeError(
+                f"a graph cannot hold the tensor {name!r}: put it in a module, as a parameter or "
+                "a buffer"
+            )
         elif isinstance(value, torch.optim.Optimizer):
-            raise AttributeError(f"a graph cannot hold the optimizer {name!r}: use add_optimizer()")
+            raise GraphAttributeError(
+                f"a graph cannot hold the optimizer {name!r}: use add_optimizer()"
+            )
         elif name in vars(self).get("_blocks", ()):
-            raise AttributeError(
+            raise GraphAttributeError(
                 f"{name!r} is a module of the graph, and only a module replaces it"
             )
         else:
@@ -254,14 +280,17 @@ class Graph:
 
     def _add_module(self, name: str, module: torch.nn.Module) -> None:
         if "_blocks" not in vars(self):
-            raise AttributeError(f"call super().__init__() before assigning the module {name!r}")
+            raise GraphAttributeError(
+                f"the graph is not set up yet: call super().__init__() before "
+                f"assigning the module {name!r}"
+            )
         if not name or "." in name or (hasattr(self, name) and name not in self._blocks):
             raise KeyError(f"a module's name must be new, not empty and without a dot: {name!r}")
         self.config._require_uncompiled("assigning a module")
         self._blocks[name] = vars(self)[name] = block_for(module, "", name, self.config)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError(
+        raise ArgumentTypeError(
             "a graph cannot be copied or pickled: make another, and load its state_dict"
         )
 

@@ -120,8 +120,10 @@ def _items(nest: Any) -> Iterable[Any]:
     kind: Any = type(nest)
     plain = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
     if not plain or not (hasattr(nest, "__dict__") or hasattr(kind, "__slots__")):
-        hint = "; use flow.tensor(array)" if isinstance(nest, np.ndarray) else ""
-        raise GraphArgumentError(f"a graph cannot take or return a {kind.__name__}{hint}")
+        hint = "use tensors and Python constants, in tuples, lists, dicts or dataclasses"
+        if isinstance(nest, np.ndarray):
+            hint = "use flow.tensor(array), or mesh.batch(array) for a model on a mesh"
+        raise GraphArgumentError(f"a graph cannot take or return a {kind.__name__}; {hint}")
     return ()
 
 

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 
 from braidflow import _torch
+from braidflow._source import advise
 from braidflow.graph.draws import DrawRecorder
 from braidflow.graph.scaling import LossScale
-from braidflow.job.ir import Feed, Value
+from braidflow.job.ir import Cut, Feed, Job, Value
 from braidflow.job.scope import current_scope
 from braidflow.sbp.layout import broadcast_on
 from braidflow.sbp.placement import Placement
 from braidflow.tensor.conversion.moving import layout_before_zero
 from braidflow.tensor.conversion.relayout import boxed_spec
+from braidflow.tensor.lazy import LazyTensor
 from braidflow.tensor.recording.recorder import map_tensors
 
 
@@ -32,6 +34,7 @@ class StepRecorder(DrawRecorder):
         super().__init__(name, source, variable_names)
         self.moves_operands, self._stages, self._scale = bool(stages), stages, scale
         self._autocast: list[str] = []
+        self._after_backward: dict[int, Value] = {}
 
     @property
     def scale_feed(self) -> str | None:
@@ -57,7 +60,30 @@ class StepRecorder(DrawRecorder):
         with contextlib.ExitStack() as contexts:
             for device in self._autocast:  # Backward ops take the dtypes of their forward ops.
                 contexts.enter_context(torch.autocast(device, enabled=False))
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        self._after_backward = self._present_gradients()
+        return result
+
+    def finish(self, outputs: Sequence[torch.Tensor]) -> Job:
+        if self._scale is not None or any(isinstance(op.action, Cut) for op in self.ops):
+            self._note_changed_gradients()
+        return super().finish(outputs)
+
+    def _present_gradients(self) -> dict[int, Value]:
+        with _torch.no_torch_functions():
+            grads = {key: lazy.grad for key, lazy in self._captured.items() if lazy.is_leaf}
+        return {key: grad._value for key, grad in grads.items() if isinstance(grad, LazyTensor)}
+
+    def _note_changed_gradients(self) -> None:
+        changed = set(self._present_gradients().values()) - set(self._after_backward.values())
+        for op in (op for op in self.ops if not changed.isdisjoint(op.outputs)):
+            seen = "one micro-batch's gradients" if self._scale is None else "scaled gradients"
+            return advise(
+                "".join(f"{line}: " for line in op.origin.source[:1])
+                + f"`build` changes gradients after backward(), where it sees {seen} and not "
+                "the step's. To clip, give the optimizer's parameter group 'clip_grad_max_norm' "
+                "and 'clip_grad_norm_type'"
+            )
 
     def _variable_feed(self, name: str, tensor: torch.Tensor, value: Value) -> Feed:
         if (whole := layout_before_zero(tensor)) is not None:

@@ -54,7 +54,10 @@ class Module(torch.nn.Module):
                 continue
             elif is_global != getattr(value, "is_global", False):
                 kinds = ("global", "local") if is_global else ("local", "global")
-                raise LayoutError("{} is {}, and cannot load a {} tensor".format(key, *kinds))
+                fix = "use flow.load(path, into=model), which reads any layout"
+                raise LayoutError(
+                    "{} is {}, and cannot load a {} tensor: {}".format(key, *kinds, fix)
+                )
             elif is_global and assign and value.shape == target.shape:
                 # Without `assign`, `copy_` converts one tensor at a time.
                 converted[key] = to_global(value.detach(), **layout)

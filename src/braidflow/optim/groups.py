@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from braidflow.errors import ArgumentError
+from braidflow.errors import ArgumentError, ArgumentTypeError
 
 __all__ = ["ParamGroup", "clip_settings", "parse_group"]
 
@@ -60,12 +60,14 @@ def clip_settings(group: Mapping[str, Any]) -> tuple[float, float] | None:
 def parse_group(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> ParamGroup:
     """Make a group from the user's dict, which is left as it is."""
     if not isinstance(given, Mapping):
-        raise TypeError(f"a parameter group must be a dict, not {type(given).__name__}")
+        raise ArgumentTypeError(f"a parameter group must be a dict, not {type(given).__name__}")
     if "params" not in given:
         raise ArgumentError(f"a parameter group needs the key 'params'; it has {list(given)}")
     entries = given["params"]
     if isinstance(entries, set | frozenset):
-        raise TypeError("pass parameters in a list: a set's order differs between runs and ranks")
+        raise ArgumentTypeError(
+            "pass parameters in a list: a set's order differs between runs and ranks"
+        )
     entries = [entries] if isinstance(_unwrap(entries), Tensor) else list(entries)
     # A tied weight may be listed twice, and must still be updated once.
     params = {id(param): param for param in map(_parameter, entries)}
@@ -82,7 +84,7 @@ def _parameter(entry: Any) -> Tensor:
         entry = entry[1]  # from named_parameters()
     param = _unwrap(entry)
     if not isinstance(param, Tensor):
-        raise TypeError(f"an optimizer updates tensors, not {type(param).__name__}")
+        raise ArgumentTypeError(f"an optimizer updates tensors, not {type(param).__name__}")
     if not param.is_leaf:
         raise ArgumentError("an optimizer updates leaf tensors, not the results of other ops")
     return param

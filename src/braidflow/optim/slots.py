@@ -13,8 +13,7 @@ from braidflow.runtime.updates import Algorithm, Options, Slots
 from braidflow.sbp import broadcast, partial_sum
 from braidflow.tensor.conversion.moving import laid_out
 from braidflow.tensor.local import tag
-from braidflow.tensor.shards import local_piece
-from braidflow.tensor.wrapper import layout_of
+from braidflow.tensor.wrapper import layout_of, local_piece
 
 __all__ = ["laid_out_like", "whole_slots"]
 

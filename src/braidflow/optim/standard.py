@@ -14,7 +14,7 @@ from braidflow.optim.groups import ParamGroup
 from braidflow.optim.optimizer import Optimizer
 from braidflow.optim.slots import laid_out_like, whole_slots
 from braidflow.runtime.updates import ALGORITHMS, Algorithm
-from braidflow.tensor.shards import local_piece
+from braidflow.tensor.wrapper import local_piece
 
 __all__ = [
     "LAMB",

@@ -14,7 +14,7 @@ from braidflow.optim.optimizer import Optimizer
 from braidflow.optim.slots import whole_slots
 from braidflow.optim.standard import StandardOptimizer
 from braidflow.runtime.updates import ALGORITHMS, Algorithm, Options, Slots
-from braidflow.tensor.shards import local_piece
+from braidflow.tensor.wrapper import local_piece
 
 __all__ = ["Stepper", "describe"]
 

@@ -77,12 +77,6 @@ def plan(shape: Shape, source: Layout, target: Layout) -> tuple[Step, ...]:
     )
 
 
-def describe(steps: tuple[Step, ...], itemsize: int) -> str:
-    """Print a plan's steps, each with the bytes that all ranks send in it."""
-    lines = [f"{s.kind} {s.source} -> {s.target}: {s.elements_moved * itemsize} B" for s in steps]
-    return "; ".join(lines) or "nothing to move"
-
-
 def reduction_of(layout: Layout) -> str:
     return next((s.reduction for s in layout.sbp if isinstance(s, Partial)), "sum")
 

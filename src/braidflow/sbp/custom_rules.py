@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from braidflow import _torch
-from braidflow.errors import ArgumentError, LayoutError
+from braidflow.errors import ArgumentError, ArgumentTypeError, LayoutError
 from braidflow.sbp.calls import Call, TensorSpec
 from braidflow.sbp.registry import full_name, rule
 from braidflow.sbp.signatures import Dims, Labels
@@ -95,7 +95,7 @@ def _bad(op: _torch.OpOverload, cause: str) -> ArgumentError:
 
 def _checked_op(op: Any) -> _torch.OpOverload:
     if (overload := _torch.overload_of(op)) is None:
-        raise TypeError(
+        raise ArgumentTypeError(
             f"register_rule takes a torch.library.custom_op or an overload in torch.ops, not {op!r}"
         )
     schema = _torch.schema(overload)

@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from braidflow.errors import LayoutError
+from braidflow.errors import ArgumentTypeError, LayoutError
 
 
 class Sbp:
@@ -62,7 +62,7 @@ def split(dim: int | None = None, *, axis: int | None = None) -> Split:
         warnings.warn("split(axis=...) is now split(dim=...)", DeprecationWarning, stacklevel=2)
         dim, axis = axis, None
     if dim is None or axis is not None:
-        raise TypeError("split() takes exactly one dimension")
+        raise ArgumentTypeError("split() takes exactly one dimension")
     if operator.index(dim) < 0:
         raise LayoutError(f"split({dim}): the dimension must not be negative")
     return Split(operator.index(dim))

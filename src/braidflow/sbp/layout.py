@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from braidflow import _ranks
-from braidflow.errors import LayoutError
+from braidflow.errors import ArgumentTypeError, LayoutError
 from braidflow.sbp import regions
 from braidflow.sbp.kinds import B, Partial, Sbp, Split, short_name
 from braidflow.sbp.placement import Placement
@@ -117,13 +117,20 @@ def shifted(layout: Layout, axes: int) -> Layout:
 def checked_layout(placement: Any, sbp: Any, shape: Shape | None = None) -> Layout:
     """Make a layout from a user's arguments, for a tensor of `shape` if that is known."""
     if not isinstance(placement, Placement):
-        raise TypeError(f"placement must be a flow.placement, not {placement!r}")
+        raise ArgumentTypeError(
+            f"placement must be a flow.placement, not {placement!r}: pass mesh.placement, or "
+            'flow.placement.all("cpu")'
+        )
     entries = tuple(sbp) if isinstance(sbp, (list, tuple)) else (sbp,)
     if not all(isinstance(entry, Sbp) for entry in entries):
-        raise TypeError(f"sbp must be a flow.sbp value or a list of them, not {sbp!r}")
+        raise ArgumentTypeError(
+            f"sbp must be a flow.sbp value or a list of them, not {sbp!r}: pass "
+            "flow.sbp.broadcast or flow.sbp.split(dim)"
+        )
     if len(entries) != len(placement._mesh):
         raise LayoutError(
-            f"{placement} needs one sbp for each of its {len(placement._mesh)} axes, got {entries}"
+            f"{placement} needs one sbp for each of its {len(placement._mesh)} axes, got "
+            f"{entries}: pass a list of that length, such as mesh.sbp(data=flow.sbp.split(0))"
         )
     if max(placement._members) >= (size := _ranks.get_world_size()):
         raise LayoutError(
@@ -132,7 +139,10 @@ def checked_layout(placement: Any, sbp: Any, shape: Shape | None = None) -> Layo
         )
     for entry in entries:
         if shape is not None and isinstance(entry, Split) and entry.dim >= len(shape):
-            raise LayoutError(f"{entry} is out of range for a tensor of shape {tuple(shape)}")
+            raise LayoutError(
+                f"{entry} is out of range for a tensor of shape {tuple(shape)}: split an axis that "
+                "it has, or broadcast it. For a model, flow.parallel.lay_out takes an sbp by name"
+            )
     return Layout(placement, entries)
 
 

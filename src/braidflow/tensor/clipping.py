@@ -17,7 +17,7 @@ from braidflow.sbp.placement import Placement
 from braidflow.tensor.conversion.relayout import from_pieces, relayout, to_piece
 from braidflow.tensor.wrapper import layout_of
 
-__all__ = ["beside", "clip_coefficient", "sum_over_placements"]
+__all__ = ["beside", "clip_coefficient", "scale_for", "sum_over_placements"]
 
 
 def clip_coefficient(
@@ -37,7 +37,11 @@ def clip_coefficient(
     else:
         norms = [torch.linalg.vector_norm(grad, order) for grad in filled] or [grads[0].sum()]
         total = torch.linalg.vector_norm(torch.stack([beside(n, grads[0]) for n in norms]), order)
-    return total, torch.clamp(float(max_norm) / (total + 1e-6), max=1.0)
+    return total, scale_for(total, max_norm)
+
+
+def scale_for(norm: Tensor, max_norm: float) -> Tensor:
+    return torch.clamp(float(max_norm) / (norm + 1e-6), max=1.0)
 
 
 def sum_over_placements(scalars: Sequence[Any], home: Placement | None = None) -> Any:

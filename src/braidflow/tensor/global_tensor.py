@@ -5,17 +5,20 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 
 from braidflow import _torch
+from braidflow._source import located
 from braidflow.comm import world
 from braidflow.comm.boxing import converter
+from braidflow.errors import RankError, TensorKindError
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout, broadcast_on
 from braidflow.sbp.placement import Placement
+from braidflow.tensor.creation.global_mode import current_global_mode
 from braidflow.tensor.deferred.formulas import Formula, evaluate
 from braidflow.tensor.local import tag
 from braidflow.tensor.methods.printing import format_tensor
@@ -30,21 +33,11 @@ if TYPE_CHECKING:
 _MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
 _NUMBERS = frozenset({int, float, bool})
 _STORAGE_FIELDS = ("_spec", "_layout", "_local", "_writes", "_copied", "_formula")
-_MM = torch.ops.aten.mm.default
-_BINARY_OPS = {
-    getattr(owner, name): op
-    for owner in (torch, _torch.TensorBase)
-    for name, op in {
-        "add": torch.ops.aten.add.Tensor,
-        "sub": torch.ops.aten.sub.Tensor,
-        "mul": torch.ops.aten.mul.Tensor,
-        "mm": _MM,
-        "matmul": _MM,
-    }.items()
-}
 
 
 class GlobalTensor(WrapperTensor):
+    """A tensor that several ranks hold between them, as its `placement` and `sbp` say."""
+
     _layout: Layout
     _formula: Formula | None = None
     """The whole value of a deferred tensor. It holds only until `_local` is first read."""
@@ -98,8 +91,12 @@ class GlobalTensor(WrapperTensor):
     def _whole(self) -> torch.Tensor:
         """Give every rank, inside the placement or not, the whole value on the CPU."""
         pending.determine(self)
-        with _torch.real_tensors():
-            whole = self._shard(broadcast_on(Placement.all("cpu")))
+        try:
+            with _torch.real_tensors():
+                whole = self._shard(broadcast_on(Placement.all("cpu")))
+        except RankError as error:
+            fix = "Every rank must read a global tensor: call item() or print outside `if rank ==`"
+            raise RankError(located(f"{error}\n{fix}")) from None
         assert whole is not None
         return tag(whole.detach())
 
@@ -110,8 +107,8 @@ class GlobalTensor(WrapperTensor):
         if WAITING and pending.concerns(func, args, kwargs):
             return pending.call(func, args, kwargs)
         with _torch.no_subclass_functions():
-            if not kwargs and (op := _BINARY_OPS.get(func)) and _needs_only_the_op(op, args):
-                return _dispatcher()(op, args, None)
+            if not kwargs and (result := _shortcuts().run_directly(func, args)) is not None:
+                return result
             arguments = (*args, *kwargs.values()) if kwargs else args
             for argument in arguments:
                 if type(argument) is not GlobalTensor:
@@ -125,7 +122,7 @@ class GlobalTensor(WrapperTensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with _torch.no_subclass_functions():
-            return _dispatcher()(op, args, kwargs)
+            return _shortcuts().run(op, args, kwargs)
 
     def _align_gradient(self) -> None:
         """Make a leaf's gradient arrive in the leaf's own layout."""
@@ -153,6 +150,15 @@ class GlobalTensor(WrapperTensor):
         # Always a copy, or a write to the array would change one replica alone.
         whole = self._whole()
         return (whole.clone() if whole.data_ptr() == self._local.data_ptr() else whole).numpy()
+
+    def untyped_storage(self) -> NoReturn:
+        raise TensorKindError(
+            "a global tensor has no storage of its own, which save_pretrained and safetensors "
+            "need: save with flow.save(model.state_dict(), path) on every rank, and then run "
+            "`braidflow checkpoint convert`. For this rank's piece, use to_local()"
+        )
+
+    storage = untyped_storage
 
     def tolist(self) -> Any:
         return self._whole().tolist()
@@ -184,12 +190,18 @@ class GlobalTensor(WrapperTensor):
             twin.grad = copy.deepcopy(self.grad, memo)
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         whole = self._whole().as_subclass(torch.Tensor)
+        if protocol == torch.serialization.DEFAULT_PROTOCOL:
+            # This is `torch.save`, whose files `torch.load` refuses if they name another class.
+            kind = torch.nn.Parameter if isinstance(self, torch.nn.Parameter) else torch.Tensor
+            return _torch.make_subclass(kind, whole, self.requires_grad).__reduce_ex__(protocol)
         return _restored, (whole, self._layout.plain(), self.requires_grad, user_attributes(self))
 
 
 class GradientAligner:
+    """The hook that brings a leaf's gradient into the leaf's layout."""
+
     __torch_unserializable__ = True
 
     def __init__(self, layout: Layout | None) -> None:
@@ -201,16 +213,6 @@ class GradientAligner:
         if self.layout is None or grad is None or layout_of(grad) is self.layout:
             return grad
         return relayout(grad, self.layout)
-
-
-def _needs_only_the_op(op: _torch.OpOverload, args: Any) -> bool:
-    """Tell whether PyTorch's dispatcher, a third of a small op's time, has nothing to add."""
-    if len(args) != 2 or type(args[0]) is not GlobalTensor or type(args[1]) is not GlobalTensor:
-        return False
-    left, right = args
-    if op is _MM and not len(left._spec.shape) == len(right._spec.shape) == 2:
-        return False
-    return _torch.is_unwatched(left) and _torch.is_unwatched(right) and _torch.no_mode_is_on()
 
 
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
@@ -244,8 +246,19 @@ def _check_operands(func: Callable[..., Any], arguments: Any) -> None:
             if not operand._aligns_gradient and operand.requires_grad:
                 operand._align_gradient()
         elif func not in _MAY_MIX and not getattr(operand, "is_lazy", False):
-            name = getattr(func, "__name__", "op")
-            raise mixed_error(name, map(spec_of, operands), [*map(layout_of, operands)])
+            _require_broadcast(operand, getattr(func, "__name__", "op"), operands)
+
+
+def _require_broadcast(local: torch.Tensor, name: str, operands: list[torch.Tensor]) -> None:
+    """Under `global_mode`, a constant that every rank has counts as broadcast."""
+    from braidflow.tensor.creation.sharded import difference_between_ranks  # needs this class
+
+    more = ". If a library makes that one, call it in a graph or under global_mode"
+    if current_global_mode().is_enabled and not local.requires_grad:
+        if (difference := difference_between_ranks(local)) is None:
+            return
+        more = f". This one cannot count as broadcast, since {difference}"
+    raise mixed_error(name, map(spec_of, operands), [*map(layout_of, operands)], more)
 
 
 def _collect(arguments: Any, found: list[torch.Tensor]) -> None:
@@ -257,7 +270,7 @@ def _collect(arguments: Any, found: list[torch.Tensor]) -> None:
 
 
 @functools.cache
-def _dispatcher() -> Callable[..., Any]:
-    from braidflow.tensor.eager.shortcuts import run  # which needs this class
+def _shortcuts() -> Any:
+    from braidflow.tensor.eager import shortcuts  # which needs this class
 
-    return run
+    return shortcuts

@@ -9,14 +9,17 @@ from typing import Any
 import torch
 
 from braidflow import _torch
-from braidflow.errors import LayoutError
-from braidflow.job.source import located
+from braidflow.errors import LayoutError, ShapeError
 from braidflow.sbp.calls import Call, TensorSpec, abstracted, filled
-from braidflow.sbp.registry import ON_NEW_RULE
+from braidflow.sbp.registry import ON_NEW_RULE, base_name
 from braidflow.tensor.wrapper import spec_of
 
 aten = torch.ops.aten
 _CACHE_SIZE = 1 << 14
+_ONE_DTYPE = frozenset(
+    getattr(aten, name).default
+    for name in ("mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm", "convolution")
+)
 _calls: dict[Any, Call] = {}
 # Every later cache is keyed by the identity of a call.
 ON_NEW_RULE.append(_calls.clear)
@@ -26,6 +29,7 @@ class NeedsValues(Exception):
     """The shapes of a call's results cannot be known without running it."""
 
     def __init__(self, call: Call, tensors: list[torch.Tensor], has_fake_kernel: bool) -> None:
+        super().__init__(call.op)  # Printing the tensors would be a collective.
         self.call, self.tensors, self.has_fake_kernel = call, tensors, has_fake_kernel
 
 
@@ -103,9 +107,22 @@ def _with_outputs(call: Call, tensors: list[torch.Tensor]) -> Call:
         raise NeedsValues(call, tensors, has_fake_kernel=True) from None
     except _torch.unsupported_fake_errors():
         raise NeedsValues(call, tensors, has_fake_kernel=False) from None
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:
+            raise
+        raise _misfit(call, str(error).rstrip(". "), "check the shape and dtype of each") from None
+    # Fake tensors let this pass, and the real kernel would fail only in the middle of a step.
+    if call.op in _ONE_DTYPE and len({spec.dtype for spec in call.inputs}) > 1:
+        fix = "cast the input with .to(dtype); NumPy makes float64, and a model is often float32"
+        raise _misfit(call, "they must have the same dtype", fix)
     if any(result.layout != torch.strided for result in results):
-        raise LayoutError(located(f"{call.op}: global and lazy tensors cannot be sparse"))
+        raise LayoutError(f"{call.op}: global and lazy tensors cannot be sparse")
     return replace(call, outputs=tuple(map(spec_of, results)), returns=returns)
+
+
+def _misfit(call: Call, cause: str, fix: str) -> ShapeError:
+    operands = ", ".join(map(str, call.inputs))
+    return ShapeError(f"{base_name(call.op)} cannot take ({operands}): {cause}; {fix}")
 
 
 def _fake(spec: TensorSpec) -> torch.Tensor:

@@ -9,7 +9,6 @@ import torch
 from braidflow import _torch
 from braidflow.errors import JobError, LazyValueError
 from braidflow.job.ir import Value
-from braidflow.job.source import located
 from braidflow.tensor.wrapper import WrapperTensor
 
 if TYPE_CHECKING:
@@ -54,7 +53,7 @@ class LazyTensor(WrapperTensor):
         # As in eager code, views taken earlier keep the old values.
         value = self._recorder.lazy(other)._value
         if (value.spec.dtype, value.spec.device) != (self._spec.dtype, self._spec.device):
-            raise JobError(located("in a graph, assigning .data cannot change a dtype or a device"))
+            raise JobError("in a graph, assigning .data cannot change a dtype or a device")
         self._become(value)
         self._data_assigned = True
 
@@ -101,8 +100,7 @@ def summary(tensor: Any) -> str:
 
 def values_needed(what: str, kind: type[Exception] = LazyValueError) -> Exception:
     return kind(
-        located(
-            f"{what} needs the values of a tensor, and a graph's `build` runs before there are "
-            "any. Use tensor ops of fixed shape (such as `where`), or move this out of the graph"
-        )
+        f"{what} needs the values of a tensor, and a graph's `build` runs before there are "
+        "any. Return the tensor from `build` and read it after the call, or use tensor ops of "
+        "fixed shape (such as `where`)"
     )

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from braidflow._torch import is_wrapper, make_subclass, no_subclass_functions, no_torch_dispatch
-from braidflow.errors import LayoutError
+from braidflow.errors import ArgumentTypeError, LayoutError
 from braidflow.tensor.creation.global_mode import with_mode_layout
 from braidflow.tensor.methods.backward import backward
 from braidflow.tensor.methods.oneflow import OneFlowMethods
@@ -189,7 +189,7 @@ class Parameter(Tensor, torch.nn.Parameter, metaclass=_ParameterType):
         if data is None:
             data = torch.empty(0)
         if not isinstance(data, torch.Tensor):
-            raise TypeError(f"Parameter takes a tensor, not {type(data).__name__}")
+            raise ArgumentTypeError(f"Parameter takes a tensor, not {type(data).__name__}")
         pending.determine(data)
         if is_wrapper(data):
             return torch.nn.Parameter(data, requires_grad)

@@ -9,7 +9,6 @@ import torch
 from braidflow import _torch
 from braidflow.comm import world
 from braidflow.errors import LayoutError
-from braidflow.job.source import located
 from braidflow.sbp.calls import Call, TensorSpec
 from braidflow.sbp.kinds import Sbp
 from braidflow.sbp.layout import Layout
@@ -77,25 +76,35 @@ def layout_of(tensor: torch.Tensor) -> Layout | None:
     return tensor._layout if isinstance(tensor, WrapperTensor) else None
 
 
+def local_piece(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a global tensor's shard, sharing memory, or a local tensor itself."""
+    return getattr(tensor, "_local", tensor)
+
+
 def common_placement(call: Call, layouts: list[Layout | None]) -> Placement | None:
     """Return the one placement of a call's global operands, if it has any."""
     placements = list(dict.fromkeys(layout.placement for layout in layouts if layout is not None))
     if len(placements) > 1:
         raise LayoutError(
-            located(
-                f"{base_name(call.op)}: operands {_operands(call.inputs, layouts)} are on "
-                "different placements; move one with to_global(placement=...)"
-            )
+            f"{base_name(call.op)}: operands {_operands(call.inputs, layouts)} are on "
+            "different placements; move one with to_global(placement=...). A model that is cut "
+            "into a pipeline runs only in a graph that sets its stages"
         )
     return placements[0] if placements else None
 
 
-def mixed_error(name: str, specs: Any, layouts: list[Layout | None]) -> LayoutError:
-    return LayoutError(
-        located(
-            f"{name}: operands {_operands(specs, layouts)} mix local and global tensors; "
-            "make the local one global with to_global(placement, sbp)"
+def mixed_error(name: str, specs: Any, layouts: list[Layout | None], more: str = "") -> LayoutError:
+    fix = (
+        "make a batch global with mesh.batch(data), a model with flow.parallel.lay_out(model, "
+        f"mesh), and another tensor with to_global(placement, sbp){more}"
+    )
+    if name.rstrip("_") == "copy":
+        fix = (
+            "load weights with flow.load(path, into=model), or convert the source with "
+            "to_global(placement, sbp) or to_local()"
         )
+    return LayoutError(
+        f"{name}: operands {_operands(specs, layouts)} mix local and global tensors; {fix}"
     )
 
 
@@ -107,10 +116,8 @@ def _own_device(asked: Any) -> torch.device:
         device.index is not None and not (may_have_index and device.index == world.get_local_rank())
     ):
         raise LayoutError(
-            located(
-                f'a global tensor moves to "cpu" or "cuda", not to {asked!r}; '
-                "choose its ranks with to_global(placement=...)"
-            )
+            f'a global tensor moves to "cpu" or "cuda", not to {asked!r}; '
+            "choose its ranks with to_global(placement=...)"
         )
     return world.device_for(device.type)
 

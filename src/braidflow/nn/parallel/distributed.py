@@ -10,8 +10,7 @@ import torch
 
 from braidflow import _torch
 from braidflow.comm import groups, world
-from braidflow.errors import ArgumentError, CollectiveError, TensorKindError
-from braidflow.job.source import located
+from braidflow.errors import ArgumentError, ArgumentTypeError, CollectiveError, TensorKindError
 from braidflow.nn.parallel._averaging import GradientAverager
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
@@ -30,7 +29,9 @@ def DistributedDataParallel(
     during backward, `bucket_size` tensors at a time.
     """
     if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"DistributedDataParallel takes a module, not {type(module).__name__}")
+        raise ArgumentTypeError(
+            f"DistributedDataParallel takes a module, not {type(module).__name__}"
+        )
     if not isinstance(bucket_size, int) or bucket_size < 1:
         raise ArgumentError(f"bucket_size is a count of tensors, at least 1, not {bucket_size!r}")
     _require_replicas(module)
@@ -71,7 +72,7 @@ def _require_replicas(module: torch.nn.Module) -> None:
     for name, tensor in named:
         if _torch.is_wrapper(tensor):
             raise TensorKindError(
-                located(f"DistributedDataParallel takes local tensors, but {name} is global")
+                f"DistributedDataParallel takes local tensors, but {name} is global"
             )
     told = groups.gather_values(
         [f"{n} {t.dtype}{list(t.shape)}{'' if t.requires_grad else ' frozen'}" for n, t in named]
@@ -79,7 +80,7 @@ def _require_replicas(module: torch.nn.Module) -> None:
     for entries in zip_longest(*told.values()):
         if len(set(entries)) > 1:
             by_rank = dict(enumerate(entries))
-            raise CollectiveError(located(f"DistributedDataParallel: modules differ: {by_rank}"))
+            raise CollectiveError(f"DistributedDataParallel: modules differ: {by_rank}")
 
 
 def _copy_from_first_rank(tensors: Sequence[torch.Tensor]) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from braidflow._ranks import get_rank
-from braidflow.errors import ArgumentError
+from braidflow.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
 __all__ = ["LRScheduler"]
 
@@ -25,7 +25,9 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
     def __init__(self, optimizer: Optimizer, last_step: int = -1, verbose: bool = False) -> None:
         # PyTorch's constructor is passed over: it wraps `optimizer.step` for its own protocol.
         if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"a scheduler needs an optimizer, not {type(optimizer).__name__}")
+            raise ArgumentTypeError(
+                f"a scheduler needs an optimizer, not {type(optimizer).__name__}"
+            )
         for index, group in enumerate(optimizer.param_groups):
             if last_step != -1 and "initial_lr" not in group:
                 raise KeyError(
@@ -41,7 +43,7 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
 
     def get_lr(self, base_lr: float, step: int) -> float:  # type: ignore[override]
         """The rate at `step` of a group whose initial rate is `base_lr`."""
-        raise NotImplementedError(f"{type(self).__name__} must define get_lr(base_lr, step)")
+        raise UnsupportedError(f"{type(self).__name__} must define get_lr(base_lr, step)")
 
     def step(self) -> None:  # type: ignore[override]
         """Move on one step, and write the new rates to the optimizer."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from braidflow.errors import ArgumentError
+from braidflow.errors import ArgumentError, ArgumentTypeError
 from braidflow.optim.lr_scheduler.base import LRScheduler, fraction, increasing, non_negative
 
 
@@ -50,7 +50,7 @@ def _parts(schedulers: Iterable[LRScheduler]) -> list[LRScheduler]:
         raise ArgumentError("schedulers is empty")
     for part in parts:
         if not isinstance(part, LRScheduler):
-            raise TypeError(
+            raise ArgumentTypeError(
                 f"only schedulers with get_lr(base_lr, step) can be combined, not "
                 f"{type(part).__module__}.{type(part).__name__}"
             )

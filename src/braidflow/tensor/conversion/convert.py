@@ -9,9 +9,10 @@ import torch
 
 from braidflow import _torch
 from braidflow.comm import groups
-from braidflow.errors import LayoutError, MissingLayoutError, TensorKindError
-from braidflow.job.source import located
+from braidflow.errors import ArgumentTypeError, LayoutError, MissingLayoutError, TensorKindError
+from braidflow.sbp import boxing
 from braidflow.sbp.layout import Layout, checked_layout
+from braidflow.tensor.conversion.copied_piece import CopiedPiece
 from braidflow.tensor.conversion.relayout import from_first_rank, from_pieces, relayout, to_piece
 from braidflow.tensor.deferred.deferred_global import deferred_global
 from braidflow.tensor.deferred.deferred_tensor import never_deferring
@@ -59,7 +60,15 @@ def local_to_global(
     """
     x = _operand(input, "local_to_global", must_be_global=False)
     if placement is None or sbp is None:
-        raise MissingLayoutError("a local tensor needs both a placement and an sbp to be global")
+        raise MissingLayoutError(
+            "a local tensor needs both a placement and an sbp to be global: pass both, as in "
+            "to_global(placement, flow.sbp.broadcast)"
+        )
+    if spec_of(x).device.type == "meta":
+        raise TensorKindError(
+            "a tensor on the meta device has no values to lay out: build the model under "
+            "`with flow.deferred():` instead, which allocates nothing either"
+        )
     layout = checked_layout(placement, sbp)
     if getattr(x, "_built_deferred", False) and current_recorder() is None:
         checked_layout(placement, sbp, spec_of(x).shape)
@@ -84,7 +93,7 @@ def global_to_global(
     layout = checked_layout(placement, x.sbp if sbp is None else sbp, shape)
     grad_layout = None if grad_sbp is None else checked_layout(x.placement, grad_sbp, shape)
     if check_meta and len(set((asked := groups.gather_values(repr(layout))).values())) > 1:
-        raise LayoutError(located(f"to_global: the ranks ask for different layouts: {asked}"))
+        raise LayoutError(f"to_global: the ranks ask for different layouts: {asked}")
     if layout is x._layout and grad_layout is None:
         return x.clone() if copy else x
     return relayout(x, layout, grad_layout)
@@ -92,22 +101,35 @@ def global_to_global(
 
 @never_deferring
 def to_local(input: Any, *, copy: bool = False) -> Any:
-    """Return this rank's piece, sharing memory. A module is converted in place."""
+    """Return this rank's piece, sharing memory. A module is converted in place.
+
+    If data had to move to make the piece, as for one row of a split tensor, it refuses writes.
+    """
     if isinstance(input, torch.nn.Module):
-        return _convert_module(input, lambda t: to_local(t, copy=copy) if layout_of(t) else t)
+        return _convert_module(
+            input, lambda t: to_local(t, copy=copy or _piece_is_a_copy(t)) if layout_of(t) else t
+        )
     x = _operand(input, "to_local", must_be_global=True)
     layout: Layout = x._layout
     piece = to_piece(x, layout.plain())
-    return piece.clone() if copy else piece
+    if copy:
+        return piece.clone()
+    return CopiedPiece._of(piece) if _piece_is_a_copy(x) else piece
+
+
+def _piece_is_a_copy(x: torch.Tensor) -> bool:
+    if not isinstance(x, GlobalTensor):
+        return False
+    return x._copied is not None or bool(boxing.plan(x._spec.shape, x._layout, x._layout.plain()))
 
 
 def _operand(x: Any, name: str, must_be_global: bool) -> Any:
     if not isinstance(x, torch.Tensor):
-        raise TypeError(f"{name} takes a tensor, not {type(x).__name__}")
+        raise ArgumentTypeError(f"{name} takes a tensor, not {type(x).__name__}")
     pending.determine(x)
     if (layout_of(x) is not None) != must_be_global:
         kinds = ("a global", "a local") if must_be_global else ("a local", "a global")
-        raise TensorKindError(located("{} takes {} tensor, not {} one".format(name, *kinds)))
+        raise TensorKindError("{} takes {} tensor, not {} one".format(name, *kinds))
     if (recorder := current_recorder()) is not None:
         return recorder.lazy(x)
     if isinstance(x, GlobalTensor) and x.requires_grad and not x._aligns_gradient:
@@ -118,7 +140,7 @@ def _operand(x: Any, name: str, must_be_global: bool) -> Any:
 def _convert_module(module: torch.nn.Module, convert: Callable[[Any], Any]) -> torch.nn.Module:
     """Convert each distinct tensor once and keep its object, so ties and optimizers hold."""
     if current_recorder() is not None:
-        raise LayoutError(located("convert a module before the graph is built, not in `build`"))
+        raise LayoutError("convert a module before the graph is built, not in `build`")
     tensors = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
     with torch.no_grad():
         # All are converted before any is replaced, so an error leaves the module as it was.

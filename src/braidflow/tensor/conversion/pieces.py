@@ -6,7 +6,6 @@ import torch
 
 from braidflow.comm import groups, world
 from braidflow.errors import LayoutError
-from braidflow.job.source import located
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.kinds import B, Split
 from braidflow.sbp.layout import Layout, checked_layout
@@ -20,11 +19,11 @@ def whole_description(
     told = groups.gather_values([piece.shape, dtype, repr(layout), requires_grad])
     if len({entry[2] for entry in told.values()}) > 1:
         asked = {rank: entry[2] for rank, entry in told.items()}
-        raise LayoutError(located(f"to_global: the ranks ask for different layouts: {asked}"))
+        raise LayoutError(f"to_global: the ranks ask for different layouts: {asked}")
     shapes = {rank: tuple(told[rank][0]) for rank in layout.members}
     dtypes = {rank: told[rank][1] for rank in layout.members}
     if len(set(dtypes.values())) > 1:
-        raise LayoutError(located(f"to_global: the ranks' pieces differ in dtype: {dtypes}"))
+        raise LayoutError(f"to_global: the ranks' pieces differ in dtype: {dtypes}")
     first = layout.members[0]
     checked_layout(layout.placement, layout.sbp, shapes[first])
     shape = list(shapes[first])
@@ -35,10 +34,8 @@ def whole_description(
     expected = {rank: layout.local_shape(tuple(shape), rank) for rank in layout.members}
     if shapes != expected:
         raise LayoutError(
-            located(
-                f"to_global: the pieces' shapes by rank are {shapes}, but {layout} of a tensor "
-                f"of shape {tuple(shape)} needs {expected}"
-            )
+            f"to_global: the pieces' shapes by rank are {shapes}, but {layout} of a tensor "
+            f"of shape {tuple(shape)} needs {expected}"
         )
     device = world.device_for(layout.placement.type)
     whole = TensorSpec.dense(shape, getattr(torch, dtypes[first]), device)

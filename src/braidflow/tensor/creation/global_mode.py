@@ -16,6 +16,8 @@ from braidflow.sbp.placement import Placement
 
 
 class GlobalMode(NamedTuple):
+    """The settings of a `global_mode`."""
+
     is_enabled: bool = False
     placement: Placement | None = None
     sbp: tuple[Sbp, ...] = ()
@@ -34,7 +36,10 @@ def current_global_mode() -> GlobalMode:
 
 
 def global_mode(enabled: bool, placement: Any = None, sbp: Any = None) -> Any:
-    """Within this context or decorator, creation functions make tensors of the given layout."""
+    """Within this context or decorator, creation functions make tensors of the given layout.
+
+    In eager code, a local constant that is the same on every rank also counts as broadcast.
+    """
     if not enabled:
         return _entered(GlobalMode())
     if placement is None or sbp is None:

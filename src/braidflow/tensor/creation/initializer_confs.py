@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from braidflow.errors import ArgumentError
+from braidflow.errors import ArgumentError, ArgumentTypeError
 from braidflow.tensor.methods.initializers import fans
 
 __all__ = [
@@ -129,7 +129,9 @@ def require_initializer(conf: Any) -> None:
     from braidflow.job.messages import InitializerConf
 
     if not isinstance(conf, InitializerConf) or conf.WhichOneof("type") is None:
-        raise TypeError(f"expected an initializer such as flow.ones_initializer(), not {conf!r}")
+        raise ArgumentTypeError(
+            f"expected an initializer such as flow.ones_initializer(), not {conf!r}"
+        )
 
 
 def initialize(tensor: torch.Tensor, conf: Any, generator: torch.Generator | None = None) -> None:

@@ -11,7 +11,6 @@ import torch
 from braidflow import _torch
 from braidflow.comm import groups, world
 from braidflow.errors import LayoutError, MissingLayoutError
-from braidflow.job.source import located
 from braidflow.sbp.kinds import B, Split
 from braidflow.sbp.layout import Layout, broadcast_on, checked_layout
 from braidflow.sbp.regions import Shape
@@ -22,7 +21,7 @@ from braidflow.tensor.deferred.deferred_global import deferred_global
 from braidflow.tensor.deferred.deferred_tensor import deferring, state
 from braidflow.tensor.deferred.formulas import Filled
 from braidflow.tensor.recording.recorder import current_recorder
-from braidflow.tensor.wrapper import layout_of
+from braidflow.tensor.wrapper import layout_of, spec_of
 
 
 def _random_integers(x: torch.Tensor, *args: Any, generator: Any = None, **kwargs: Any) -> None:
@@ -126,16 +125,23 @@ def _permutation(shape: Shape, layout: Layout, generator: torch.Generator | None
 
 def _require_same_data(whole: torch.Tensor, layout: Layout) -> None:
     # In a job the data is a constant, and the ranks compare those with the job's digest.
-    if current_recorder() is not None or world.get_world_size() == 1:
-        return
-    told = groups.gather_values(f"{tuple(whole.shape)} {whole.dtype} crc {checksum(whole)}")
-    if len(set(told.values())) > 1:
+    if current_recorder() is None and (difference := difference_between_ranks(whole)):
         raise LayoutError(
-            located(
-                f"the data of a {layout} tensor must be the whole, the same on every rank, but "
-                f"it differs: {told}. To join pieces, use to_global on a local tensor"
-            )
+            f"the data of a {layout} tensor must be the whole, the same on every rank, but "
+            f"{difference}. Give every rank the same batch (one seed, and no DistributedSampler), "
+            "or join the ranks' pieces with to_global on a local tensor"
         )
+
+
+def difference_between_ranks(local: torch.Tensor) -> str | None:
+    """Say how the ranks' tensors differ, if they do. All ranks must call."""
+    if world.get_world_size() == 1:
+        return None
+    told = groups.gather_values(f"{spec_of(local)} crc {checksum(local)}")
+    other = next((rank for rank, text in told.items() if text != told[0]), None)
+    if other is None:
+        return None
+    return f"it differs: rank 0 has {told[0]}, and rank {other} has {told[other]}"
 
 
 def checksum(tensor: torch.Tensor) -> int:

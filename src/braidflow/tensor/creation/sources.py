@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from braidflow.errors import ArgumentTypeError
+
 
 def create(
     factory: Callable[..., torch.Tensor],
@@ -71,4 +73,4 @@ def construct(
     if all(isinstance(size, Integral) for size in args):
         return create(torch.empty, (tuple(args) or (0,),), options, placement, sbp)
     kinds = ", ".join(type(argument).__name__ for argument in args)
-    raise TypeError(f"Tensor takes sizes, or one list, array or tensor, not ({kinds})")
+    raise ArgumentTypeError(f"Tensor takes sizes, or one list, array or tensor, not ({kinds})")

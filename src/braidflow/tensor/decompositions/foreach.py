@@ -9,7 +9,6 @@ import torch
 
 from braidflow import _torch
 from braidflow.errors import ShapeError
-from braidflow.job.source import located
 from braidflow.sbp.registry import base_name
 from braidflow.tensor.decompositions.table import (
     decomposes,
@@ -27,7 +26,7 @@ def _each(op: _torch.OpOverload, single: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(layout_of(item) for items in lists for item in items):
         return NotImplemented
     if len(lengths := {len(items) for items in lists}) > 1:
-        raise ShapeError(located(f"{op} needs the same number of tensors in each list: {lengths}"))
+        raise ShapeError(f"{op} needs the same number of tensors in each list: {lengths}")
     schema = _torch.schema(op)
     results = []
     for index in range(len(lists[0])):

@@ -9,7 +9,6 @@ import torch
 from braidflow import _torch
 from braidflow.comm import groups, world
 from braidflow.errors import LayoutError
-from braidflow.job.source import located
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout
 from braidflow.tensor.deferred.deferred_tensor import DeferredTensor
@@ -51,7 +50,7 @@ def first_ranks_formula(tensor: torch.Tensor, layout: Layout) -> Formula | None:
     told = groups.gather_values([repr(layout), own and own.digest, len(seeds), seeds])
     if len({entry[0] for entry in told.values()}) > 1:
         asked = {rank: entry[0] for rank, entry in told.items()}
-        raise LayoutError(located(f"to_global: the ranks ask for different layouts: {asked}"))
+        raise LayoutError(f"to_global: the ranks ask for different layouts: {asked}")
     first = told[layout.members[0]]
     if own is None or any(entry[:3] != first[:3] for entry in told.values()):
         return None

@@ -10,7 +10,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from braidflow.errors import JobError
-from braidflow.job.source import located
 from braidflow.tensor.deferred.deferred_tensor import (
     DeferredTensor,
     deferring,
@@ -36,7 +35,7 @@ def deferred() -> Iterator[None]:
     A tensor built here stands for the whole in `to_global`, and a rank computes only its shard.
     """
     if current_recorder() is not None:
-        raise JobError(located("deferred() builds models, and cannot be used inside a job"))
+        raise JobError("deferred() builds models, and cannot be used inside a job")
     with deferring(True), _Factories():
         yield
 

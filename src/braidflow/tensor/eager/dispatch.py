@@ -12,7 +12,6 @@ from braidflow import _torch
 from braidflow.comm import groups, world
 from braidflow.comm.boxing import converter, in_order
 from braidflow.errors import LayoutError
-from braidflow.job.source import located
 from braidflow.sbp import boxing
 from braidflow.sbp.calls import Call, TensorSpec, abstracted, filled, flattened
 from braidflow.sbp.choice import Choice, choose
@@ -51,9 +50,12 @@ def dispatch(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         return result
     try:
         call, tensors = inference.infer(op, args, kwargs)
+        needs_values = False
     except inference.NeedsValues as unknown:
-        return _run_on_whole_values(unknown.call, _all_global(unknown.call, unknown.tensors))
+        call, tensors, needs_values = unknown.call, unknown.tensors, True
     operands = _all_global(call, tensors)
+    if needs_values:  # Outside the handler, or every failure here would show that exception too.
+        return _run_on_whole_values(call, operands)
     decision = _decide(call, tuple([operand._layout for operand in operands]))
     choice, kernel = decision.choice, decision.kernel
     shards = [t._shard(layout) for t, layout in zip(operands, choice.inputs, strict=True)]
@@ -171,7 +173,7 @@ def _view_in_place(view: _torch.OpOverload, x: GlobalTensor, *args: Any) -> Glob
 
 
 def _refuse(message: str, *args: Any, **kwargs: Any) -> None:
-    raise LayoutError(located(message))
+    raise LayoutError(message)
 
 
 def _run_on_whole_values(call: Call, operands: list[GlobalTensor]) -> Any:
@@ -179,7 +181,7 @@ def _run_on_whole_values(call: Call, operands: list[GlobalTensor]) -> Any:
     placement = common_placement(call, [operand._layout for operand in operands])
     assert placement is not None
     if call.written:
-        raise LayoutError(located(f"{call.op} cannot write to a global tensor: use its result"))
+        raise LayoutError(f"{call.op} cannot write to a global tensor: use its result")
     layout, inside = broadcast_on(placement), operands[0]._layout.holds(world.get_rank())
     if call.op in (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default):
         wholes = [operand._whole() for operand in operands]

@@ -1,4 +1,8 @@
-"""Remember the eager calls that are just the same op on the shards, and repeat them directly."""
+"""The fast way through a small eager op, whose time is otherwise spent in two dispatchers.
+
+`run_directly` skips PyTorch's, where that has nothing to add. `run` skips ours, for a call that
+has been seen to be just the same op on the shards.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +29,19 @@ _CONSTANTS = frozenset({int, float, bool, str, type(None)})
 # Their Python bindings take the op's own positional arguments, and parse them faster.
 _PLAIN_BINDINGS = frozenset({"add", "sub", "mul", "div", "neg", "mm", "bmm", "addmm", "relu"})
 
+_MM = torch.ops.aten.mm.default
+_BINARY_OPS = {
+    getattr(owner, name): op
+    for owner in (torch, _torch.TensorBase)
+    for name, op in {
+        "add": torch.ops.aten.add.Tensor,
+        "sub": torch.ops.aten.sub.Tensor,
+        "mul": torch.ops.aten.mul.Tensor,
+        "mm": _MM,
+        "matmul": _MM,
+    }.items()
+}
+
 
 class _Shortcut(NamedTuple):
     function: Callable[..., torch.Tensor]
@@ -35,6 +52,20 @@ class _Shortcut(NamedTuple):
 _shortcuts: dict[tuple[Any, ...], _Shortcut | None] = {}
 _seen_once: set[tuple[Any, ...]] = set()
 ON_NEW_RULE.append(_shortcuts.clear)
+
+
+def run_directly(func: Callable[..., Any], args: Any) -> Any:
+    """Do what `func(*args)` does, or return None if PyTorch's dispatcher has to see the call."""
+    if (op := _BINARY_OPS.get(func)) is None or len(args) != 2:
+        return None
+    left, right = args
+    if type(left) is not GlobalTensor or type(right) is not GlobalTensor:
+        return None
+    if op is _MM and not len(left._spec.shape) == len(right._spec.shape) == 2:
+        return None
+    if _torch.is_unwatched(left) and _torch.is_unwatched(right) and _torch.no_mode_is_on():
+        return run(op, args, None)
+    return None
 
 
 def run(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any] | None) -> Any:

@@ -14,7 +14,6 @@ import torch
 from braidflow import _torch
 from braidflow.comm.boxing import converter, in_order
 from braidflow.errors import LayoutError
-from braidflow.job.source import located
 from braidflow.sbp.calls import Call, TensorSpec, filled, flattened
 from braidflow.sbp.layout import broadcast_on
 from braidflow.tensor.global_tensor import GlobalTensor
@@ -59,7 +58,7 @@ class CopiedView:
 
     def _chain(self) -> tuple[GlobalTensor, Callable[[torch.Tensor], torch.Tensor]]:
         if self._call.op in SIGN_VIEWS:
-            raise LayoutError(located("cannot write through conj() of a global tensor: clone it"))
+            raise LayoutError("cannot write through conj() of a global tensor: clone it")
         if self._base._copied is None:
             return self._base, self._taken_from
         root, take = self._base._copied._chain()
@@ -77,10 +76,8 @@ def require_distinct_elements(spec: TensorSpec) -> None:
     """Refuse a write to an expanded tensor on every rank, whatever each one's shard is like."""
     if _overlaps(spec):
         raise LayoutError(
-            located(
-                f"cannot write to {spec} with strides {spec.stride}, where more than one element "
-                "refers to a single memory location: clone it first"
-            )
+            f"cannot write to {spec} with strides {spec.stride}, where more than one element "
+            "refers to a single memory location: clone it first"
         )
 
 
@@ -91,7 +88,7 @@ def with_logical_strides(x: GlobalTensor, shard: torch.Tensor | None, moved: boo
     spec = x._spec
     # A copy has the same addresses only if the tensor fills its memory from the start.
     if spec.offset or spec.reach > max(spec.numel, 1) or _overlaps(spec):
-        raise LayoutError(located("as_strided of a split or partial view: clone the view first"))
+        raise LayoutError("as_strided of a split or partial view: clone the view first")
     return None if shard is None else in_order(shard, spec.axis_order).clone()
 
 

@@ -16,6 +16,14 @@ from torch.autograd.graph import get_gradient_edge
 from braidflow._torch import is_wrapper, no_subclass_functions
 from braidflow.errors import BackwardError
 
+_FIXES = {
+    "does not require grad": (
+        "call backward() on a loss that is computed from trainable parameters. A graph's results "
+        "have no history: call it inside `build`, and give the graph add_optimizer(optimizer)"
+    ),
+    "only for scalar outputs": "reduce the loss first, with .mean() or .sum()",
+}
+
 
 def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
     """As `torch.autograd.backward`."""
@@ -44,4 +52,6 @@ def _run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except RuntimeError as error:
         if type(error) is not RuntimeError:  # Such as running out of memory.
             raise
-        raise BackwardError(*error.args).with_traceback(error.__traceback__) from error.__cause__
+        text = str(error)
+        text += next((f"; {fix}" for sign, fix in _FIXES.items() if sign in text), "")
+        raise BackwardError(text).with_traceback(error.__traceback__) from error.__cause__

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,11 +12,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from braidflow import _torch
+from braidflow._source import advise
 from braidflow.errors import GraphArgumentError, JobError
 from braidflow.job import lazy_mode
 from braidflow.job.ir import Feed, Job, Value
 from braidflow.job.scope import current_scope
-from braidflow.job.source import located
 from braidflow.sbp.calls import Call, TensorSpec
 from braidflow.sbp.layout import broadcast_on, checked_layout
 from braidflow.tensor.global_tensor import GradientAligner, user_attributes
@@ -55,7 +54,7 @@ class ProgramRecorder(Recorder):
     def require_recording(self) -> None:
         super().require_recording()
         if self.is_paused:
-            raise JobError(located(f"job {self.name} takes no op while lazy mode is off"))
+            raise JobError(f"job {self.name} takes no op while lazy mode is off")
 
     def leaves_alone(self, function: Any, args: Any) -> bool:
         """Tell whether a call is to get the real tensors that it was given."""
@@ -157,9 +156,7 @@ class ProgramRecorder(Recorder):
         with _torch.no_torch_functions():
             if name is None and isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
                 advice = "it will not be trained; assign its module to the graph"
-                warnings.warn(
-                    located(f"a parameter is outside {self.name}: {advice}"), stacklevel=2
-                )
+                advise(f"a parameter is outside {self.name}: {advice}")
             if name is not None:
                 vars(lazy).update(user_attributes(tensor))
                 lazy._is_param = isinstance(tensor, torch.nn.Parameter)
@@ -213,7 +210,7 @@ def _is_list_of_tensors(data: Any) -> bool:
 def _require_dense(name: str, tensor: torch.Tensor) -> None:
     with _torch.no_torch_functions():
         if tensor.layout != torch.strided or tensor.is_nested:
-            raise GraphArgumentError(located(f"{name} is sparse or nested: make it a dense tensor"))
+            raise GraphArgumentError(f"{name} is sparse or nested: make it a dense tensor")
 
 
 @contextlib.contextmanager
@@ -231,7 +228,7 @@ def _portable_kernels() -> Iterator[None]:
 
 def _follow_hooks(name: str, real: torch.Tensor, lazy: torch.Tensor) -> None:
     if _torch.has_accumulation_hooks(real):
-        raise JobError(located(f"{name} has a post-accumulate-grad hook, which a graph cannot run"))
+        raise JobError(f"{name} has a post-accumulate-grad hook, which a graph cannot run")
     for hook in _torch.gradient_hooks(real):
         if not isinstance(hook, GradientAligner):
             lazy.register_hook(hook)

@@ -11,10 +11,10 @@ from typing import Any, Self
 import torch
 
 from braidflow import _torch
+from braidflow._source import user_lines
 from braidflow.errors import JobError, LazyItemError
 from braidflow.job.ir import Action, Feed, Job, Op, Origin, Value
 from braidflow.job.scope import current_scope
-from braidflow.job.source import located, user_lines
 from braidflow.sbp.calls import Call, filled
 from braidflow.sbp.choice import choose
 from braidflow.sbp.layout import Layout, broadcast_on, moved
@@ -67,7 +67,7 @@ class Recorder:
     def __enter__(self) -> Self:
         if _open.recorder is not None:
             raise JobError(
-                located(f"cannot open job {self.name} while {_open.recorder.name} is being built")
+                f"cannot open job {self.name} while {_open.recorder.name} is being built"
             )
         with contextlib.ExitStack() as contexts:
             for context in self._modes():
@@ -178,9 +178,9 @@ class Recorder:
             return args[0]
         if base_name(op).lstrip("_").startswith(("sparse_coo", "sparse_compressed", "to_sparse")):
             hint = "keep them dense (for an embedding, sparse=False)"
-            raise JobError(located(f"a graph cannot hold sparse tensors or gradients: {hint}"))
+            raise JobError(f"a graph cannot hold sparse tensors or gradients: {hint}")
         if torch.Tag.inplace_view in op.tags:
-            raise JobError(located(f"{base_name(op)}_ changes storage, and cannot be recorded"))
+            raise JobError(f"{base_name(op)}_ changes storage, and cannot be recorded")
         if _torch.is_composite(op):
             with _Dispatch(self):
                 return _torch.decomposed(op, *args, **kwargs)
@@ -239,14 +239,17 @@ def map_tensors(function: Callable[[Any], Any], argument: Any) -> Any:
 
 
 def _outlived(recorder: Recorder) -> JobError:
-    return JobError(located(f"a lazy tensor of {recorder.name} is used after that job was built"))
+    return JobError(
+        f"a lazy tensor of {recorder.name} is used after that job was built. It never has "
+        "values: return the tensor from `build`, and keep the call's result instead"
+    )
 
 
 def _unrecordable(unknown: inference.NeedsValues) -> Exception:
     op = unknown.call.op
     if not unknown.has_fake_kernel:
         hint = "give it one with torch.library.register_fake"
-        return JobError(located(f"{op} has no rule for the shape of its result; {hint}"))
+        return JobError(f"{op} has no rule for the shape of its result; {hint}")
     if op is aten._local_scalar_dense.default:
         return values_needed("item(), or a tensor used as a Python number,", LazyItemError)
     name = "indexing with a mask" if op is aten.index.Tensor else base_name(op).strip("_2")

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from braidflow import _torch
-from braidflow.errors import JobError, MissingLayoutError, TensorKindError
+from braidflow.errors import ArgumentTypeError, JobError, MissingLayoutError, TensorKindError
 from braidflow.sbp.layout import broadcast_on, checked_layout
 from braidflow.tensor.creation import initializer_confs
 from braidflow.tensor.creation.global_mode import global_mode
@@ -57,7 +57,9 @@ class Waiting:
             try:
                 made = determiner(tensor)
                 if not isinstance(made, torch.Tensor):
-                    raise TypeError(f"determining_initializer returned {made!r}, not a tensor")
+                    raise ArgumentTypeError(
+                        f"determining_initializer returned {made!r}, not a tensor"
+                    )
             except BaseException:
                 self.determiner = determiner
                 raise
@@ -113,7 +115,7 @@ def new_tensor(
         options["placement"], options["sbp"] = _layout_arguments(placement, sbp)
     has_data = len(args) == 1 and not isinstance(args[0], (Integral, torch.Size))
     if has_data and data_initializer is not None:
-        raise TypeError("Tensor takes data or a data_initializer, not both")
+        raise ArgumentTypeError("Tensor takes data or a data_initializer, not both")
     made = _constructed(args, options)
     if not _torch.is_wrapper(made):
         made.__class__ = kind
@@ -123,7 +125,9 @@ def new_tensor(
         made.retain_grad()
     if made.is_lazy or (has_data and isinstance(args[0], torch.Tensor)):
         if determining_initializer is not None or (is_lazy and not made.is_lazy):
-            raise TypeError("this tensor is never undetermined: it is an alias, or part of a job")
+            raise ArgumentTypeError(
+                "this tensor is never undetermined: it is an alias, or part of a job"
+            )
         return made
     with _torch.no_torch_functions():
         described = UndeterminedTensor(

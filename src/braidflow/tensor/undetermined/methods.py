@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from braidflow import _torch
+from braidflow.errors import ArgumentTypeError, TensorKindError
 from braidflow.sbp.kinds import Sbp
 from braidflow.sbp.placement import Placement
 
@@ -38,7 +39,12 @@ class DeferredMethods(torch.Tensor):
         return self
 
     def _set_data(self, other: Any) -> None:
-        # PyTorch would hand this tensor a deferred one's null memory.
+        # PyTorch would hand this tensor the null memory of a global or a deferred one.
+        if getattr(other, "is_global", False):
+            raise TensorKindError(
+                "the .data of a local tensor must be local: convert a module's parameters with "
+                "flow.to_global(module, placement, sbp)"
+            )
         shared = other._shareable() if isinstance(other, DeferredMethods) else other
         _torch.TensorBase.data.__set__(self, shared)  # type: ignore[attr-defined]
 
@@ -59,12 +65,12 @@ class DeferredMethods(torch.Tensor):
 
     def set_placement(self, placement: Placement) -> None:
         if not isinstance(placement, Placement):
-            raise TypeError(f"placement must be a flow.placement, not {placement!r}")
+            raise ArgumentTypeError(f"placement must be a flow.placement, not {placement!r}")
         self._change("set_placement", placement=placement)
 
     def set_sbp(self, sbp: Any) -> None:
         if not all(isinstance(s, Sbp) for s in (sbp if isinstance(sbp, (list, tuple)) else [sbp])):
-            raise TypeError(f"sbp must be a flow.sbp value or a list of them, not {sbp!r}")
+            raise ArgumentTypeError(f"sbp must be a flow.sbp value or a list of them, not {sbp!r}")
         self._change("set_sbp", sbp=sbp)
 
     def set_is_consistent(self, is_consistent: bool) -> None:
