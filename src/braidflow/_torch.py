@@ -306,6 +306,11 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
     return torch.ops.mkldnn._linear_pointwise.default._op
 
 
+def onednn_packed(weight: torch.Tensor) -> torch.Tensor:
+    """The weight of `onednn_linear`, in the blocks that its kernels read."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the running backward pass is over."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -352,15 +357,24 @@ def has_own_loading(module: torch.nn.Module) -> bool:
 
 
 # Kernel fusion
-_USUAL_KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+_KEY = torch._C.DispatchKey
+# Spelled out, since braidflow may be imported under any mode. `no_autocast` does the excluding.
+_USUAL_KEYS = (
+    torch._C.DispatchKeySet(_KEY.BackendSelect).add(_KEY.ADInplaceOrView),
+    torch._C.DispatchKeySet(_KEY.Undefined),
+)
 
 
 @contextlib.contextmanager
 def default_dispatch() -> Iterator[None]:
     """Undo `below_autograd` and `no_torch_functions`, under which tracing would miss ops."""
-    with torch.inference_mode(False), torch._C._ForceDispatchKeyGuard(*_USUAL_KEYS):
-        with no_autocast(), torch._C._EnableTorchFunction():
-            yield
+    with (
+        torch.inference_mode(False),
+        torch._C._ForceDispatchKeyGuard(*_USUAL_KEYS),
+        torch._C._EnableTorchFunction(),  # type: ignore[attr-defined]
+        no_autocast(),
+    ):
+        yield
 
 
 def inductor_kernel(function: Callable[..., Any], examples: list[torch.Tensor]) -> Any:

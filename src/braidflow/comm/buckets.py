@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 
 
 class BucketLayout:
-    """Where each member lies in the flat buffer. The buffer itself lives for one step."""
+    """Where each member lies in the flat buffer."""
 
     def __init__(self, members: Sequence[TensorSpec], ranks: Sequence[int], reduction: str) -> None:
         self._members, self._ranks, self._reduction = members, ranks, reduction
@@ -23,6 +23,7 @@ class BucketLayout:
         step = max(1, _ALIGNMENT // self._dtype.itemsize)
         sizes = [math.ceil(member.numel / step) * step for member in members]
         *self._offsets, self._size = 0, *itertools.accumulate(sizes)
+        self.nbytes = self._size * self._dtype.itemsize
 
     def allocate(self) -> torch.Tensor:
         return torch.empty(self._size, dtype=self._dtype, device=self._device)

@@ -9,7 +9,6 @@ Messages arrive in order, and move only while their ranks are in `wait`.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import mmap
@@ -62,6 +61,7 @@ class Link:
         self._announced: deque[tuple[int, int, int]] = deque()
         self._free_slots = list(reversed(range(_SLOTS)))
         self._peer_is_gone = False
+        self._term = functools.lru_cache(maxsize=256)(self._new_term)
 
     def connect(self, address: str) -> None:
         """Raises OSError if the peer is on another host, or hidden from this process."""
@@ -93,6 +93,26 @@ class Link:
         _busy.add(self)
         return message
 
+    def swap(self, tensor: torch.Tensor, tag: int, combine: Callable[..., torch.Tensor]) -> None:
+        """Reduce a tensor of one chunk with the peer's, as `send` and then `receive` would.
+
+        Small steps spend most of their time here, so while the link is idle it skips the queues.
+        """
+        size = tensor.nbytes
+        if _busy or len(self._free_slots) <= _SLOTS - _WINDOW:
+            wait([self.send(Message(tensor, tag))])
+        else:
+            self._put(tensor.data_ptr(), size, size, tag)
+            spin_until = time.monotonic() + _SPIN_SECONDS * _has_own_core()
+            while not self._announced and time.monotonic() < spin_until:
+                self._read_tokens()
+        if _busy or not (size and self._announced) or self._announced[0][1:] != (size, tag):
+            wait([self.receive(Message(tensor.view(-1), tag, combine))])
+        else:
+            slot = self._announced.popleft()[0]
+            combine(tensor, self._term(slot, tensor.dtype, tensor.shape), out=tensor)
+            self._write(_TOKEN.pack(slot, _FREED, 0))
+
     def advance(self) -> None:
         """Move every chunk that can move now."""
         self._read_tokens()
@@ -120,11 +140,14 @@ class Link:
             message, size = self._sends[0], self._sends[0].tensor.nbytes
             if len(self._free_slots) <= (0 if message.buffered else _SLOTS - _WINDOW):
                 return
-            slot, count = self._free_slots.pop(), min(CHUNK_BYTES, size - message.moved)
-            source = message.tensor.data_ptr() + message.moved
-            ctypes.memmove(self._outbox_start + slot * CHUNK_BYTES, source, count)
-            self._write(_TOKEN.pack(slot, size, message.tag))
+            count = min(CHUNK_BYTES, size - message.moved)
+            self._put(message.tensor.data_ptr() + message.moved, count, size, message.tag)
             _count(self._sends, count)
+
+    def _put(self, source: int, count: int, size: int, tag: int) -> None:
+        slot = self._free_slots.pop()
+        ctypes.memmove(self._outbox_start + slot * CHUNK_BYTES, source, count)
+        self._write(_TOKEN.pack(slot, size, tag))
 
     def _pull(self) -> None:
         while self._receives and self._announced:
@@ -138,18 +161,20 @@ class Link:
                 ctypes.memmove(tensor.data_ptr() + message.moved, self._inbox_start + offset, count)
             elif count:
                 first, length = message.moved // tensor.itemsize, count // tensor.itemsize
-                term = torch.frombuffer(
-                    self._inbox, dtype=tensor.dtype, count=length, offset=offset
-                )
                 part = tensor if count == size else tensor[first : first + length]
-                message.combine(part, term, out=part)
+                message.combine(part, self._term(slot, tensor.dtype, part.shape), out=part)
             self._write(_TOKEN.pack(slot, _FREED, 0))
             _count(self._receives, count)
 
+    def _new_term(self, slot: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+        count, offset = shape.numel(), slot * CHUNK_BYTES
+        return torch.frombuffer(self._inbox, dtype=dtype, count=count, offset=offset).view(shape)
+
     def _write(self, token: bytes) -> None:
-        # A peer may end once it has sent its all. If it is still needed, reading finds out.
-        with contextlib.suppress(BrokenPipeError):
+        try:
             os.write(self._outgoing, token)
+        except BrokenPipeError:
+            return  # A peer may end once it has sent its all. If it is needed, reading finds out.
 
 
 _busy: set[Link] = set()

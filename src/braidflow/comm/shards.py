@@ -9,7 +9,7 @@ import torch
 from braidflow.sbp import regions
 from braidflow.sbp.regions import Region, Runs
 
-_COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 def indices_of(runs: Runs, device: torch.device) -> torch.Tensor:
@@ -45,12 +45,12 @@ class Window:
         """Store the part, or reduce it into what is there."""
         if (view := self.view(shard)) is None:
             if reduction is not None:
-                part = _COMBINE[reduction](self.read(shard), part)
+                part = COMBINE[reduction](self.read(shard), part)
             _scatter(self._narrowed(shard), part, self._scattered)
         elif reduction is None:
             view.copy_(part)
         else:
-            _COMBINE[reduction](view, part, out=view)
+            COMBINE[reduction](view, part, out=view)
 
     def _narrowed(self, shard: torch.Tensor) -> torch.Tensor:
         for axis, start, length in self._slices:

@@ -7,15 +7,14 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
 from braidflow.comm import links, purpose, watch, world
 from braidflow.comm.links import Link, Message
+from braidflow.comm.shards import COMBINE
 from braidflow.sbp.regions import balanced
 
-_COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 _links: dict[int, Link | None] = {}
 
 
@@ -27,14 +26,14 @@ class SharedMemoryGroup:
     def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Callable[[], None]:
         """Reduce at once: the work is this core's own, so nothing could overlap with it."""
         assert tensor.is_contiguous()
-        flat, combine = tensor.view(-1), _COMBINE[reduction]
+        combine = COMBINE[reduction]
         tag = self._tag + purpose.of_reduction(tensor, reduction)
-        if len(self._peers) == 1 and flat.nbytes <= links.CHUNK_BYTES:
+        if len(self._peers) == 1 and tensor.nbytes <= links.CHUNK_BYTES:
             (link,) = self._peers.values()
-            links.wait([link.send(Message(flat, tag))])
-            links.wait([link.receive(Message(flat, tag, combine))])
+            link.swap(tensor, tag, combine)
             return _done
         # Each rank reduces one part, taking the terms in a fixed order so that bits repeat.
+        flat = tensor.view(-1)
         parts = {
             rank: flat[slice(*balanced(len(flat), len(self.ranks), index))]
             for index, rank in enumerate(self.ranks)

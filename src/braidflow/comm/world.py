@@ -48,6 +48,7 @@ def device_for(device_type: str) -> torch.device:
     if get_local_rank() >= (count := torch.cuda.device_count()):
         raise LayoutError(
             f'a "cuda" placement needs one GPU per rank, but rank {get_rank()} finds {count}'
+            ': use "cpu", or start fewer ranks'
         )
     # NCCL works on the current device, and plain "cuda" should mean this rank's own.
     torch.cuda.set_device(get_local_rank())

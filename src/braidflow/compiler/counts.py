@@ -15,7 +15,7 @@ from braidflow import _torch
 from braidflow.compiler.options import Options
 from braidflow.compiler.simplify import prune
 from braidflow.errors import GraphSetupError
-from braidflow.job.flow import ancestors, descendants
+from braidflow.job import flow
 from braidflow.job.ir import Accumulate, Cut, Job, Op, Value
 from braidflow.sbp.calls import filled
 from braidflow.sbp.registry import base_name
@@ -27,14 +27,14 @@ def share_counts(job: Job, options: Options) -> Job:
     if not options.exact_counts or options.micro_batches == 1:
         return job
     job = _with_explicit_counts(job)
-    from_model = descendants(job.ops, job.gradients)
+    from_model = flow.descendants(job.ops, job.gradients)
     cuts = [op.outputs[0] for op in job.ops if isinstance(op.action, Cut)]
-    from_data = descendants(job.ops, cuts) - from_model
-    producers = {value: op for op in job.ops for value in op.outputs}
+    from_data = flow.descendants(job.ops, cuts) - from_model
+    producers = flow.producers(job.ops)
     divisors = {op: d for op in job.ops if (d := _divisor(op)) and op.inputs[0] in from_model}
     sums = [value for divisor in divisors.values() for value in _sums_behind(divisor, producers)]
     totals = {count: replace(count) for count in sums if count in from_data}
-    early = ancestors(job.ops, totals) | {op for op in job.ops if op.origin.phase == "prepare"}
+    early = flow.ancestors(job.ops, totals) | {op for op in job.ops if op.origin.phase == "prepare"}
     ops = [_counting(op) for op in job.ops if op in early]
     for count, total in totals.items():
         ops.append(Op(Accumulate(), (count,), (total,), _counting(producers[count]).origin))
@@ -57,7 +57,7 @@ def share_counts(job: Job, options: Options) -> Job:
 
 def _with_explicit_counts(job: Job) -> Job:
     """Write each class loss as a sum and a count, the count from the labels alone."""
-    from_model = descendants(job.ops, job.gradients)
+    from_model = flow.descendants(job.ops, job.gradients)
     recorder, renamed = Recorder(job.name, moves_operands=True), dict[Value, Value]()
     with recorder, _torch.no_autocast():
         for recorded in job.ops:

@@ -9,7 +9,7 @@ import torch
 
 from braidflow import _torch
 from braidflow.compiler.options import Options
-from braidflow.job.flow import inserted_early
+from braidflow.job import flow
 from braidflow.job.ir import Accumulate, Job, Op, Origin, ToLayout, Value
 from braidflow.job.scope import Scope
 from braidflow.sbp.calls import TensorSpec
@@ -26,7 +26,7 @@ def collect_gradients(job: Job, options: Options) -> Job:
     count = options.micro_batches
     splits_first = options.zero is not None and options.zero.stage > 1
     gathered = {op.inputs[0] for op in job.ops if isinstance(op.action, ToLayout)}
-    producers = {value: op for op in job.ops for value in op.outputs}
+    producers = flow.producers(job.ops)
     early: list[Op] = []
     late = Recorder(job.name, moves_operands=True)
     gradients = {}
@@ -48,7 +48,7 @@ def collect_gradients(job: Job, options: Options) -> Job:
                 terms.append(late.tensor(_converted(term, layout, UPDATE, late.ops)))
             whole: Any = sum(terms[1:], terms[0]).to(variable.spec.dtype)
             gradients[variable] = whole._value
-    return replace(job, ops=(*inserted_early(job.ops, early), *late.ops), gradients=gradients)
+    return replace(job, ops=(*flow.inserted_early(job.ops, early), *late.ops), gradients=gradients)
 
 
 def _terms_by_stage(gradient: Value, producers: dict[Value, Op]) -> list[Value]:

@@ -80,7 +80,7 @@ class Plan:
     micro_batch: Register | None = None
     """Holds the number of the micro-batch."""
     constants: Mapping[Register, torch.Tensor] = field(default_factory=dict)
-    """Registers that hold the same tensor in every step. Nothing writes to them."""
+    """Registers that hold the same tensor in every step."""
 
     @property
     def results(self) -> list[Register]:

@@ -1,12 +1,13 @@
-"""Remove from a pure job the ops that do nothing, repeat a constant, or that nothing reads."""
+"""Remove from a pure job the ops that do nothing, repeat an earlier one, or that nothing reads."""
 
 from __future__ import annotations
 
 import torch
 
 from braidflow.compiler.weights import only_rearranges
-from braidflow.job.aliasing import RESHAPES
+from braidflow.job.aliasing import RESHAPES, shares_memory
 from braidflow.job.ir import Job, Op, Value
+from braidflow.job.scope import STAGE
 
 aten = torch.ops.aten
 _ALIASES = (aten.alias.default, aten.detach.default, aten.lift_fresh.default)
@@ -17,13 +18,12 @@ _NARROWINGS = (aten.expand.default, aten.slice.Tensor)
 def simplify(job: Job) -> Job:
     renamed: dict[Value, Value] = {}
     producers: dict[Value, Op] = {}
-    constants: dict[object, Op] = {}
+    firsts: dict[object, Op] = {}
     ops, escaping = [], _escaping(job)
     for recorded in job.ops:
         op = recorded.reading(renamed)
-        # Attention, for one, turns the same mask into floats in every layer.
-        shareable = _is_constant(op) and escaping.isdisjoint(op.outputs)
-        first = constants.setdefault((op.call, op.inputs), op) if shareable else op
+        shareable = _is_pure(op) and escaping.isdisjoint(op.outputs)
+        first = firsts.setdefault((op.call, op.inputs, _reach(op)), op) if shareable else op
         if first is not op:
             renamed.update(
                 {a: renamed.get(b, b) for a, b in zip(op.outputs, first.outputs, strict=True)}
@@ -46,8 +46,18 @@ def prune(job: Job) -> Job:
     return job.rewritten(reversed(kept))
 
 
-def _is_constant(op: Op) -> bool:
-    return op.call is not None and not op.has_effect and all(v.uniform for v in op.outputs)
+def _is_pure(op: Op) -> bool:
+    return op.call is not None and op.call.op.namespace == "aten" and not op.has_effect
+
+
+def _reach(op: Op) -> object:
+    """Return what an equal op must have in common with this one, to use its results."""
+    if all(value.uniform for value in op.outputs):
+        return None  # Attention, for one, turns the same mask into floats in every layer.
+    if op.call is None or shares_memory(op.call):
+        return op  # A view costs nothing.
+    scope = op.origin.scope
+    return op.origin.phase, scope.attributes.get(STAGE), scope.placement, scope.checkpointed_block
 
 
 def _escaping(job: Job) -> set[Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -72,10 +73,12 @@ class Source:
 
     def _constant(self, value: Any) -> str:
         if id(value) not in self._constants:
-            label = getattr(value, "__name__", "")
+            function = getattr(value, "func", value)
+            name = "__qualname__" if inspect.ismethod(function) else "__name__"
+            label = getattr(function, name, "").replace(".", "_")
             label = label if label.isascii() and label.isidentifier() else "c"
-            self._constants[id(value)] = name = f"{label}_{len(self._constants)}"
-            self._namespace[name] = value
+            self._constants[id(value)] = label = f"{label}_{len(self._constants)}"
+            self._namespace[label] = value
         return self._constants[id(value)]
 
     def _name(self, register: Register | None) -> str:

@@ -59,6 +59,11 @@ def projected_loss(
     return [total.clone(), count.clone(), *grads.values()]
 
 
+def per_label(grad: Tensor, labels: Tensor) -> Tensor:
+    """Without any label the loss is NaN, but PyTorch's gradients are zero."""
+    return grad / labels.clamp(min=1)
+
+
 def _errors(log_chances: Tensor, target: Tensor, counted: Tensor) -> Tensor:
     """Each class's chance, less 1 at the label. The forward pass has checked the labels."""
     columns = torch.where(counted, target.unsqueeze(1), 0).long()

@@ -51,10 +51,9 @@ class _OneDnn(Library):
         return self._in_any_order(a, b).contiguous()
 
     def addmm(self, bias: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-        assert _linear is not None
         if not (b.is_contiguous() or b.t().is_contiguous()):
             b = b.contiguous()
-        return _linear(a, b.t(), bias if bias is None else bias.contiguous(), "none", [], "")
+        return onednn_linear(a, b.t(), bias)
 
     def into(self, out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, beta: int = 0) -> Tensor:
         product = self._in_any_order(a, b)
@@ -86,11 +85,25 @@ def library() -> Library:
 
 
 def library_for(product: Instruction) -> Library:
+    return library() if is_large_on_cpu(product) else ATEN
+
+
+def is_large_on_cpu(product: Instruction) -> bool:
+    """Whether an `mm` or `addmm` is one for the other libraries."""
     *bias, a, b = specs = [register.spec for register in product.inputs]
     if a is None or b is None or product.kwargs or a.numel * b.shape[1] < SMALLEST_PRODUCT:
-        return ATEN
+        return False
     plain = all(s and s.dtype == torch.float32 and s.device.type == "cpu" for s in specs)
-    return library() if plain and all(s and s.shape == b.shape[1:] for s in bias) else ATEN
+    return plain and all(s and s.shape == b.shape[1:] for s in bias)
+
+
+def may_use_onednn() -> bool:
+    return _linear is not None and os.environ.get("BRAIDFLOW_MATMUL", "auto") in ("auto", "onednn")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    assert _linear is not None
+    return _linear(x, weight, bias if bias is None else bias.contiguous(), "none", [], "")
 
 
 def _for_this_cpu() -> str:

@@ -21,6 +21,8 @@ from braidflow.compiler.unrolling import unroll
 from braidflow.errors import JobError
 from braidflow.job.ir import Job, Origin, Update, Value
 from braidflow.runtime.codegen import Source
+from braidflow.runtime.fusion.cuda_graphs import replayed
+from braidflow.runtime.fusion.stretches import fuser
 from braidflow.runtime.memory import keep_freed_memory, overlap
 from braidflow.runtime.rewrites import rewrite
 from braidflow.runtime.tuning import tune
@@ -37,14 +39,24 @@ class Program:
         job: Job,
         wrap: Callable[[Instruction, str], Instruction] | None = None,
         fused: bool = False,
+        frozen: Sequence[torch.Tensor] = (),
     ) -> None:
-        """`wrap` may change each instruction, whose op's name it is told."""
+        """`wrap` may change each instruction, whose op's name it is told.
+
+        `frozen` has the tensors of the last feeds, if the caller knows that they never change.
+        """
         self.job, self.source, self._wrap = job, "", wrap
         self._origins: dict[int, list[Origin]] = {}
         self._purpose = Purpose(shared_text(job))
-        self._fuser = _fuser(job) if fused else None
-        plan = rewrite(lower(job))
-        self._step = self._function(unroll(plan, self._function) if plan.order else plan)
+        self._fuse = fuser(job) if fused else None
+        plan = lower(job)
+        plan = rewrite(plan, dict(zip(plan.feeds[-2::-1], reversed(frozen), strict=False)))
+        if plan.order:
+            plan = unroll(plan, self._function)
+        elif fused and wrap is None:
+            inputs = {r for r, f in zip(plan.feeds, job.feeds, strict=False) if f.kind == "input"}
+            plan = replayed(plan, inputs, self._function)
+        self._step = self._function(plan)
         positions = {feed.value: position for position, feed in enumerate(job.feeds)}
         self._global = [positions[f.value] for f in job.feeds if f.value.layout is not None]
         self._written = [positions[value] for value in job.writes]
@@ -55,7 +67,7 @@ class Program:
             keep_freed_memory()
 
     def _function(self, plan: Plan) -> Callable[[list[Any]], list[Any]]:
-        plan = self._fuser(plan) if self._fuser else plan
+        plan = self._fuse(plan) if self._fuse else plan
         tuned = tune(plan)
         if self._wrap is not None:
             names = (_name(each.function) for each in plan.instructions)
@@ -104,12 +116,6 @@ class Program:
             if 0 <= position < len(origins):
                 error.add_note(f"in {_part(origins[position])}")
                 return
-
-
-def _fuser(job: Job) -> Callable[[Plan], Plan] | None:
-    from braidflow.runtime.fusion.stretches import fuser
-
-    return fuser(job)
 
 
 def _name(function: Any) -> str:

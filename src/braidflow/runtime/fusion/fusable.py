@@ -11,63 +11,23 @@ from braidflow.runtime import matmul
 from braidflow.runtime.dataflow import spec_of
 from braidflow.sbp.registry import base_name
 
-_VIEWS = [
-    "alias",
-    "detach",
-    "expand",
-    "permute",
-    "select",
-    "slice",
-    "split",
-    "split_with_sizes",
-    "squeeze",
-    "t",
-    "transpose",
-    "unbind",
-    "unsqueeze",
-    "view",
-    "_unsafe_view",
-]
+
+def _names(text: str) -> set[str]:
+    return set(text.split())
+
+
+_VIEWS = _names("""
+    alias detach expand permute select slice split split_with_sizes squeeze t transpose unbind
+    unsqueeze view _unsafe_view
+""")
 # Lookups by index are left out: Inductor would wrap a negative one round, or abort on a large one.
-_COMPUTATIONS = [
-    "sum",
-    "mean",
-    "amax",
-    "amin",
-    "var",
-    "var_mean",
-    "linalg_vector_norm",
-    "_softmax",
-    "_log_softmax",
-    "_softmax_backward_data",
-    "_log_softmax_backward_data",
-    "nll_loss_backward",
-    "mse_loss",
-    "mse_loss_backward",
-    "native_layer_norm",
-    "native_layer_norm_backward",
-    "gelu",
-    "gelu_backward",
-    "silu",
-    "silu_backward",
-    "threshold_backward",
-    "native_dropout_backward",
-    "masked_fill",
-    "where",
-    "cat",
-    "stack",
-    "clone",
-    "copy",
-    "_to_copy",
-    "constant_pad_nd",
-    "slice_backward",
-    "select_backward",
-    "slice_scatter",
-    "select_scatter",
-    "ones_like",
-    "zeros_like",
-    "full_like",
-]
+_COMPUTATIONS = _names("""
+    sum mean amax amin var var_mean linalg_vector_norm _softmax _log_softmax _softmax_backward_data
+    _log_softmax_backward_data nll_loss_backward mse_loss mse_loss_backward native_layer_norm
+    native_layer_norm_backward gelu gelu_backward silu silu_backward threshold_backward
+    native_dropout_backward masked_fill where cat stack clone copy _to_copy constant_pad_nd
+    slice_backward select_backward slice_scatter select_scatter ones_like zeros_like full_like
+""")
 _PRODUCTS = ("mm", "addmm", "bmm")
 # Of integers, by zero, these would end the process.
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")

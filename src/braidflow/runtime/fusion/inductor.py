@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import shutil
 import sys
@@ -20,10 +19,7 @@ from braidflow.runtime.fusion import cache
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
 _kernels: dict[str, Kernel | None] = {}
-
-
-class FusionWarning(UserWarning):
-    """Kernel fusion was asked for, but all or part of a step runs on ATen."""
+_warned: set[str] = set()
 
 
 def cpp_compiler() -> str | None:
@@ -34,7 +30,10 @@ def cpp_compiler() -> str | None:
 def is_usable() -> bool:
     found = cpp_compiler() is not None
     if not found and world.get_local_rank() == 0:
-        _warn_once("kernel fusion needs a C++ compiler: install g++, or name one in $CXX")
+        warn_once(
+            "kernel fusion needs a C++ compiler, so graphs stay on ATen's kernels: install g++, or "
+            "name a compiler in $CXX"
+        )
     return found
 
 
@@ -56,8 +55,7 @@ def kernel(
         try:
             _kernels[description] = _load(description, compiled, operands)
         except Exception as error:  # Inductor's faults have no common class.
-            cause = "".join(str(error).strip().splitlines()[:1])
-            _warn_once(f"Inductor failed on part of a step ({type(error).__name__}: {cause})")
+            warn_once("part of a step stays on ATen's kernels, since Inductor failed", error)
             _kernels[description] = None
     found = _kernels[description]
     return found and _with_own_results(found)
@@ -103,6 +101,8 @@ def _with_own_results(run: Kernel) -> Kernel:
     return call
 
 
-@functools.cache
-def _warn_once(cause: str) -> None:
-    warnings.warn(f"{cause}; staying on ATen's kernels", FusionWarning, stacklevel=1)
+def warn_once(problem: str, error: Exception | None = None) -> None:
+    if problem not in _warned:
+        _warned.add(problem)
+        cause = error and "".join(f": {type(error).__name__}: {error}".splitlines()[:1])
+        warnings.warn(f"{problem}{cause or ''}", RuntimeWarning, stacklevel=1)

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from braidflow.compiler.plan import Plan
+from collections.abc import Mapping
+
+import torch
+
+from braidflow.compiler.plan import Plan, Register
+from braidflow.runtime.rewrites.buckets import keep_small_buckets
 from braidflow.runtime.rewrites.constants import fold_constants
 from braidflow.runtime.rewrites.cross_entropy import merge_cross_entropy
 from braidflow.runtime.rewrites.destinations import write_to_destinations
+from braidflow.runtime.rewrites.packing import pack_weights
 from braidflow.runtime.rewrites.reshapes import drop_reshapes
 
 
-def rewrite(plan: Plan) -> Plan:
+def rewrite(plan: Plan, frozen: Mapping[Register, torch.Tensor]) -> Plan:
+    """`frozen` has the tensors of the feeds that will never change."""
     for step in (drop_reshapes, merge_cross_entropy, write_to_destinations, fold_constants):
         plan = step(plan)
-    return plan
+    return pack_weights(keep_small_buckets(plan), frozen)

@@ -10,7 +10,7 @@ import torch
 
 from braidflow.compiler.plan import Instruction, Plan, Register
 from braidflow.runtime import matmul
-from braidflow.runtime.cross_entropy import logits_gradient, projected_loss
+from braidflow.runtime.cross_entropy import logits_gradient, per_label, projected_loss
 from braidflow.runtime.dataflow import Dataflow, spec_of
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.rules.losses import MEAN, NO_REDUCTION
@@ -156,11 +156,6 @@ def _scale(backward: Instruction) -> tuple[list[Instruction], Register]:
         return [], grad
     scale = Register(grad.spec)
     return [_call(per_label, [grad, labels], scale, backward)], scale
-
-
-def per_label(grad: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """Without any label the loss is NaN, but PyTorch's gradients are zero."""
-    return grad / labels.clamp(min=1)
 
 
 def _call(function: Any, arguments: list[Any], result: Register, old: Instruction) -> Instruction:

@@ -1,0 +1,199 @@
+"""The fused tier. `scripts/test --fused` runs every other test of graphs in it as well."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from devices import cpu_only, on_every_device
+from torch import nn
+from torch.testing import assert_close
+from training import Train, assert_same_state, assert_trains_like_pytorch, whole
+
+import braidflow as flow
+from braidflow import _torch
+from braidflow.runtime.fusion import cache, cuda_graphs, inductor
+
+pytestmark = [
+    on_every_device,
+    pytest.mark.skipif(inductor.cpp_compiler() is None, reason="needs a C++ compiler"),
+    pytest.mark.filterwarnings("error:.*(ATen's kernels|CUDA graph)"),
+]
+
+
+def fuse(graph):
+    graph.config.enable_kernel_fusion(True)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 7), nn.LayerNorm(7), nn.GELU(), nn.Linear(7, 3))
+
+
+def class_loss(model, x, labels):
+    return F.cross_entropy(model(x), labels)
+
+
+def batches(steps=4):
+    torch.manual_seed(1)
+    return [(torch.randn(5, 5), torch.tensor([0, 2, -100, 1, n % 3])) for n in range(steps)]
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01, eps=1e-4)
+
+
+def train(parallel=False):
+    graph = assert_trains_like_pytorch(network(), class_loss, batches(), adamw, parallel, fuse)
+    return graph._latest.program.source
+
+
+def test_a_small_step_is_two_kernels_with_the_update_inside(device):
+    source = train()
+    assert source.count("fused") == 2 and ("update" in source) == (device == "cuda")
+    assert ("cuda_graph" in source) == (device == "cuda")
+
+
+def test_uneven_shards(two_ranks):
+    assert all("fused" in source for source in two_ranks(train, True))
+
+
+class Weights(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.each = nn.ParameterList(torch.randn(3, 4) for _ in range(6))
+
+    def forward(self, x):
+        return sum((weight * x).square().sum() for weight in self.each)
+
+
+def optimizers(model):
+    a, b, c, d, e, f = ([weight] for weight in model.each)
+    return [
+        flow.optim.SGD(a, lr=0.01, weight_decay=0.1, maximize=True),
+        flow.optim.SGD(b, lr=0.01, momentum=0.9, nesterov=True),
+        flow.optim.SGD(c, lr=0.01, momentum=0.5, dampening=0.2),
+        flow.optim.Adam(d, lr=0.1, weight_decay=0.1, amsgrad=True, betas=(0.8, 0.5)),
+        flow.optim.AdamW(e, lr=0.1, weight_decay=0.1, do_bias_correction=False),
+        torch.optim.Adam(f, lr=0.1, weight_decay=0.1, maximize=True),
+    ]
+
+
+def test_fused_updates_follow_their_options_without_compiling_again(capsys):
+    model, reference = Weights(), Weights()
+    ours, theirs = optimizers(model), optimizers(reference)
+    fuse(graph := Train(model, ours[0], lambda model, x: model(x)))
+    for optimizer in ours[1:]:
+        graph.add_optimizer(optimizer)
+    for x in torch.randn(5, 3, 4):
+        graph(x)
+        reference.zero_grad()
+        reference(x).backward()
+        for optimizer in theirs:
+            optimizer.step()
+        for optimizer in ours + theirs:
+            optimizer.param_groups[0]["lr"] *= 0.8
+    assert_same_state(model, reference)
+    for mine, other in zip(ours, theirs, strict=True):
+        (state,), (expected,) = mine.state.values(), other.state.values() or [{}]
+        assert_close(
+            {n: whole(t) for n, t in state.items()}, {n: whole(expected[n]) for n in state}
+        )
+    assert capsys.readouterr().err.count("compiling") <= 1
+
+
+@cpu_only
+def test_a_bad_label_is_an_error_and_changes_nothing():
+    model, (x, labels) = network(), batches()[0]
+    before = copy.deepcopy(model)
+    fuse(graph := Train(model, adamw(model.parameters()), class_loss))
+    with pytest.raises(IndexError, match="out of bounds"):
+        graph(x, torch.full_like(labels, -1))
+    assert_same_state(model, before)
+
+
+@cpu_only
+def test_a_warm_cache_needs_no_inductor(monkeypatch, capsys):
+    train()
+    capsys.readouterr()
+    monkeypatch.setattr(inductor, "_kernels", {})
+    monkeypatch.delattr(_torch, "inductor_library")
+    assert "fused" in train() and capsys.readouterr().err == ""
+
+
+@cpu_only
+def test_the_cache_rebuilds_what_is_damaged_and_does_without_a_folder(monkeypatch, tmp_path):
+    builds = []
+
+    def build():
+        builds.append(path := tmp_path / f"built{len(builds)}")
+        path.write_bytes(b"code")
+        return str(path)
+
+    monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path / "cache"))
+    stored = cache.library("one", build)
+    assert cache.library("one", build) == stored != cache.library("two", build)
+    (tmp_path / stored).write_bytes(b"co")
+    assert (tmp_path / cache.library("one", build)).read_bytes() == b"code" and len(builds) == 3
+    monkeypatch.setattr(cache, "_surroundings", lambda: "another CPU")
+    assert cache.library("one", build) != stored
+    monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(builds[0]))
+    assert cache.library("one", build) == str(builds[4])
+
+
+def warnings_of_training():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(), train()
+    return [str(each.message) for each in caught if each.category is RuntimeWarning]
+
+
+@cpu_only
+def test_without_a_compiler_it_says_so_once(monkeypatch):
+    monkeypatch.setattr(inductor, "_warned", set())
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    (message,) = warnings_of_training()
+    assert "needs a C++ compiler" in message and "fused" not in train()
+
+
+@cpu_only
+def test_a_stretch_that_inductor_cannot_compile_runs_on_aten(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(inductor, "_kernels", {})
+    monkeypatch.setattr(inductor, "_warned", set())
+    monkeypatch.setattr(_torch, "inductor_library", lambda *_: 1 / 0)
+    (message,) = warnings_of_training()
+    assert "Inductor failed: ZeroDivisionError" in message
+    assert "compiling fused kernel 2 of 2 for Train" in capsys.readouterr().err
+
+
+def test_results_that_inductor_finds_equal_stay_apart():
+    fuse(graph := flow.nn.Graph.trace(lambda x: (x * 1, x.exp() + 0, x.exp().clone())))
+    x = torch.ones(3)
+    for number, result in enumerate(results := graph(x)):
+        result.fill_(number + 2)
+    assert [whole(t)[0].item() for t in (x, *results)] == [1, 2, 3, 4]
+
+
+@cpu_only
+def test_the_bookkeeping_of_cuda_graphs_with_a_recorder_that_repeats_the_call(monkeypatch):
+    recordings = []
+
+    def recorded(job, call):
+        recordings.append(results := [torch.zeros_like(each) for each in call()])
+        return lambda: list(map(torch.Tensor.copy_, results, call())), results
+
+    monkeypatch.setattr(cuda_graphs, "_recorded", recorded)
+    monkeypatch.setattr(cuda_graphs, "_is_on_gpu", lambda register: True)
+    monkeypatch.setattr(inductor, "is_usable", lambda: False)
+    assert "cuda_graph" in train() and len(recordings) == 1
+
+    model, (x, labels) = network(), batches()[0]
+    fuse(graph := Train(model, torch.optim.Adam(model.parameters(), lr=0), class_loss))
+    for scale in (1, 1, 1, 2, 1, 1):
+        if scale != 1:
+            model[3].weight.data = model[3].weight.data * scale
+        assert_close(whole(graph(x, labels)), class_loss(model, x, labels))
+    assert len(recordings) == 3

@@ -1,0 +1,301 @@
+"""The rewrites of a plan take place, and leave PyTorch's numbers."""
+
+import contextlib
+import copy
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from devices import cpu_only, on_every_device
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+from training import (
+    B,
+    S,
+    Train,
+    assert_same_state,
+    assert_trains_like_pytorch,
+    everyone,
+    op_types,
+    sgd,
+    spread,
+    train_plain,
+    whole,
+)
+
+import braidflow as flow
+from braidflow.compiler.lowering import lower
+from braidflow.runtime import matmul
+from braidflow.runtime.program import Program
+from braidflow.runtime.rewrites import cross_entropy, destinations, packing
+from braidflow.runtime.rewrites.constants import fold_constants
+
+pytestmark = on_every_device
+WORDS = 11
+
+
+@contextlib.contextmanager
+def at_any_size(rows=4):
+    with (
+        mock.patch.multiple(cross_entropy, SMALLEST_BYTES=0, FEWEST_ROWS=rows),
+        mock.patch.dict(cross_entropy.CHUNK_BYTES, cpu=0, cuda=0),
+        mock.patch.object(destinations, "SMALLEST_BYTES", 0),
+        mock.patch.object(matmul, "SMALLEST_PRODUCT", 1),
+    ):
+        yield
+
+
+def source(graph):
+    return graph._latest.program.source
+
+
+class Head(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.embed = nn.Embedding(WORDS, 6, padding_idx=2)
+        self.head, self.kind = nn.Linear(6, WORDS, bias=kind in ("bias", "frozen")), kind
+        if kind == "tied":
+            self.head.weight = self.embed.weight
+        if kind == "columns":
+            self.head = nn.ParameterList([torch.randn(6, WORDS)])
+        if kind == "frozen":
+            self.head.weight.requires_grad_(False)
+
+    def forward(self, tokens):
+        x = self.embed(tokens).tanh()
+        return (x @ self.head[0] if self.kind == "columns" else self.head(x)).flatten(0, 1)
+
+
+def batches(rows, ignored=-100, share=0.3):
+    tokens, labels = torch.randint(WORDS, (2, 3, rows, 3))
+    labels = labels.masked_fill(torch.rand(labels.shape) < share, ignored)
+    return list(zip(tokens, labels, strict=True))
+
+
+def token_loss(model, tokens, labels):
+    return F.cross_entropy(model(tokens), labels.flatten())
+
+
+@settings(max_examples=20)
+@given(
+    kind=st.sampled_from(["plain", "bias", "tied", "columns", "frozen"]),
+    reduction=st.sampled_from(["mean", "sum"]),
+    ignored=st.sampled_from([-100, 0, 4]),
+    rows=st.integers(3, 7),
+    chunk=st.sampled_from([1, 4, 5, 100]),
+)
+def check_chunked_loss(kind, reduction, ignored, rows, chunk):
+    def loss(model, tokens, labels):
+        options = {"reduction": reduction, "ignore_index": ignored}
+        return 0.7 * F.cross_entropy(model(tokens), labels.flatten(), **options)
+
+    torch.manual_seed(rows)
+    with at_any_size(chunk):
+        graph = assert_trains_like_pytorch(Head(kind), loss, batches(rows, ignored))
+    assert ("projected_loss" if chunk < 100 else "logits_gradient") in source(graph)
+
+
+def test_cross_entropy_in_chunks_or_in_place():
+    check_chunked_loss()
+
+
+@pytest.mark.parametrize("chunk", [4, 100])
+def test_a_batch_without_labels_has_no_loss_and_no_gradient(chunk):
+    with at_any_size(chunk):
+        assert_trains_like_pytorch(Head("bias"), token_loss, batches(4, share=1), equal_nan=True)
+
+
+def with_penalty(model, tokens, labels):
+    logits = model(tokens)
+    return F.cross_entropy(logits, labels.flatten()) + logits.square().mean()
+
+
+def with_hook(model, tokens, labels):
+    logits = model(tokens)
+    logits.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    return F.cross_entropy(logits, labels.flatten())
+
+
+def with_class_weights(model, tokens, labels):
+    return F.cross_entropy(model(tokens), labels.flatten(), torch.linspace(1, 2, WORDS))
+
+
+def with_smoothing(model, tokens, labels):
+    return F.cross_entropy(model(tokens), labels.flatten(), label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("loss", [with_penalty, with_hook, with_class_weights, with_smoothing])
+def test_logits_that_something_else_needs_are_kept(loss):
+    with at_any_size():
+        graph = assert_trains_like_pytorch(Head("bias"), loss, batches(5))
+    assert "projected_loss" not in source(graph)
+
+
+@cpu_only
+def test_a_label_out_of_range_is_still_an_error():
+    model, ((tokens, labels), *_) = Head("plain"), batches(5)
+    with at_any_size(), pytest.raises(IndexError, match="out of bounds"):
+        Train(model, sgd(model.parameters()), token_loss)(tokens, labels.fill_(-1))
+
+
+def test_a_loss_without_backward_is_chunked_too():
+    model, ((tokens, labels), *_) = Head("bias"), batches(5)
+
+    class Score(flow.nn.Graph):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def build(self, tokens, labels):
+            return token_loss(self.model, tokens, labels)
+
+    with at_any_size():
+        assert_close(whole((graph := Score())(tokens, labels)), token_loss(model, tokens, labels))
+    assert "projected_loss" in source(graph)
+
+
+def train_uneven_shards(micro_batches, zero):
+    def configure(graph):
+        graph.config.set_gradient_accumulation_steps(micro_batches, exact=True)
+        graph.config.enable_zero(zero, stage=3, shard_min_size=1)
+
+    torch.manual_seed(0)
+    with at_any_size():
+        return source(accumulated(Head("bias"), batches(5 * micro_batches), configure))
+
+
+def accumulated(model, data, configure):
+    reference = copy.deepcopy(model)
+    expected = train_plain(reference, sgd(reference.parameters()), token_loss, data)
+    flow.to_global(model, everyone(), B)
+    configure(graph := Train(model, sgd(model.parameters()), token_loss))
+    assert_close([whole(graph(*(spread(x, S(0)) for x in b))).mean() for b in data], expected)
+    assert_same_state(model, reference)
+    return graph
+
+
+@pytest.mark.parametrize(("micro_batches", "zero"), [(1, False), (1, True), (2, False), (2, True)])
+def test_chunked_loss_on_uneven_shards(two_ranks, micro_batches, zero):
+    for text in two_ranks(train_uneven_shards, micro_batches, zero):
+        assert "projected_loss" in text
+
+
+def train_with_library(library, micro_batches):
+    def configure(graph):
+        graph.config.set_gradient_accumulation_steps(micro_batches, exact=True)
+
+    torch.manual_seed(0)
+    with at_any_size(100), mock.patch.dict("os.environ", BRAIDFLOW_MATMUL=library):
+        return source(accumulated(Head("bias"), batches(5 * micro_batches), configure))
+
+
+@cpu_only
+@pytest.mark.parametrize("library", ["aten", "onednn", "openblas"])
+def test_gradients_go_straight_into_buckets_and_totals(two_ranks, library):
+    skip_without(library)
+    for text in two_ranks(train_with_library, library, 1):
+        assert "into_" in text and "embedding_gradient" in text
+    for text in two_ranks(train_with_library, library, 3):
+        assert text.count("add_to_total") == 2
+
+
+def skip_without(library):
+    try:
+        with mock.patch.dict("os.environ", BRAIDFLOW_MATMUL=library):
+            return matmul.library()
+    except flow.errors.ArgumentError as error:
+        pytest.skip(str(error))
+
+
+def matrix(draw, rows, columns):
+    whole = torch.randint(-4, 5, (2 * rows, 2 * columns)).float()
+    forms = [
+        whole[:rows, :columns].contiguous(),
+        whole.t().contiguous().t()[:rows, :columns],
+        whole[rows:, columns:],
+        whole[::2, ::2],
+        whole[:1, :columns].expand(rows, -1),
+    ]
+    return forms[draw(st.integers(0, len(forms) - 1))]
+
+
+@cpu_only
+@pytest.mark.parametrize("library", ["aten", "onednn", "openblas"])
+def test_large_products_go_to_the_chosen_library(library, monkeypatch):
+    skip_without(library)
+    monkeypatch.setenv("BRAIDFLOW_MATMUL", library)
+    model = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128, bias=False))
+    data = torch.randn(2, 1, 2, 40, 128)
+    graph = assert_trains_like_pytorch(model, lambda model, x: model(x).square().mean(), data)
+    assert (f"{library}_addmm" in source(graph).lower()) == (library != "aten")
+
+
+@cpu_only
+@pytest.mark.parametrize("name", ["aten", "onednn", "openblas"])
+def test_each_library_takes_any_strides(name):
+    library = skip_without(name)
+
+    @given(st.data(), *[st.integers(1, 9)] * 3, st.sampled_from([0, 1]))
+    def check(data, rows, inner, columns, beta):
+        a, b = matrix(data.draw, rows, inner), matrix(data.draw, inner, columns)
+        bias = torch.arange(2.0 * columns)[::2]
+        out = torch.full((rows, columns), 3.0 if beta else torch.nan)
+        assert_close(library.mm(a, b), a @ b, rtol=0, atol=0)
+        assert_close(library.addmm(bias, a, b), a @ b + bias, rtol=0, atol=0)
+        assert library.into(out, a, b, 0.5, beta) is out
+        assert_close(out, a @ b / 2 + 3 * beta, rtol=0, atol=0)
+
+    check()
+
+
+def test_an_unknown_library_is_refused(monkeypatch):
+    monkeypatch.setenv("BRAIDFLOW_MATMUL", "blas")
+    with pytest.raises(flow.errors.ArgumentError, match="auto, aten, onednn or openblas"):
+        matmul.library()
+
+
+def test_constants_are_computed_once_and_never_written_to():
+    def function(x):
+        table = torch.arange(6.0).sin()
+        return (table * x).exp(), torch.ones(2).cumsum(0)
+
+    graph = flow.nn.Graph.trace(function)
+    for x in torch.randn(4, 6):
+        results = graph(x)
+        assert_close(list(map(whole, results)), list(function(x)))
+        results[1].zero_()
+    table, _ = fold_constants(lower(graph._compiled_job)).constants.values()
+    assert_close(table, torch.arange(6.0).sin())
+
+
+def test_repeated_work_is_done_once_but_results_stay_apart():
+    def function(x):
+        return x.exp().sum() + x.exp().mean(), x.sin(), x.sin()
+
+    graph, x = flow.nn.Graph.trace(function), torch.randn(5)
+    total, first, second = graph(x)
+    first.zero_()
+    assert_close([whole(total), whole(second)], [function(x)[0], x.sin()])
+    assert op_types(graph).count("exp") == 1
+
+
+@cpu_only
+def test_frozen_weights_are_packed_once_for_all_batch_sizes():
+    skip_without("onednn")
+    model, other = nn.Linear(24, 40), torch.randn(40, 9)
+    tensors = [model.weight.detach(), model.bias.detach(), other]
+    graph = flow.nn.Graph.trace(lambda x, w, b, v: F.linear(x, w, b).relu() @ v)
+    for rows in (1, 5, 64):
+        x = torch.randn(rows, 24)
+        with at_any_size():
+            expected = graph(x, *tensors)
+            job = graph._compiled_job
+            feeds = [job.feeds[0], *(replace(f, kind="variable") for f in job.feeds[1:])]
+            program = Program(replace(job, feeds=tuple(feeds)), frozen=tensors)
+        assert_close(whole(program.run([x, *tensors])[0]), whole(expected))
+        assert program.source.count("onednn_linear") == (0 if rows == 1 else 2)
+    assert [len(packing._packed[weight]) for weight in (tensors[0], other)] == [1, 1]
