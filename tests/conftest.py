@@ -1,5 +1,9 @@
+import os
+
+import fused_tier
 import pytest
 import torch
+from devices import needs_gpus, using_device
 from hypothesis import HealthCheck, settings
 from rank_pool import RankPool
 from user_shell import shell  # noqa: F401
@@ -13,6 +17,35 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # The cores are shared with another worker, and with the ranks.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fused", action="store_true", help="turn kernel fusion on in every graph")
+
+
+def pytest_configure(config):
+    if config.getoption("fused"):
+        os.environ[fused_tier.VARIABLE] = "1"
+    fused_tier.apply()
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        cuda = pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpus(1)])
+        kinds = ["cpu"] if metafunc.definition.get_closest_marker("cpu_only") else ["cpu", cuda]
+        metafunc.parametrize("device", kinds, indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    """CUDA's tests go last, since a pool restarts whenever the device changes."""
+    items.sort(key=lambda item: item.get_closest_marker("cuda") is not None)
+
+
+@pytest.fixture
+def device(request):
+    """The type of PyTorch's default device, here and on the pools' ranks."""
+    with using_device(request.param):
+        yield request.param
 
 
 def _pool(size):

@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from checkpoint_helpers import assert_same, flip_last_byte, rewrite_manifest, sample_values, shards
+from devices import on_every_device
 from training import Train, assert_same_state
 
 import braidflow as flow
@@ -97,6 +98,7 @@ def test_a_write_that_fails_keeps_the_old_checkpoint(tmp_path, background):
     assert sorted(os.listdir(tmp_path)) == before and flow.load(tmp_path).tolist() == [1, 1]
 
 
+@on_every_device
 def test_later_changes_stay_out_of_a_background_save(tmp_path, monkeypatch):
     changed, write = threading.Event(), saving.write_file
     monkeypatch.setattr(saving, "write_file", lambda *args: changed.wait() and write(*args))
@@ -183,6 +185,7 @@ def test_keys_must_match_unless_strict_is_off(tmp_path, has_hook):
     assert model.weight.tolist() == [[1, 1]] and torch.equal(model.bias, before.bias)
 
 
+@on_every_device
 def test_a_schedule_that_follows_a_metric_resumes(tmp_path):
     def plateau(optimizer):
         return flow.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
@@ -207,6 +210,7 @@ def managed(path, total, stop_after=None, width=3, **options):
     return losses
 
 
+@on_every_device
 @pytest.mark.parametrize("background", [False, True])
 def test_the_manager_keeps_the_last_few_and_resumes_bit_for_bit(tmp_path, background):
     steady, path = managed(tmp_path / "steady", 9), tmp_path / "broken"

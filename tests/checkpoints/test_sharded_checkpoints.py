@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from checkpoint_helpers import assert_same, flip_last_byte, shards
+from devices import device_type, on_every_device
 from torch.testing import assert_close
 from training import B, P, S, everyone, spread, whole
 
@@ -21,20 +22,22 @@ from braidflow.parallel import lay_out, split_in_units
 sys.path.append(str(Path(__file__).parents[1] / "parallel"))
 from layouts import PATTERNS, Settings, Transformer, adamw, token_batches
 
+pytestmark = on_every_device
+
 GRID = torch.arange(7 * 18.0).reshape(7, 18)
 LARGE = torch.arange(1001 * 900.0).reshape(1001, 900)
 
 
 def in_every_layout(value):
     ranks = flow.env.get_world_size()
-    mesh = flow.placement("cpu", [[0, 1], [2, 3]] if ranks == 4 else [[1], [0]])
+    mesh = flow.placement(device_type(), [[0, 1], [2, 3]] if ranks == 4 else [[1], [0]])
     return {
         "rows": spread(value, S(0)),
         "columns": spread(value, S(1)),
         "replicas": spread(value, B),
         "groups": spread(value, B).to_global(sbp=split_in_units(1, 2, groups=3)),
         "terms": spread(value, S(1)).to_global(sbp=P),
-        "last": spread(value, B, flow.placement("cpu", [ranks - 1])),
+        "last": spread(value, B, flow.placement(device_type(), [ranks - 1])),
         "mesh": spread(value, [B, S(1)], mesh),
         "nested": spread(value, [S(0), S(0)], mesh),
     }
@@ -58,7 +61,7 @@ def load_layouts(path):
             targets = in_every_layout(value * 0).values()
             into = dict(zip(names[shift:] + names[:shift], targets, strict=True))
             flow.load(path, into={size: into})
-            assert all(torch.equal(torch.from_numpy(t.numpy()), value) for t in into.values())
+            assert all(torch.equal(torch.as_tensor(t.numpy()), value) for t in into.values())
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -67,9 +70,9 @@ def test_every_layout_loads_into_others(four_ranks, three_ranks, tmp_path, backg
     sizes = [path.stat().st_size for path in shards(tmp_path)]
     assert len(sizes) == 4 and sum(sizes) < 8.01 * LARGE.nbytes and min(sizes) > 1.6 * LARGE.nbytes
     state = flow.load(tmp_path)
-    assert all(torch.equal(each, GRID) for each in state["small"].values())
-    assert all(torch.equal(each, LARGE) for each in (*state["large"].values(), state["tied"]))
-    assert state["scalar"].item() == 3 and torch.equal(state["short"], GRID[:1])
+    assert all(torch.equal(each.cpu(), GRID) for each in state["small"].values())
+    assert all(torch.equal(each.cpu(), LARGE) for each in (*state["large"].values(), state["tied"]))
+    assert state["scalar"].item() == 3 and torch.equal(state["short"].cpu(), GRID[:1])
     three_ranks(load_layouts, tmp_path)
 
 
@@ -79,7 +82,7 @@ def through_one_rank(folder):
     state = {"weight": flow.nn.Parameter(spread(GRID, S(1))), "step": rank}
     flow.save(state, path, consistent_dst_rank=1)
     loaded = flow.load(path, global_src_rank=1)
-    assert loaded["step"] == 1 and loaded["weight"].placement == flow.placement("cpu", [1])
+    assert loaded["step"] == 1 and loaded["weight"].placement == flow.placement(device_type(), [1])
     assert_same(loaded["weight"], torch.nn.Parameter(GRID))
     for loaded in (flow.load(path, 1, everyone()), flow.load(folder / "whole", None, everyone())):
         assert torch.equal(loaded["weight"].to_local(), GRID)

@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-import torch
+from devices import needs_gpus
 
 PROGRAM = """
     import oneflow as flow
@@ -34,7 +34,8 @@ def test_under_torchrun(shell):
     assert sorted(result.stdout.splitlines()) == ["0 [0] [0, 1, 2] 10", "1 [0] [3, 4] 10"]
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.cuda
+@needs_gpus(2)
 def test_plain_cuda_is_the_ranks_own_gpu(shell):
     shell.write("gpu.py", "import oneflow; print(oneflow.ones(1).to('cuda').device.index)")
     assert sorted(shell.run("--ranks", 2, "gpu.py").stdout.split()) == ["0", "1"]

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from deferred_models import built, is_deferred, tensors
+from devices import device_type, on_every_device
 from torch.testing import assert_close
 from training import B, P, S, Train, everyone, sgd, spread, train_plain, whole
 
@@ -17,6 +18,8 @@ from braidflow.tensor import global_tensor
 from braidflow.tensor.conversion.moving import move_in_place
 from braidflow.tensor.deferred import formulas
 
+pytestmark = on_every_device
+
 
 def values(model):
     return {name: whole(tensor) for name, tensor in tensors(model).items()}
@@ -24,12 +27,15 @@ def values(model):
 
 def every_layout():
     expected, rank = values(built()), flow.env.get_rank()
-    grid, three = flow.placement("cpu", [[0, 1], [2, 3]]), flow.placement("cpu", [0, 3, 1])
+    grid, three = (
+        flow.placement(device_type(), [[0, 1], [2, 3]]),
+        flow.placement(device_type(), [0, 3, 1]),
+    )
     for route in (
         [(everyone(), S(0))],
         [(everyone(), B), (everyone(), S(0))],
         [(three, S(0)), (grid, [B, S(0)])],
-        [(grid, [S(0), S(0)]), (flow.placement("cpu", [2]), B)],
+        [(grid, [S(0), S(0)]), (flow.placement(device_type(), [2]), B)],
     ):
         model = built(seed=rank)  # The first rank's draws count.
         for placement, sbp in route:
@@ -117,7 +123,7 @@ def train(setting):
             graph.config.enable_zero(True, stage=3, shard_min_size=1)
         else:
             for stage in range(4):
-                graph.model[stage].config.set_stage(stage, flow.placement("cpu", [stage]))
+                graph.model[stage].config.set_stage(stage, flow.placement(device_type(), [stage]))
         losses = [whole(graph(spread(x, S(0) if setting == "zero" else B))) for _ in range(3)]
         assert elements() == 64 * 64
     assert_close(losses, [*map(whole, expected)])

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from deferred_models import Patterns, built, is_deferred, tensors
+from devices import on_every_device
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -13,7 +14,7 @@ from training import Train, sgd, train_plain, whole
 
 import braidflow as flow
 
-TOKENS = torch.arange(8) % 11
+pytestmark = on_every_device
 
 
 def test_a_model_larger_than_memory_is_built_cast_and_given_an_optimizer():
@@ -132,14 +133,14 @@ def loss_of(model, tokens):
 @pytest.mark.parametrize("graph", [False, True])
 def test_training_equals_that_of_a_pickled_copy(graph):
     model, reference = built(), pickle.loads(pickle.dumps(built()))
-    optimizer = sgd(model.parameters())
-    expected = train_plain(reference, sgd(reference.parameters()), loss_of, [[TOKENS]] * 3)
+    optimizer, tokens = sgd(model.parameters()), torch.arange(8) % 11
+    expected = train_plain(reference, sgd(reference.parameters()), loss_of, [[tokens]] * 3)
     if graph:
         step = Train(model, optimizer, loss_of)
-        losses = [step(TOKENS) for _ in range(3)]
+        losses = [step(tokens) for _ in range(3)]
     else:
         with torch.inference_mode():
-            model(TOKENS)
-        losses = train_plain(model, optimizer, loss_of, [[TOKENS]] * 3)
+            model(tokens)
+        losses = train_plain(model, optimizer, loss_of, [[tokens]] * 3)
     assert_close([*map(whole, losses)], [*map(whole, expected)])
     assert {type(parameter) for parameter in model.parameters()} == {flow.nn.Parameter}

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from deferred_models import built, is_deferred, tensors
+from devices import device_type, on_every_device
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -16,13 +17,14 @@ from braidflow.checkpoint.region_reader import TensorFile
 from braidflow.errors import CheckpointError
 from braidflow.tensor.deferred import formulas
 
+pytestmark = on_every_device
+
 SMALL = {"vocab_size": 37, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 12}
 MODELS = {
     "GPT2LMHeadModel": {"bos_token_id": 0, "eos_token_id": 0},
     "LlamaForCausalLM": {"intermediate_size": 10, "pad_token_id": 1},
     "BertForMaskedLM": {"intermediate_size": 10},
 }
-TOKENS = torch.arange(10).view(2, 5)
 
 
 def maker(name):
@@ -42,7 +44,8 @@ def test_a_deferred_model_gives_the_saved_ones_logits(name, shard_size, tmp_path
     computed = {key for key, p in model.named_parameters() if getattr(p, "is_determined", True)}
     assert computed <= {"cls.predictions.bias"}
     assert tensors(model).keys() == tensors(saved).keys()
-    assert_close(whole(model(TOKENS).logits), saved(TOKENS).logits)
+    tokens = torch.arange(10).view(2, 5)
+    assert_close(whole(model(tokens).logits), saved(tokens).logits)
 
 
 def test_base_models_and_heads_load_each_others_files(tmp_path):
@@ -67,7 +70,7 @@ def load_shards(path, broken, state):
             if load_first:
                 flow.load_pretrained(model, path)
             flow.to_global(model, everyone(), B)
-            flow.to_global(model, flow.placement("cpu", [3, 0, 1]), S(0))
+            flow.to_global(model, flow.placement(device_type(), [3, 0, 1]), S(0))
             if not load_first:
                 flow.load_pretrained(model, path)
             assert is_deferred(model) == (make is not pair)
@@ -137,4 +140,4 @@ def test_any_region_is_read(tmp_path, monkeypatch, data, dtype, block):
         kept = [index for run in region[-1] for index in range(*run)]
         expected = expected.index_select(axis, torch.tensor(kept, dtype=torch.int64))
     stored = TensorFile(tmp_path / "x").tensors()["x"]
-    assert_close(formulas.evaluate(stored, tuple(region), torch.device("cpu")), expected)
+    assert_close(formulas.evaluate(stored, tuple(region), torch.get_default_device()), expected)

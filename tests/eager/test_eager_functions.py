@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from devices import device_type, on_every_device
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -10,6 +11,8 @@ from torch.testing import assert_close
 import braidflow as flow
 import braidflow.nn.functional as F
 from braidflow import _C
+
+pytestmark = on_every_device
 
 quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 shapes = st.lists(st.integers(1, 4), min_size=1, max_size=4).map(tuple)
@@ -133,7 +136,7 @@ def test_raw_norms():
 def test_amp_identities_force_a_precision_only_under_autocast():
     x = flow.ones(2)
     assert _C.amp_white_identity(x).dtype == flow.float32
-    with flow.autocast("cpu", dtype=flow.bfloat16):
+    with flow.autocast(device_type(), dtype=flow.bfloat16):
         assert _C.amp_white_identity(x).dtype == flow.bfloat16
         assert _C.amp_black_identity(x.bfloat16()).dtype == flow.float32
 

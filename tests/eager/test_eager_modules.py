@@ -6,11 +6,14 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from devices import cpu_only, on_every_device
 from torch.testing import assert_close
 
 import braidflow as flow
 from braidflow import nn
 from braidflow.utils import data
+
+pytestmark = on_every_device
 
 
 @pytest.fixture(autouse=True)
@@ -88,6 +91,7 @@ def test_loss_arguments_shift():
     assert nn.SmoothL1Loss("none", 0.5).beta == 0.5
 
 
+@cpu_only
 @pytest.mark.parametrize(
     ("layer", "ndim"), [(nn.Dropout, 3), (nn.Dropout1d, 3), (nn.Dropout2d, 4), (nn.Dropout3d, 5)]
 )
@@ -197,6 +201,7 @@ def test_inner_paths_import(path, name, expected):
     assert getattr(importlib.import_module(f"braidflow.{path}"), name) is expected
 
 
+@cpu_only
 @pytest.mark.parametrize("workers", [0, 1])
 def test_loader_gives_braidflow_tensors(workers):
     rows = [{"array": np.full(2, i), "pair": (flow.tensor(i), float(i))} for i in range(4)]
@@ -205,6 +210,7 @@ def test_loader_gives_braidflow_tensors(workers):
     assert batch["pair"][0].tolist() == [2, 3]
 
 
+@cpu_only
 def test_samplers():
     sampler = data.DistributedSampler(range(3), shuffle=False)
     assert list(sampler) == [0, 1, 2] and isinstance(sampler, data.Sampler)

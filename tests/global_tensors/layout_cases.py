@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import torch
+from devices import device_type
 from hypothesis import strategies as st
 from training import B, P, S
 
@@ -11,8 +12,11 @@ import braidflow as flow
 from braidflow.sbp.kinds import Split
 
 MESHES = [(1,), (2,), (3,), (4,), (2, 2), (1, 3), (2, 1), (5,), (8,), (2, 3), (4, 2), (2, 2, 2)]
-ALL, MESH = flow.placement("cpu", [0, 1, 2, 3]), flow.placement("cpu", [[0, 1], [2, 3]])
-ODD = flow.placement("cpu", [3, 1])
+ALL, MESH = (
+    flow.placement(device_type(), [0, 1, 2, 3]),
+    flow.placement(device_type(), [[0, 1], [2, 3]]),
+)
+ODD = flow.placement(device_type(), [3, 1])
 shapes = st.lists(st.sampled_from([1, 2, 3, 5, 6, 8, 12, 0]), max_size=3).map(tuple)
 
 
@@ -35,7 +39,7 @@ def layouts_of(ndim):
 def placements(draw, world):
     mesh = draw(st.sampled_from([mesh for mesh in MESHES if np.prod(mesh) <= world]))
     ranks = draw(st.permutations(range(world)))[: np.prod(mesh)]
-    return flow.placement("cpu", np.reshape(ranks, mesh))
+    return flow.placement(device_type(), np.reshape(ranks, mesh))
 
 
 @st.composite
@@ -82,7 +86,7 @@ def pieces_of(value, placement, sbp):
     """Each member's piece. Partial terms are whole numbers, unequal and of mixed sign."""
     members = placement.ranks.ravel().tolist()
     first, *others = dict.fromkeys(term_of(rank, placement, sbp) for rank in members)
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator(device_type()).manual_seed(1)
     terms = {t: torch.randint(-9, 9, value.shape, generator=generator).to(value) for t in others}
     terms[first] = value - sum(terms.values())
     return {

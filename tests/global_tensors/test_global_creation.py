@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from devices import cpu_only, device_type, on_every_device
 from layout_cases import ALL, MESH, ODD, Traced, layouts_of, numbered
 from torch.profiler import profile
 from torch.testing import assert_close
@@ -13,6 +14,8 @@ from training import B, P, S, spread, whole
 import braidflow as flow
 from braidflow.tensor.creation.positions import SHUFFLE_ROUNDS, shuffled
 from braidflow.utils.global_view import current_global_mode, global_mode
+
+pytestmark = on_every_device
 
 CALLS = [
     ("zeros", (5, 3), {}),
@@ -142,7 +145,6 @@ def under_global_mode():
         like_pytorch,
         in_a_graph,
         from_other_tensors,
-        without_the_whole,
         random_draws,
         under_global_mode,
     ],
@@ -151,8 +153,13 @@ def test_on_four_ranks(four_ranks, check):
     four_ranks(check)
 
 
+@cpu_only  # CUDA's allocator rounds sizes up.
+def test_no_rank_makes_the_whole(four_ranks):
+    four_ranks(without_the_whole)
+
+
 def test_a_split_permutation_takes_every_order_about_equally_often():
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(device_type()).manual_seed(0)
     keys = torch.randint(2**62, (360, SHUFFLE_ROUNDS), generator=generator)
     counts = collections.Counter(tuple(shuffled(torch.arange(3), k, 3).tolist()) for k in keys)
     assert len(counts) == 6

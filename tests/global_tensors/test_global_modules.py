@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from devices import device_type, on_every_device
 from layout_cases import ALL, MESH, ODD, Traced, numbered
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -14,6 +15,8 @@ from training import B, S, assert_same_state, spread, whole
 import braidflow as flow
 from braidflow.nn.parallel import DistributedDataParallel
 from braidflow.utils import global_view
+
+pytestmark = on_every_device
 
 
 def tied_model(nn, seed=0):
@@ -71,7 +74,7 @@ def round_trip(library):
     before = whole(layer.weight).clone()
     flow.to_global(layer, ALL, S(0))
     assert layer.weight.shape == (8, 4) and layer.bias.grad.tolist() == [1] * 8
-    layer.double().cpu().to("cpu")
+    getattr(layer.double(), device_type())().to(device_type())
     assert (layer.weight.sbp, layer.weight.grad.dtype) == ((S(0),), torch.float64)
     flow.to_local(layer)
     assert isinstance(layer.weight, torch.nn.Parameter) and layer.weight.is_local

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from devices import device_type, on_every_device
 
 import braidflow as flow
 from braidflow import comm
+
+pytestmark = on_every_device
 
 
 def collectives():
@@ -63,7 +66,9 @@ def messages():
     elif flow.env.get_rank() == 1:
         received, out = comm.recv(3), flow.zeros_like(message)
         assert received.is_local and received.tolist() == message.tolist()
-        assert comm.recv(3, (3, 2), flow.int64, "cpu", out=out) is out and out.equal(message)
+        assert comm.recv(3, (3, 2), flow.int64, device_type(), out=out) is out and out.equal(
+            message
+        )
         with pytest.raises(AssertionError, match="send_meta"):
             comm.recv(3)
 

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from devices import cpu_only, needs_gpus, on_every_device
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from layout_cases import (
@@ -23,6 +24,8 @@ from torch.testing import assert_close
 from training import B, P, S, Train, spread, whole
 
 import braidflow as flow
+
+pytestmark = on_every_device
 
 DTYPES = (
     """bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"""
@@ -53,7 +56,7 @@ def convert_eagerly(shape, source, target, grad_sbp):
 @given(cases())
 def test_random_conversions(four_ranks, case):
     shape, _, target, _ = case
-    pieces = [torch.from_numpy(piece) for piece in four_ranks(convert_eagerly, *case)]
+    pieces = [torch.as_tensor(piece) for piece in four_ranks(convert_eagerly, *case)]
     assert_pieces_make(numbered(*shape), pieces, *target)
     for rank in set(range(4)) - set(target[0].ranks.flat):
         assert not any(pieces[rank].shape)
@@ -76,7 +79,7 @@ def convert_in_a_graph(shape, source, target, grad_sbp):
 @settings(max_examples=20, phases=[Phase.generate])
 @given(cases())
 def test_random_conversions_in_graphs(four_ranks, case):
-    pieces = [torch.from_numpy(piece) for piece in four_ranks(convert_in_a_graph, *case)]
+    pieces = [torch.as_tensor(piece) for piece in four_ranks(convert_in_a_graph, *case)]
     assert_pieces_make(numbered(*case[0]), pieces, *case[2])
 
 
@@ -197,11 +200,15 @@ def explanations():
         local_pieces,
         gradients_of_local_pieces,
         repeated_ops,
-        values_and_names,
-        explanations,
     ],
 )
 def test_on_four_ranks(four_ranks, check):
+    four_ranks(check)
+
+
+@cpu_only
+@pytest.mark.parametrize("check", [values_and_names, explanations])
+def test_texts(four_ranks, check):
     four_ranks(check)
 
 
@@ -216,6 +223,8 @@ def between_device_types():
     assert_close(whole(x.grad), 6 * value)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@cpu_only  # It starts from the CPU.
+@pytest.mark.cuda
+@needs_gpus(2)
 def test_cuda_placements(two_ranks):
     two_ranks(between_device_types)

@@ -7,10 +7,13 @@ import types
 import numpy as np
 import pytest
 import torch
+from devices import cpu_only, device_type, on_every_device
 from graph_helpers import Infer, graph_of, mlp
 from torch.testing import assert_close
 
 import braidflow as flow
+
+pytestmark = on_every_device
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -103,6 +106,7 @@ def test_outputs_share_no_memory_with_inputs_variables_or_constants():
     assert x.eq(1).all() and free.eq(1).all()
 
 
+@cpu_only
 @pytest.mark.parametrize(
     "x",
     [
@@ -133,7 +137,7 @@ def test_changing_one_of_two_inputs_that_share_memory_is_refused():
 
 
 def test_draws_are_new_on_each_call_and_follow_the_seed():
-    own = torch.Generator()
+    own = torch.Generator(device_type())
 
     def draw():
         return torch.randn(3), torch.empty(2).uniform_(), torch.rand(2, generator=own)

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from devices import on_every_device
 from graph_helpers import Infer, assert_runs_like_pytorch, mlp, rows, squared
 from torch import nn
 from torch.testing import assert_close
@@ -12,6 +13,8 @@ from training import assert_trains_like_pytorch
 
 import braidflow as flow
 from braidflow.graph import GraphModule, GraphTensor
+
+pytestmark = on_every_device
 
 
 class Containers(nn.Module):

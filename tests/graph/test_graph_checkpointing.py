@@ -3,9 +3,12 @@
 import pytest
 import torch
 import torch.utils.checkpoint
+from devices import on_every_device
 from graph_helpers import rows, squared
 from torch import nn
 from training import assert_trains_like_pytorch, op_types
+
+pytestmark = on_every_device
 
 
 def model():

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from devices import device_type, on_every_device
 from graph_helpers import Infer, graph_of, mlp, rows, squared
 from torch import nn
 from torch.testing import assert_close
@@ -23,6 +24,8 @@ from training import (
 )
 
 import braidflow as flow
+
+pytestmark = on_every_device
 
 
 def classify(model, x, labels):
@@ -159,7 +162,7 @@ def layouts():
         y = graph(spread(x, sbp))
         assert y.sbp == (sbp,)
         assert_close(whole(y), x * 2)
-    apart = spread(x, B, flow.placement("cpu", [0]))
+    apart = spread(x, B, flow.placement(device_type(), [0]))
     add = graph_of(lambda a, b: a + b)
     with pytest.raises(RuntimeError, match=rf"{__file__}:\d+: add.*different placements"):
         add(y, apart)

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from devices import on_every_device
 from graph_helpers import assert_runs_like_pytorch, squared
 from torch import nn
 from training import assert_trains_like_pytorch
+
+pytestmark = on_every_device
 
 SEQUENCE, IMAGE = (3, 5, 4), (3, 4, 6, 6)
 

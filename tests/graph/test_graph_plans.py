@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from devices import cpu_only, on_every_device
 from graph_helpers import Infer, graph_of, mlp, rows
 from torch import nn
 from torch.testing import assert_close
@@ -13,7 +14,10 @@ from training import op_types
 
 import braidflow as flow
 
+pytestmark = on_every_device
 
+
+@cpu_only
 def test_build_runs_once_for_each_shape_and_the_log_says_why(caplog):
     model = mlp()
     graph = Infer(model)
@@ -38,6 +42,7 @@ def test_another_value_or_dtype_gets_its_own_plan(first, second):
         assert_close(graph(x, factor), function(x, factor))
 
 
+@cpu_only
 def test_recompiling_can_be_forbidden():
     graph = graph_of(lambda x, scale: x * scale)
     graph.config.allow_recompile(False)

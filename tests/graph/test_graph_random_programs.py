@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from devices import on_every_device
 from graph_helpers import graph_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
+
+pytestmark = on_every_device
 
 # Every tensor is 4 x 4, so any op takes any operands. Writes copy what they read first.
 OPS = {

@@ -4,11 +4,14 @@ import copy
 
 import pytest
 import torch
+from devices import on_every_device
 from graph_helpers import Infer, mlp, rows, squared
 from torch.testing import assert_close
 from training import Train, assert_same_state, train_plain
 
 import braidflow as flow
+
+pytestmark = on_every_device
 
 SCHEDULES = {"torch": torch.optim.lr_scheduler.StepLR, "flow": flow.optim.lr_scheduler.StepLR}
 

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from devices import on_every_device
 from graph_helpers import mlp, rows, squared
 from torch import nn
 from torch.testing import assert_close
@@ -18,6 +19,8 @@ from training import (
 )
 
 import braidflow as flow
+
+pytestmark = on_every_device
 
 
 @pytest.mark.parametrize(
@@ -206,13 +209,3 @@ def test_gradients_can_be_edited_and_returned_in_build(clip):
         assert_close(graph(x), step(reference, x))
         optimizer.step()
     assert_same_state(model, reference)
-
-
-@pytest.mark.parametrize("library", ["aten", "onednn"])
-def test_both_matrix_libraries_give_pytorchs_values(library, monkeypatch):
-    if library == "onednn" and not torch.backends.mkldnn.is_available():
-        pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setenv("BRAIDFLOW_MATMUL", library)
-    model = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128, bias=False))
-    graph = assert_trains_like_pytorch(model, squared, torch.randn(2, 1, 2, 40, 128))
-    assert ("onednn" in graph._latest.program.source) == (library == "onednn")

@@ -4,10 +4,13 @@ import copy
 
 import pytest
 import torch
+from devices import on_every_device
 from graph_helpers import Infer, assert_runs_like_pytorch, graph_of, mlp, rows, squared
 from torch import nn
 from torch.testing import assert_close
 from training import Train, assert_same_state, assert_trains_like_pytorch, sgd, train_plain
+
+pytestmark = on_every_device
 
 
 class Stateful(nn.Module):

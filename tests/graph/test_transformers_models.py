@@ -3,7 +3,10 @@
 import pytest
 import torch
 import transformers as hf
+from devices import on_every_device
 from training import assert_trains_like_pytorch, collectives
+
+pytestmark = on_every_device
 
 ROWS, LENGTH, VOCABULARY = 5, 7, 41
 SIZES = {

@@ -62,6 +62,7 @@ def test_the_doctor_is_content_and_says_how_to_get_the_extras(braidflow, site):
     result = braidflow("doctor")
     assert (result.returncode, result.stderr) == (0, "")
     assert f"in {site / 'braidflow'}\n" in result.stdout
+    assert "no compiler found" in result.stdout
     assert re.search(r"\[search\] .* pip install 'scipy>=", result.stdout)
     assert result.stdout.count("all-reduce through gloo: correct") == 1
     assert ("through shared memory: correct" in result.stdout) == (sys.platform == "linux")

@@ -10,10 +10,7 @@ import braidflow as flow
 from braidflow.errors import JobError, LayoutError
 from braidflow.job import lazy_mode
 
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="GPU"))
 
-
-@pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_inference_gives_eager_numbers(name, device):
     x, w, free = (torch.randn(*shape, device=device) for shape in [(4, 3), (3, 2), (2,)])
     with flow.job.build(name) as job:
@@ -52,7 +49,6 @@ def _train(name, device="cpu", is_global=False, config=None):
     assert_same_state(model, reference)
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("config", [None, "num_gradient_accumulation_steps: 2"])
 def test_training_gives_eager_numbers(name, device, config):
     _train(name, device, config=config)

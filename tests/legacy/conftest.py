@@ -12,7 +12,7 @@ def fresh_session():
 
 
 @pytest.fixture(params=["one process", "two ranks"])
-def on_two_devices(request):
+def on_two_devices(request, device):
     """Run a check in a session with two devices: in this process, and on two real ranks."""
 
     def run(check, *args):

@@ -2,6 +2,7 @@ import warnings
 
 import numpy as np
 import torch
+from devices import device_type, using_device
 
 import braidflow as flow
 from braidflow import typing as tp
@@ -9,10 +10,11 @@ from braidflow import typing as tp
 
 def in_fresh_session(check, *args):
     flow.clear_default_session()
-    flow.config.gpu_device_num(0)
+    flow.config.gpu_device_num(2 if device_type() == "cuda" else 0)
     flow.config.cpu_device_num(2)
     try:
-        with warnings.catch_warnings():
+        # The session alone places these programs, which take and give NumPy arrays.
+        with using_device("cpu"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "one process does the work")
             return check(*args)
     finally:

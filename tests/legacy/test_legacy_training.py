@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from devices import cpu_only
 from legacy_support import close, configured, fixed, leaves, like, normal, variables
 from torch.nn import functional as F
 
@@ -117,6 +118,7 @@ def check_idle_rank(mirrored):
     close(variables()["w"], w["w"] - 0.1 * w["w"].grad)
 
 
+@cpu_only
 @pytest.mark.parametrize("mirrored", [False, True])
 def test_a_rank_without_a_device_gets_the_results_too(on_two_devices, mirrored):
     on_two_devices(check_idle_rank, mirrored)

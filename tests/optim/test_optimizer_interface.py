@@ -6,12 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from devices import on_every_device
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from braidflow import amp, optim
 from braidflow.tensor.clipping import clip_coefficient
+
+pytestmark = on_every_device
 
 
 def ones(*shape):

@@ -5,10 +5,13 @@ import warnings
 
 import pytest
 import torch
+from devices import on_every_device
 from torch.testing import assert_close
 
 from braidflow import optim
 from braidflow.optim.stepping import describe
+
+pytestmark = on_every_device
 
 DESCRIBED = [
     lambda p: optim.SGD(p, lr=0.1, momentum=0.9),

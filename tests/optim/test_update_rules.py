@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from devices import device_type, on_every_device
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -9,11 +10,13 @@ from torch.testing import assert_close
 from braidflow import optim
 from braidflow.runtime.updates import ALGORITHMS
 
+pytestmark = on_every_device
+
 SHAPES = [(5, 7), (37,), (), (0, 3)]
 
 
 def train(make, steps=4, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(device_type()).manual_seed(0)
     params = [torch.randn(s, generator=generator).to(dtype).requires_grad_() for s in SHAPES]
     optimizer = make(params)
     for _ in range(steps):
@@ -122,7 +125,7 @@ LAYOUTS = {
 
 
 def run_kernel(algorithm, rows):
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator(device_type()).manual_seed(1)
     params, grads = [], []
     slots = {name: [] for name in algorithm.slots(OPTIONS)}
     for height, dtype, layouts in rows:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from devices import device_type
 from torch import nn
 from torch.testing import assert_close
 from training import S, Train, assert_same_state, whole
@@ -97,7 +98,7 @@ class Settings:
 
     def mesh(self):
         sizes = {"pipeline": self.pipeline, "data": self.data, "tensor": self.tensor}
-        return Mesh("cpu", range(math.prod(sizes.values())), **sizes)
+        return Mesh(device_type(), range(math.prod(sizes.values())), **sizes)
 
     def graph(self, model, optimizer, loss_of=token_loss, layers=lambda model: model.layers):
         graph = Train(model, optimizer, loss_of)
@@ -129,7 +130,7 @@ def train_in_pytorch(model, batches, settings, loss_of=token_loss, lr=0.01):
     losses = []
     for batch in batches:
         optimizer.zero_grad()
-        with torch.autocast("cpu", settings.amp, enabled=settings.amp is not None):
+        with torch.autocast(device_type(), settings.amp, enabled=settings.amp is not None):
             loss = loss_of(model, *batch)
         loss.backward()
         if settings.clip:

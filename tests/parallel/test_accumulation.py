@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import on_every_device
 from layouts import Settings, Transformer, token_batches, token_loss, train_both
 from torch import nn
 from torch.testing import assert_close
@@ -12,6 +13,8 @@ from training import B, S, Train, assert_same_state, collectives, everyone, sgd,
 
 import braidflow as flow
 from braidflow.errors import GraphSetupError, JobError
+
+pytestmark = on_every_device
 
 
 class Weight(nn.Module):

@@ -4,7 +4,10 @@ import itertools
 
 import pytest
 import torch
+from devices import on_every_device
 from layouts import Settings, check
+
+pytestmark = on_every_device
 
 SETTINGS = {
     "data": {"data": 2},

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from devices import device_type, on_every_device
 from layouts import Settings
 from torch import nn
 from torch.testing import assert_close
@@ -11,6 +12,8 @@ from training import Train, assert_same_state, sgd, whole
 
 import braidflow as flow
 from braidflow.parallel import lay_out
+
+pytestmark = on_every_device
 
 
 class Rotating(nn.Module):
@@ -20,7 +23,7 @@ class Rotating(nn.Module):
         self.register_buffer("frequencies", torch.rand(4, 4) + 1000)
 
     def forward(self, x):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(device_type(), enabled=False):
             x = (self.a(x).float() @ self.frequencies).sin()
         return self.b(x).float().square().mean()
 
@@ -37,7 +40,7 @@ def test_the_bits_are_those_of_autocast(dtype):
     graph.config.enable_amp(dtype=dtype)
     for _ in range(3):
         optimizer.zero_grad()
-        with torch.autocast("cpu", dtype):
+        with torch.autocast(device_type(), dtype):
             loss = reference(x)
         loss.backward()
         optimizer.step()

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from devices import device_type, on_every_device
 from layouts import Settings, train_both
 from torch import nn
 from torch.testing import assert_close
@@ -15,11 +16,13 @@ from braidflow.job.text import op_type
 from braidflow.nn.graph import GraphModule
 from braidflow.parallel import Mesh, set_stages
 
+pytestmark = on_every_device
+
 SCHEDULES = ["1f1b", "gpipe", "zero_bubble", "interleaved"]
 
 
 def on(*ranks):
-    return flow.placement("cpu", list(ranks))
+    return flow.placement(device_type(), list(ranks))
 
 
 def tied_transformer(schedule, accumulate):
@@ -189,9 +192,9 @@ def refusals():
     assert not hasattr(model.table, "placement")
     graph = Staged(model, [None] * 3)
     with pytest.raises(GraphSetupError, match="as a graph holds them"):
-        set_stages(model.children(), Mesh("cpu", pipeline=3))
+        set_stages(model.children(), Mesh(device_type(), pipeline=3))
     with pytest.raises(GraphSetupError, match="1 layers cannot fill 3 stages"):
-        set_stages([graph.model.last], Mesh("cpu", pipeline=3))
+        set_stages([graph.model.last], Mesh(device_type(), pipeline=3))
     with pytest.raises(ValueError, match="gpipe"):
         graph.config.set_pipeline_schedule("fastest")
 

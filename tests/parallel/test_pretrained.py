@@ -5,11 +5,14 @@ import functools
 import pytest
 import torch
 import transformers as hf
+from devices import device_type, on_every_device
 from layouts import Settings, adamw, train_in_pytorch
 from torch.testing import assert_close
 from training import whole
 
 from braidflow.parallel import lay_out
+
+pytestmark = on_every_device
 
 TEXT = "The rain had stopped by noon, and the whole town came out to see the river. " * 3
 MODELS = {
@@ -25,7 +28,7 @@ def load(kind):
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **fewer)
     model.config.use_cache = False
     tokens = hf.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    return model.eval(), [(tokens[0, :32].view(4, 8),)] * 3
+    return model.to(device_type()).eval(), [(tokens[0, :32].view(4, 8).to(device_type()),)] * 3
 
 
 def loss_of(model, tokens):
@@ -33,7 +36,7 @@ def loss_of(model, tokens):
 
 
 @functools.cache
-def in_one_process(kind):
+def in_one_process(kind, device):
     try:
         model, batches = load(kind)
     except OSError as error:
@@ -54,7 +57,7 @@ def fine_tune(kind, settings):
     [Settings(data=2, zero=3), Settings(tensor=2), Settings(pipeline=2, accumulate=2)],
     ids=["zero", "tensor", "pipeline"],
 )
-def test_fine_tuning(two_ranks, kind, settings):
-    expected = torch.stack(in_one_process(kind))
+def test_fine_tuning(two_ranks, kind, settings, device):
+    expected = torch.stack(in_one_process(kind, device))
     assert expected[-1] < expected[0] - 0.1
     assert_close(torch.tensor(two_ranks(fine_tune, kind, settings)[0]), expected, rtol=1e-4, atol=0)

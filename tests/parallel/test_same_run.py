@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from devices import on_every_device
 from hypothesis import given
 from hypothesis import strategies as st
 from layouts import PATTERNS, Settings, Transformer, adamw, token_batches
@@ -14,7 +15,7 @@ import braidflow as flow
 from braidflow.parallel import lay_out, set_layout_independent_random
 from braidflow.tensor.random.noise import noise, standard_normal
 
-CPU = torch.device("cpu")
+pytestmark = on_every_device
 
 
 @contextlib.contextmanager
@@ -81,7 +82,7 @@ def test_any_region_of_noise_is_a_part_of_the_whole(seed, shape, data):
             [((a, n),) for a, n in zip(first, shape, strict=True)],
             abs,
             torch.float64,
-            CPU,
+            torch.get_default_device(),
         )
         for first in (starts, [0] * len(shape))
     )
@@ -89,6 +90,7 @@ def test_any_region_of_noise_is_a_part_of_the_whole(seed, shape, data):
 
 
 def test_noise_has_the_moments_of_its_distribution():
-    x = noise(3, (400, 500), (((0, 400),), ((0, 500),)), standard_normal, torch.float64, CPU)
+    region, device = (((0, 400),), ((0, 500),)), torch.get_default_device()
+    x = noise(3, (400, 500), region, standard_normal, torch.float64, device)
     moments = [x.mean(), x.var(), x.pow(4).mean() / 3, (x[1:] * x[:-1]).mean()]
     assert_close(torch.stack(moments), torch.tensor([0.0, 1, 1, 0]).double(), rtol=0, atol=0.02)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers as hf
+from devices import device_type, on_every_device
 from layouts import PATTERNS, Settings, Transformer, train_both
 from training import B, P, S
 
@@ -12,6 +13,8 @@ import braidflow as flow
 from braidflow.errors import LayoutError
 from braidflow.job.text import op_type
 from braidflow.parallel import Mesh, lay_out, split_in_units
+
+pytestmark = on_every_device
 
 ROWS, LENGTH, WORDS = 4, 7, 41
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 6, "vocab_size": WORDS}
@@ -103,8 +106,8 @@ def refusals():
         ({"data": 0}, "positive"),
     ]:
         with pytest.raises(LayoutError, match=message):
-            Mesh("cpu", **sizes)
-    mesh, model = Mesh("cpu", data=-1, tensor=2), Transformer()
+            Mesh(device_type(), **sizes)
+    mesh, model = Mesh(device_type(), data=-1, tensor=2), Transformer()
     assert mesh.sizes == {"data": 1, "tensor": 2} and mesh.sbp(tensor=S(1)) == (B, S(1))
     for patterns, message in [
         ({**PATTERNS, "*.qvk.*": S(0)}, "'.*qvk.*' matches nothing; names look like embed.weight"),

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from devices import on_every_device
 from layouts import PATTERNS, Settings, Transformer, token_batches, token_loss, train_both
 from torch import nn
 from torch.testing import assert_close
@@ -12,6 +13,8 @@ from training import B, S, assert_same_state, train_plain, whole
 import braidflow as flow
 from braidflow.job.text import op_type
 from braidflow.parallel import lay_out
+
+pytestmark = on_every_device
 
 
 def phases(stage):

@@ -9,6 +9,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import device_type, on_every_device
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -39,7 +40,7 @@ def mlp(width, hidden, layers=1):
 def planned(make, shape, ranks=2, dtype=torch.float32, loss_of=squared, **search):
     """Search for a model that is never allocated, and return the report's data."""
     with simulate(ranks):
-        mesh = Mesh("cpu", data=ranks)
+        mesh = Mesh(device_type(), data=ranks)
         model = lay_out(make(), mesh)
         graph = Train(model, flow.optim.AdamW(model.parameters()), loss_of)
         graph.config.enable_auto_parallel(**search)
@@ -94,12 +95,14 @@ def test_memory_limits_turn_on_what_they_need_and_the_last_says_how_much_would_d
 def test_the_solver_equals_brute_force(sizes, room):
     rows, inner, columns = sizes
     with simulate(3):
-        mesh = Mesh("cpu", data=3)
+        mesh = Mesh(device_type(), data=3)
         model = lay_out(nn.Embedding(inner, columns), mesh)
         graph = Train(model, sgd(model.parameters()), lambda m, x: (x @ m.weight).sum())
         step = graph._steps().unready_step((mesh.batch(torch.ones(rows, inner)),), {})
         job = prepared(step.recorded, Request())
-    _, problem = Model(job, mesh.placement, {}, 1, cluster_for("cpu")).problem(0, {}, Savings())
+    _, problem = Model(job, mesh.placement, {}, 1, cluster_for(device_type())).problem(
+        0, {}, Savings()
+    )
     budget = problem.least_memory * (1 + 2 * room)
     everything = list(itertools.product(*(range(len(node.seconds)) for node in problem.nodes)))
     assert 500 < len(everything) < 200_000
@@ -138,7 +141,7 @@ def train(sizes, folder, ratio, layers=2, accumulate=1, **search):
         nn.Embedding(11, 12), *(Attending() for _ in range(layers)), nn.Linear(12, 11)
     )
     batches = [tuple(torch.randint(11, (2, rows * accumulate, 5))) for rows in (3, 3, 5, 3)]
-    reference, mesh = copy.deepcopy(model), Mesh("cpu", **sizes)
+    reference, mesh = copy.deepcopy(model), Mesh(device_type(), **sizes)
     expected = train_plain(reference, sgd(reference.parameters()), token_loss, batches)
     graph = Train(lay_out(model, mesh), sgd(model.parameters()), token_loss)
     graph.config.set_auto_parallel_computation_cost_ratio(ratio)
@@ -155,6 +158,7 @@ def train_with(sizes, folder, ratio, options):
     return train(sizes, folder, ratio, **options)
 
 
+@on_every_device
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
@@ -182,13 +186,14 @@ def test_found_layouts_train_like_pytorch_and_can_be_loaded(request, tmp_path, s
     assert loaded[0] == first
 
 
+@on_every_device
 @pytest.mark.parametrize("ignores", [False, True])
 def test_pins_are_kept(ignores):
     def loss_of(model, x):
         return model[2](model[1](model[0](x).to_global(sbp=P))).square().mean()
 
     with simulate(2):
-        mesh = Mesh("cpu", tensor=2)
+        mesh = Mesh(device_type(), tensor=2)
         model = lay_out(mlp(32, 64)[0], mesh, {"2.bias": S(0)})
         graph = Train(model, sgd(model.parameters()), loss_of)
         graph.config.enable_auto_parallel()

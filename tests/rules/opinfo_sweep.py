@@ -18,6 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from devices import device_type
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -48,7 +49,7 @@ def op_names():
 
 def _dtype(info):
     wanted = (torch.float64, torch.float32, torch.int64, torch.bool)
-    return next((dtype for dtype in wanted if dtype in info.supported_dtypes("cpu")), None)
+    return next((dtype for dtype in wanted if dtype in info.supported_dtypes(device_type())), None)
 
 
 def sweep_op(name, samples):
@@ -70,11 +71,13 @@ def sweep_op(name, samples):
 
 def _samples(info, count):
     dtype = _dtype(info)
-    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(
+        device_type()
+    )
     differentiable = differentiable and dtype.is_floating_point
     torch.manual_seed(0)
     found = []
-    for sample in itertools.islice(info.sample_inputs("cpu", dtype, differentiable), 60):
+    for sample in itertools.islice(info.sample_inputs(device_type(), dtype, differentiable), 60):
         operands = (sample.input, *sample.args), sample.kwargs
         tensors = _tensors(operands)
         if tensors and all(
@@ -137,7 +140,7 @@ def _results(info, operands, convert):
 def _spread(sbp, whole):
     if isinstance(sbp, Split) and sbp.dim >= whole.ndim:
         sbp = B
-    tensor = from_whole(whole.clone(), Layout(flow.placement.all("cpu"), [sbp]))
+    tensor = from_whole(whole.clone(), Layout(flow.placement.all(device_type()), [sbp]))
     if sbp == P and whole.dtype != torch.bool:
         # 2x - x is exact, so that ties stay ties.
         turns = torch.arange(whole.numel()).view(whole.shape) + flow.env.get_rank()

@@ -51,7 +51,7 @@ def laid_out(x, sbp, placement=None):
         return spread(x, replicas, placement).to_global(sbp=sbp).detach()
     rank, ranks = flow.env.get_rank(), flow.env.get_world_size()
     term = x * 2 if rank == 0 else -x if rank == ranks - 1 else x * 0
-    return flow.tensor(term.detach().numpy()).to_global(placement, P)
+    return flow.tensor(term.detach().cpu().numpy()).to(x.device).to_global(placement, P)
 
 
 class Apply(flow.nn.Graph):

@@ -6,6 +6,7 @@ import math
 import random
 
 import torch
+from devices import device_type
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -117,7 +118,7 @@ def _check(call, tensors, expected, mesh, chosen):
 
 @functools.cache
 def _placement(mesh):
-    return Placement("cpu", range(math.prod(mesh)), mesh)
+    return Placement(device_type(), range(math.prod(mesh)), mesh)
 
 
 def _run(call, function, args, kwargs, tensors):

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from devices import on_every_device
 from rule_checks import check, laid_out, randn
 from simulated_calls import calls_of, check_signatures
 from training import B, P, S
 
 import braidflow as flow
 from braidflow.errors import ArgumentError, LayoutError
+
+pytestmark = on_every_device
 
 
 def product_op(name):

@@ -3,18 +3,21 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import device_type, on_every_device
 from rule_checks import Apply, check, laid_out, randn, with_gradients
 from torch.testing import assert_close
 from training import B, P, S, everyone, whole
 
 import braidflow as flow
 
+pytestmark = on_every_device
+
 pytestmark = pytest.mark.parametrize("mode", ["eager", "graph"])
 
 
 def uneven_and_empty(mode):
     torch.manual_seed(0)
-    mesh = flow.placement("cpu", [[0, 1], [2, 3]])
+    mesh = flow.placement(device_type(), [[0, 1], [2, 3]])
 
     def statistics(x):
         return x * 1, x.mean(), x.mean(0), x.var(), x.amax(0), F.mse_loss(x, x.detach() * 2)
@@ -83,7 +86,7 @@ def reshapes(mode):
 
     for sbp in (S(0), S(1)):
         check(reshaped, [x], [sbp], mode)
-        check(reshaped, [x], [sbp], mode, flow.placement("cpu", [0, 1]))
+        check(reshaped, [x], [sbp], mode, flow.placement(device_type(), [0, 1]))
     assert laid_out(x, S(0)).flatten().to_local().shape == (15,)
 
 

@@ -4,6 +4,9 @@ import random
 
 import opinfo_sweep
 import pytest
+from devices import on_every_device
+
+pytestmark = on_every_device
 
 # Conjugate views, memory addresses and sparse results have all gone wrong before.
 EXPECTED = {

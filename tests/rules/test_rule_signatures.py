@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from devices import on_every_device
 from rule_samples import SAMPLES
 from simulated_calls import all_signatures, calls_of, check_signatures
 
@@ -25,7 +26,7 @@ GPU_ONLY = {
 
 
 @functools.cache
-def sampled_calls(name):
+def sampled_calls(name, device):
     function, shapes = SAMPLES[name]
     torch.manual_seed(0)
     return calls_of(
@@ -33,15 +34,16 @@ def sampled_calls(name):
     )
 
 
+@on_every_device
 @pytest.mark.parametrize("name", SAMPLES)
-def test_signatures_match_the_unsplit_op(name):
-    assert sampled_calls(name)
-    for call, tensors in sampled_calls(name).items():
+def test_signatures_match_the_unsplit_op(name, device):
+    assert sampled_calls(name, device)
+    for call, tensors in sampled_calls(name, device).items():
         check_signatures(call, tensors)
 
 
 def test_every_rule_has_a_sample():
-    calls = [call for name in SAMPLES for call in sampled_calls(name)]
+    calls = [call for name in SAMPLES for call in sampled_calls(name, "cpu")]
     reached = {registry.rule_name(call.op) for call in calls if all_signatures(call)}
     built_in = {name for name in registry.rule_names() if "::" not in name}
     assert sorted(built_in - reached - set(GPU_ONLY)) == []

@@ -3,11 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import device_type, on_every_device
 from rule_checks import check, laid_out, randn, traffic
 from training import B, P, S, whole
 
 import braidflow as flow
 from braidflow.sbp.kinds import Split
+
+pytestmark = on_every_device
 
 MODES = pytest.mark.parametrize("mode", ["eager", "graph"])
 
@@ -68,7 +71,7 @@ def test_cross_entropy_over_split_classes(three_ranks, mode):
 
 def data_and_vocabulary_parallel(mode):
     torch.manual_seed(0)
-    mesh = flow.placement("cpu", [[0, 1], [2, 3]])
+    mesh = flow.placement(device_type(), [[0, 1], [2, 3]])
 
     def loss(table, tokens, labels):
         logits = F.embedding(tokens, table).tanh() @ table.t()

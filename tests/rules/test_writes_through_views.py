@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from devices import device_type, on_every_device
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rule_checks import Apply, check, laid_out, randn
@@ -11,6 +12,8 @@ from training import B, P, S, whole
 import braidflow as flow
 from braidflow.errors import LayoutError
 from braidflow.sbp.kinds import Split
+
+pytestmark = on_every_device
 
 LAYOUTS = [
     *(([0, 1, 2, 3], sbp) for sbp in (S(0), S(1), B, P, Split(1, 2, 1))),
@@ -63,7 +66,7 @@ def run_program(program, x, source):
 
 def compare_program(program, layout, mode):
     ranks, sbp = LAYOUTS[layout]
-    placement = flow.placement("cpu", ranks)
+    placement = flow.placement(device_type(), ranks)
     plain, source = torch.arange(30.0).view(5, 6) - 9, torch.arange(30.0).view(10, 3)
     x = laid_out(plain, sbp, placement)
     spread_source = laid_out(source, [S(0)] * placement.ranks.ndim, placement)

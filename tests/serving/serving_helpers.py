@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import torch
+from devices import device_type
 from torch import nn
 
 import braidflow as flow
@@ -33,7 +34,8 @@ def saved(model, path, *example, **options):
 
 
 def launched(path, **options):
-    session = flow.serving.InferenceSession()
+    tag = "gpu" if device_type() == "cuda" else "cpu"
+    session = flow.serving.InferenceSession(flow.serving.SessionOption(tag))
     session.load_saved_model(path, **options)
     session.launch()
     return session
@@ -41,8 +43,8 @@ def launched(path, **options):
 
 def answers(session, *inputs):
     """Run the session's one job on tensors, which come in the order of their sorted names."""
-    arrays = {n: x.numpy() for n, x in zip(session.list_inputs(), inputs, strict=True)}
-    return [torch.from_numpy(y) for y in session.run(*session.list_jobs(), **arrays)]
+    arrays = {n: x.cpu().numpy() for n, x in zip(session.list_inputs(), inputs, strict=True)}
+    return [torch.as_tensor(y) for y in session.run(*session.list_jobs(), **arrays)]
 
 
 def message_of(directory):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from devices import on_every_device
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from serving_helpers import Predict, answers, launched, message_of, rewrite, saved, small_net
@@ -39,6 +40,7 @@ class Recurrent(nn.Module):
         return self.lstm(x)[0][:, -1]
 
 
+@on_every_device
 @pytest.mark.parametrize(
     ("make", "shape"),
     [(conv_net, (2, 5, 5)), (channels_last, (2, 5, 5)), (encoder, (3, 8)), (Recurrent, (2, 3))],
@@ -64,6 +66,7 @@ STEPS = [
 ]
 
 
+@on_every_device
 @settings(max_examples=15)
 @given(steps=st.lists(st.sampled_from(STEPS), min_size=1, max_size=4), size=st.integers(2, 40))
 def test_programs_that_use_the_batch_size_follow_it(steps, size, tmp_path_factory):
@@ -101,6 +104,7 @@ def test_a_batch_that_is_not_free_is_refused_or_saved_at_listed_sizes(program, t
         answers(session, torch.ones(5, 3))
 
 
+@on_every_device
 def test_each_listed_size_has_its_own_recording_and_the_largest_batch_holds(tmp_path):
     def program(x):
         return x * torch.tensor(1 / x.shape[0])
@@ -112,6 +116,7 @@ def test_each_listed_size_has_its_own_recording_and_the_largest_batch_holds(tmp_
         answers(session, torch.ones(10, 4))
 
 
+@on_every_device
 def test_inputs_and_outputs_take_their_names_from_build(tmp_path):
     def program(rows, table, *, scale, power):
         return {"scaled": rows.mul_(scale) ** power, "both": (rows @ table, None, rows.bfloat16())}
@@ -158,6 +163,7 @@ def _save_global_model(path):
         saved(model, Path(path), spread(x, S(0)), version=1)
 
 
+@on_every_device
 def test_global_variables_are_saved_whole(two_ranks, tmp_path):
     two_ranks(_save_global_model, str(tmp_path))
     x = torch.randn(7, 4)

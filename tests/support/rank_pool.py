@@ -9,21 +9,32 @@ import sys
 import time
 import traceback
 
+import pytest
+import fused_tier
+import torch
+from devices import device_type, lack_of_gpus, moved, set_device
+
 SECONDS_PER_CALL = 240
 
 
 class RankPool:
     def __init__(self, size):
         self.size = size
-        self._workers = []
+        self._workers, self._kind = [], "cpu"
 
     def __call__(self, function, *args):
         """Run a module-level function on every rank, and return the results in rank order."""
+        kind = device_type()
+        if kind == "cuda" and torch.cuda.device_count() < self.size:
+            pytest.skip(lack_of_gpus(self.size))
+        if kind != self._kind:  # The ranks make their constants as they import a test.
+            self.close()
+            self._kind = kind
         if not self._workers:
             self._start()
         pending = {pipe: rank for rank, (_, pipe) in enumerate(self._workers)}
         for pipe in pending:
-            pipe.send((sys.path, function.__module__, function.__name__, args))
+            pipe.send((sys.path, function.__module__, function.__name__, moved(args, "cpu")))
         results, deadline = {}, time.monotonic() + SECONDS_PER_CALL
         try:
             while pending:
@@ -36,7 +47,7 @@ class RankPool:
         except BaseException:
             self.close()  # The other ranks may be stuck in a collective.
             raise
-        return [results[rank] for rank in range(self.size)]
+        return moved([results[rank] for rank in range(self.size)], kind)
 
     def close(self):
         for process, _ in self._workers:
@@ -53,20 +64,25 @@ class RankPool:
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, self.size, port, theirs), daemon=True
+                target=_serve, args=(rank, self.size, port, self._kind, theirs), daemon=True
             )
             process.start()
             theirs.close()
             self._workers.append((process, ours))
 
 
-def _serve(rank, size, port, pipe):
+def _serve(rank, size, port, kind, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
     os.environ.update(WORLD_SIZE=str(size), RANK=str(rank), LOCAL_RANK=str(rank))
-    importlib.import_module("torch").set_num_threads(1)
+    torch.set_num_threads(1)
+    if kind == "cuda":
+        torch.cuda.set_device(rank)
+    set_device(kind)
+    fused_tier.apply()
     while True:
         sys.path[:], module, name, args = pipe.recv()
         try:
-            pipe.send((True, getattr(importlib.import_module(module), name)(*args)))
+            result = getattr(importlib.import_module(module), name)(*moved(args, kind))
+            pipe.send((True, moved(result, "cpu")))
         except BaseException:
             pipe.send((False, traceback.format_exc()))

@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from devices import device_type
 from torch.testing import assert_close
 
 import braidflow as flow
@@ -22,19 +23,19 @@ class Train(flow.nn.Graph):
         return loss
 
 
-def everyone(device="cpu"):
-    return flow.placement.all(device)
+def everyone():
+    return flow.placement.all(device_type())
 
 
 def spread(whole, sbp, placement=None):
-    return flow.tensor(whole.detach().numpy(), placement=placement or everyone(), sbp=sbp)
+    return flow.tensor(whole.detach().cpu().numpy(), placement=placement or everyone(), sbp=sbp)
 
 
 def whole(tensor):
-    """The value of any tensor, as a plain one on the CPU."""
+    """The value of any tensor, as a plain one on the default device."""
     if getattr(tensor, "is_global", False):
         return torch.tensor(tensor.tolist(), dtype=tensor.dtype).reshape(tensor.shape)
-    return tensor.detach().as_subclass(torch.Tensor).cpu()
+    return tensor.detach().as_subclass(torch.Tensor).to(device_type())
 
 
 def sgd(parameters):

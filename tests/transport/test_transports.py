@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from devices import device_type, needs_gpus, using_device
 from rank_pool import RankPool
 from torch.testing import assert_close
 
@@ -18,13 +19,13 @@ linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux"
 
 
 def term(rank, size, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(rank)
+    generator = torch.Generator(device_type()).manual_seed(rank)
     return torch.randint(-9, 10, (size,), generator=generator).to(dtype)
 
 
 def reduce_and_exchange(gloo):
     me, ranks = world.get_rank(), tuple(range(world.get_world_size()))
-    group = BackendGroup(ranks, "cpu") if gloo else groups.group(ranks)
+    group = BackendGroup(ranks, "cpu") if gloo else groups.group(ranks, device_type())
     peers = [rank for rank in ranks if rank != me]
     cases = [(size, torch.float32) for size in SIZES]
     for size, dtype in [*cases, (7, torch.bfloat16), (7, torch.int64), (7, torch.bool)]:
@@ -49,6 +50,14 @@ def reduce_and_exchange(gloo):
 @pytest.mark.parametrize("kind", [SharedMemoryGroup, BackendGroup])
 def test_collectives(request, pool, kind):
     assert set(request.getfixturevalue(pool)(reduce_and_exchange, kind is BackendGroup)) == {kind}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("pool", ["two_ranks", "three_ranks"])
+@needs_gpus(2)
+def test_collectives_through_nccl(request, pool):
+    with using_device("cuda"):
+        assert set(request.getfixturevalue(pool)(reduce_and_exchange, False)) == {BackendGroup}
 
 
 def one_rank_declines():

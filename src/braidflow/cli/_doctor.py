@@ -23,6 +23,8 @@ _WAIT_SECONDS = 120
 
 def doctor() -> None:
     """Print versions and devices, and try a collective on two ranks."""
+    from braidflow.runtime.fusion.inductor import cpp_compiler
+
     _row("braidflow", f"{braidflow.__version__} in {Path(braidflow.__file__).parent}")
     _row("Python", f"{platform.python_version()} at {sys.executable}")
     _row("PyTorch", f"{torch.__version__}")
@@ -31,6 +33,7 @@ def doctor() -> None:
     _row("CPU", _processor())
     for gpu in _gpus():
         _row("GPU", gpu)
+    _row("C++", cpp_compiler() or "optional, no compiler found: only kernel fusion needs one")
     for extra in _extras.PACKAGES:
         _row(f"[{extra}]", _extra(extra))
     if not _ranks_work():
