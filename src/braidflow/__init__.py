@@ -1,55 +1,64 @@
 """OneFlow's programming model on PyTorch's kernels."""
 
+import gc as _gc
 import importlib as _importlib
 import sys as _sys
 from typing import TYPE_CHECKING, Any
 
-from braidflow import (
-    _C,
-    _legacy_names,
-    _missing,
-    amp,
-    autograd,
-    backends,
-    boxing,
-    comm,
-    cuda,
-    env,
-    errors,
-    functional,
-    job,
-    linalg,
-    nn,
-    optim,
-    parallel,
-    sbp,
-    scope,
-    utils,
-)
-from braidflow import handbuilt as _handbuilt
-from braidflow._forward import reexport
-from braidflow.checkpoint.loading import load
-from braidflow.checkpoint.manager import CheckpointManager
-from braidflow.checkpoint.pretrained import load_pretrained
-from braidflow.checkpoint.saving import save
-from braidflow.functional import collectives as _collectives
+# Imports make no garbage, and looking for it among PyTorch's objects took a third of their time.
+_was_collecting = _gc.isenabled()
+_gc.disable()
+try:
+    from braidflow import (
+        _C,
+        _legacy_names,
+        _missing,
+        amp,
+        autograd,
+        backends,
+        boxing,
+        checkpoint,
+        comm,
+        cuda,
+        env,
+        errors,
+        functional,
+        job,
+        linalg,
+        nn,
+        optim,
+        parallel,
+        sbp,
+        scope,
+        utils,
+    )
+    from braidflow import handbuilt as _handbuilt
+    from braidflow._forward import reexport
+    from braidflow.functional import collectives as _collectives
 
-# From here on the attribute `tensor` is this function and not the package, which is still
-# reached by `from braidflow.tensor.local import ...`.
-from braidflow.functional.creation import tensor
-from braidflow.handbuilt import op_exprs as _op_exprs
-from braidflow.job.scope import current_scope
-from braidflow.sbp.placement import Placement as placement
-from braidflow.tensor.conversion.convert import (
-    global_to_global,
-    local_to_global,
-    to_consistent,
-    to_global,
-    to_local,
-)
-from braidflow.tensor.local import Tensor
+    # From here on the attribute `tensor` is this function and not the package, which is still
+    # reached by `from braidflow.tensor.local import ...`.
+    from braidflow.functional.creation import tensor
+    from braidflow.handbuilt import op_exprs as _op_exprs
+    from braidflow.job.scope import current_scope
+    from braidflow.sbp.placement import Placement as placement
+    from braidflow.tensor.conversion.convert import (
+        global_to_global,
+        local_to_global,
+        to_consistent,
+        to_global,
+        to_local,
+    )
+    from braidflow.tensor.local import Tensor
+finally:
+    if _was_collecting:
+        _gc.enable()
 
 if TYPE_CHECKING:
+    from braidflow.checkpoint.loading import load
+    from braidflow.checkpoint.manager import CheckpointManager
+    from braidflow.checkpoint.pretrained import load_pretrained
+    from braidflow.checkpoint.saving import save
     from braidflow.distributed._calling import launch
 
 __version__ = "0.1.0"
@@ -62,6 +71,7 @@ __all__ = [
     "autograd",
     "backends",
     "boxing",
+    "checkpoint",
     "comm",
     "cuda",
     "current_scope",
@@ -97,12 +107,19 @@ reexport(globals(), functional)
 
 # Few programs need these, so they load at first use.
 _LATE_MODULES = ("distributed", "saved_model", "serving", "testing", "unittest")
+_LATE_NAMES = {
+    "CheckpointManager": "checkpoint.manager",
+    "launch": "distributed._calling",
+    "load": "checkpoint.loading",
+    "load_pretrained": "checkpoint.pretrained",
+    "save": "checkpoint.saving",
+}
 
 
 def __getattr__(name: str) -> Any:
     # This also tells type checkers of PyTorch's functions, which they cannot list from here.
-    if name == "launch":
-        return _importlib.import_module("braidflow.distributed._calling").launch
+    if name in _LATE_NAMES:
+        return getattr(_importlib.import_module(f"braidflow.{_LATE_NAMES[name]}"), name)
     if name in _LATE_MODULES:
         _missing.explain_absences(module := _importlib.import_module(f"braidflow.{name}"))
         return module
@@ -110,7 +127,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_LATE_MODULES, *_legacy_names.TOP_LEVEL, "__version__", "checkpoint"]
+    return [*__all__, *_LATE_MODULES, *_legacy_names.TOP_LEVEL, "__version__"]
 
 
 # Last, since they extend `__getattr__`.

@@ -15,8 +15,8 @@ _LOADER = "read the data with utils.data.DataLoader, and make batches global wit
 
 # OneFlow's names, without `oneflow.`, and what to do without them. docs/from-oneflow.md lists them.
 ABSENT = {
-    "nn.O[Ff][Rr]ecord* nn.OneRecReader nn.RawReader nn.COCOReader nn.GPTIndexedBinDataReader "
-    "record data decode_onerec": _LOADER,
+    "nn.OFRecord* nn.Ofrecord* nn.OneRecReader nn.RawReader nn.COCOReader "
+    "nn.GPTIndexedBinDataReader record data decode_onerec": _LOADER,
     "nn.CoinFlip nn.CropMirrorNormalize nn.image": (
         "decode and augment images in the dataset, with flowvision's or torchvision's transforms"
     ),
@@ -31,6 +31,8 @@ ABSENT = {
     "roc_auc_score": "use sklearn.metrics.roc_auc_score",
     "mock_torch": "remove it: PyTorch's modules and libraries take braidflow's tensors as they are",
     "hub": "fetch the file with torch.hub.download_url_to_file, and read it with load",
+    "utils.vision": "use the flowvision package",
+    "enable_eager_execution": "remove the call: ops outside graphs and global functions are eager",
     "asyncs": "use torch.cuda.Stream",
     "autoprof profiler.profiler_st*": "use profiler.profile",
     "unittest.register_test_cases": "let pytest or `unittest discover` find the tests",
@@ -87,13 +89,19 @@ def refuse(module: ModuleType, name: str, asker: FrameType) -> NoReturn:
     if name.startswith("__"):
         raise AttributeError(f"module {owner!r} has no attribute {name!r}")
     is_file = PathFinder.find_spec(full_name, vars(module).get("__path__", [])) is not None
-    reason = f"import {full_name} first" if is_file else absence(full_name, dir(module))
+    reason = f"import {full_name} first" if is_file else absence(full_name, _names_in(module))
     # `from module import name` would replace an AttributeError's words with its own.
     instruction = opcode.opname[asker.f_code.co_code[asker.f_lasti]]
     if instruction == "IMPORT_FROM" and full_name not in sys.modules:
         raise ImportError(f"cannot import name {name!r} from {owner!r}: {reason}", name=owner)
     # With `name` and no `obj`, Python adds no guess of its own.
     raise AttributeError(f"module {owner!r} has no attribute {name!r}: {reason}", name=name)
+
+
+def _names_in(module: ModuleType) -> list[str]:
+    if module.__name__ == "braidflow._C":  # It falls back on the public functions.
+        return [*dir(module), *dir(sys.modules["braidflow"]), *dir(module.functional)]
+    return dir(module)
 
 
 def explain_absences(module: ModuleType) -> None:

@@ -92,17 +92,21 @@ class _AliasFinder(MetaPathFinder):
             return None
         module = _counterpart(fullname)
         if module is None:
+            if sys._getframe(2).f_code is importlib.util.find_spec.__code__:
+                return None  # A program only asks whether it exists.
             # Declining would let the next finder load a second copy from braidflow's folders.
             siblings = dir(sys.modules.get(fullname.rpartition(".")[0]))
             reason = _missing.absence(fullname, siblings)
             raise ModuleNotFoundError(f"No module named {fullname!r}: {reason}", name=fullname)
+        is_package = hasattr(module, "__path__")
         if module.__name__.startswith("braidflow."):
             _missing.explain_absences(module)
+            vars(module).setdefault("__path__", [])  # In OneFlow it may be a package.
         return ModuleSpec(
             fullname,
             _SubmoduleLoader(module),
             origin=getattr(module, "__file__", None),
-            is_package=hasattr(module, "__path__"),
+            is_package=is_package,
         )
 
 

@@ -50,6 +50,7 @@ MOVED = {
     "autograd.autograd_function": "braidflow.autograd",
     "autograd.autograd_mode": "braidflow.autograd",
     "comm.comm_ops": "braidflow.comm",
+    "framework.dtype": "braidflow.functional.types",
     "framework.unittest": "braidflow.unittest",
 }
 
@@ -108,6 +109,7 @@ MODULES: dict[str, dict[str, Any]] = {
         "script": tools.script,
         "ignore": tools.ignore,
         "unused": tools.script,
+        "_script_if_tracing": tools.script,
         "is_scripting": torch.jit.is_scripting,
         "is_tracing": torch.jit.is_tracing,
     },

@@ -111,7 +111,7 @@ class _Turns:
 
     def _plan(self) -> tuple[int, list[list[int]]]:
         """Draw as the loader itself would: first its workers' seed, unless they live on."""
-        loader, seed = self._loader, torch.zeros((), dtype=torch.int64)
+        loader, seed = self._loader, torch.zeros((), dtype=torch.int64, device="cpu")
         if self._own is None or not loader.persistent_workers:
             seed.random_(generator=loader.generator)
         return int(seed), list(loader.batch_sampler or ())
@@ -182,9 +182,11 @@ def _broadcast(source: int, value: Any) -> Any:
     with _BATCHES:
         if world.get_rank() == source:
             message = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-            for part in (torch.tensor([len(message)]), message):
+            for part in (torch.tensor([len(message)], device="cpu"), message):
                 group.exchange({rank: part for rank in everyone if rank != source}, {})()
             return value
-        group.exchange({}, {source: (size := torch.empty(1, dtype=torch.int64))})()
-        group.exchange({}, {source: (message := torch.empty(int(size), dtype=torch.uint8))})()
+        size = torch.empty(1, dtype=torch.int64, device="cpu")
+        group.exchange({}, {source: size})()
+        message = size.new_empty(int(size), dtype=torch.uint8)
+        group.exchange({}, {source: message})()
     return pickle.loads(message.numpy().data)
