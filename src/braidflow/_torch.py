@@ -218,7 +218,20 @@ def _fake_mode() -> Any:
     logging.getLogger("torch._subclasses.fake_tensor").addFilter(
         lambda record: not str(record.msg).startswith("failed while attempting to run meta")
     )
-    return FakeTensorMode(allow_fallback_kernels=False)
+    if torch.__version__ >= (2, 13):
+        return FakeTensorMode(allow_fallback_kernels=False)
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+    class Corrected(FakeTensorMode):
+        """Older releases take attention's log-sum-exp for float32, even from float64."""
+
+        def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result: Any = super().dispatch(func, types, args, kwargs or {})
+            if func is attention and result[0].dtype == torch.float64:
+                return result[0], result[1].double()
+            return result
+
+    return Corrected(allow_fallback_kernels=False)
 
 
 @contextlib.contextmanager

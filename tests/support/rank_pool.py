@@ -9,8 +9,8 @@ import sys
 import time
 import traceback
 
-import pytest
 import fused_tier
+import pytest
 import torch
 from devices import device_type, lack_of_gpus, moved, set_device
 
