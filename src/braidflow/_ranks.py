@@ -9,6 +9,10 @@ import warnings
 from collections.abc import Iterator
 
 _REQUIRED = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK")
+_TASKS = (
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "srun"),
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "mpirun"),
+)
 _pretended: list[tuple[int, int, int, int]] = []
 
 
@@ -36,10 +40,21 @@ def _from_environment() -> tuple[int, int, int, int]:
     if missing:
         if len(missing) < len(_REQUIRED):
             warnings.warn(f"{', '.join(missing)} not set: running as one process", stacklevel=4)
+        _warn_of_lone_tasks()
         return 0, 1, 0, 1
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_rank = int(os.environ.get("LOCAL_RANK", rank))
     return rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size))
+
+
+def _warn_of_lone_tasks() -> None:
+    for count, number, launcher in _TASKS:
+        if os.environ.get(count, "1") != "1" and os.environ.get(number) == "0":
+            warnings.warn(
+                f"{launcher} has started {os.environ[count]} processes that do not know of each "
+                "other, so each runs alone: have it start `braidflow run`, once for each host",
+                stacklevel=5,
+            )
 
 
 def get_rank() -> int:

@@ -49,10 +49,12 @@ def placement(device_tag: str, machine_device_ids: Any, hierarchy: Any = None) -
 
 
 def mirrored_view_enabled() -> bool:
+    """Whether ops are recorded for each device on its own."""
     return current_scope().is_mirrored
 
 
 def consistent_view_enabled() -> bool:
+    """Whether ops are recorded on whole tensors, as for one device."""
     return not current_scope().is_mirrored
 
 

@@ -15,6 +15,7 @@ from braidflow import _torch
 from braidflow.comm import groups, world
 from braidflow.comm.reduction import all_reduced
 from braidflow.errors import ArgumentError, CollectiveError, JobError
+from braidflow.sbp.calls import dtype_name
 from braidflow.tensor.local import tag
 from braidflow.tensor.recording.recorder import current_recorder
 
@@ -126,7 +127,7 @@ def recv(
         raise ArgumentError("recv takes all of shape, dtype and device, or none of them")
     expected = None
     if shape is not None:
-        expected = [list(shape), _dtype_name(dtype), torch.device(device).type]
+        expected = [list(shape), dtype_name(dtype), torch.device(device).type]
     shape, name, kind = _agree_on_message(pair, "recv", expected, told=expected is None)
     result = torch.empty(shape, dtype=getattr(torch, name), device=world.device_for(kind))
     groups.group(pair, kind).exchange({}, {src: result})()
@@ -142,12 +143,8 @@ def _everyone() -> range:
     return range(world.get_world_size())
 
 
-def _dtype_name(dtype: Any) -> str:
-    return str(dtype).partition(".")[2]
-
-
 def _description(tensor: Tensor) -> list[Any]:
-    return [list(tensor.shape), _dtype_name(tensor.dtype), tensor.device.type]
+    return [list(tensor.shape), dtype_name(tensor.dtype), tensor.device.type]
 
 
 def _unfit(tensors: Sequence[Any]) -> str | None:

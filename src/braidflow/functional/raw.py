@@ -14,7 +14,8 @@ from braidflow.functional import losses
 from braidflow.functional.ops import matmul
 
 __all__ = [
-    "amp_black_identity", "amp_white_identity", "batch_matmul", "bias_add", "dim_gather",
+    "amp_black_identity", "amp_white_identity", "batch_matmul", "bias_add",
+    "binary_cross_entropy_loss", "binary_cross_entropy_with_logits_loss", "dim_gather",
     "embedding", "expand_dims", "fast_gelu", "gather", "gelu_with_approximate", "identity",
     "layer_norm", "layer_norm_affine", "reduce_all", "reduce_any", "reduce_max", "reduce_mean",
     "reduce_min", "reduce_sum", "reshape_like", "rms_layer_norm", "rms_norm", "slice",
@@ -102,6 +103,26 @@ def bias_add(x: Tensor, bias: Tensor, axis: int = 1) -> Tensor:
 def sparse_softmax_cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
     """Each row's cross entropy against a class."""
     return losses.sparse_softmax_cross_entropy(label, logits)
+
+
+def binary_cross_entropy_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean"
+) -> Tensor:
+    """The cross entropy of probabilities against targets from 0 to 1."""
+    return F.binary_cross_entropy(input, target, weight, reduction=reduction)
+
+
+def binary_cross_entropy_with_logits_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The same of `sigmoid(input)`, with `pos_weight` before `reduction`."""
+    return F.binary_cross_entropy_with_logits(
+        input, target, weight, reduction=reduction, pos_weight=pos_weight
+    )
 
 
 def softmax_cross_entropy(logits: Tensor, label: Tensor) -> Tensor:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
-from braidflow.comm import groups, world
+from braidflow.checkpoint.together import on_first_rank
+from braidflow.comm import world
 from braidflow.compiler.options import Options
 from braidflow.errors import PlanningError
 from braidflow.job.ir import Job
 from braidflow.planning import folding
-from braidflow.planning.files import read_json
+from braidflow.planning.files import read_json, write_json
 from braidflow.planning.found import Found, apply, stage_homes
 from braidflow.planning.search import Request, prepared, search, whole_placement
 from braidflow.sbp.placement import Placement
@@ -38,14 +37,10 @@ class AutomaticLayout:
             if request.memory_limit or request.stages > 1 or self._file:
                 raise PlanningError(f"{job.name} has only local tensors: make its model global")
             return job, options
-        job, told = prepared(job, request), None
-        if world.get_rank() == 0:
-            try:
-                told = self._find(job, options, slots, whole).to_json()
-            except PlanningError as error:
-                told = {"error": str(error)}
-        if "error" in (told := groups.gather_values(told)[0]):
-            raise PlanningError(told["error"])
+        job = prepared(job, request)
+        told = on_first_rank(
+            lambda: self._find(job, options, slots, whole).to_json(), PlanningError
+        )
         found = Found.from_json(told, "the search's result")
         result = apply(found, job, folding.keys(job), whole, options)
         self.found, self._whole = found, whole
@@ -55,7 +50,7 @@ class AutomaticLayout:
         if self.found is None:
             raise PlanningError("there is no layout yet: call the graph, or its explain(), first")
         if world.get_rank() == 0:
-            Path(path).write_text(json.dumps(self.found.to_json(), indent=1) + "\n", "utf-8")
+            write_json(path, self.found.to_json())
 
     def _find(
         self, job: Job, options: Options, slots: Mapping[str, int], whole: Placement

@@ -1,128 +1,29 @@
-"""Blocks: the stand-ins for modules and tensors inside a graph. The originals are never altered."""
+"""Blocks: the stand-ins for modules inside a graph. The originals are never altered."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import inspect
-import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from braidflow import _torch
 from braidflow.errors import JobError
+from braidflow.graph.block_base import FROM_SETTINGS, Block
 from braidflow.graph.config import GraphConfig
-from braidflow.graph.settings import GraphBlock, GraphBlockType, GraphModule, GraphTensor
+from braidflow.graph.settings import GraphBlockType, GraphModule, GraphTensor
+from braidflow.graph.tensor_block import TensorBlock
 from braidflow.sbp.layout import moved
 from braidflow.sbp.placement import Placement
 from braidflow.tensor.conversion.convert import to_global
 from braidflow.tensor.lazy import summary
-from braidflow.tensor.recording.capture import ProgramRecorder
 from braidflow.tensor.recording.recorder import current_recorder, map_tensors
 from braidflow.tensor.wrapper import layout_of
 
-_FROM_SETTINGS = ("name", "name_prefix", "scope", "prev_scope", "scope_context")
 _TABLES = {"_parameters": GraphBlockType.PARAMETER, "_buffers": GraphBlockType.BUFFER}
-
-
-class _Setting:
-    """Declares a name on the class, and leaves its value to `__getattr__`."""
-
-    def __set_name__(self, owner: Any, name: str) -> None:
-        self._name = name
-
-    def __get__(self, block: Any, owner: Any = None) -> Any:
-        return self if block is None else block.__getattr__(self._name)
-
-
-class Block:
-    name, name_prefix, scope, prev_scope = _Setting(), _Setting(), _Setting(), _Setting()
-    _block_origin: Any
-    _block_settings: Any
-
-    def _block_attribute(self, name: str) -> Any:
-        """Serve the older spellings, such as `block.config`, unless the original has the name."""
-        if name == "origin":
-            return self._block_origin
-        if name == "config":
-            return self._block_settings
-        if name in _FROM_SETTINGS:
-            return getattr(self._block_settings, name)
-        settings = self._block_settings
-        raise AttributeError(f"'{settings.name_prefix}{settings.name}' has no attribute {name!r}")
-
-    def _block_as(self, args: Any) -> Any:
-        """Answer `to(GraphModule)`, `to(nn.Module)` and the like; None for any other `to`."""
-        if len(args) != 1 or not isinstance(args[0], type):
-            return None
-        if issubclass(args[0], GraphBlock):
-            return self._block_settings
-        return self._block_origin if issubclass(args[0], (torch.nn.Module, torch.Tensor)) else None
-
-
-class TensorBlock(Block):
-    def __init__(self, tensor: torch.Tensor, settings: GraphTensor) -> None:
-        self._block_origin, self._block_settings = tensor, settings
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        # `functional_call` puts back what it took from `_parameters` only if that is a tensor.
-        # No one else may be told so: PyTorch's C++ would read a block as a tensor, and crash.
-        return torch.Tensor if _torch.caller_swaps_parameters() else TensorBlock
-
-    @property
-    def _tensor(self) -> torch.Tensor:
-        recorder = current_recorder()
-        if recorder is None:
-            return self._block_origin
-        if isinstance(recorder, ProgramRecorder) and recorder.has_captured(self._block_origin):
-            return recorder.lazy(self._block_origin)
-        with self._block_settings.scope_context():
-            return recorder.lazy(self._block_origin)
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        found = self._block_as(args)
-        return self._tensor.to(*args, **kwargs) if found is None else found
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("origin", "config", *_FROM_SETTINGS):
-            return self._block_attribute(name)
-        if name.startswith(("_block_", "__")):
-            raise AttributeError(name)
-        return self._block_settings.type if name == "type" else getattr(self._tensor, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_block_"):
-            vars(self)[name] = value
-        else:
-            setattr(self._tensor, name, value)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def unwrapped(x: Any) -> Any:
-            if type(x) in (list, tuple):
-                return type(x)(map(unwrapped, x))
-            return x._tensor if isinstance(x, TensorBlock) else x
-
-        return func(*unwrapped(args), **{k: unwrapped(v) for k, v in (kwargs or {}).items()})
-
-    def __repr__(self) -> str:
-        settings = self._block_settings
-        return f"({settings.type}:{settings.name_prefix}{settings.name}:{summary(self.origin)})"
-
-
-def _on_tensor(name: str) -> Callable[..., Any]:
-    return lambda block, *args: operator.methodcaller(name, *args)(block._tensor)
-
-
-for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
-    for _method in (f"__{_name}__", f"__r{_name}__"):
-        setattr(TensorBlock, _method, _on_tensor(_method))
-for _method in ("__neg__", "__getitem__"):
-    setattr(TensorBlock, _method, _on_tensor(_method))
 
 
 class _TypeName(str):
@@ -319,7 +220,7 @@ def _class_for(kind: Any) -> type[ModuleBlock]:
     # `transformers` looks classes up by their printed names.
     members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     members |= {"_block_class": kind, "forward": forward, "__doc__": kind.__doc__}
-    members |= {n: inspect.getattr_static(kind, n) for n in _FROM_SETTINGS if hasattr(kind, n)}
+    members |= {n: inspect.getattr_static(kind, n) for n in FROM_SETTINGS if hasattr(kind, n)}
     make: Callable[..., type[ModuleBlock]] = type(kind)
     return make(kind.__name__, (ModuleBlock, kind), members)
 

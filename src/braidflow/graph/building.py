@@ -12,7 +12,7 @@ import torch
 from braidflow import _torch
 from braidflow.errors import JobError
 from braidflow.graph.block import ModuleBlock, blocks_in, refresh
-from braidflow.graph.tensor_tables import TensorTable
+from braidflow.graph.tensor_block import TensorTable
 from braidflow.tensor.lazy import LazyTensor
 from braidflow.tensor.recording.capture import ProgramRecorder
 

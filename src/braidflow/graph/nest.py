@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
+import itertools
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -72,6 +74,20 @@ def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
         for name, x in _attributes(nest).items()
     ]
     return Container(kind, keys, items, tuple(attributes))
+
+
+def flatten_arguments(args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+    """As `flatten((args, kwargs), tensors)`, but quicker for the usual call."""
+    if kwargs or not all(map(isinstance, args, itertools.repeat(torch.Tensor))):
+        return flatten((args, kwargs), tensors)
+    tensors += args
+    return _only_tensors(len(args))
+
+
+@functools.cache
+def _only_tensors(count: int) -> Container:
+    parts = Container(tuple, None, (TENSOR,) * count), Container(dict, (), ())
+    return Container(tuple, None, parts)
 
 
 def rebuild(structure: Any, tensors: Iterator[Any]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from braidflow.job.ir import Job, Value
 from braidflow.job.text import op_type
+from braidflow.sbp.calls import dtype_name
 from braidflow.sbp.kinds import short_name
 
 
@@ -67,5 +68,5 @@ def _operators(job: Job, with_sources: bool) -> dict[str, list[str]]:
 
 def _operand(name: str, value: Value) -> str:
     sbp = ", ".join(map(short_name, value.layout.plain().sbp)) if value.layout else "B"
-    dtype = str(value.spec.dtype).partition(".")[2]
+    dtype = dtype_name(value.spec.dtype)
     return f"{name}:(sbp=({sbp}), size={value.spec.shape}, dtype=(oneflow.{dtype}))"

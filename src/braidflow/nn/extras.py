@@ -90,9 +90,11 @@ class FusedMLP(Module):
         self.reset_parameters()
 
     def weights(self) -> list[Tensor]:
+        """Each layer's weight, in order."""
         return [getattr(self, f"weight_{i}") for i in range(len(self.dropout_rate_list))]
 
     def biases(self) -> list[Tensor]:
+        """Each layer's bias, in order."""
         return [getattr(self, f"bias_{i}") for i in range(len(self.dropout_rate_list))]
 
     def reset_parameters(self) -> None:

@@ -36,7 +36,7 @@ def adapt(layer: type[torch.nn.Module]) -> Any:
 
 def _adopting_init(layer: type[torch.nn.Module]) -> Callable[..., None]:
     build: Callable[..., None] = layer.__init__
-    if "size_average" in inspect.signature(build).parameters:
+    if "size_average" in inspect.unwrap(build).__code__.co_varnames:
         build = without_legacy_arguments(build)
 
     @functools.wraps(build)

@@ -48,6 +48,7 @@ class Optimizer(torch.optim.Optimizer):
         return self.defaults
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a dict of `"params"` and the options in which they differ from the defaults."""
         group = parse_group(param_group, self.defaults)
         taken = {id(param) for param in self._all_parameters()}
         if any(id(param) in taken for param in group.parameters):

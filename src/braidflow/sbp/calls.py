@@ -14,6 +14,10 @@ from braidflow import _torch
 from braidflow.sbp.regions import Shape
 
 
+def dtype_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class TensorSpec(NamedTuple):
     """Everything about a tensor but its values. A global tensor's spec is that of the whole."""
 
@@ -70,7 +74,7 @@ class TensorSpec(NamedTuple):
         return TensorSpec(tuple(shape), stride, 0, self.dtype, self.device)
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).partition('.')[2]}[{','.join(map(str, self.shape))}]"
+        return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)

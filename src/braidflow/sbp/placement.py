@@ -38,16 +38,19 @@ class Placement:
 
     @property
     def type(self) -> str:
+        """`"cpu"` or `"cuda"`."""
         return self._type
 
     device_type = type
 
     @property
     def ranks(self) -> np.ndarray:
+        """The ranks, as an array of the mesh's shape."""
         return np.array(self._members, dtype=np.int64).reshape(self._mesh)
 
     @property
     def hierarchy(self) -> torch.Size:
+        """The shape of the mesh."""
         return torch.Size(self._mesh)
 
     def __eq__(self, other: object) -> bool:

@@ -15,6 +15,7 @@ from braidflow.sbp.kinds import P
 from braidflow.sbp.layout import Layout, broadcast_on
 from braidflow.sbp.placement import Placement
 from braidflow.tensor.conversion.relayout import from_pieces, relayout, to_piece
+from braidflow.tensor.decompositions.table import widened
 from braidflow.tensor.wrapper import layout_of
 
 __all__ = ["beside", "clip_coefficient", "scale_for", "sum_over_placements"]
@@ -31,7 +32,7 @@ def clip_coefficient(
         raise ArgumentError("there are no gradients to clip")
     order = float(norm_type)
     # An empty tensor adds nothing, and has no infinity norm.
-    filled = [_widened(grad) for grad in grads if grad.numel()]
+    filled = [widened(grad) for grad in grads if grad.numel()]
     if filled and 0 < order < math.inf and any(map(layout_of, filled)):
         total = sum_over_placements([_power_sum(grad, order) for grad in filled]) ** (1 / order)
     else:
@@ -86,8 +87,3 @@ def _power_sum(grad: Tensor, order: float) -> Tensor:
     if (layout := layout_of(grad)) is not None and layout.split_dims:
         return (grad * grad if order == 2 else grad.abs() ** order).sum()
     return torch.linalg.vector_norm(grad, order) ** order
-
-
-def _widened(grad: Tensor) -> Tensor:
-    """Finite half-precision gradients can have a norm that is not."""
-    return grad.float() if grad.dtype in (torch.float16, torch.bfloat16) else grad

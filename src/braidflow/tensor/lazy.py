@@ -9,6 +9,7 @@ import torch
 from braidflow import _torch
 from braidflow.errors import JobError, LazyValueError
 from braidflow.job.ir import Value
+from braidflow.sbp.calls import dtype_name
 from braidflow.tensor.wrapper import WrapperTensor
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ def summary(tensor: Any) -> str:
         if isinstance(tensor, LazyTensor):
             parts.append("is_lazy='True'")
         parts.append(f"size={tuple(tensor.shape)}")
-        parts.append(f"dtype=oneflow.{str(tensor.dtype).partition('.')[2]}")
+        parts.append(f"dtype=oneflow.{dtype_name(tensor.dtype)}")
         if tensor.requires_grad and tensor.is_leaf:
             parts.append("requires_grad=True")
     return f"tensor({', '.join(parts)})"

@@ -90,32 +90,39 @@ class Tensor(OneFlowMethods):
 
     @property
     def is_global(self) -> bool:
+        """Whether several ranks hold the tensor between them."""
         return False
 
     @property
     def is_local(self) -> bool:
+        """The opposite of `is_global`."""
         return not self.is_global
 
     @property
     def is_consistent(self) -> bool:
+        """The name of `is_global` up to OneFlow 0.6."""
         return self.is_global or bool(self._described_as("is_consistent"))
 
     @property
     def is_lazy(self) -> bool:
+        """Whether the tensor is part of a job that is being built, and so has no values."""
         return bool(self._described_as("is_lazy"))
 
     @property
     def is_eager(self) -> bool:
+        """The opposite of `is_lazy`."""
         return not self.is_lazy
 
     @property
     def placement(self) -> Any:
+        """The ranks that hold a global tensor."""
         if (placement := self._described_as("placement")) is not None:
             return placement
         raise LayoutError("a local tensor has no placement: use .device, or call to_global()")
 
     @property
     def sbp(self) -> Any:
+        """How a global tensor is laid out along each axis of its placement."""
         if (sbp := self._described_as("sbp")) is not None:
             return tuple(sbp) if isinstance(sbp, (list, tuple)) else (sbp,)
         raise LayoutError("a local tensor has no sbp: call to_global() first")
@@ -144,9 +151,11 @@ class Tensor(OneFlowMethods):
         create_graph: bool = False,
         inputs: Any = None,
     ) -> None:
+        """As in PyTorch. With global tensors, every rank must call."""
         backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 
     def register_hook(self, hook: Callable[[Any], Any]) -> torch.utils.hooks.RemovableHandle:
+        """As in PyTorch; the hook gets a braidflow tensor."""
         if is_wrapper(self):  # Its gradients are of its own kind already.
             return super().register_hook(hook)
         return super().register_hook(lambda gradient: hook(tag(gradient)))

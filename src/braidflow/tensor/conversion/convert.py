@@ -13,9 +13,10 @@ from braidflow.errors import ArgumentTypeError, LayoutError, MissingLayoutError,
 from braidflow.sbp import boxing
 from braidflow.sbp.layout import Layout, checked_layout
 from braidflow.tensor.conversion.copied_piece import CopiedPiece
+from braidflow.tensor.conversion.pieces import require_one_layout
 from braidflow.tensor.conversion.relayout import from_first_rank, from_pieces, relayout, to_piece
 from braidflow.tensor.deferred.deferred_global import deferred_global
-from braidflow.tensor.deferred.deferred_tensor import never_deferring
+from braidflow.tensor.deferred.mode import never_deferring
 from braidflow.tensor.global_tensor import GlobalTensor, GradientAligner, user_attributes
 from braidflow.tensor.local import Parameter
 from braidflow.tensor.recording.recorder import current_recorder
@@ -92,8 +93,8 @@ def global_to_global(
     placement = x.placement if placement is None else placement
     layout = checked_layout(placement, x.sbp if sbp is None else sbp, shape)
     grad_layout = None if grad_sbp is None else checked_layout(x.placement, grad_sbp, shape)
-    if check_meta and len(set((asked := groups.gather_values(repr(layout))).values())) > 1:
-        raise LayoutError(f"to_global: the ranks ask for different layouts: {asked}")
+    if check_meta:
+        require_one_layout(groups.gather_values(repr(layout)))
     if layout is x._layout and grad_layout is None:
         return x.clone() if copy else x
     return relayout(x, layout, grad_layout)

@@ -9,7 +9,7 @@ import torch
 from braidflow.sbp.layout import Layout, broadcast_on
 from braidflow.tensor.conversion.convert import detached, replace_contents, to_global
 from braidflow.tensor.conversion.relayout import relayout
-from braidflow.tensor.deferred.deferred_tensor import never_deferring
+from braidflow.tensor.deferred.mode import never_deferring
 from braidflow.tensor.wrapper import layout_of
 
 

@@ -6,20 +6,26 @@ import torch
 
 from braidflow.comm import groups, world
 from braidflow.errors import LayoutError
-from braidflow.sbp.calls import TensorSpec
+from braidflow.sbp.calls import TensorSpec, dtype_name
 from braidflow.sbp.kinds import B, Split
 from braidflow.sbp.layout import Layout, checked_layout
+
+
+def require_one_layout(asked: dict[int, str]) -> None:
+    if len(set(asked.values())) > 1:
+        raise LayoutError(
+            f"to_global: the ranks ask for different layouts: {asked}. Every rank passes the "
+            "same placement and sbp, ranks outside the placement too"
+        )
 
 
 def whole_description(
     piece: TensorSpec, requires_grad: bool, layout: Layout
 ) -> tuple[TensorSpec, bool]:
     """Work out the whole, and whether it needs a gradient. All raise if the pieces do not fit."""
-    dtype = str(piece.dtype).partition(".")[2]
+    dtype = dtype_name(piece.dtype)
     told = groups.gather_values([piece.shape, dtype, repr(layout), requires_grad])
-    if len({entry[2] for entry in told.values()}) > 1:
-        asked = {rank: entry[2] for rank, entry in told.items()}
-        raise LayoutError(f"to_global: the ranks ask for different layouts: {asked}")
+    require_one_layout({rank: entry[2] for rank, entry in told.items()})
     shapes = {rank: tuple(told[rank][0]) for rank in layout.members}
     dtypes = {rank: told[rank][1] for rank in layout.members}
     if len(set(dtypes.values())) > 1:

@@ -57,7 +57,7 @@ def _like_first(vector: torch.Tensor, *args: Any) -> torch.Tensor:
 
 for _name, _kernel in (("positions", _positions), ("shuffled", _shuffled)):
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"braidflow::{_name}", _like_first, lib=_library)
+    _library.impl(_name, _like_first, "Meta")
 
 
 def _own_positions(call: Call, shard: Shard) -> Kernel:

@@ -18,8 +18,8 @@ from braidflow.tensor.conversion.relayout import relayout
 from braidflow.tensor.creation.positions import SHUFFLE_ROUNDS, positions, shuffled
 from braidflow.tensor.creation.sequences import SEQUENCES
 from braidflow.tensor.deferred.deferred_global import deferred_global
-from braidflow.tensor.deferred.deferred_tensor import deferring, state
 from braidflow.tensor.deferred.formulas import Filled
+from braidflow.tensor.deferred.mode import deferring, state
 from braidflow.tensor.recording.recorder import current_recorder
 from braidflow.tensor.wrapper import layout_of, spec_of
 

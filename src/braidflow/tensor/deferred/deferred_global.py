@@ -8,9 +8,9 @@ import torch
 
 from braidflow import _torch
 from braidflow.comm import groups, world
-from braidflow.errors import LayoutError
 from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout
+from braidflow.tensor.conversion.pieces import require_one_layout
 from braidflow.tensor.deferred.deferred_tensor import DeferredTensor
 from braidflow.tensor.deferred.formula_ops import FILLS, formula_of
 from braidflow.tensor.deferred.formulas import Formula, Reseeded
@@ -48,9 +48,7 @@ def first_ranks_formula(tensor: torch.Tensor, layout: Layout) -> Formula | None:
     own = tensor._own_formula() if isinstance(tensor, DeferredTensor) else None
     seeds = () if own is None else own.seeds
     told = groups.gather_values([repr(layout), own and own.digest, len(seeds), seeds])
-    if len({entry[0] for entry in told.values()}) > 1:
-        asked = {rank: entry[0] for rank, entry in told.items()}
-        raise LayoutError(f"to_global: the ranks ask for different layouts: {asked}")
+    require_one_layout({rank: entry[0] for rank, entry in told.items()})
     first = told[layout.members[0]]
     if own is None or any(entry[:3] != first[:3] for entry in told.values()):
         return None

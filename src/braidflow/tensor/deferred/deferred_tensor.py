@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import functools
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -25,13 +22,13 @@ from braidflow.tensor.deferred.formulas import (
     everything,
 )
 from braidflow.tensor.deferred.memory import DeferredMemory
+from braidflow.tensor.deferred.mode import deferring, state
+from braidflow.tensor.deferred.mode import never_deferring as never_deferring
 from braidflow.tensor.local import Parameter, Tensor, tag_all
 from braidflow.tensor.undetermined import pending
 from braidflow.tensor.wrapper import WrapperTensor
 
 aten = torch.ops.aten
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 _FIELDS = ("_spec", "_layout", "_memory")
 # What `Module.to` and `state_dict` call. Outside `deferred()`, these and fills compute nothing.
@@ -42,35 +39,6 @@ _READ_MEMORY = frozenset({"numpy", "tolist", "data_ptr", "untyped_storage", "__d
 _LIKE = {
     aten.empty_like.default: 0, aten.zeros_like.default: 0, aten.ones_like.default: 1,
 }  # fmt: skip
-
-
-class _State(threading.local):
-    is_deferring = False
-
-
-state = _State()
-
-
-@contextlib.contextmanager
-def deferring(enabled: bool) -> Iterator[None]:
-    outer, state.is_deferring = state.is_deferring, enabled
-    try:
-        yield
-    finally:
-        state.is_deferring = outer
-
-
-def never_deferring(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For functions that need real buffers, even when they are called under `deferred()`."""
-
-    @functools.wraps(function)
-    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not state.is_deferring:
-            return function(*args, **kwargs)
-        with deferring(False):
-            return function(*args, **kwargs)
-
-    return wrapped
 
 
 class DeferredTensor(WrapperTensor):

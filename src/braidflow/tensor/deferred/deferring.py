@@ -10,14 +10,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from braidflow.errors import JobError
-from braidflow.tensor.deferred.deferred_tensor import (
-    DeferredTensor,
-    deferring,
-    materialize_all,
-    real_device,
-    state,
-)
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor, materialize_all, real_device
 from braidflow.tensor.deferred.formulas import Filled
+from braidflow.tensor.deferred.mode import deferring, state
 from braidflow.tensor.recording.recorder import current_recorder
 from braidflow.tensor.undetermined.pending import name_of
 

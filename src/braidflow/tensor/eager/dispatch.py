@@ -13,7 +13,7 @@ from braidflow.comm import groups, world
 from braidflow.comm.boxing import converter, in_order
 from braidflow.errors import LayoutError
 from braidflow.sbp import boxing
-from braidflow.sbp.calls import Call, TensorSpec, abstracted, filled, flattened
+from braidflow.sbp.calls import Call, TensorSpec, abstracted, dtype_name, filled, flattened
 from braidflow.sbp.choice import Choice, choose
 from braidflow.sbp.layout import Layout, broadcast_on
 from braidflow.sbp.registry import base_name
@@ -194,9 +194,7 @@ def _run_on_whole_values(call: Call, operands: list[GlobalTensor]) -> Any:
         result = kernel.function(*filled(call.args, shards), **filled(call.kwargs, shards))
         call = replace(call, returns=abstracted(result, []))
         results = [shard.contiguous() for shard in flattened(result)]
-    described: list[Any] = [
-        [list(shard.shape), str(shard.dtype).split(".")[1]] for shard in results
-    ]
+    described: list[Any] = [[list(shard.shape), dtype_name(shard.dtype)] for shard in results]
     if len(layout.members) < world.get_world_size():
         described = groups.gather_values(described)[layout.members[0]]
     device = world.device_for(placement.type)

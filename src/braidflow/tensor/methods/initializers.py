@@ -76,6 +76,12 @@ def fans(shape: Sequence[int], data_format: str) -> dict[str, int]:
     return {"fan_in": math.prod(shape[1:]) or 1, "fan_out": shape[0] * math.prod(window) or 1}
 
 
+def fan(shape: Sequence[int], mode: str, data_format: str) -> int:
+    if (count := fans(shape, data_format).get(mode.lower())) is None:
+        raise ArgumentError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    return count
+
+
 def _xavier_std(tensor: torch.Tensor, gain: float, data_format: str) -> float:
     return gain * math.sqrt(2 / sum(fans(tensor.shape, data_format).values()))
 
@@ -83,10 +89,8 @@ def _xavier_std(tensor: torch.Tensor, gain: float, data_format: str) -> float:
 def _kaiming_std(
     tensor: torch.Tensor, slope: float, mode: str, nonlinearity: str, data_format: str
 ) -> float:
-    fan = fans(tensor.shape, data_format).get(mode.lower())
-    if fan is None:
-        raise ArgumentError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
-    return calculate_gain(nonlinearity, slope) / math.sqrt(fan)  # type: ignore[arg-type]
+    count = fan(tensor.shape, mode, data_format)
+    return calculate_gain(nonlinearity, slope) / math.sqrt(count)  # type: ignore[arg-type]
 
 
 def _fill_uniform(

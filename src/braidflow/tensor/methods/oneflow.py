@@ -81,24 +81,31 @@ class OneFlowMethods(DeferredMethods):
     softsign = functional.softsign
 
     def gelu(self, approximate: str = "none") -> torch.Tensor:
+        """`nn.functional.gelu` as a method."""
         return functional.gelu(self, approximate=approximate)
 
     def softplus(self, beta: float = 1, threshold: float = 20) -> torch.Tensor:
+        """`nn.functional.softplus` as a method."""
         return functional.softplus(self, beta, threshold)
 
     def softmax(self, dim: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """As in PyTorch; `dim` defaults to 0 for one or three dimensions, and otherwise to 1."""
         return super().softmax(softmax_dim(self, dim), dtype)
 
     def log_softmax(self, dim: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The logarithm of `softmax`, with the same default `dim`."""
         return super().log_softmax(softmax_dim(self, dim), dtype)
 
     def flip(self, *args: Any, dims: Any = None) -> torch.Tensor:
+        """As in PyTorch; `dims` may also be one dimension."""
         return super().flip(*args) if dims is None else super().flip(*args, dims)
 
     def argwhere(self, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        """As in PyTorch, with a choice of `dtype`."""
         return super().argwhere().to(dtype)
 
     def cast(self, dtype: torch.dtype) -> torch.Tensor:
+        """`to(dtype)`."""
         return self.to(dtype)
 
     def type(self, dtype: Any = None, non_blocking: bool = False) -> Any:
@@ -125,10 +132,12 @@ class OneFlowMethods(DeferredMethods):
             return super().copy_(other, non_blocking)
 
     def normal_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """As in PyTorch; also allowed on a leaf that requires grad."""
         with _initializing(self):
             return super().normal_(*args, **kwargs)
 
     def uniform_(self, a: float = 0, b: float = 1, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+        """As in PyTorch; also allowed on a leaf that requires grad."""
         with _initializing(self):
             return super().uniform_(kwargs.pop("from", a), kwargs.pop("to", b), **kwargs)
 
@@ -145,6 +154,7 @@ class OneFlowMethods(DeferredMethods):
         return other.to_global(self.placement, sbp)
 
     def to_numpy(self) -> np.ndarray:
+        """An older name of `numpy`."""
         return self.numpy()
 
     # The conversions are built on this class, so they can only be imported once it exists.

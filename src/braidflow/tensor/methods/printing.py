@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from braidflow._torch import add_repr_suffixes, format_values, no_subclass_functions
+from braidflow.sbp.calls import dtype_name
 
 _PREFIX = "tensor("
 
@@ -44,16 +45,12 @@ def format_tensor(
         if values.is_meta or (values.numel() == 0 and values.ndim != 1):
             fields.append(f"size={tuple(values.shape)}")
         body = "..." if values.is_meta else format_values(values, len(_PREFIX))
-        fields.append(f"dtype=oneflow.{_dtype_name(tensor.dtype)}")
+        fields.append(f"dtype=oneflow.{dtype_name(tensor.dtype)}")
         if not tensor.is_leaf and tensor.grad_fn is not None:
             fields.append(f"grad_fn=<{_op_name(tensor.grad_fn)}_backward>")
         elif tensor.requires_grad:
             fields.append("requires_grad=True")
     return add_repr_suffixes(_PREFIX + body, fields, len(_PREFIX), force_newline=False)
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).rpartition(".")[2]
 
 
 def _op_name(node: torch.autograd.graph.Node) -> str:

@@ -48,7 +48,7 @@ class ProgramRecorder(Recorder):
 
     @property
     def is_paused(self) -> bool:
-        # Autograd runs the backward of CUDA ops in threads of its own.
+        # Lazy mode is each thread's own, so another thread's says nothing.
         return not lazy_mode.is_enabled() and threading.get_ident() == self._thread
 
     def require_recording(self) -> None:

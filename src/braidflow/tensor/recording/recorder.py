@@ -92,7 +92,9 @@ class Recorder:
             raise _outlived(self)
 
     def _modes(self) -> list[Any]:
-        return [torch.inference_mode(False), _Dispatch(self)]
+        # Autograd would run CUDA's backward in a thread that has no recorder, scope or mode.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        return [one_thread, torch.inference_mode(False), _Dispatch(self)]
 
     def job(self, outputs: Sequence[Value] = (), **results: Any) -> Job:
         return Job(self.name, tuple(self.feeds), tuple(self.ops), tuple(outputs), **results)

@@ -22,8 +22,9 @@ from braidflow.sbp.layout import broadcast_on, checked_layout
 from braidflow.tensor.creation import initializer_confs
 from braidflow.tensor.creation.global_mode import global_mode
 from braidflow.tensor.creation.sources import construct, create
-from braidflow.tensor.deferred.deferred_tensor import DeferredTensor, deferring, real_device, state
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor, real_device
 from braidflow.tensor.deferred.formulas import Filled
+from braidflow.tensor.deferred.mode import deferring, state
 from braidflow.tensor.global_tensor import GlobalTensor, user_attributes
 from braidflow.tensor.local import Tensor, tag
 from braidflow.tensor.recording.recorder import current_recorder

@@ -64,22 +64,27 @@ class DeferredMethods(torch.Tensor):
         self._materialize()
 
     def set_placement(self, placement: Placement) -> None:
+        """Give an undetermined tensor its placement."""
         if not isinstance(placement, Placement):
             raise ArgumentTypeError(f"placement must be a flow.placement, not {placement!r}")
         self._change("set_placement", placement=placement)
 
     def set_sbp(self, sbp: Any) -> None:
+        """Give an undetermined tensor its SBP."""
         if not all(isinstance(s, Sbp) for s in (sbp if isinstance(sbp, (list, tuple)) else [sbp])):
             raise ArgumentTypeError(f"sbp must be a flow.sbp value or a list of them, not {sbp!r}")
         self._change("set_sbp", sbp=sbp)
 
     def set_is_consistent(self, is_consistent: bool) -> None:
+        """Say whether an undetermined tensor is to be global."""
         self._change("set_is_consistent", is_consistent=bool(is_consistent))
 
     def set_is_lazy(self, is_lazy: bool) -> None:
+        """Say whether an undetermined tensor is to be part of a job."""
         self._change("set_is_lazy", is_lazy=bool(is_lazy))
 
     def set_data_initializer(self, data_initializer: Any) -> None:
+        """Fill an undetermined tensor from an initializer, such as `ones_initializer()`."""
         self._change("set_data_initializer", data_initializer=data_initializer, numpy_data=None)
 
     def _change(self, method: str, **changes: Any) -> None:

@@ -1,1 +1,0 @@
-from braidflow.tensor.wrapper import local_piece as local_piece
