@@ -95,7 +95,9 @@ class GlobalTensor(WrapperTensor):
             with _torch.real_tensors():
                 whole = self._shard(broadcast_on(Placement.all("cpu")))
         except RankError as error:
-            fix = "Every rank must read a global tensor: call item() or print outside `if rank ==`"
+            if "has exited" not in str(error):  # Any other says its own cause and fix.
+                raise
+            fix = "Every rank must read a global tensor: keep item() and print out of `if rank ==`"
             raise RankError(located(f"{error}\n{fix}")) from None
         assert whole is not None
         return tag(whole.detach())
