@@ -20,12 +20,13 @@ torch.set_num_threads(1)  # The cores are shared with another worker, and with t
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fused", action="store_true", help="turn kernel fusion on in every graph")
+    modes = {"nargs": "?", "const": "compiled", "choices": ["compiled", "interpreted"]}
+    parser.addoption("--fused", **modes, help="turn kernel fusion on in every graph")
 
 
 def pytest_configure(config):
-    if config.getoption("fused"):
-        os.environ[fused_tier.VARIABLE] = "1"
+    if mode := config.getoption("fused"):
+        os.environ[fused_tier.VARIABLE] = mode
     fused_tier.apply()
 
 

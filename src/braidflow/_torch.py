@@ -51,8 +51,8 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(
         _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
-        or optimizer_hooks(optimizer, "step_pre")
-        or optimizer_hooks(optimizer, "step_post")
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
         or (replaced is not None and not hasattr(replaced, "_wrapped_by_lr_sched"))
     )
 
@@ -384,7 +384,7 @@ def default_dispatch() -> Iterator[None]:
     with (
         torch.inference_mode(False),
         torch._C._ForceDispatchKeyGuard(*_USUAL_KEYS),
-        torch._C._EnableTorchFunction(),  # type: ignore[attr-defined]
+        torch._C._EnableTorchFunction(),
         no_autocast(),
     ):
         yield

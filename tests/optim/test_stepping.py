@@ -38,6 +38,7 @@ def described_step(optimizer, stepper):
     group = optimizer.param_groups[0]
     params = group["params"]
     grads = [param.sin() for param in params]
+    stepper.notice_changes()
     stepper.algorithm.kernel(params, grads, stepper.slots(group, params), group, stepper.next_step)
     stepper.advance()
 

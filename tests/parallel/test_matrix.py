@@ -2,6 +2,7 @@
 
 import itertools
 
+import fused_tier
 import pytest
 import torch
 from devices import on_every_device
@@ -52,3 +53,12 @@ def test_pair(request, first, second):
 )
 def test_everything_on_eight_ranks(eight_ranks, more):
     eight_ranks(check, Settings(**EVERYTHING, **more))
+
+
+def check_stretches(settings):
+    with fused_tier.everywhere("interpreted"):
+        check(settings)
+
+
+def test_everything_when_cut_into_stretches(eight_ranks):
+    eight_ranks(check_stretches, Settings(**EVERYTHING, zero=3))

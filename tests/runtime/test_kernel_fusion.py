@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from devices import cpu_only, on_every_device
 from torch import nn
 from torch.testing import assert_close
-from training import Train, assert_same_state, assert_trains_like_pytorch, whole
+from training import Train, assert_same_state, assert_trains_like_pytorch, train_plain, whole
 
 import braidflow as flow
 from braidflow import _torch
@@ -197,3 +197,16 @@ def test_the_bookkeeping_of_cuda_graphs_with_a_recorder_that_repeats_the_call(mo
             model[3].weight.data = model[3].weight.data * scale
         assert_close(whole(graph(x, labels)), class_loss(model, x, labels))
     assert len(recordings) == 3
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_state_that_is_cleared_starts_anew(fused):
+    model, reference = network(), network()
+    ours, theirs = adamw(model.parameters()), adamw(reference.parameters())
+    graph = Train(model, ours, class_loss)
+    graph.config.enable_kernel_fusion(fused)
+    for batch in batches():
+        graph(*batch)
+        train_plain(reference, theirs, class_loss, [batch])
+        ours.state.clear(), theirs.state.clear()
+    assert_same_state(model, reference)

@@ -1,13 +1,24 @@
-"""`scripts/test --fused`: every graph, here and on the pools' ranks, has kernel fusion on."""
+"""`scripts/test --fused`: every graph, here and on the pools' ranks, has kernel fusion on.
 
+Compiling takes seconds for each distinct stretch. `--fused=interpreted` cuts plans in the same way,
+and runs the functions that Inductor would have been given.
+"""
+
+import contextlib
 import os
+from unittest import mock
 
 VARIABLE = "TEST_FUSED_TIER"
+_for_this_process = contextlib.ExitStack()
 
 
 def apply():
-    if not os.environ.get(VARIABLE):
-        return
+    if mode := os.environ.get(VARIABLE):
+        _for_this_process.enter_context(everywhere(mode))
+
+
+@contextlib.contextmanager
+def everywhere(mode):
     from braidflow.graph.config import GraphConfig
     from braidflow.runtime.fusion import inductor
 
@@ -17,8 +28,19 @@ def apply():
         plain(config)
         config.enable_kernel_fusion(True)
 
-    GraphConfig.__init__ = fused
-    inductor.warn_once = refuse_to_fall_back
+    changes = {"warn_once": refuse_to_fall_back}
+    if mode == "interpreted":
+        changes |= {"_load": interpreted, "_kernels": {}, "is_usable": lambda: True}
+    with (
+        mock.patch.object(GraphConfig, "__init__", fused),
+        mock.patch.multiple(inductor, **changes),
+    ):
+        yield
+
+
+def interpreted(description, compiled, operands):
+    function = compiled(lambda function, examples: function)
+    return lambda tensors: function(*tensors)
 
 
 def refuse_to_fall_back(problem, error=None):

@@ -215,6 +215,8 @@ def out_of_step(peer: int, expected: int, sent: int) -> RankError:
     with Waiting([peer]):
         return RankError(
             f"the ranks are out of step: rank {world.get_rank()} {difference}{start().roll_call()}"
+            "\nEvery rank must make the same calls on global tensors: keep item(), print and save "
+            "out of `if rank ==`"
         )
 
 

@@ -48,7 +48,7 @@ class StepCache:
     def prepare(self, args: Any, kwargs: Any) -> tuple[Step, list[torch.Tensor], list[Any]]:
         """Return the step for a call, compiled if need be, with the tensors to run it on."""
         inputs: list[torch.Tensor] = []
-        arguments = nest.flatten((args, kwargs), inputs)
+        arguments = nest.flatten_arguments(args, kwargs, inputs)
         if (variables := self._variables.tensors()) is None:
             self._allow("a module or a parameter was replaced")
             self._steps.clear()

@@ -14,6 +14,8 @@ from braidflow.sbp.placement import Placement
 
 
 class GraphBlockType:
+    """What a block stands for, as its `type` says."""
+
     MODULE = "MODULE"
     PARAMETER = "PARAMETER"
     BUFFER = "BUFFER"
@@ -87,6 +89,7 @@ class GraphModule(GraphBlock):
 
     @property
     def stage_id(self) -> int | None:
+        """The pipeline stage that `set_stage` has named."""
         return self._stage_id
 
     @stage_id.setter
@@ -96,6 +99,7 @@ class GraphModule(GraphBlock):
 
     @property
     def stage_placement(self) -> Placement | None:
+        """Where `set_stage` has put the block."""
         return self._stage_placement
 
     @property

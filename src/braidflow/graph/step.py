@@ -110,8 +110,8 @@ class Step:
             build.refuse_carried_attributes(recorder)
             rebound = build.write_rebound_buffers(recorder) if batches else build.rebound_buffers()
             outputs: list[torch.Tensor] = []
-            self._results = nest.flatten((result, [value for *_, value in rebound]), outputs)
-            self._rebound = [(module, name) for module, name, _ in rebound]
+            self._result = nest.flatten(result, outputs)
+            self._rebound = [(m, name, nest.flatten(value, outputs)) for m, name, value in rebound]
             outputs = list(map(batches.join, outputs)) if batches else outputs
             self.input_summaries = list(map(summary, inputs))
             self.output_summaries = list(map(summary, outputs))
@@ -146,8 +146,9 @@ class Step:
         functions = self._updates.begin()
         with _torch.no_torch_functions():
             outputs = iter(self.program.run([tensors[i] for i in self._feed_order], functions))
-        result, buffers = nest.rebuild(self._results, outputs)
-        for (module, name), buffer in zip(self._rebound, buffers, strict=True):
+        result = nest.rebuild(self._result, outputs)
+        for module, name, structure in self._rebound:
+            buffer = nest.rebuild(structure, outputs)
             setattr(module, name, None if buffer is None else buffer.clone())
         self._updates.finish(outputs)
         return result

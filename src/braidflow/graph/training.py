@@ -79,6 +79,7 @@ class Updates:
     def begin(self) -> list[Callable[..., None]]:
         """Make sure that every slot exists, and return the functions that the plan calls."""
         for stepper, groups in self._fused:
+            stepper.notice_changes()
             for group in groups:
                 group.prepare(stepper.next_step)
         return self.functions

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
-from operator import is_
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -13,12 +13,13 @@ from braidflow import _torch
 from braidflow.errors import GraphSetupError
 from braidflow.tensor.global_tensor import GlobalTensor
 
+_local_traits = attrgetter("shape", "dtype", "device", "requires_grad")
+_global_traits = attrgetter("_spec.shape", "_spec.dtype", "_layout", "requires_grad")
+
 
 def traits(tensor: Any) -> tuple[Any, ...]:
     """Return what a plan assumes about an input. Call with torch functions disabled."""
-    if type(tensor) is GlobalTensor:
-        return tensor._spec.shape, tensor._spec.dtype, tensor._layout, tensor.requires_grad
-    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+    return _global_traits(tensor) if type(tensor) is GlobalTensor else _local_traits(tensor)
 
 
 def variable_traits(tensors: Iterable[Any]) -> tuple[Any, ...]:
@@ -32,28 +33,29 @@ class Variables:
 
     def __init__(self, modules: dict[str, torch.nn.Module]) -> None:
         self.names: list[str] = []
-        self._tables: list[dict[str, Any]] = []
-        self._structure: list[dict[str, Any]] = []
+        # Live views of the modules' dicts, which are read at every call.
+        self._tables: list[Iterable[Any]] = []
+        self._structure: list[Iterable[Any]] = []
         self._hook_tables: list[dict[int, Any]] = []
         for root, top in modules.items():
             for prefix, module in top.named_modules(prefix=root):
-                self._structure += [module._modules, module._parameters]
+                self._structure += [module._modules.values(), module._parameters.values()]
                 self._hook_tables += _torch.module_hook_tables(module)
                 for table in (module._parameters, module._buffers):
-                    self._tables.append(table)
+                    self._tables.append(table.values())
                     self.names += [f"{prefix}.{name}" for name in table]
-        self._members = _values(self._structure)
-        for name, tensor in zip(self.names, _values(self._tables), strict=True):
+        self._members = [*chain(*self._structure)]
+        for name, tensor in zip(self.names, chain(*self._tables), strict=True):
             if torch.nn.parameter.is_lazy(tensor):
                 raise GraphSetupError(f"{name} has no shape yet: call its module once, eagerly")
 
     def hooks(self) -> tuple[int, ...]:
         """Return the ids of the modules' hooks."""
-        return tuple(itertools.chain.from_iterable(filter(None, self._hook_tables)))
+        return tuple(chain.from_iterable(filter(None, self._hook_tables)))
 
     def tensors(self) -> list[Any] | None:
         """Return what each place holds now; None if a module or a parameter was replaced."""
-        members, tensors = _values(self._structure), _values(self._tables)
+        members, tensors = [*chain(*self._structure)], [*chain(*self._tables)]
         if len(members) != len(self._members) or len(tensors) != len(self.names):
             return None
         return tensors if all(map(is_, members, self._members)) else None
@@ -62,7 +64,3 @@ class Variables:
 def first_places(tensors: list[Any]) -> dict[int, int]:
     """Map each tensor's id to the first place that holds it."""
     return {id(tensor): place for place, tensor in reversed(list(enumerate(tensors)))}
-
-
-def _values(tables: list[dict[str, Any]]) -> list[Any]:
-    return [value for table in tables for value in table.values()]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
-from operator import is_
+from itertools import chain
+from operator import is_, methodcaller
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from braidflow.tensor.wrapper import local_piece
 
 __all__ = ["Stepper", "describe"]
 
+_values = methodcaller("values")
+
 
 class Stepper:
     """What a graph needs to do the work of `optimizer.step()` itself."""
@@ -25,22 +28,29 @@ class Stepper:
     def __init__(self, optimizer: torch.optim.Optimizer, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
         self._optimizer = optimizer
-        # By first parameter: the tensors that were last checked, and the answer made from them.
-        self._checked: dict[int, tuple[list[Tensor | None], Slots]] = {}
+        self._state: list[Any] = []
+        # By first parameter: the slots' names, the parameters' pieces, and the slots' pieces.
+        self._found: dict[int, tuple[Any, list[Tensor], Slots]] = {}
+
+    def notice_changes(self) -> None:
+        """Call before each step's `slots`: anyone may have replaced part of `optimizer.state`."""
+        if not _same(self._present_state(), self._state):
+            self._found.clear()
 
     def slots(self, group: Options, params: list[Tensor]) -> Slots:
         """This rank's pieces of the slots of `params`, as `optimizer.state` holds them now."""
-        names = self.algorithm.slots(group)
-        key = id(params[0]) if params else 0
-        if key in self._checked:
-            checked, pieces = self._checked[key]
-            current = self._tensors(names, params)
-            if len(current) == len(checked) and all(map(is_, current, checked)):
-                return pieces
-        whole = whole_slots(self._optimizer, self.algorithm, group, params)
-        pieces = {name: list(map(local_piece, column)) for name, column in whole.items()}
-        self._checked[key] = self._tensors(names, params), pieces
-        return pieces
+        names, pieces = self.algorithm.slots(group), [*map(local_piece, params)]
+        found = self._found.get(id(params[0]))
+        if found is None or found[0] != names or not _same(found[1], pieces):
+            whole = whole_slots(self._optimizer, self.algorithm, group, params)
+            slots = {name: list(map(local_piece, column)) for name, column in whole.items()}
+            found = self._found[id(params[0])] = names, pieces, slots
+            self._state = self._present_state()
+        return found[2]
+
+    def _present_state(self) -> list[Any]:
+        state = self._optimizer.state
+        return [*state, *chain.from_iterable(map(_values, state.values()))]
 
     @property
     def next_step(self) -> int:
@@ -53,10 +63,9 @@ class Stepper:
         if isinstance(self._optimizer, Optimizer):
             self._optimizer._steps_done += 1
 
-    def _tensors(self, names: Iterable[str], params: list[Tensor]) -> list[Tensor | None]:
-        states = map(self._optimizer.state.__getitem__, params)
-        slots = [state.get(name) for state in states for name in names]
-        return [*map(local_piece, params), *slots]
+
+def _same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
 
 
 def describe(optimizer: torch.optim.Optimizer) -> Stepper | None:

@@ -108,7 +108,5 @@ def _class_loss_backward(
 
 
 _nll_loss_backward = torch.ops.aten.nll_loss_backward.default
-_TRACED_AS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(RESHAPES, torch.reshape),
-    _nll_loss_backward: _class_loss_backward,
-}
+_TRACED_AS: dict[Any, Any] = dict.fromkeys(RESHAPES, torch.reshape)
+_TRACED_AS[_nll_loss_backward] = _class_loss_backward

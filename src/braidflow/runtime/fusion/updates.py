@@ -5,17 +5,21 @@ Hyperparameters reach the kernel in a small tensor, so a new learning rate compi
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from braidflow.compiler.plan import Instruction
+from braidflow.runtime.dataflow import spec_of
 from braidflow.runtime.updates import GroupUpdate, Options, count_steps
 
 _NUMBERS = 8
+_dtype = attrgetter("dtype")
 
 
 class _Rule(NamedTuple):
@@ -30,17 +34,18 @@ class FusedUpdate:
         self._number = instruction.args[1]
         self.variables = instruction.inputs[1 : 1 + len(instruction.inputs) // 2]
         with torch.inference_mode(False):
-            shape = len(self.variables), _NUMBERS
-            self._numbers = torch.zeros(shape, dtype=torch.float64, device="cpu")
+            dtype = functools.reduce(
+                torch.promote_types, (spec_of(v).dtype for v in self.variables)
+            )
+            self._numbers = torch.zeros(len(self.variables), _NUMBERS, dtype=dtype, device="cpu")
         self._array = self._numbers.numpy()
 
-    def add_operands(self, groups: Any, tensors: list[Tensor]) -> tuple[str, ...]:
+    def add_operands(self, groups: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
         """Append the numbers and the slots, and return what else the kernel depends on."""
         group = self._group = groups[self._number]
-        tensors.append(self._numbers)
-        for name, column in group.slots.items():
-            tensors += column if name != "step" else ()
-        return group.algorithm.name, *group.slots
+        slots = [slot for name, column in group.slots.items() if name != "step" for slot in column]
+        tensors += [self._numbers, *slots]
+        return group.algorithm.name, *group.slots, *map(_dtype, slots)
 
     def set_numbers(self) -> None:
         self._array[:] = RULES[self._group.algorithm.name].numbers(self._group)

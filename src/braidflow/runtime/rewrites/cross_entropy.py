@@ -101,7 +101,7 @@ def _in_chunks(loss: _Loss, flow: Dataflow) -> Changes:
     if "bias" in grads:
         grads["bias"] = Register(TensorSpec.dense([classes], spec.dtype, spec.device))
     arguments = [matmul.library_for(product), math.ceil(count / chunks), tuple(grads)]
-    arguments += [x, weight, *(bias or [None]), target, ignored]
+    arguments += [x, weight, next(iter(bias), None), target, ignored]
     outputs, origin = [total, labels, *grads.values()], loss.forward.origin
     changes = {loss.forward: [Instruction.calling(projected_loss, arguments, outputs, origin)]}
     if reduction == MEAN:

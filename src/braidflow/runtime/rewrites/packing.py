@@ -38,7 +38,7 @@ def pack_weights(plan: Plan, frozen: Mapping[Register, Tensor]) -> Plan:
         if stored is None or spec_of(x).shape[0] not in ROWS or (room := room - stored.nbytes) < 0:
             continue
         constants[packed := Register()] = _packed_form(stored, is_linear)
-        arguments = [x, packed, *(bias or [None])]
+        arguments = [x, packed, next(iter(bias), None)]
         changes[product] = [
             Instruction.calling(matmul.onednn_linear, arguments, product.outputs, product.origin)
         ]
