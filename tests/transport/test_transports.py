@@ -1,6 +1,7 @@
 """Shared memory and gloo give the same answers, and shared memory notices trouble."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from braidflow.errors import RankError
 
 # Around one chunk, and past a whole ring of them.
 SIZES = [0, 1, 2, 1000, links.CHUNK_BYTES // 4, links.CHUNK_BYTES // 4 + 1, 3_000_001]
-linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def term(rank, size, dtype=torch.float32):
