@@ -98,7 +98,8 @@ CONTESTANTS = {
             ONEFLOW,
             "OneFlow's nn.Graph",
             "oneflow",
-            lambda work: not work.model.from_transformers,
+            # Its ZeRO stage 3 aborts on CPU ranks, in a check of its own.
+            lambda work: not work.model.from_transformers and work.layout != "zero",
             is_peer=True,
             by_default=False,
         ),

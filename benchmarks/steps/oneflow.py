@@ -6,7 +6,6 @@ import functools
 from typing import Any
 
 import oneflow as flow
-
 from benchmarks import models
 from benchmarks.steps import Trainer
 from benchmarks.steps.shared import SPLIT_AXES, mean_loss, training_graph
@@ -16,6 +15,8 @@ from benchmarks.works import Work
 def prepare(work: Work) -> Trainer:
     flow.set_num_threads(1)
     module = models.build(flow, work.model)
+    if work.layout == "pp":
+        module = _TwoStages(module.network, models.pipeline_cut(work.model))
     place = flow.tensor if work.ranks == 1 else _lay_out(module, work)
     graph = training_graph(flow, module, work, _stage)
     graph.config.allow_fuse_model_update_ops(True)
@@ -32,10 +33,9 @@ def prepare(work: Work) -> Trainer:
 
 
 def _lay_out(module: Any, work: Work) -> Any:
-    """Lay the module out, and return the function that lays a batch out."""
+    """Lay the module out, unless it is in stages, and return the function that lays a batch out."""
     everyone, whole = flow.placement.all("cpu"), flow.sbp.broadcast
     if work.layout == "pp":
-        _cut(module, models.pipeline_cut(work.model))
         return functools.partial(flow.tensor, placement=_stage(0), sbp=whole)
     module.to_global(everyone, whole)
     if work.layout != "tp":
@@ -48,12 +48,19 @@ def _lay_out(module: Any, work: Work) -> Any:
     return functools.partial(flow.tensor, placement=everyone, sbp=whole)
 
 
-def _cut(module: Any, cut: int) -> None:
-    """OneFlow moves no tensor between stages unless it is told to."""
-    for index, part in enumerate(module.network):
-        part.to_global(_stage(int(index >= cut)), flow.sbp.broadcast)
-    module.network[cut].register_forward_pre_hook(lambda _, args: args[0].to_global(_stage(1)))
-    module.register_forward_pre_hook(lambda _, args: (args[0], args[1].to_global(_stage(1))))
+class _TwoStages(flow.nn.Module):
+    """OneFlow must be told to move tensors between stages."""
+
+    def __init__(self, network: Any, cut: int) -> None:
+        super().__init__()
+        self.network, self.cut = network, cut
+        for index, part in enumerate(network):
+            part.to_global(_stage(int(index >= cut)), flow.sbp.broadcast)
+
+    def forward(self, x: Any, labels: Any) -> Any:
+        for index, part in enumerate(self.network):
+            x = part(x.to_global(_stage(1)) if index == self.cut else x)
+        return models.loss(flow, x, labels.to_global(_stage(1)))
 
 
 def _stage(number: int) -> Any:
