@@ -79,10 +79,32 @@ def writes_to_pieces():
 
 
 def global_data_for_a_local_tensor():
-    local = flow.nn.Linear(2, 2).weight
-    with pytest.raises(TensorKindError, match=r"flow\.to_global\(module"):
-        local.data = Mesh("cpu", data=2).batch(torch.ones(2, 2))
-    assert local.isfinite().all()
+    for local in (flow.nn.Linear(2, 2).weight, torch.nn.Linear(2, 2).weight, torch.ones(2, 2)):
+        with pytest.raises(TensorKindError, match=r"flow\.to_global\(module"):
+            local.data = Mesh("cpu", data=2).batch(torch.ones(2, 2))
+        assert local.isfinite().all()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode, flow.deferred])
+@pytest.mark.parametrize("make", [torch.zeros, flow.zeros])
+def test_deferred_data_for_an_ordinary_tensor_is_shared(mode, make):
+    target = make(1)
+    with flow.deferred():
+        source = torch.full((2, 3), 2.0)
+        row = source[1]
+    with mode():
+        target.data = row
+    assert target.tolist() == [2, 2, 2]
+    target.add_(1)
+    assert source.tolist() == [[2, 2, 2], [3, 3, 3]] and row.tolist() == [3, 3, 3]
+
+
+def test_other_libraries_subclasses_still_take_data():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair = TwoTensor(torch.ones(2), torch.ones(2))
+    assert torch._has_compatible_shallow_copy_type(pair, pair)
+    assert not torch._has_compatible_shallow_copy_type(pair, torch.ones(2).to_sparse())
 
 
 def test_a_graphs_pytorch_module_gives_torch_optim_its_own_parameters():

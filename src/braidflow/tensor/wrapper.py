@@ -8,12 +8,13 @@ import torch
 
 from braidflow import _torch
 from braidflow.comm import world
-from braidflow.errors import LayoutError
+from braidflow.errors import LayoutError, TensorKindError
 from braidflow.sbp.calls import Call, TensorSpec
 from braidflow.sbp.kinds import Sbp
 from braidflow.sbp.layout import Layout
 from braidflow.sbp.placement import Placement
 from braidflow.sbp.registry import base_name
+from braidflow.tensor import data_assignment
 from braidflow.tensor.creation.global_mode import current_global_mode
 from braidflow.tensor.local import Tensor
 
@@ -33,6 +34,12 @@ class WrapperTensor(Tensor):
     def _reshape_in_place(self, spec: TensorSpec) -> None:
         self._spec = spec
         _torch.set_geometry(self, spec.shape, spec.stride, spec.offset, spec.reach)
+
+    def _lend_memory(self) -> None:
+        raise TensorKindError(
+            "the .data of a local tensor must be local and have values: convert a module's "
+            "parameters with flow.to_global(module, placement, sbp), or assign to_local()"
+        )
 
     @property
     def is_global(self) -> bool:
@@ -63,6 +70,9 @@ class WrapperTensor(Tensor):
         if self._described_as(name) is None:
             raise LayoutError("a local tensor has no placement or sbp: call to_global() first")
         return getattr(super(), name)
+
+
+data_assignment.listen(WrapperTensor)
 
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:

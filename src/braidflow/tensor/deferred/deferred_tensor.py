@@ -68,8 +68,8 @@ class DeferredTensor(WrapperTensor):
     def _has_values(self) -> bool:
         return not isinstance(self._memory.contents, Formula)
 
-    def _shareable(self) -> torch.Tensor:
-        return self._values()
+    def _lend_memory(self) -> None:
+        _torch.TensorBase.data.__set__(self, self._values())  # type: ignore[attr-defined]
 
     def _materialize(self) -> None:
         values = self._values()

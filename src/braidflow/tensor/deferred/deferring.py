@@ -10,11 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from braidflow.errors import JobError
-from braidflow.tensor.deferred.deferred_tensor import DeferredTensor, materialize_all, real_device
+from braidflow.tensor.deferred.deferred_tensor import DeferredTensor, real_device
 from braidflow.tensor.deferred.formulas import Filled
 from braidflow.tensor.deferred.mode import deferring, state
 from braidflow.tensor.recording.recorder import current_recorder
-from braidflow.tensor.undetermined.pending import name_of
 
 __all__ = ["deferred"]
 
@@ -42,10 +41,6 @@ class _Factories(TorchFunctionMode):
             given = {name: value for name, value in kwargs.items() if value is not None}
             if _OPTIONS.issuperset(given) and (made := _made(func, args, given)) is not None:
                 return made
-        elif len(args) == 2 and name_of(func) == "data":
-            materialize_all(args[1:])  # An ordinary tensor is about to share its memory.
-            if type(args[1]) is DeferredTensor:
-                args = args[0], args[1]._values()
         return func(*args, **kwargs)
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from braidflow import _torch
-from braidflow.errors import ArgumentTypeError, TensorKindError
+from braidflow.errors import ArgumentTypeError
 from braidflow.sbp.kinds import Sbp
 from braidflow.sbp.placement import Placement
 
@@ -33,22 +32,6 @@ class DeferredMethods(torch.Tensor):
 
     def _materialize(self) -> None:
         """Compute the values that this rank holds."""
-
-    def _shareable(self) -> torch.Tensor:
-        """A tensor with real memory and these values."""
-        return self
-
-    def _set_data(self, other: Any) -> None:
-        # PyTorch would hand this tensor the null memory of a global or a deferred one.
-        if getattr(other, "is_global", False):
-            raise TensorKindError(
-                "the .data of a local tensor must be local: convert a module's parameters with "
-                "flow.to_global(module, placement, sbp)"
-            )
-        shared = other._shareable() if isinstance(other, DeferredMethods) else other
-        _torch.TensorBase.data.__set__(self, shared)  # type: ignore[attr-defined]
-
-    data = property(_torch.TensorBase.data.__get__, _set_data)  # type: ignore[attr-defined]
 
     @property
     def is_determined(self) -> bool:
