@@ -48,11 +48,19 @@ class Message:
     done: bool = False
 
 
+def _nameless_file() -> int:
+    """Conda's Python is built against a C library so old that it lacks `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None or (file := create(b"braidflow", 1)) < 0:  # 1 is MFD_CLOEXEC.
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return file
+
+
 class Link:
     def __init__(self, peer: int) -> None:
         """Make this end's memory and pipe. The peer opens them by `address`."""
         self.peer = peer
-        self._memory_file = os.memfd_create("braidflow")
+        self._memory_file = _nameless_file()
         os.ftruncate(self._memory_file, _SLOTS * CHUNK_BYTES)
         self.incoming, self._own_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.address = f"{host()} {os.getpid()} {self._memory_file} {self._own_end}"

@@ -23,6 +23,10 @@ _TICK_SECONDS = 0.25
 _ANSWER_SECONDS = 2
 _PATIENCE_SECONDS = 3
 """What a rank sent before it ended may still be arriving, and others may be raising its error."""
+_SAME_CALLS = (
+    "\nEvery rank must make the same calls on global tensors: keep item(), print and save out of "
+    "`if rank ==`"
+)
 
 
 class Waiting:
@@ -116,7 +120,8 @@ class _Watcher:
                 f"(--timeout or {world.TIMEOUT_VARIABLE} sets this limit){self.roll_call()}"
             )
         if waited > 1 and (ended := self.fates(wait.peers)) and self._has_lasted(wait):
-            self._end(f"{ended[0]}, while rank {self._rank} needs it{self.roll_call()}")
+            advice = _SAME_CALLS if ended[0].endswith(EXITED) else ""
+            self._end(f"{ended[0]}, while rank {self._rank} needs it{self.roll_call()}{advice}")
 
     def _has_lasted(self, trouble: object) -> bool:
         now = time.monotonic()
@@ -199,7 +204,8 @@ def lost(peers: Sequence[int], detail: object = "") -> RankError:
         time.sleep(_TICK_SECONDS / 5)
     watcher.obey_verdict()
     if ended:
-        return RankError(f"{' and '.join(ended)}, while rank {me} needs it")
+        advice = _SAME_CALLS if ended[0].endswith(EXITED) else ""
+        return RankError(f"{' and '.join(ended)}, while rank {me} needs it{advice}")
     if detail:
         return RankError(f"rank {me} lost contact with {_named(peers)}: {detail}")
     return RankError(f"{_named(peers)} has ended, while rank {me} needs it")
@@ -215,8 +221,7 @@ def out_of_step(peer: int, expected: int, sent: int) -> RankError:
     with Waiting([peer]):
         return RankError(
             f"the ranks are out of step: rank {world.get_rank()} {difference}{start().roll_call()}"
-            "\nEvery rank must make the same calls on global tensors: keep item(), print and save "
-            "out of `if rank ==`"
+            f"{_SAME_CALLS}"
         )
 
 
