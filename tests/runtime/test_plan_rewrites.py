@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import cpu_only, on_every_device
+from devices import cpu_only, device_type, on_every_device
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -97,6 +97,8 @@ def check_chunked_loss(kind, reduction, ignored, rows, chunk):
     with at_any_size(chunk):
         graph = assert_trains_like_pytorch(Head(kind), loss, batches(rows, ignored))
     assert ("projected_loss" if chunk < 100 else "logits_gradient") in source(graph)
+    if kind == "tied" and device_type() == "cpu":
+        assert "embedding_gradient" in source(graph)
 
 
 def test_cross_entropy_in_chunks_or_in_place():

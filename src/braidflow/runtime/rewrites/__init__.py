@@ -17,6 +17,6 @@ from braidflow.runtime.rewrites.reshapes import drop_reshapes
 
 def rewrite(plan: Plan, frozen: Mapping[Register, torch.Tensor]) -> Plan:
     """`frozen` has the tensors of the feeds that will never change."""
-    for step in (drop_reshapes, merge_cross_entropy, write_to_destinations, fold_constants):
+    for step in (drop_reshapes, merge_cross_entropy, fold_constants, write_to_destinations):
         plan = step(plan)
     return pack_weights(keep_small_buckets(plan), frozen)

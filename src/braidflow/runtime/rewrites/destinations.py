@@ -1,4 +1,4 @@
-"""Compute a gradient straight into its bucket, or straight onto its total over micro-batches."""
+"""Compute a gradient straight into its bucket, or onto a total that it would be added to."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from braidflow.runtime.dataflow import Dataflow, spec_of
 from braidflow.sbp.calls import TensorSpec
 
 aten = torch.ops.aten
+_EMBEDDING_GRADIENT = aten.embedding_dense_backward.default
 SMALLEST_BYTES = 1 << 16
 """A smaller tensor is copied within the cache, and can be fused with its neighbours."""
 
@@ -23,23 +24,43 @@ SMALLEST_BYTES = 1 << 16
 def write_to_destinations(plan: Plan) -> Plan:
     flow, changes = Dataflow(plan), {}
     for reader in plan.instructions:
-        if reader.function not in (Tensor.copy_, plan_calls.accumulate):
-            continue
-        target, term, *accumulation = reader.arguments
-        maker = flow.made_for(term, aten.mm.default, aten.embedding_dense_backward.default)
-        if maker is None or not flow.run_together(maker, reader):
-            continue
-        # A variable may be an operand as well, and have any strides.
-        spec = accumulation[0] if accumulation else target.owner and target.spec
-        if spec and _suits(spec, term) and (found := _writer(maker)):
-            write, operands = found
-            if accumulation:
-                write = functools.partial(add_to_total, write, spec_of(term), accumulation[1])
-            arguments = [target, *operands]
-            changes[reader] = [
-                Instruction.calling(write, arguments, reader.outputs, maker.origin, True)
-            ]
+        if reader.function in (Tensor.copy_, plan_calls.accumulate):
+            call = _stored(reader, flow)
+        else:
+            call = _tied(reader, flow) if reader.function is aten.add.Tensor else None
+        if call is not None:
+            changes[reader] = [call]
     return flow.with_changes(changes)
+
+
+def _stored(reader: Instruction, flow: Dataflow) -> Instruction | None:
+    target, term, *accumulation = reader.arguments
+    maker = flow.made_for(term, aten.mm.default, _EMBEDDING_GRADIENT)
+    if maker is None or not flow.run_together(maker, reader):
+        return None
+    # Only a bucket's part has an owner. A variable may be an operand too, and have any strides.
+    spec = accumulation[0] if accumulation else target.owner and target.spec
+    if not (spec and _suits(spec, term) and (found := _writer(maker))):
+        return None
+    write, operands = found
+    if accumulation:
+        write = functools.partial(add_to_total, write, spec_of(term), accumulation[1])
+    return Instruction.calling(write, [target, *operands], reader.outputs, maker.origin, True)
+
+
+def _tied(add: Instruction, flow: Dataflow) -> Instruction | None:
+    """An embedding that is also the output layer adds its few rows to that layer's gradient."""
+    if len(add.inputs) != 2 or add.kwargs:
+        return None
+    for target, term in (add.inputs, add.inputs[::-1]):
+        owner = flow.made_for(target, aten.mm.default, aten.mul.Tensor, aten.add.Tensor)
+        maker = flow.made_for(term, _EMBEDDING_GRADIENT)
+        if owner and maker and flow.run_together(owner, add) and flow.run_together(maker, add):
+            alike = spec_of(target) == spec_of(term) == spec_of(add.outputs[0])
+            if alike and _suits(spec_of(target), term) and (found := _writer(maker)):
+                arguments = [target, *found[1], 1, 1]
+                return Instruction.calling(found[0], arguments, add.outputs, maker.origin)
+    return None
 
 
 def _suits(destination: TensorSpec, term: Register) -> bool:
@@ -71,8 +92,6 @@ def add_to_total(
 def embedding_gradient(
     out: Tensor, grad: Tensor, indices: Tensor, padding: int, alpha: float = 1, beta: int = 0
 ) -> Tensor:
-    rows = grad.reshape(-1, out.shape[1]) * alpha
-    (out if beta else out.zero_()).index_add_(0, indices.reshape(-1), rows)
-    if 0 <= padding < len(out):
-        out[padding] = 0
-    return out
+    indices, rows = indices.reshape(-1), grad.reshape(-1, out.shape[1]) * alpha
+    rows.masked_fill_((indices == padding).unsqueeze(1), 0)
+    return (out if beta else out.zero_()).index_add_(0, indices, rows)
