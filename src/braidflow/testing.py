@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import unittest
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -48,7 +49,7 @@ def on_ranks(*counts: int, timeout: float | None = 300) -> Callable[[Any], Any]:
                 pytest.skip(f"needs {given[0]} ranks, and the run has {get_world_size()}")
             for count in wanted:
                 named = kwargs | ({_COUNT: count} if _COUNT in signature.parameters else {})
-                _run(functools.partial(test, *args, **named), count, timeout)
+                _run(functools.partial(test, *map(_sendable, args), **named), count, timeout)
 
         parameters = [p for p in signature.parameters.values() if p.name != _COUNT]
         parameters.append(inspect.Parameter(_COUNT, inspect.Parameter.KEYWORD_ONLY))
@@ -57,6 +58,17 @@ def on_ranks(*counts: int, timeout: float | None = 300) -> Callable[[Any], Any]:
         return pytest.mark.parametrize(_COUNT, counts, ids="{}ranks".format)(launching)
 
     return decorate
+
+
+def _sendable(argument: Any) -> Any:
+    """A `unittest.TestCase` holds its runner. The ranks need only what `setUp` has added."""
+    if not isinstance(argument, unittest.TestCase) or get_world_size() > 1:
+        return argument
+    twin = type(argument)()
+    for name, value in vars(argument).items():
+        if not inspect.ismethod(value):
+            vars(twin).setdefault(name, value)
+    return twin
 
 
 def _run(test: Callable[[], Any], count: int, timeout: float | None) -> None:

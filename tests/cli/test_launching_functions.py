@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import unittest
 from dataclasses import dataclass
 
 import numpy as np
@@ -133,12 +134,16 @@ def test_the_helper_passes_fixtures_and_parameters(rows, tmp_path, ranks):
 
 
 def test_the_helper_fails_when_a_rank_does():
-    @on_ranks(1)
-    def test_wrong():
-        assert flow.env.get_world_size() == 7
+    class Case(unittest.TestCase):
+        def setUp(self):
+            self.size = 7
 
-    with pytest.raises(AssertionError, match="assert 1 == 7"):
-        test_wrong(ranks=1)
+        @on_ranks(1)
+        def runTest(self):
+            assert flow.env.get_world_size() == self.size
+
+    [(_, report)] = Case().run().failures
+    assert "assert 1 == 7" in report and "Raised on rank 0" in report
 
 
 def test_the_helper_needs_its_counts():

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import math
 import operator
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from braidflow.comm import world
@@ -20,6 +17,7 @@ from braidflow.distributed._failures import Failure
 from braidflow.distributed._parcels import Parcels
 from braidflow.distributed._processes import POLL_SECONDS, QUICK_SECONDS, Processes
 from braidflow.distributed._program import Program
+from braidflow.distributed._relay import Relay
 from braidflow.distributed._rendezvous import Rendezvous
 from braidflow.distributed._topology import Address, Topology
 from braidflow.errors import LaunchError, RankError
@@ -91,7 +89,7 @@ def _run(processes: Processes, topology: Topology, deadline: float) -> bool:
     folder = processes.reports
     program = Program(_called.__name__, (str(folder), repr(deadline)), is_module=True)
     command = _rank.command_line(program, folder, unbuffered=False)
-    relay = _Relay(processes, topology.own_ranks)
+    relay = Relay(processes, topology.own_ranks)
     with contextlib.closing(Rendezvous(topology, 0)) as rendezvous:
         store, stop = rendezvous.begin(0), signal.SIGINT
         try:
@@ -111,30 +109,6 @@ def _run(processes: Processes, topology: Topology, deadline: float) -> bool:
             relay.forward()
 
 
-class _Relay:
-    """A notebook shows what is written to `sys.stdout`, which a child process cannot inherit."""
-
-    def __init__(self, processes: Processes, ranks: range) -> None:
-        self._logs: dict[Path, tuple[str, codecs.IncrementalDecoder]] = {}
-        self._positions: dict[Path, int] = {}
-        self.variables: dict[str, str] = {}
-        if sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__:
-            return
-        processes.log_dir, self.variables = processes.reports, {"PYTHONIOENCODING": "utf-8"}
-        for rank in ranks:
-            for stream in ("stdout", "stderr"):
-                decoder = codecs.getincrementaldecoder("utf-8")("replace")
-                self._logs[processes.log_file(rank, stream)] = stream, decoder
-
-    def forward(self) -> None:
-        for path, (stream, decoder) in self._logs.items():
-            with contextlib.suppress(FileNotFoundError), open(path, "rb") as log:
-                log.seek(self._positions.get(path, 0))
-                if text := decoder.decode(log.read()):
-                    print(text, end="", file=getattr(sys, stream), flush=True)
-                self._positions[path] = log.tell()
-
-
 def _error_of(failures: list[Failure], parcels: Parcels) -> BaseException:
     cause = failures[0]
     if not cause.exception:
@@ -146,6 +120,8 @@ def _error_of(failures: list[Failure], parcels: Parcels) -> BaseException:
         if (raised := parcels.read_error(cause.rank)) is None:
             return RankError(f"{who} {cause.outcome}\n{cause.traceback.rstrip()}")
         error, frames = raised
+        if "braidflow run --ranks" in str(error):
+            error.add_note("Under flow.launch, give that number as ranks=.")
         error.add_note(f"\nRaised on {who}. {frames.rstrip()}")
     if cause.blames_peer and parcels.is_unfinished(cause.rank):
         error.add_note(

@@ -22,6 +22,8 @@ from braidflow.errors import LaunchError, RankError
 from braidflow.tensor.global_tensor import GlobalTensor
 from braidflow.tensor.local import Parameter
 
+_STARTERS = ("braidflow", "braidflow.distributed")  # The packages that call the function.
+
 
 class Parcels:
     """The caller and each rank have one of these, on the same folder."""
@@ -79,7 +81,7 @@ class Parcels:
     def write_error(self, rank: int, error: Exception) -> None:
         """Leave the exception, unless it would not arrive as it is, and its traceback as text."""
         entry = error.__traceback__
-        while entry and entry.tb_frame.f_globals.get("__package__") == __package__:
+        while entry and str(entry.tb_frame.f_globals.get("__package__")) in _STARTERS:
             entry = entry.tb_next
         shown = traceback.TracebackException(type(error), error, entry)
         text = "".join(shown.format()).removesuffix("".join(shown.format_exception_only()))

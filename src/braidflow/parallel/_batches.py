@@ -8,6 +8,7 @@ function pads, and a rank without rows would have nothing to collate.
 from __future__ import annotations
 
 import copy
+import functools
 import io
 import itertools
 import pickle
@@ -55,13 +56,14 @@ class Batches:
         return len(self._loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        readers, own = (0,), _lazily(self._loader)
+        readers: tuple[int, ...] = (0,)
+        own = _lazily(self._loader)
         members = self._layout.members
         if self._turns is not None and self._turns.can_share(members):
             readers, own = members, self._turns.deal(members)
         for reader in itertools.cycle(readers):
             tensors: list[torch.Tensor] = []
-            outline = _from_rank(reader, lambda tensors=tensors: _outline_of_next(own, tensors))
+            outline = _from_rank(reader, functools.partial(_outline_of_next, own, tensors))
             if outline is None:
                 return
             yield _Assembler(outline, tensors, reader, self._layout).load()

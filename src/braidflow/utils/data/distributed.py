@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
+from braidflow._ranks import get_rank, get_world_size
+
 __all__ = ["DistributedSampler"]
 
 _T = TypeVar("_T", covariant=True)
@@ -23,8 +25,6 @@ class DistributedSampler(torch.utils.data.DistributedSampler[_T]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        from braidflow.comm.world import get_rank, get_world_size
-
         num_replicas = get_world_size() if num_replicas is None else num_replicas
         rank = get_rank() if rank is None else rank
         super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)
