@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from braidflow.errors import PlanningError
-from braidflow.planning.files import read_json
+from braidflow.planning.files import read_json, require_known_keys, whole_number, write_json
 from braidflow.sbp.placement import Placement
 
 
@@ -48,8 +46,7 @@ class Cluster:
         def stated(fields: Any) -> dict[str, Any]:
             return {name: value for name, value in fields if value not in (None, math.inf)}
 
-        content = {"version": 1, **dataclasses.asdict(self, dict_factory=stated)}
-        Path(path).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        write_json(path, dataclasses.asdict(self, dict_factory=stated))
 
 
 # Round figures for one core of a server, and for hosts of eight recent GPUs.
@@ -67,19 +64,25 @@ def cluster_for(device_type: str, path: str | os.PathLike[str] | None = None) ->
     links = content.pop("links", None)
     if not isinstance(links, list) or not links:
         raise PlanningError(f'{path} needs "links": a list of {{"latency": s, "bandwidth": B/s}}')
-    return _checked(Cluster, content, path, links=tuple(_checked(Link, k, path) for k in links))
+    try:
+        nearest_first = sorted((_checked(Link, k) for k in links), key=lambda link: link.ranks)
+        if len({link.ranks for link in nearest_first}) < len(links):
+            raise ValueError('two links join the same ranks: give each its own "ranks"')
+        return _checked(Cluster, content, links=tuple(nearest_first))
+    except ValueError as error:
+        raise PlanningError(f"{path}: {error}") from None
 
 
-def _checked(kind: Any, given: Any, path: Any, **known: Any) -> Any:
-    fields = [field for field in dataclasses.fields(kind) if field.name not in known]
-    names = [field.name for field in fields]
-    if not isinstance(given, dict) or given.keys() - names:
-        raise PlanningError(f"{path}: a {kind.__name__.lower()} has {names}, not {given!r:.200}")
-    for field in fields:
-        value = given.get(field.name)
-        required = field.default is dataclasses.MISSING
-        if (required or field.name in given) and not (type(value) in (int, float) and value > 0):  # type: ignore[operator]
-            raise PlanningError(
-                f"{path}: {field.name} must be a positive number, not {value!r:.50}"
-            )
-    return kind(**given, **known)
+def _checked(kind: Any, given: Any, **known: Any) -> Any:
+    what, fields = f"a {kind.__name__.lower()}", {f.name: f for f in dataclasses.fields(kind)}
+    if not isinstance(given, dict):
+        raise ValueError(f"{what} is an object with {list(fields)}, not {given!r:.50}")
+    require_known_keys(given, fields, what)
+    for name, field in fields.items():
+        value = given.get(name)
+        if name in known or (value is None and field.default is not dataclasses.MISSING):
+            continue
+        if not isinstance(value, (int, float)) or value is True or not 0 < value < 1e300:
+            raise ValueError(f"{name} must be a positive number, not {value!r:.50}")
+        known[name] = whole_number(value, name, 1) if name == "ranks" else value
+    return kind(**known)

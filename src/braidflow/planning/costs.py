@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from braidflow.job.aliasing import shares_memory
 from braidflow.planning.cluster import Cluster, Link
 from braidflow.sbp.calls import Call, TensorSpec
 from braidflow.sbp.choice import bytes_sent, same_shards
@@ -22,7 +23,12 @@ _LOOKUPS = (
     "nll_loss_forward",
     "nll_loss2d_forward",
 )
-_TRANSCENDENTAL = ("gelu", "silu", "tanh", "sigmoid", "exp", "log", "softmax", "bernoulli", "pow")
+_TRANSCENDENTAL = {
+    "exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "logsumexp",
+    "logcumsumexp", "logit", "logits", "pow", "sin", "cos", "tanh", "atanh", "erf", "sigmoid",
+    "softmax", "softplus", "elu", "gelu", "silu", "mish", "bernoulli", "exponential",
+}  # fmt: skip
+"""Whole words of an op's name, as in `_log_softmax` and `gelu_backward`."""
 _FLOPS_OF_AN_EXP = 60
 
 
@@ -45,8 +51,8 @@ def update_seconds(size: float, slots: int, cluster: Cluster) -> float:
     return size * (1 + 1.5 * (1 + slots)) / cluster.memory_bandwidth
 
 
-def is_view(call: Call) -> bool:
-    return call.op.is_view or base_name(call.op).startswith(("_unsafe_view", "unsafe_split"))
+def is_transcendental(call: Call) -> bool:
+    return not _TRANSCENDENTAL.isdisjoint(base_name(call.op).split("_"))
 
 
 def flops(call: Call) -> float:
@@ -68,7 +74,7 @@ def flops(call: Call) -> float:
 
 def op_seconds(call: Call, shares: Sequence[float], work: float, cluster: Cluster) -> float:
     """`shares` has the part of each operand and result that a rank holds, `work` of the FLOPs."""
-    if is_view(call) or not call.outputs:
+    if shares_memory(call) or not call.outputs:
         return cluster.op_seconds
     name, specs = base_name(call.op), (*call.inputs, *call.outputs)
     sizes = [spec.nbytes * part for spec, part in zip(specs, shares, strict=True)]
@@ -78,7 +84,7 @@ def op_seconds(call: Call, shares: Sequence[float], work: float, cluster: Cluste
         sizes += sizes[_PRODUCTS[name] : _PRODUCTS[name] + 2]
     rate = (call.outputs[0].dtype.itemsize == 2 and cluster.half_flops) or cluster.flops
     computing = flops(call) * work / rate
-    if any(word in name for word in _TRANSCENDENTAL):
+    if is_transcendental(call):
         computing = _FLOPS_OF_AN_EXP * call.outputs[0].numel * work / cluster.flops
     return cluster.op_seconds + computing + sum(sizes) / cluster.memory_bandwidth
 

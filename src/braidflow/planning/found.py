@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from braidflow.job.ir import Feed, Job, Op, Planned
 from braidflow.job.scope import CHECKPOINTING, STAGE, Scope
 from braidflow.planning import folding
 from braidflow.planning.candidates import across_classes
-from braidflow.planning.files import VERSION
+from braidflow.planning.files import VERSION, require_known_keys, whole_number
 from braidflow.sbp.choice import Choice, choose
 from braidflow.sbp.kinds import B, P, Partial, Sbp, Split, short_name
 from braidflow.sbp.layout import Layout
@@ -24,6 +24,7 @@ from braidflow.sbp.placement import Placement
 
 Sbps = tuple[Sbp, ...]
 _SPLIT = re.compile(r"S\((\d{1,2})(?::([1-9]\d{0,17})x_x([1-9]\d{0,17}))?\)")
+_CONTAINERS: dict[str, type] = {"mesh": list, "variables": dict, "ops": dict, "stages": dict}
 _NAMED = {short_name(sbp): sbp for sbp in (B, P, Partial("max"), Partial("min"))}
 
 
@@ -53,17 +54,21 @@ class Found:
     @classmethod
     def from_json(cls, content: Mapping[str, Any], source: Any) -> Found:
         try:
-            mesh = tuple(map(int, content["mesh"]))
+            require_known_keys(content, ["version", *(f.name for f in fields(cls))], "a layout")
+            for key, kind in _CONTAINERS.items():
+                if not isinstance(content.get(key, kind()), kind):
+                    raise ValueError(f"{key} must be a JSON {'list' if kind is list else 'object'}")
+            mesh = tuple(whole_number(size, "a size in mesh", 1) for size in content["mesh"])
             found = cls(
                 mesh,
-                {key: _parsed(text, mesh) for key, text in content["variables"].items()},
+                {k: _parsed(_tidied(k, text), mesh) for k, text in content["variables"].items()},
                 {
-                    key: tuple(_parsed(part, mesh) for part in text.split())
+                    key: tuple(_parsed(part, mesh) for part in _tidied(key, text).split())
                     for key, text in content.get("ops", {}).items()
                 },
-                content.get("zero", 0),
+                whole_number(content.get("zero", 0), "zero", 0),
                 content.get("recompute", False),
-                {name: int(stage) for name, stage in content.get("stages", {}).items()},
+                {k: whole_number(n, "a stage", 0) for k, n in content.get("stages", {}).items()},
             )
             if found.zero not in range(4) or not isinstance(found.recompute, bool):
                 raise ValueError("zero is 0 to 3, and recompute true or false")
@@ -95,6 +100,8 @@ def apply(
     named = {keys[feed]: feed for feed in job.feeds if feed.kind == "variable"}
     if unknown := found.variables.keys() - named.keys():
         raise PlanningError(f"the layout is for another model: this has no {min(unknown)}")
+    if unknown := found.stages.keys() - set(folding.layers(job)):
+        raise PlanningError(f"the layout is for another model: this has no layer {min(unknown)}")
     variables = {}
     for feed in job.feeds:
         if (sbp := found.variables.get(keys[feed])) and (old := feed.value.layout):
@@ -153,9 +160,16 @@ def _text(sbps: Sbps) -> str:
     return ",".join(map(short_name, sbps))
 
 
+def _tidied(key: str, text: Any) -> str:
+    """Leave spaces only between one tensor's SBPs and the next one's."""
+    if not isinstance(text, str):
+        raise ValueError(f'{key:.80} needs a string such as "S(0)", not {text!r:.40}')
+    return re.sub(r" (?=[,()])|(?<=[,(]) ", "", " ".join(text.split()))
+
+
 def _parsed(text: str, mesh: tuple[int, ...]) -> Sbps:
     found: list[Sbp] = []
-    for name in (part.strip() for part in text.split(",")):
+    for name in text.split(","):
         if split := _SPLIT.fullmatch(name):
             found.append(Split(*(int(number) for number in split.groups("1"))))
         elif name in _NAMED:

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from braidflow.job import ir
+from braidflow.job.aliasing import shares_memory
 from braidflow.job.ir import Job, Op, Section, Value
 from braidflow.planning.cluster import Cluster
 from braidflow.planning.collectives import traffic
-from braidflow.planning.costs import is_view, layout_share, op_seconds, share, update_seconds
+from braidflow.planning.costs import layout_share, op_seconds, share, update_seconds
 from braidflow.runtime.tuning import may_overwrite
 from braidflow.sbp.placement import Placement
 
@@ -159,9 +160,9 @@ class Prediction:
     def _aliases(self, op: Op) -> bool:
         if isinstance(op.action, ir.ToLayout):
             return not self.op_seconds[op]
-        return (
-            is_view(op.call) if op.call else isinstance(op.action, (ir.Bucket, ir.Cut, ir.ToLocal))
-        )
+        if op.call is not None:
+            return shares_memory(op.call)
+        return isinstance(op.action, (ir.Bucket, ir.Cut, ir.ToLocal))
 
     def _run(self, op: Op, micro_batch: int, earliest: float) -> float:
         first, end = next(iter(op.outputs or op.inputs), None), earliest

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from braidflow.compiler.weights import only_rearranges
 from braidflow.job import ir
+from braidflow.job.aliasing import shares_memory
 from braidflow.job.ir import Feed, Job, Op, Value
 from braidflow.planning import costs, folding
 from braidflow.planning.candidates import across_classes, candidates, combine, plainest
@@ -53,11 +54,14 @@ class Model:
 
     def problem(self, axis: int, chosen: Chosen, savings: Savings) -> tuple[list[str], Problem]:
         """Axes that are not decided yet are taken to be data parallel."""
-        others = {other: found for other, found in chosen.items() if other != axis}
-        options = self._candidates(axis)
-        nodes = [self._node(key, options[key], axis, others, savings) for key in options]
-        numbers = {key: number for number, key in enumerate(options)}
-        return list(options), Problem(nodes, self._edges(numbers, axis, others))
+        nodes = self.nodes(axis, chosen, savings)
+        numbers = {key: number for number, key in enumerate(nodes)}
+        edges = self._edges(numbers, axis, _without(chosen, axis))
+        return list(nodes), Problem(list(nodes.values()), edges)
+
+    def nodes(self, axis: int, chosen: Chosen, savings: Savings) -> dict[str, Node]:
+        others, options = _without(chosen, axis), self._candidates(axis)
+        return {key: self._node(key, options[key], axis, others, savings) for key in options}
 
     def _node(
         self, key: str, options: list[Signature], axis: int, others: Chosen, savings: Savings
@@ -181,6 +185,10 @@ class Model:
         return 1.0 if value in self._weights else 1 / ranks
 
 
+def _without(chosen: Chosen, axis: int) -> Chosen:
+    return {other: found for other, found in chosen.items() if other != axis}
+
+
 def _values(member: Op | Feed) -> tuple[Value, ...]:
     """A feed reads its gradient or its new value, and a conversion is taken as its result."""
     if isinstance(member, Feed):
@@ -218,7 +226,7 @@ def _kept_for_backward(job: Job) -> set[Value]:
     """Return the forward values that own the memory which backward reads."""
     kept = {value for op in job.ops if op.origin.phase == "backward" for value in op.inputs}
     for op in reversed(job.ops):
-        is_view = op.call is not None and costs.is_view(op.call)
+        is_view = op.call is not None and shares_memory(op.call)
         if is_view and not kept.isdisjoint(op.outputs):
             kept.add(op.inputs[0])
         if is_view or op.origin.phase == "backward":

@@ -10,10 +10,12 @@ from typing import Any
 
 from braidflow.errors import PlanningError
 from braidflow.job import ir
+from braidflow.job.flow import producers
 from braidflow.job.ir import Op, Value
 from braidflow.job.text import op_type
 from braidflow.planning.cluster import Cluster
 from braidflow.planning.collectives import traffic
+from braidflow.planning.page import as_page
 from braidflow.planning.prediction import Lane, Prediction
 from braidflow.planning.tables import as_text
 from braidflow.sbp.kinds import short_name
@@ -32,8 +34,6 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON, one self-contained page or text, as the suffix says."""
-        from braidflow.planning.page import as_page
-
         forms = {".json": lambda d: json.dumps(d, indent=1), ".html": as_page, ".txt": as_text}
         if (form := forms.get(Path(path).suffix.lower())) is None:
             raise PlanningError(f"a report is saved as {', '.join(forms)}, not as {path}")
@@ -52,7 +52,7 @@ def describe(prediction: Prediction, cluster: Cluster, settings: dict[str, Any])
         lambda: {"source": "", "seconds": 0.0, "variables": {}, "collectives": [], "fallbacks": []}
     )
     readers = {value: op for op in reversed(job.ops) for value in op.inputs}
-    makers = {value: op for op in job.ops for value in op.outputs}
+    makers = producers(job.ops)
     variables = {feed.value: feed.name for feed in job.feeds if feed.kind == "variable"}
     for op in job.ops:
         module, times = modules[op.origin.scope.name], repeats if op.origin.is_repeated else 1

@@ -8,24 +8,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from braidflow.compiler.decomposing import decomposed
 from braidflow.compiler.driver import compile_job
-from braidflow.compiler.normalize import normalize
 from braidflow.compiler.options import Options
-from braidflow.compiler.simplify import simplify
 from braidflow.compiler.stages import stage_placements
 from braidflow.errors import PlanningError
-from braidflow.job.ir import Feed, Job, Op, ToLayout, Value
+from braidflow.job.ir import Feed, Job, Op
 from braidflow.planning.cluster import Cluster, cluster_for
 from braidflow.planning.cutting import cut_stages
 from braidflow.planning.found import Found, apply, stage_homes
 from braidflow.planning.prediction import Prediction
+from braidflow.planning.preparing import searchable
 from braidflow.planning.problem import Chosen, Model, Savings
 from braidflow.planning.solver import solve
-from braidflow.sbp.kinds import Split
-from braidflow.sbp.layout import Layout
+from braidflow.planning.tables import size
 from braidflow.sbp.placement import Placement
-from braidflow.sbp.registry import base_name
 
 _TIGHTENINGS = 2
 _NEARLY_FREE = 1.02
@@ -51,21 +47,7 @@ class _Trial(NamedTuple):
 
 
 def prepared(job: Job, request: Request) -> Job:
-    """Make the job pure, and take apart the means that have no rule for a split batch."""
-    job, ops, renamed = simplify(normalize(job)), list[Op](), dict[Value, Value]()
-    for recorded in job.ops:
-        op = recorded.reading(renamed)
-        if request.ignores_user_sbp and _only_changes_sbp(op):
-            renamed[op.outputs[0]] = op.inputs[0]
-        elif op.call is not None and _is_mean(op):
-            as_split = {value: _split_by_rows(value) for value in op.inputs}
-            parts = decomposed(op.call, [as_split[value] for value in op.inputs], op.origin)
-            originals = {new: old for old, new in as_split.items()}
-            ops += [part.reading(originals) for part in parts.ops] if parts else [op]
-            renamed.update(zip(op.outputs, parts.outputs if parts else op.outputs, strict=True))
-        else:
-            ops.append(op)
-    return simplify(job.rewritten(ops, renamed))
+    return searchable(job, request.ignores_user_sbp)
 
 
 def whole_placement(job: Job) -> Placement | None:
@@ -104,7 +86,8 @@ class _Search:
         weighted = _weighted(self._cluster, request)
         self._model = Model(job, home, slots, options.micro_batches, weighted)
         self._axes = list(reversed(range(len(home._mesh))))
-        self._least, self._budget = math.inf, self._limit
+        self._budget = self._limit
+        self._trials: list[_Trial] = []
 
     def best(self) -> Found:
         fastest, estimate = self._solve(self._savings(0, False), math.inf)
@@ -120,18 +103,18 @@ class _Search:
         if not any(trials):
             trials = [self._within_limit(*settings[-1]) or self._leanest(*settings[-1])]
         if not any(trials):
+            least = min(trial.memory for trial in self._trials)
             raise PlanningError(
-                f"no layout of {self._model.job.name} fits in {_bytes(self._limit)} a rank; the "
-                f"leanest found needs {_bytes(self._least)} ({self._least} bytes). Raise the "
+                f"no layout of {self._model.job.name} fits in {size(self._limit)} a rank; the "
+                f"leanest found needs {size(least)} ({least} bytes). Raise the "
                 "limit, or add ranks, stages or accumulation steps"
             )
         return min(filter(None, trials), key=lambda trial: trial.seconds).found
 
     def _fitting(self, chosen: Chosen, settings: list[tuple[int, bool]]) -> Iterator[_Trial]:
         for zero, recompute in settings:
-            savings = self._savings(zero, recompute)
             # What even the estimate rejects need not be compiled.
-            if self._estimate(chosen, savings) <= self._limit:
+            if self._estimate(chosen, self._savings(zero, recompute)) <= self._limit:
                 yield from filter(self._fits, [self._try(chosen, zero, recompute)])
 
     def _within_limit(self, zero: int, recompute: bool) -> _Trial | None:
@@ -166,13 +149,11 @@ class _Search:
         return chosen, estimate
 
     def _estimate(self, chosen: Chosen, savings: Savings) -> float:
-        keys, problem = self._model.problem(0, chosen, savings)
-        pairs = zip(keys, problem.nodes, strict=True)
         return sum(
             dict(zip(node.signatures, node.memory, strict=True)).get(
                 chosen[0][key], min(node.memory)
             )
-            for key, node in pairs
+            for key, node in self._model.nodes(0, chosen, savings).items()
         )
 
     def _savings(self, zero: int, recompute: bool) -> Savings:
@@ -194,10 +175,12 @@ class _Search:
 
     def _try(self, chosen: Chosen, zero: int, recompute: bool) -> _Trial:
         found, model = self._found(chosen, zero, recompute), self._model
-        job = compile_job(*apply(found, model.job, model.keys, self._whole, self._options))
-        prediction = Prediction(job, self._slots, self._cluster)
-        self._least = min(self._least, prediction.peak_bytes)
-        return _Trial(found, prediction.seconds, prediction.peak_bytes)
+        # Solves under different budgets often agree, and compiling is the slow part.
+        if not (trial := next((each for each in self._trials if each.found == found), None)):
+            job = compile_job(*apply(found, model.job, model.keys, self._whole, self._options))
+            prediction = Prediction(job, self._slots, self._cluster)
+            self._trials.append(trial := _Trial(found, prediction.seconds, prediction.peak_bytes))
+        return trial
 
     def _fits(self, trial: _Trial) -> bool:
         return trial.memory <= self._limit
@@ -212,27 +195,3 @@ def _weighted(cluster: Cluster, request: Request) -> Cluster:
         memory_bandwidth=cluster.memory_bandwidth / slower,
         links=tuple(replace(k, latency=k.latency * request.latency_weight) for k in cluster.links),
     )
-
-
-def _is_mean(op: Op) -> bool:
-    assert op.call is not None
-    is_global = all(value.layout or value.uniform for value in op.inputs)
-    reduces = base_name(op.call.op) == "mean" or op.call.get("reduction") is not None
-    return reduces and is_global and any(value.layout for value in op.inputs)
-
-
-def _split_by_rows(value: Value) -> Value:
-    if value.layout is None or not value.spec.shape:
-        return value
-    return replace(value, layout=Layout(value.layout.placement, [Split(0)] * len(value.layout.sbp)))
-
-
-def _only_changes_sbp(op: Op) -> bool:
-    if not isinstance(op.action, ToLayout) or op.origin.phase == "prepare":
-        return False
-    before, after = op.inputs[0].layout, op.outputs[0].layout
-    return before is not None and after is not None and before.placement == after.placement
-
-
-def _bytes(size: float) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.2f} MB"

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from braidflow._extras import require_extra
 from braidflow.errors import PlanningError
 from braidflow.sbp.kinds import Sbp
 from braidflow.sbp.signatures import Signature
@@ -119,10 +120,9 @@ class _Program:
         self._bounds.append((low, high))
 
     def minimize(self) -> np.ndarray:
-        try:
-            from scipy import optimize, sparse  # type: ignore[import-untyped]
-        except ImportError:
-            raise PlanningError("the search needs SciPy: pip install 'braidflow[search]'") from None
+        require_extra("search", "the layout search")
+        from scipy import optimize, sparse  # type: ignore[import-untyped]
+
         rows, columns, weights = zip(*self._entries, strict=True)
         shape = len(self._bounds), len(self._costs)
         matrix = sparse.csr_array((np.array(weights, float), (rows, columns)), shape=shape)
