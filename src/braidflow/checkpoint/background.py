@@ -10,6 +10,8 @@ from collections.abc import Callable
 
 
 class BackgroundSave:
+    """What `flow.save(..., background=True)` returns."""
+
     def __init__(self, work: Callable[[], None]) -> None:
         self._error: Exception | None = None
         # Not a daemon: a program that ends waits for its checkpoint.
@@ -18,6 +20,7 @@ class BackgroundSave:
         _pending.append(self)
 
     def done(self) -> bool:
+        """Tell whether `wait` would return or raise at once."""
         return not self._thread.is_alive()
 
     def wait(self) -> None:

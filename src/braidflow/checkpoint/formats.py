@@ -81,6 +81,9 @@ def _from_folder(path: Path, options: Options) -> Opened:
         return _safetensors(pretrained_files.stored_tensors(path), options)
     if folder.is_unfinished(path):
         raise CheckpointError(f"{path}: it has no {manifest.NAME}: the save did not finish")
+    if inner := [each.parent for each in path.glob(f"*/{manifest.NAME}")]:
+        latest = max(inner, key=lambda each: (len(each.name), each.name))
+        raise CheckpointError(f"{path}: not a checkpoint itself: name one in it, such as {latest}")
     signs = ", ".join([manifest.NAME, folder.PICKLE, MARKER, *pretrained_files.NAMES])
     raise CheckpointError(f"{path}: not a checkpoint, since it has none of {signs}")
 

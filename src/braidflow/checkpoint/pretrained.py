@@ -13,7 +13,7 @@ import torch
 from braidflow.checkpoint.pretrained_files import stored_tensors
 from braidflow.checkpoint.region_reader import Stored
 from braidflow.comm import groups
-from braidflow.errors import CheckpointError
+from braidflow.errors import ArgumentTypeError, CheckpointError
 from braidflow.tensor.deferred.overwriting import overwrite
 from braidflow.tensor.wrapper import layout_of
 
@@ -36,7 +36,7 @@ def load_pretrained(
     values. Returns the names of those.
     """
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"load_pretrained takes a module, not {type(model).__name__}")
+        raise ArgumentTypeError(f"load_pretrained takes a module, not {type(model).__name__}")
     targets, problem = _targets(model), None
     try:
         sources, missing = _matched(model, targets, Path(path), strict)

@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import json
+import zipfile
 from pathlib import Path
 
 from braidflow.checkpoint.region_reader import Stored, TensorFile
-from braidflow.errors import CheckpointError
+from braidflow.errors import CheckpointError, NoCheckpointError
 
 NAMES = ("model.safetensors", "model.safetensors.index.json")
+_OTHERS = "flow.load(path, into=model) reads a checkpoint, or a file such as pytorch_model.bin"
 
 
 def stored_tensors(path: Path) -> dict[str, Stored]:
+    if not path.exists():
+        raise NoCheckpointError(
+            f"{path}: no such file or folder; for a model on the Hugging Face hub, pass the "
+            "folder that huggingface_hub.snapshot_download(name) returns"
+        )
     if path.is_dir():
         found = [path / name for name in NAMES if (path / name).is_file()]
         if not found:
-            raise CheckpointError(f"{path}: the folder has neither {' nor '.join(NAMES)}")
+            raise CheckpointError(
+                f"{path}: the folder has neither {' nor '.join(NAMES)}; {_OTHERS}"
+            )
         path = found[0]
     if path.suffix != ".json":
+        if path.suffix != ".safetensors" and path.is_file() and zipfile.is_zipfile(path):
+            raise CheckpointError(f"{path}: not a valid safetensors file; {_OTHERS}")
         return TensorFile(path).tensors()
     names = _file_names(path)
     files = {name: TensorFile(path.parent / name).tensors() for name in sorted({*names.values()})}

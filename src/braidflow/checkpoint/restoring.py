@@ -83,6 +83,7 @@ class Plan:
             return self._through_hooks(module, saved, targets)
         missing = [k for k in targets if k not in saved and not k.endswith("num_batches_tracked")]
         if self.strict:
+            _refuse_outer_dict(saved, missing, name)
             _require_keys(name, missing, [key for key in saved if key not in targets])
         for key in filter(saved.__contains__, targets):
             owner, _, last = key.rpartition(".")
@@ -269,6 +270,16 @@ def _mapping(saved: Any, name: str) -> Mapping[Any, Any]:
     if not isinstance(saved, Mapping):
         raise UnsuitableCheckpointError(f"{name or 'it'} is a {type(saved).__name__}, not a dict")
     return saved
+
+
+def _refuse_outer_dict(saved: Mapping[Any, Any], missing: list[str], name: str) -> None:
+    """A graph's state, for one, holds its module's a level further down."""
+    for key, inner in saved.items() if missing else ():
+        if isinstance(inner, Mapping) and missing[0] in inner:
+            raise UnsuitableCheckpointError(
+                f"{name or 'it'} lacks {missing[0]!r}, which is under {key!r}: in `into`, put "
+                f"{{{key!r}: module}} in the module's place"
+            )
 
 
 def _require_keys(name: str, missing: list[Any], unexpected: list[Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import reprlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,10 @@ class Saving:
         is_file = hasattr(self._target, "write")
         if not is_file and (self._leads or self._writer is None):
             if not isinstance(self._target, (str, os.PathLike)) or not os.fspath(self._target):
-                raise ArgumentError(f"save needs a path or a binary file, not {self._target!r}")
+                raise ArgumentError(
+                    "save needs a path or a binary file after the object, not "
+                    + reprlib.repr(self._target)
+                )
             self._target = Path(self._target).absolute()
             with blaming(self._target):
                 is_file = self._target.is_file()

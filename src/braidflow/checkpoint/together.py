@@ -40,6 +40,22 @@ def together(gather: Gather, action: Callable[[], Any]) -> list[Any]:
     return [result for result, _ in told]
 
 
+def on_first_rank(action: Callable[[], Any], failure: type[Exception]) -> Any:
+    """Run an action once. All ranks get its result, or its error's text as a `failure`."""
+    if world.get_world_size() == 1:
+        return action()
+    outcome = None
+    if world.get_rank() == 0:
+        try:
+            outcome = [True, action()]
+        except Exception as error:
+            outcome = [False, str(error)]
+    passed, result = everyone(outcome)[0]
+    if not passed:
+        raise failure(result)
+    return result
+
+
 class ThroughStore:
     """Gathers for a background thread, which must keep off the groups that training uses."""
 

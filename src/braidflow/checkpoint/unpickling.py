@@ -16,8 +16,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from braidflow.checkpoint.snapshots import ONEFLOW_TYPES, read_tensor_directory
+from braidflow.checkpoint.snapshots import read_tensor_directory
 from braidflow.errors import UnsuitableCheckpointError
+from braidflow.job.data_types import DTYPES
 from braidflow.sbp.kinds import B, P, split
 from braidflow.sbp.placement import Placement
 from braidflow.tensor.local import Parameter, tag
@@ -29,7 +30,6 @@ _HARMLESS = (
     types.SimpleNamespace, datetime.date, datetime.time, datetime.datetime, datetime.timedelta,
     datetime.timezone, pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath,
 )  # fmt: skip
-_ONEFLOW_DTYPES = {number: dtype for _, number, dtype in ONEFLOW_TYPES}
 _PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcSU]\d{1,6}")
 _Base: Any = pickle._Unpickler  # The one in C allocates whatever a damaged length asks for.
 
@@ -77,14 +77,14 @@ class _Memo(dict[int, Any]):
 class _Unpickler(_Base):
     def __init__(self, data: bytes, path: pathlib.Path, allow: Iterable[Any]) -> None:
         super().__init__(io.BytesIO(data))
-        self.memo, self._path, self._unbuilt = _Memo(), path, 0
+        self.memo, self._path = _Memo(), path
         self._allowed = {_name(kind): kind for kind in (*_HARMLESS, *allow)}
         tensor, internal = _built_by(self._tensor), "oneflow._oneflow_internal"
         self._ours = {
             "oneflow.Tensor": tensor,
             "oneflow.nn.Parameter": _built_by(lambda state: as_parameter(self._tensor(state))),
             "oneflow.Size": _Size,
-            f"{internal}.dtype": _built_by(_ONEFLOW_DTYPES.__getitem__),
+            f"{internal}.dtype": _built_by(DTYPES.__getitem__),
             f"{internal}.placement": _built_by(lambda s: Placement(s["type"], s["ranks"])),
             f"{internal}.sbp.sbp": _built_by(_sbp),
             "numpy.dtype": _built_by(_numpy_dtype),

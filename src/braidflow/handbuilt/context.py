@@ -10,7 +10,6 @@ from braidflow.handbuilt.recorder import HandRecorder
 from braidflow.job import messages
 from braidflow.job.cfg import as_message
 from braidflow.job.scope import current_scope
-from braidflow.job.source import located
 from braidflow.job.writing import job_to_message
 from braidflow.tensor.recording.recorder import Recorder, open_recorder
 
@@ -55,5 +54,5 @@ class JobBuildAndInferCtx:
 
 def _recorder() -> Recorder:
     if (recorder := open_recorder()) is None:
-        raise JobError(located("no job is open"))
+        raise JobError("no job is open")
     return recorder

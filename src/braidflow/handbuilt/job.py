@@ -19,7 +19,6 @@ from braidflow.job.cfg import as_message
 from braidflow.job.reading import NAMESPACES, job_from_message, output_names
 from braidflow.job.scope import entered, job_scope
 from braidflow.job.session import default_session
-from braidflow.job.source import located
 from braidflow.job.writing import job_to_message
 from braidflow.tensor.recording.recorder import current_recorder, open_recorder
 
@@ -38,7 +37,7 @@ class Job:
         self._runner: Runner | None = None
         self._loss_scale: LossScale | None = None
         self._is_private_to_rank = False
-        self.blobs: dict[str, ir.Value] = {}
+        self._blobs: dict[str, ir.Value] = {}
         """In a global function's job, the value of each logical blob name that was read."""
 
     @property
@@ -80,7 +79,7 @@ class Job:
     def __call__(self, /, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         job = self._finished()
         if (other := current_recorder() if self._runner else open_recorder()) is not None:
-            raise JobError(located(f"cannot call {self.name} while {other.name} is being built"))
+            raise JobError(f"cannot call {self.name} while {other.name} is being built")
         if self._runner is None:
             self._runner = Runner(
                 job,
@@ -102,19 +101,19 @@ class Job:
 
     def _open(self) -> HandRecorder:
         if self._recorder is None or self._recorder is not open_recorder():
-            raise JobError(located(f"job {self.name} is not open in this thread"))
+            raise JobError(f"job {self.name} is not open in this thread")
         return self._recorder
 
     def _finished(self) -> ir.Job:
         if self._recorded is None:
             state = "is still open" if self._recorder else "was closed before it was whole"
-            raise JobError(located(f"job {self.name} {state}"))
+            raise JobError(f"job {self.name} {state}")
         return self._recorded
 
 
 def open_job(name: str, kind: type[HandRecorder] = HandRecorder) -> Job:
     if (other := open_recorder()) is not None:
-        raise JobError(located(f"cannot open job {name} while {other.name} is being built"))
+        raise JobError(f"cannot open job {name} while {other.name} is being built")
     default_session()._claim_job_name(name)
     job = Job(name)
     job._recorder = kind(name).__enter__()
@@ -142,9 +141,9 @@ def close_job(complete: bool = True) -> None:
 def current() -> Job:
     """Return the hand-built job that is open in this thread."""
     if (recorder := open_recorder()) is None:
-        raise JobError(located("no job is open"))
+        raise JobError("no job is open")
     if not isinstance(recorder, HandRecorder):
-        raise JobError(located(f"the open job, {recorder.name}, is a graph's and not hand-built"))
+        raise JobError(f"the open job, {recorder.name}, is a graph's and not hand-built")
     return recorder.owner
 
 

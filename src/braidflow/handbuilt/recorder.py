@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from braidflow import _torch
-from braidflow.errors import ArgumentError, JobError
+from braidflow._source import user_lines
+from braidflow.errors import ArgumentError, ArgumentTypeError, JobError
 from braidflow.graph.draws import _generator_state
 from braidflow.graph.micro_batches import MicroBatches
 from braidflow.graph.recording import StepRecorder
@@ -19,7 +20,6 @@ from braidflow.job.cfg import as_message
 from braidflow.job.data_types import DTYPES
 from braidflow.job.ir import Job, Origin, Value
 from braidflow.job.scope import current_scope
-from braidflow.job.source import located, user_lines
 from braidflow.tensor.lazy import LazyTensor
 
 _DESCRIPTIONS = {
@@ -48,15 +48,15 @@ class HandRecorder(StepRecorder):
     def configure(self, job_conf: Any) -> None:
         conf = as_message(messages.JobConfigProto, job_conf)
         if self.conf is not None:
-            raise JobError(located(f"job {self.name} has its config already"))
+            raise JobError(f"job {self.name} has its config already")
         if conf.job_name != self.name:
-            raise JobError(located(f"the config is for {conf.job_name!r}, not for {self.name!r}"))
+            raise JobError(f"the config is for {conf.job_name!r}, not for {self.name!r}")
         if conf.num_gradient_accumulation_steps < 0:
-            raise JobError(located("num_gradient_accumulation_steps cannot be negative"))
+            raise JobError("num_gradient_accumulation_steps cannot be negative")
         if conf.enable_auto_mixed_precision:
             dtype = DTYPES.get(conf.mixed_precision_data_type)
             if dtype not in (torch.float16, torch.bfloat16):
-                raise JobError(located(f"mixed precision is float16 or bfloat16, not {dtype}"))
+                raise JobError(f"mixed precision is float16 or bfloat16, not {dtype}")
             assert self._contexts is not None
             self._contexts.enter_context(self.autocasting(dtype))
         self.conf = conf
@@ -67,9 +67,7 @@ class HandRecorder(StepRecorder):
                 return self.feed_input(name, example)
             batches = MicroBatches(self, count, {**self._inputs, name: example})
             if self._batches is not None and self._batches._shards != batches._shards:
-                raise JobError(
-                    located(f"{name} would be cut unlike the inputs before it: feed it first")
-                )
+                raise JobError(f"{name} would be cut unlike the inputs before it: feed it first")
             self._batches, self._inputs[name] = batches, example
             return batches.cut(self.feed_input(name, example))
 
@@ -79,10 +77,10 @@ class HandRecorder(StepRecorder):
         with self._naming(name, tensor):
             if isinstance(tensor, LazyTensor):
                 advice = "make its tensor before the job opens, or with lazy mode off"
-                raise JobError(located(f"the variable {name} needs real values: {advice}"))
+                raise JobError(f"the variable {name} needs real values: {advice}")
             if id(tensor) in self._captured:
                 advice = "feed a variable once, before its first use"
-                raise JobError(located(f"the tensor of {name} is in the job already: {advice}"))
+                raise JobError(f"the tensor of {name} is in the job already: {advice}")
             if not all(isinstance(weight, (int, float)) and weight >= 0 for weight in (l1, l2)):
                 raise ArgumentError(f"l1 and l2 are numbers from 0, not {l1!r} and {l2!r}")
             self._names_by_id[id(tensor)] = name
@@ -122,15 +120,15 @@ class HandRecorder(StepRecorder):
 
     def differentiate(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if function is not torch.autograd.grad and not self.conf.HasField("train_conf"):
-            raise JobError(located(f"backward() needs a train job, and {self.name} only predicts"))
+            raise JobError(f"backward() needs a train job, and {self.name} only predicts")
         return super().differentiate(function, args, kwargs)
 
     def require_recording(self) -> None:
         super().require_recording()
         if self.conf is None:
-            raise JobError(located(f"job {self.name} needs its config before any op"))
+            raise JobError(f"job {self.name} needs its config before any op")
         if self.completed is not None:
-            raise JobError(located(f"job {self.name} is complete, and no op may follow"))
+            raise JobError(f"job {self.name} is complete, and no op may follow")
 
     def leaves_alone(self, function: Any, args: Any) -> bool:
         # Asking a real tensor for its shape must not feed it, for it may yet become a variable.
@@ -164,11 +162,11 @@ class HandRecorder(StepRecorder):
     def _naming(self, name: str, tensor: Any) -> Iterator[None]:
         self.require_recording()
         if not isinstance(name, str) or not name:
-            raise JobError(located(f"an op's name is a string that is not empty, not {name!r}"))
+            raise JobError(f"an op's name is a string that is not empty, not {name!r}")
         if name in self._op_names:
-            raise JobError(located(f"job {self.name} already has an op called {name!r}"))
+            raise JobError(f"job {self.name} already has an op called {name!r}")
         if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} takes a tensor, not {type(tensor).__name__}")
+            raise ArgumentTypeError(f"{name} takes a tensor, not {type(tensor).__name__}")
         if isinstance(tensor, LazyTensor):
             self.lazy(tensor)
         yield

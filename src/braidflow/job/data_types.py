@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from braidflow.errors import MessageError
@@ -19,10 +22,17 @@ DATA_TYPES: dict[torch.dtype, int] = {
     torch.bool: messages.kBool,
     torch.int16: messages.kInt16,
 }
-DTYPES = {number: dtype for dtype, number in DATA_TYPES.items()}
+DTYPES = {number: dtype for dtype, number in DATA_TYPES.items()} | {messages.kChar: torch.int8}
 
 
 def data_type_of(dtype: torch.dtype) -> int:
     if dtype not in DATA_TYPES:
         raise MessageError(f"DataType has no value for {dtype!r}")
     return DATA_TYPES[dtype]
+
+
+def describe_blob(conf: Any, shape: Sequence[int], dtype: torch.dtype) -> None:
+    """Fill in a message's `shape` and `data_type`. A dtype that OneFlow lacks is invalid there."""
+    conf.shape.SetInParent()
+    conf.shape.dim[:] = shape
+    conf.data_type = DATA_TYPES.get(dtype, messages.kInvalidDataType)

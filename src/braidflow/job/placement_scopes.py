@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from braidflow.job import devices
 from braidflow.job.builder import InstructionsBuilder
-from braidflow.job.scope import Scope, current_scope, entered
+from braidflow.job.scope import Reentrant, Scope, current_scope
 
 
 class EmptyPlacementScope:
@@ -25,22 +24,13 @@ class EmptyPlacementScope:
         return None
 
 
-class NormalModePlacementScope(EmptyPlacementScope):
+class NormalModePlacementScope(Reentrant, EmptyPlacementScope):
     """Enters a child, on these devices, of the scope that is current then."""
 
-    def __init__(self, device_tag: str, machine_device_ids: Any, hierarchy: Any = None) -> None:
-        super().__init__(device_tag, machine_device_ids, hierarchy)
-        self._entries: list[contextlib.AbstractContextManager[Scope]] = []
-
-    def __enter__(self) -> Scope:
-        scope = InstructionsBuilder().BuildScopeWithNewParallelDesc(
+    def _scope(self) -> Scope:
+        return InstructionsBuilder().BuildScopeWithNewParallelDesc(
             current_scope(), self.device_tag, self.machine_device_ids, self.hierarchy
         )
-        self._entries.append(entered(scope))
-        return self._entries[-1].__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        self._entries.pop().__exit__(*exception)
 
 
 class GlobalModePlacementScope:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 import types
@@ -215,6 +216,7 @@ _stack = _Stack()
 
 
 def current_scope() -> Scope:
+    """Return the innermost scope of this thread."""
     return _stack.top
 
 
@@ -227,3 +229,21 @@ def entered(scope: Scope) -> Iterator[Scope]:
         yield scope
     finally:
         _stack.top = outer
+
+
+class Reentrant:
+    """A context that derives a scope anew each time that it is entered."""
+
+    def _scope(self) -> Scope:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _entries(self) -> list[contextlib.AbstractContextManager[Scope]]:
+        return []
+
+    def __enter__(self) -> Scope:
+        self._entries.append(entered(self._scope()))
+        return self._entries[-1].__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._entries.pop().__exit__(*exception)

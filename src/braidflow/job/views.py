@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from braidflow.job.builder import InstructionsBuilder
-from braidflow.job.scope import Scope, current_scope, entered
+from braidflow.job.scope import Reentrant, Scope, current_scope
 
 
-class View:
+class View(Reentrant):
     """Sets the scope's mirrored flag while it is entered, or is a function's default."""
 
     is_mirrored: ClassVar[bool]
 
-    def __init__(self) -> None:
-        self._entries: list[contextlib.AbstractContextManager[Scope]] = []
-
-    def __enter__(self) -> Scope:
-        scope = InstructionsBuilder().BuildScopeWithNewIsMirrored(current_scope(), self.is_mirrored)
-        self._entries.append(entered(scope))
-        return self._entries[-1].__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        self._entries.pop().__exit__(*exception)
+    def _scope(self) -> Scope:
+        return InstructionsBuilder().BuildScopeWithNewIsMirrored(current_scope(), self.is_mirrored)
 
 
 class ConsistentView(View):

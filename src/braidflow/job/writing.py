@@ -8,7 +8,7 @@ from typing import Any
 
 from braidflow.errors import MessageError
 from braidflow.job import data, messages
-from braidflow.job.data_types import DATA_TYPES
+from braidflow.job.data_types import describe_blob
 from braidflow.job.ir import Feed, Job, Op, Value
 from braidflow.job.scope import Scope
 from braidflow.job.symbols import JobConfSymbol, Symbol
@@ -120,6 +120,4 @@ class _Writer:
 
 
 def _describe(value: Value, conf: Any) -> None:
-    conf.shape.SetInParent()
-    conf.shape.dim.extend(value.spec.shape)
-    conf.data_type = DATA_TYPES.get(value.spec.dtype, messages.kInvalidDataType)
+    describe_blob(conf, value.spec.shape, value.spec.dtype)

@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow.errors import ArgumentError
-from braidflow.job.source import located
 from braidflow.legacy.body import body, named
 from braidflow.legacy.variables import default_dtype
 
 
 def checked_axis(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
-        raise ArgumentError(located(f"axis {axis} is out of range for {ndim} axes"))
+        raise ArgumentError(f"axis {axis} is out of range for {ndim} axes")
     return axis % ndim
 
 
@@ -40,7 +39,7 @@ def reshape(x: Tensor, shape: Sequence[int], name: str | None = None) -> Tensor:
     known, free = math.prod(size for size in sizes if size != -1), sizes.count(-1)
     fits = known > 0 and x.numel() % known == 0 if free else known == x.numel()
     if not sizes or free > 1 or min(sizes) < -1 or not fits:
-        raise ArgumentError(located(f"cannot reshape {tuple(x.shape)} to {tuple(sizes)}"))
+        raise ArgumentError(f"cannot reshape {tuple(x.shape)} to {tuple(sizes)}")
     return named(_view(x if x.ndim else x.unsqueeze(0), sizes), name)
 
 
@@ -50,7 +49,7 @@ def flatten(
     shape = input.shape
     start, end = checked_axis(start_dim, len(shape)), checked_axis(end_dim, len(shape)) + 1
     if start >= end:
-        raise ArgumentError(located(f"start_dim {start_dim} comes after end_dim {end_dim}"))
+        raise ArgumentError(f"start_dim {start_dim} comes after end_dim {end_dim}")
     return named(_rows_of(input, (*shape[:start], math.prod(shape[start:end]), *shape[end:])), name)
 
 
@@ -63,10 +62,10 @@ def matmul(
     name: str | None = None,
 ) -> Tensor:
     if min(a.ndim, b.ndim) < 2:
-        raise ArgumentError(located(f"matmul needs two axes or more, not {a.ndim} and {b.ndim}"))
+        raise ArgumentError(f"matmul needs two axes or more, not {a.ndim} and {b.ndim}")
     a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
     if a.shape[-1] != b.shape[-2]:
-        raise ArgumentError(located(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)}"))
+        raise ArgumentError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)}")
     shape = (*a.shape[:-1], b.shape[-1])
     if a.ndim > 2 and b.ndim == 2:
         product = _rows_of(flatten(a, 0, -2).mm(b), shape)
@@ -80,13 +79,13 @@ def matmul(
 def transpose(a: Tensor, perm: Sequence[int] | None = None, name: str | None = None) -> Tensor:
     order = range(a.ndim)[::-1] if perm is None else [checked_axis(each, a.ndim) for each in perm]
     if sorted(order) != list(range(a.ndim)):
-        raise ArgumentError(located(f"{perm} is not an order of {a.ndim} axes"))
+        raise ArgumentError(f"{perm} is not an order of {a.ndim} axes")
     return named(a.permute(*order), name)
 
 
 def concat(inputs: Sequence[Tensor], axis: int = 0, name: str | None = None) -> Tensor:
     if not inputs:
-        raise ArgumentError(located("concat needs at least one blob"))
+        raise ArgumentError("concat needs at least one blob")
     return named(torch.cat(list(inputs), checked_axis(axis, inputs[0].ndim)), name)
 
 
@@ -95,6 +94,7 @@ def cast(x: Tensor, dtype: torch.dtype, name: str | None = None) -> Tensor:
 
 
 def expand_dims(input: Tensor, axis: int, name: str | None = None) -> Tensor:
+    """Insert an axis of size 1."""
     return named(input.unsqueeze(checked_axis(axis, input.ndim + 1)), name)
 
 
@@ -105,11 +105,12 @@ def squeeze(
         axis = [index for index, size in enumerate(input.shape) if size == 1]
     axes = [checked_axis(each, input.ndim) for each in ([axis] if isinstance(axis, int) else axis)]
     if any(input.shape[each] != 1 for each in axes):
-        raise ArgumentError(located(f"cannot squeeze axes {axes} of {tuple(input.shape)}"))
+        raise ArgumentError(f"cannot squeeze axes {axes} of {tuple(input.shape)}")
     return named(input.squeeze(tuple(axes)) if axes else input, name)
 
 
 def identity(x: Tensor, name: str | None = None) -> Tensor:
+    """Copy a blob."""
     return named(x.clone(), name)
 
 
@@ -119,6 +120,7 @@ def constant(
     shape: Sequence[int] | None = None,
     name: str | None = None,
 ) -> Tensor:
+    """A blob filled with `value`, of the shape `(1,)` unless another is given."""
     device, dtype = body("constant").device, dtype or default_dtype()
     return named(torch.full(tuple(shape or (1,)), value, dtype=dtype, device=device), name)
 
@@ -130,7 +132,7 @@ def pad(
     name: str | None = None,
 ) -> Tensor:
     if len(paddings) != x.ndim or not all(map(_is_pair_of_sizes, paddings)):
-        raise ArgumentError(located(f"pad needs a pair for each of {x.ndim} axes, not {paddings}"))
+        raise ArgumentError(f"pad needs a pair for each of {x.ndim} axes, not {paddings}")
     sizes = [size for pair in reversed(paddings) for size in pair]
     return named(F.pad(x, sizes, value=constant_value), name)
 
@@ -144,13 +146,11 @@ def gather(
 ) -> Tensor:
     """NumPy's `take`. The first `batch_dims` axes of both blobs go together."""
     axis = checked_axis(batch_dims if axis is None else axis, params.ndim)
-    _require_integers(indices)
+    require_integers(indices)
     if not 0 <= batch_dims <= axis or params.shape[:batch_dims] != indices.shape[:batch_dims]:
         raise ArgumentError(
-            located(
-                f"the first {batch_dims} axes of {tuple(params.shape)} and "
-                f"{tuple(indices.shape)} must agree, and lie before axis {axis}"
-            )
+            f"the first {batch_dims} axes of {tuple(params.shape)} and "
+            f"{tuple(indices.shape)} must agree, and lie before axis {axis}"
         )
     shape = (*params.shape[:axis], *indices.shape[batch_dims:], *params.shape[axis + 1 :])
     places = indices.long()
@@ -168,13 +168,13 @@ def slice(
 ) -> Tensor:
     """A `begin` of None starts at 0, and a `size` of None or -1 takes the rest."""
     if not len(begin) == len(size) <= x.ndim:
-        raise ArgumentError(located(f"{begin} and {size} do not suit {x.ndim} axes"))
+        raise ArgumentError(f"{begin} and {size} do not suit {x.ndim} axes")
     cuts = []
     for first, count, length in zip(begin, size, x.shape, strict=False):
         start = (first or 0) + (length if first and first < 0 else 0)
         stop = None if count is None or count == -1 else start + count
         if not 0 <= start <= (length if stop is None else stop) <= length:
-            raise ArgumentError(located(f"{size} from {begin} is outside {tuple(x.shape)}"))
+            raise ArgumentError(f"{size} from {begin} is outside {tuple(x.shape)}")
         cuts.append(builtins.slice(start or None, stop))
     for axis, cut in enumerate(cuts):
         if cut != builtins.slice(None):
@@ -191,7 +191,8 @@ def one_hot(
     dtype: torch.dtype | None = None,
     name: str | None = None,
 ) -> Tensor:
-    _require_integers(indices)
+    """Add an axis of `depth` entries, with `on_value` at each index and `off_value` elsewhere."""
+    require_integers(indices)
     axis = checked_axis(axis, indices.ndim + 1)
     if dtype is None:
         dtype = default_dtype() if isinstance(on_value + off_value, float) else indices.dtype
@@ -200,9 +201,9 @@ def one_hot(
     return named(torch.where(hits, on, off).movedim(-1, axis), name)
 
 
-def _require_integers(indices: Tensor) -> None:
+def require_integers(indices: Tensor) -> None:
     if indices.is_floating_point():
-        raise ArgumentError(located(f"indices and class labels are integers, not {indices.dtype}"))
+        raise ArgumentError(f"indices and class labels are integers, not {indices.dtype}")
 
 
 def _is_pair_of_sizes(pair: Any) -> bool:

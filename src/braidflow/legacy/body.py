@@ -14,7 +14,6 @@ from braidflow.handbuilt.recorder import HandRecorder
 from braidflow.job import runtime_mode
 from braidflow.job.ir import Origin, ToLayout, Value
 from braidflow.job.scope import STAGE, Scope, current_scope
-from braidflow.job.source import located
 from braidflow.legacy import devices, distribute, state
 from braidflow.sbp.layout import moved
 from braidflow.sbp.placement import Placement
@@ -104,10 +103,8 @@ class BodyRecorder(HandRecorder):
             and scope.device_parallel_desc_symbol.parallel_num > 1
         ):
             raise FunctionError(
-                located(
-                    f"on several devices, all ops of {self.name} need the same view: choose it "
-                    "with the function config's default_logical_view()"
-                )
+                f"on several devices, all ops of {self.name} need the same view: choose it "
+                "with the function config's default_logical_view()"
             )
 
     def _moved(self, tensor: Any, home: Placement) -> torch.Tensor:
@@ -145,7 +142,7 @@ def body(what: str) -> BodyRecorder:
     if runtime_mode.current_mode() != runtime_mode.GLOBAL_MODE or not isinstance(
         recorder, BodyRecorder
     ):
-        raise FunctionError(located(f"{what} belongs in the body of a global_function"))
+        raise FunctionError(f"{what} belongs in the body of a global_function")
     return recorder
 
 
@@ -159,7 +156,7 @@ def is_training() -> bool:
 
 def full_name(name: str) -> str:
     if not isinstance(name, str) or not name:
-        raise FunctionError(located(f"a name is a string that is not empty, not {name!r}"))
+        raise FunctionError(f"a name is a string that is not empty, not {name!r}")
     return "-".join([*current_scope()._message.scope_op_name_prefixes, name])
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from braidflow.checkpoint.snapshots import read_snapshot, write_snapshot
-from braidflow.comm import groups, world
+from braidflow.checkpoint.together import on_first_rank
 from braidflow.errors import ArgumentError, CheckpointError
 from braidflow.legacy import devices, state
 from braidflow.legacy.variables import assign, require_form
@@ -35,6 +35,7 @@ class VariableValue:
 
 
 def get_all_variables() -> dict[str, VariableValue]:
+    """Return the variables of all global functions, by name. Each has `numpy()`."""
     return {name: VariableValue(variable) for name, variable in _variables().items()}
 
 
@@ -61,14 +62,7 @@ def save(path: _Path, var_dict: Mapping[str, Any] | None = None) -> None:
     with state.lock:
         chosen = get_all_variables() if var_dict is None else var_dict
         values = {name: _values(name, value) for name, value in chosen.items()}
-    failure = None
-    if world.get_rank() == 0:
-        try:
-            write_snapshot(path, values)
-        except (CheckpointError, OSError) as error:
-            failure = str(error)
-    if (failure := groups.gather_values(failure)[0]) is not None:
-        raise CheckpointError(failure)
+    on_first_rank(lambda: write_snapshot(path, values), CheckpointError)
 
 
 def _variables() -> dict[str, torch.Tensor]:

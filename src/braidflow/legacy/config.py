@@ -15,14 +15,17 @@ _TUNING_GROUPS = ("collective_boxing",)
 
 
 def machine_num(val: int) -> None:
+    """Set the number of machines, before the first call of a global function."""
     _set("machine_num", val, least=1)
 
 
 def cpu_device_num(val: int) -> None:
+    """Set each machine's number of CPU devices. They are used if it has no GPU."""
     _set("cpu_device_num", val, least=1)
 
 
 def gpu_device_num(val: int) -> None:
+    """Set each machine's number of GPUs. With 0, functions run on the CPU devices."""
     _set("gpu_device_num", val, least=0)
 
 

@@ -24,10 +24,12 @@ class SplitDistribute:
 
 
 def broadcast() -> BroadcastDistribute:
+    """Give every device the whole."""
     return BroadcastDistribute()
 
 
 def split(axis: int) -> SplitDistribute:
+    """Give each device a part of `axis`."""
     if type(axis) is not int:
         raise ArgumentError(f"the axis of a split is an int, not {axis!r}")
     return SplitDistribute(axis)

@@ -36,7 +36,7 @@ class GlobalFunction:
             return step.run(self._parameters.checked(args, kwargs, self._devices))
 
     def _compiled(self) -> Job:
-        """Return the job. Its `blobs` hold the logical blob names that the body has read."""
+        """Return the job. Its `_blobs` hold the logical blob names that the body has read."""
         with state.lock:
             return self._recorded().job()
 

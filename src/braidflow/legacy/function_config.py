@@ -58,6 +58,7 @@ class FunctionConfig:
         self.function_desc.job_config_proto.set_default_data_type(data_type_of(value))
 
     def default_logical_view(self, value: Any) -> None:
+        """`flow.scope.consistent_view()` or `mirrored_view()`."""
         if not isinstance(value, views.View):
             raise ArgumentError(f"expected consistent_view() or mirrored_view(), not {value!r}")
         self.function_desc.function_attribute.default_distribute_strategy = value
@@ -65,12 +66,14 @@ class FunctionConfig:
     default_distribute_strategy = default_logical_view
 
     def default_placement_scope(self, value: Any) -> None:
+        """The devices of ops that name none: a `flow.scope.placement(...)`."""
         kinds = placement_scopes.EmptyPlacementScope, placement_scopes.GlobalModePlacementScope
         if not isinstance(value, kinds):
             raise ArgumentError(f"expected flow.scope.placement(...), not {value!r}")
         self.function_desc.function_attribute.default_placement_scope = value
 
     def default_initializer_conf(self, value: Any) -> None:
+        """The initializer of variables that name none."""
         require_initializer(value)
         self.function_desc.job_config_proto.set_default_initializer_conf(value)
 
@@ -80,6 +83,7 @@ class FunctionConfig:
         conf.set_default_initialize_with_snapshot_path(os.fspath(value))
 
     def enable_auto_mixed_precision(self, value: bool = True) -> None:
+        """Record the body under autocast."""
         self.function_desc.job_config_proto.set_enable_auto_mixed_precision(value)
 
     def __getattr__(self, name: str) -> Callable[..., None]:

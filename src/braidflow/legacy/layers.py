@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow.errors import ArgumentError
-from braidflow.job.source import located
 from braidflow.legacy import arrays, nn, windows
 from braidflow.legacy.body import is_training, named
 from braidflow.legacy.distribute import BroadcastDistribute
@@ -77,7 +76,7 @@ def conv2d(
     new, kernel = _maker(inputs, trainable), windows.pair("kernel_size", kernel_size)
     channels = windows.channels_first(inputs, data_format).shape[1]
     if groups < 1 or channels % groups or filters % groups:
-        raise ArgumentError(located(f"{groups} groups must divide {channels} and {filters}"))
+        raise ArgumentError(f"{groups} groups must divide {channels} and {filters}")
     shape = (filters, channels // groups, *kernel)
     if windows.is_channels_last(data_format):
         shape = (filters, *kernel, channels // groups)
@@ -142,6 +141,7 @@ def batch_normalization_add_relu(
 
 
 def batch_normalization_relu(inputs: Tensor, *args: Any, **options: Any) -> Tensor:
+    """`relu(batch_normalization(inputs, ...))`."""
     return batch_normalization_add_relu(inputs, None, *args, **options)
 
 
@@ -155,6 +155,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     name: str = "LayerNorm",
 ) -> Tensor:
+    """Normalize the axes from `begin_norm_axis` on. `gamma` and `beta` start at their own axis."""
     normalized = inputs.shape[arrays.checked_axis(begin_norm_axis, inputs.ndim) :]
     shape = inputs.shape[arrays.checked_axis(begin_params_axis, inputs.ndim) :]
     y, new = F.layer_norm(inputs, normalized, eps=epsilon), _maker(inputs, trainable)

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow.errors import ArgumentError
-from braidflow.job.source import located
 from braidflow.legacy.arrays import checked_axis
 from braidflow.legacy.body import named
 
@@ -27,6 +26,7 @@ _Axes = int | Sequence[int] | None
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     def op(x: Tensor, name: str | None = None) -> Tensor:
+        """Apply the function of this name to each element."""
         return named(function(x), name)
 
     return op
@@ -34,6 +34,7 @@ def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 
 def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def op(x: Any, y: Any, name: str | None = None) -> Tensor:
+        """Combine two blobs, or a blob and a number, element by element, with broadcasting."""
         return named(function(_beside(x, y), _beside(y, x)), name)
 
     return op
@@ -43,18 +44,21 @@ def _beside(operand: Any, other: Any) -> Tensor:
     if isinstance(operand, Tensor):
         return operand
     if not isinstance(other, Tensor) or not isinstance(operand, (int, float)):
-        raise ArgumentError(located(f"expected a blob, or a number beside one, not {operand!r}"))
+        raise ArgumentError(f"expected a blob, or a number beside one, not {operand!r}")
     return torch.full((), operand, dtype=torch.result_type(other, operand), device=other.device)
 
 
 def _comparison(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    return _binary(lambda x, y: function(x, y).to(torch.int8))
+    op = _binary(lambda x, y: function(x, y).to(torch.int8))
+    op.__doc__ = "Compare element by element, with broadcasting. The result is 0 or 1, as int8."
+    return op
 
 
 def _reduction(function: Callable[[Tensor, list[int], bool], Tensor]) -> Callable[..., Tensor]:
     def op(
         input_tensor: Tensor, axis: _Axes = None, keepdims: bool = False, name: str | None = None
     ) -> Tensor:
+        """Reduce along `axis`, or along all axes, which leaves the shape `(1,)`."""
         x = input_tensor
         chosen = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
         axes = sorted({checked_axis(each, x.ndim) for each in chosen})
@@ -90,10 +94,12 @@ reduce_max, reduce_min = _reduction(torch.amax), _reduction(torch.amin)
 
 
 def add_n(inputs: Sequence[Tensor], name: str | None = None) -> Tensor:
+    """Add up a list of blobs."""
     if not inputs:
-        raise ArgumentError(located("add_n needs at least one blob"))
+        raise ArgumentError("add_n needs at least one blob")
     return named(functools.reduce(torch.add, inputs), name)
 
 
 def argmax(input: Tensor, axis: int = -1, name: str | None = None) -> Tensor:
+    """Return the position of the largest element along `axis`, as int32."""
     return named(input.argmax(checked_axis(axis, input.ndim)).to(torch.int32), name)

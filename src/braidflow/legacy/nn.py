@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow.errors import ArgumentError
-from braidflow.job.source import located
 from braidflow.legacy import windows
-from braidflow.legacy.arrays import _require_integers, checked_axis
+from braidflow.legacy.arrays import checked_axis, require_integers
 from braidflow.legacy.body import is_training, named
 from braidflow.legacy.windows import Sizes
 
@@ -27,13 +26,12 @@ def conv2d(
     groups: int = 1,
     name: str | None = None,
 ) -> Tensor:
+    """Convolve. `padding` is "VALID", "SAME", "SAME_UPPER", or an int or a pair for each axis."""
     x, weight = (windows.channels_first(each, data_format) for each in (input, filters))
     if groups < 1 or x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ArgumentError(
-            located(
-                f"filters {tuple(filters.shape)} in {groups} group(s) "
-                f"do not suit the {data_format} input {tuple(input.shape)}"
-            )
+            f"filters {tuple(filters.shape)} in {groups} group(s) "
+            f"do not suit the {data_format} input {tuple(input.shape)}"
         )
     steps, gaps = windows.pair("strides", strides), windows.pair("dilations", dilations)
     spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
@@ -53,6 +51,7 @@ def max_pool2d(
     ceil_mode: bool = False,
     name: str | None = None,
 ) -> Tensor:
+    """Take each window's largest element. `padding` is as for `conv2d`."""
     x, spans, steps, cells, own = _pooling(input, ksize, strides, padding, data_format)
     x = x if own else windows.padded(x, cells, -math.inf)
     y = F.max_pool2d(x, spans, steps, own or 0, ceil_mode=ceil_mode)
@@ -94,38 +93,42 @@ def _pooling(input: Tensor, ksize: Sizes, strides: Sizes, padding: Any, data_for
 def bias_add(
     value: Tensor, bias: Tensor, data_format: str | None = None, name: str | None = None
 ) -> Tensor:
+    """Add a vector along the channels: axis 1, or the last if `data_format` ends in C."""
     if data_format is None or data_format.startswith("NC"):
         axis = checked_axis(1, value.ndim)
     elif data_format.startswith("N") and data_format.endswith("C"):
         axis = value.ndim - 1
     else:
-        raise ArgumentError(located(f'data_format is "NC..." or "N...C", not {data_format!r}'))
+        raise ArgumentError(f'data_format is "NC..." or "N...C", not {data_format!r}')
     if bias.shape != (value.shape[axis],):
         raise ArgumentError(
-            located(f"a bias {tuple(bias.shape)} does not suit axis {axis} of {tuple(value.shape)}")
+            f"a bias {tuple(bias.shape)} does not suit axis {axis} of {tuple(value.shape)}"
         )
     return named(value + bias.view(-1, *[1] * (value.ndim - axis - 1)), name)
 
 
 def relu(x: Tensor, name: str | None = None) -> Tensor:
+    """Replace negative elements by 0."""
     return named(torch.relu(x), name)
 
 
 def softmax(logits: Tensor, axis: int | None = -1, name: str | None = None) -> Tensor:
+    """Turn logits into probabilities along `axis`."""
     return named(logits.softmax(checked_axis(-1 if axis is None else axis, logits.ndim)), name)
 
 
 def dropout(x: Tensor, rate: float, name: str | None = None) -> Tensor:
     """Drops only in a train function."""
     if not 0 <= rate < 1:
-        raise ArgumentError(located(f"a dropout rate is from 0 and below 1, not {rate}"))
+        raise ArgumentError(f"a dropout rate is from 0 and below 1, not {rate}")
     return named(F.dropout(x, rate) if rate and is_training() else x, name)
 
 
 def sparse_softmax_cross_entropy_with_logits(
     labels: Tensor, logits: Tensor, name: str | None = None
 ) -> Tensor:
-    _require_integers(labels)
+    """Return each row's loss, for labels that are class numbers."""
+    require_integers(labels)
     if labels.shape == (*logits.shape[:-1], 1):
         labels = labels.squeeze(-1)
     _require_shape(labels, logits.shape[:-1])
@@ -135,6 +138,7 @@ def sparse_softmax_cross_entropy_with_logits(
 def softmax_cross_entropy_with_logits(
     labels: Tensor, logits: Tensor, name: str | None = None
 ) -> Tensor:
+    """Return each row's loss, for labels that are probabilities."""
     _require_shape(labels, logits.shape)
     return named(-(labels * logits.log_softmax(-1)).sum(-1), name)
 
@@ -142,6 +146,7 @@ def softmax_cross_entropy_with_logits(
 def sigmoid_cross_entropy_with_logits(
     labels: Tensor, logits: Tensor, name: str | None = None
 ) -> Tensor:
+    """Return each element's binary cross entropy."""
     _require_shape(labels, logits.shape)
     targets = labels.to(logits.dtype)
     return named(F.binary_cross_entropy_with_logits(logits, targets, reduction="none"), name)
@@ -150,5 +155,5 @@ def sigmoid_cross_entropy_with_logits(
 def _require_shape(labels: Tensor, shape: torch.Size) -> None:
     if labels.shape != shape:
         raise ArgumentError(
-            located(f"labels come first, and need shape {tuple(shape)}, not {tuple(labels.shape)}")
+            f"labels come first, and need shape {tuple(shape)}, not {tuple(labels.shape)}"
         )

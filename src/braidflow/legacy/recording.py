@@ -49,7 +49,8 @@ def record(
     try:
         with interpret_scope(session, desc, session.config_proto) as job, torch.enable_grad():
             recorder = body("recording")
-            recorder.replicas, recorder.loss_scale, job.blobs = replicas, loss_scale, recorder.blobs
+            recorder.replicas, recorder.loss_scale = replicas, loss_scale
+            job._blobs = recorder.blobs
             blobs = {
                 f"Input_{index}": _input(recorder, f"Input_{index}", *pair)
                 for index, pair in enumerate(zip(parameters.placeholders, shapes, strict=True))

@@ -11,7 +11,6 @@ import torch
 from braidflow.errors import FunctionError
 from braidflow.job import runtime_mode
 from braidflow.job.session import default_session
-from braidflow.job.source import located
 
 __all__ = ["clear_default_session", "sync_default_session", "sync_default_session_if_normal"]
 
@@ -51,7 +50,7 @@ def program() -> Program:
 
 def require_normal_mode(what: str) -> None:
     if (mode := runtime_mode.current_mode()) != runtime_mode.NORMAL_MODE:
-        raise FunctionError(located(f"{what} belongs outside a function's body, not in {mode}"))
+        raise FunctionError(f"{what} belongs outside a function's body, not in {mode}")
 
 
 def clear_default_session() -> None:

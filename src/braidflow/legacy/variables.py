@@ -13,7 +13,6 @@ from braidflow.errors import VariableError
 from braidflow.job import lazy_mode
 from braidflow.job.data_types import DTYPES
 from braidflow.job.scope import current_scope
-from braidflow.job.source import located
 from braidflow.legacy import devices, state
 from braidflow.legacy.body import BodyRecorder, body, full_name, is_training, job_conf
 from braidflow.legacy.distribute import BroadcastDistribute
@@ -22,8 +21,7 @@ from braidflow.sbp.kinds import B, Split
 from braidflow.sbp.layout import Layout
 from braidflow.tensor.conversion.relayout import from_first_rank, relayout
 from braidflow.tensor.creation.initializer_confs import initialize
-from braidflow.tensor.shards import local_piece
-from braidflow.tensor.wrapper import layout_of
+from braidflow.tensor.wrapper import layout_of, local_piece
 
 
 def get_variable(
@@ -49,12 +47,12 @@ def get_variable(
             form = tuple(known[name].shape), known[name].dtype
         if form != (shape, dtype):
             raise VariableError(
-                located(f"the variable {name} is {form[0]} of {form[1]}, not {shape} of {dtype}")
+                f"the variable {name} is {form[0]} of {form[1]}, not {shape} of {dtype}"
             )
     if name in recorder.variables:
         if not reuse:
             advice = "give it another name, or pass reuse=True"
-            raise VariableError(located(f"{recorder.name} has a variable {name} already: {advice}"))
+            raise VariableError(f"{recorder.name} has a variable {name} already: {advice}")
         return recorder.variables[name]
     conf = variable_op_conf(
         name, shape, dtype, initializer, regularizer, trainable, model_name, random_seed,
@@ -97,7 +95,7 @@ def _layout(recorder: BodyRecorder, name: str, conf: Any) -> Layout | None:
     sbp = [parsed_sbp(text, ndim) for text in conf.nd_sbp]
     sbp = sbp or [B if axis < 0 else Split(axis)] * len(hierarchy)
     if len(sbp) != len(hierarchy):
-        raise VariableError(located(f"{name} needs one sbp for each axis of {hierarchy}"))
+        raise VariableError(f"{name} needs one sbp for each axis of {hierarchy}")
     return Layout(recorder.placement(), sbp) if devices.has_real_ranks() else None
 
 
@@ -111,7 +109,7 @@ def _initial_value(name: str, conf: Any) -> torch.Tensor:
     initializer = conf.initializer
     if not conf.HasField("initializer"):
         if not job_conf().HasField("default_initializer_conf"):
-            raise VariableError(located(f"the new variable {name} needs an initializer"))
+            raise VariableError(f"the new variable {name} needs an initializer")
         initializer = job_conf().default_initializer_conf
     generator = None
     if conf.HasField("random_seed"):

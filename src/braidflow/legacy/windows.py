@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow.errors import ArgumentError
-from braidflow.job.source import located
 
 Sizes = int | Sequence[int]
 Margins = list[tuple[int, int]]
@@ -17,13 +16,13 @@ Margins = list[tuple[int, int]]
 
 def is_channels_last(data_format: str) -> bool:
     if str(data_format).upper() not in ("NCHW", "NHWC"):
-        raise ArgumentError(located(f'data_format is "NCHW" or "NHWC", not {data_format!r}'))
+        raise ArgumentError(f'data_format is "NCHW" or "NHWC", not {data_format!r}')
     return data_format.upper() == "NHWC"
 
 
 def channels_first(x: Tensor, data_format: str) -> Tensor:
     if x.ndim != 4:
-        raise ArgumentError(located(f"expected the 4 axes {data_format}, not {tuple(x.shape)}"))
+        raise ArgumentError(f"expected the 4 axes {data_format}, not {tuple(x.shape)}")
     return x.permute(0, 3, 1, 2) if is_channels_last(data_format) else x
 
 
@@ -34,7 +33,7 @@ def in_format(x: Tensor, data_format: str) -> Tensor:
 def pair(what: str, sizes: Sizes | None) -> tuple[int, int]:
     found = [1] if sizes is None else list(sizes) if isinstance(sizes, Sequence) else [sizes]
     if len(found) not in (1, 2) or min(found) < 1:
-        raise ArgumentError(located(f"{what} is a positive int or a pair of them, not {sizes!r}"))
+        raise ArgumentError(f"{what} is a positive int or a pair of them, not {sizes!r}")
     return found[0], found[-1]
 
 
@@ -47,7 +46,7 @@ def margins(
     if (kind := padding.upper()) == "VALID":
         return [(0, 0), (0, 0)]
     if kind not in ("SAME", "SAME_LOWER", "SAME_UPPER"):
-        raise ArgumentError(located(f'padding is "VALID", "SAME" or "SAME_UPPER", not {padding!r}'))
+        raise ArgumentError(f'padding is "VALID", "SAME" or "SAME_UPPER", not {padding!r}')
     found = []
     for size, span, stride in zip(x.shape[2:], spans, strides, strict=True):
         total = max((size - 1) // stride * stride + span - size, 0)
@@ -70,8 +69,6 @@ def _listed_margins(padding: Any, data_format: str) -> Margins:
         if outer == [(0, 0), (0, 0)]:
             return pairs
     raise ArgumentError(
-        located(
-            f"padding has an int or a pair for each axis of {data_format}, "
-            f"with 0 for N and C, not {padding!r}"
-        )
+        f"padding has an int or a pair for each axis of {data_format}, "
+        f"with 0 for N and C, not {padding!r}"
     )

@@ -7,13 +7,16 @@ from typing import Any, Self
 
 from braidflow.errors import SavedModelError
 from braidflow.job import messages
-from braidflow.job.data_types import DATA_TYPES
+from braidflow.job.data_types import describe_blob
 from braidflow.serving import _files
-from braidflow.serving._net import Net, Tensors
+from braidflow.serving._net import Net
 from braidflow.serving._replay import inferring
+from braidflow.serving._tensors import Tensors
 
 
 class ModelBuilder:
+    """Saves global functions as one version of a model under `save_path`. Its calls chain."""
+
     def __init__(self, save_path: _files.PathLike) -> None:
         self._root = Path(save_path)
         self._name: str | None = None
@@ -22,14 +25,17 @@ class ModelBuilder:
         self._default = ""
 
     def ModelName(self, model_name: str) -> Self:
+        """Name the model, which is otherwise called after its directory."""
         self._name = _new_name(model_name, (), "model")
         return self
 
     def Version(self, version: int) -> Self:
+        """Give the version's number, which is required."""
         self._version = _files.checked_version(version)
         return self
 
     def AddFunction(self, func: Any) -> GraphBuilder:
+        """Add a global function. The first is the default."""
         if not hasattr(func, "_compiled"):
             raise SavedModelError(
                 f"AddFunction takes a global function, not {type(func).__name__}; "
@@ -40,6 +46,7 @@ class ModelBuilder:
         return self._graphs[name]
 
     def Save(self) -> None:
+        """Write the version, which must not exist yet. Every rank calls this."""
         if self._version is None:
             raise SavedModelError("the model has no version: call Version(n)")
         if not self._graphs:
@@ -54,23 +61,27 @@ class ModelBuilder:
 
 
 class GraphBuilder:
+    """One function of a model. It comes from `ModelBuilder.AddFunction`."""
+
     def __init__(self, owner: ModelBuilder, func: Any) -> None:
         self._owner, self._function = owner, func
         self._signatures: dict[str, SignatureBuilder] = {}
         self._default = ""
 
     def AddSignature(self, signature_name: str) -> SignatureBuilder:
+        """Start a set of inputs and outputs. The first is the default."""
         name = _new_name(signature_name, self._signatures, "signature")
         self._signatures[name], self._default = SignatureBuilder(self, name), self._default or name
         return self._signatures[name]
 
     def AsDefault(self) -> Self:
+        """Make this the function that loads when none is named."""
         self._owner._default = self._function.__name__
         return self
 
     def _write(self, definition: Any, tensors: Tensors) -> Net:
         job = self._function._compiled()
-        recorded, blobs = job._finished(), dict(job.blobs)
+        recorded, blobs = job._finished(), dict(job._blobs)
         named = [lbn for each in self._signatures.values() for lbn in each._blob_names()]
         for lbn in named:
             if lbn not in blobs:
@@ -88,18 +99,23 @@ class GraphBuilder:
 
 
 class SignatureBuilder:
+    """A function's inputs and outputs. It comes from `GraphBuilder.AddSignature`."""
+
     def __init__(self, owner: GraphBuilder, name: str) -> None:
         self._owner, self._name = owner, name
         self._inputs: dict[str, str] = {}
         self._outputs: dict[str, str] = {}
 
     def Input(self, input_name: str, lbn: str) -> Self:
+        """Feed the blob whose `logical_blob_name` is `lbn`."""
         return self._add(self._inputs, input_name, lbn, "input")
 
     def Output(self, output_name: str, lbn: str) -> Self:
+        """Return the blob whose `logical_blob_name` is `lbn`."""
         return self._add(self._outputs, output_name, lbn, "output")
 
     def AsDefault(self) -> Self:
+        """Make this the signature that loads when none is named."""
         self._owner._default = self._name
         return self
 
@@ -117,9 +133,8 @@ class SignatureBuilder:
             for name, lbn in table.items():
                 held[name].lbi.op_name, _, held[name].lbi.blob_name = lbn.rpartition("/")
         for name, lbn in self._inputs.items():
-            conf, spec = signature.inputs[name].blob_conf, net.blob(lbn).spec
-            conf.shape.dim[:] = spec.shape
-            conf.data_type = DATA_TYPES.get(spec.dtype, messages.kInvalidDataType)
+            spec = net.blob(lbn).spec
+            describe_blob(signature.inputs[name].blob_conf, spec.shape, spec.dtype)
 
 
 def _new_name(name: Any, taken: Any, what: str) -> str:

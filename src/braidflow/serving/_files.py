@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from google.protobuf import text_format
 
 from braidflow import _torch
 from braidflow.checkpoint.snapshots import read_snapshot, write_snapshot
-from braidflow.comm import groups, world
+from braidflow.checkpoint.together import on_first_rank
 from braidflow.errors import SavedModelError
 from braidflow.job import messages
 from braidflow.job.cfg import as_message
@@ -26,12 +26,8 @@ from braidflow.job.ir import Feed
 
 FORMAT_VERSION = 1
 MAX_MESSAGE_BYTES = 1 << 28
-BASENAME, _VARIABLES, _TENSORS, _SUMS = (
-    "saved_model",
-    "variables",
-    "tensors.safetensors",
-    "SHA256SUMS",
-)
+BASENAME = "saved_model"
+_VARIABLES, _TENSORS, _SUMS = "variables", "tensors.safetensors", "SHA256SUMS"
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 PathLike = str | os.PathLike[str]
 
@@ -58,23 +54,7 @@ def write(
         _write_version(root, model, tensors, snapshot)
         return model.version
 
-    return root / str(on_first_rank(write_here))
-
-
-def on_first_rank(action: Callable[[], Any]) -> Any:
-    """Run an action once, and give all ranks its result or its failure."""
-    if world.get_world_size() == 1:
-        return action()
-    outcome = None
-    if world.get_rank() == 0:
-        try:
-            outcome = [True, action()]
-        except Exception as error:
-            outcome = [False, str(error)]
-    passed, result = groups.gather_values(outcome)[0]
-    if not passed:
-        raise SavedModelError(result)
-    return result
+    return root / str(on_first_rank(write_here, SavedModelError))
 
 
 def _write_version(
@@ -110,11 +90,18 @@ def _write_version(
         shutil.rmtree(aside, ignore_errors=True)
 
 
+def no_model_in(root: Path) -> SavedModelError:
+    cause = "it has no directory such as 1/, which flow.saved_model.save writes"
+    if (root / f"{BASENAME}.pb").exists():
+        cause = f"it is one version of a model, so name {root.absolute().parent}"
+    return SavedModelError(f"{root} holds no saved model: {cause}")
+
+
 def version_directory(root: Path, version: int | None) -> Path:
     if not root.is_dir():
         raise SavedModelError(f"{root} is not a directory")
     if not (found := versions(root)):
-        raise SavedModelError(f"{root} holds no saved model: it has no directory such as 1/")
+        raise no_model_in(root)
     if version is not None and version not in found:
         raise SavedModelError(f"{root} has the versions {found}, not {version}")
     return root / str(found[-1] if version is None else version)

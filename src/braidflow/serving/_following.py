@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from braidflow.errors import SavedModelError
+from braidflow.job.aliasing import RESHAPES
 from braidflow.job.ir import Op, Value
 from braidflow.sbp.calls import Call, TensorSpec
 from braidflow.sbp.registry import base_name
-from braidflow.serving._replay import ADDRESSING, RESHAPES
+from braidflow.serving._replay import ADDRESSING
 
 aten = torch.ops.aten
 

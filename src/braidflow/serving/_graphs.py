@@ -1,33 +1,23 @@
-"""Save an inference `Graph`: record it at several batch sizes, and store how its ops follow."""
+"""Save an inference `Graph`, with the rule by which its ops follow the batch size."""
 
 from __future__ import annotations
 
-import inspect
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from braidflow.errors import SavedModelError
-from braidflow.graph import nest
-from braidflow.graph.building import building
+from braidflow.errors import ArgumentTypeError, SavedModelError
 from braidflow.graph.graph import Graph
-from braidflow.graph.recording import StepRecorder
-from braidflow.graph.stages import find_stages
-from braidflow.graph.variables import Variables, first_places
-from braidflow.job import messages, scope
-from braidflow.job.data_types import DATA_TYPES
-from braidflow.job.ir import Feed, Job, Value
-from braidflow.job.source import user_lines
-from braidflow.sbp.calls import TensorSpec
+from braidflow.job import messages
+from braidflow.job.data_types import describe_blob
+from braidflow.job.ir import Job
 from braidflow.serving import _files, _slopes
-from braidflow.serving._comparisons import Comparisons
-from braidflow.serving._model import Port, numpy_dtype
-from braidflow.serving._net import Net, Tensors
+from braidflow.serving._net import Net
+from braidflow.serving._ports import Port, numpy_dtype
+from braidflow.serving._recordings import Recordings
 from braidflow.serving._replay import CPU, inferring, replay
-from braidflow.tensor.wrapper import layout_of, spec_of
 
 LARGEST_BATCH = 1024
 # Where slopes start. A batch of one has other strides, so it gets a recording of its own, and a
@@ -68,7 +58,10 @@ def graph_definition(
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     """Return a `GraphDef` message, and the tensors that its ops read."""
     if not isinstance(graph, Graph):
-        raise TypeError(f"expected a flow.nn.Graph, not {type(graph).__name__}")
+        raise ArgumentTypeError(
+            f"expected a flow.nn.Graph, not {type(graph).__name__}: put a module in a graph "
+            "whose build calls it"
+        )
     if graph.training:
         raise SavedModelError(f"{graph.name} has an optimizer: save a graph that only predicts")
     if largest is not None and sizes is not None:
@@ -77,7 +70,7 @@ def graph_definition(
     asked = [LARGEST_BATCH if largest is None else largest] if listed is None else listed
     if not asked or any(type(size) is not int or size < 1 for size in asked):
         raise SavedModelError(f"batch sizes are ints from 1, not {asked}")
-    recordings = _Recordings(graph, example)
+    recordings = Recordings(graph, example)
     largest = largest or max(LARGEST_BATCH, recordings.size)
     if listed is None and largest <= _BASES[0]:
         listed = list(range(1, largest + 1))
@@ -100,7 +93,7 @@ def graph_definition(
     return definition, recordings.tensors.used_by([base, *exact.values()])
 
 
-def _free_batch(recordings: _Recordings, largest: int, rule: Any) -> tuple[Net, dict[int, Net]]:
+def _free_batch(recordings: Recordings, largest: int, rule: Any) -> tuple[Net, dict[int, Net]]:
     def refusal(size: int, fault: object) -> SavedModelError:
         return SavedModelError(
             f"the batch size of {recordings.graph.name} is not free: at {size} rows {fault}. "
@@ -152,101 +145,6 @@ def _only_copies_differ(base: Job, slopes: _slopes.Slopes, rows: int, recorded: 
     return _slopes.computes_alike(predicted, recorded)
 
 
-class _Recordings:
-    def __init__(self, graph: Graph, example: Any) -> None:
-        self.graph, self.tensors = graph, Tensors()
-        args = () if isinstance(example, Mapping) else example
-        args = args if type(args) is tuple else (args,)
-        kwargs = dict(example) if isinstance(example, Mapping) else {}
-        inputs: list[torch.Tensor] = []
-        self._arguments = nest.flatten((args, kwargs), inputs)
-        parameters = inspect.signature(graph.build).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        rest = range(len(names), len(args))
-        names += ["input"] if len(rest) == 1 else [f"input_{number}" for number in rest]
-        self._inputs = _named({**dict(zip(names, args, strict=False)), **kwargs}, "input")
-        firsts = {name: spec_of(x).shape[0] for name, x in self._inputs.items() if x.ndim}
-        self.size = next(iter(firsts.values()), 1)
-        self.batched = [name for name, size in firsts.items() if size == self.size]
-        if self.size < 1:
-            raise SavedModelError("the example has an empty batch")
-        self.comparisons = Comparisons()
-        self._nets: dict[int, Net] = {}
-
-    def at(self, size: int) -> Net:
-        if size not in self._nets:
-            net = self.tensors.adopt(*self._record(size))
-            first = next(iter(self._nets.values()), net)
-            if net.names != first.names:
-                raise SavedModelError("its outputs change with the batch size")
-            self._nets[size] = net
-        return self._nets[size]
-
-    def _record(self, size: int) -> tuple[Net, dict[str, torch.Tensor]]:
-        graph, blobs = self.graph, dict[str, Value]()
-        blocks = list(graph._blocks.values())
-        variables = Variables({name: block._block_origin for name, block in graph._blocks.items()})
-        places = first_places(variables.tensors() or [])
-        names = {key: variables.names[place] for key, place in places.items()}
-        stages = find_stages(blocks, any(map(layout_of, self._inputs.values())))
-        recorder = StepRecorder(graph.name, user_lines, names, stages, None)
-        with (
-            building(blocks) as build,
-            scope.entered(scope.job_scope(graph.config.proto)),
-            recorder,
-            torch.enable_grad(),
-        ):
-            fed = []
-            for name, example in self._inputs.items():
-                shape, _, _, dtype, device = spec_of(example)
-                shape = (size, *shape[1:]) if name in self.batched else shape
-                value = Value(TensorSpec.dense(shape, dtype, device), layout_of(example))
-                fed.append(recorder.feed(Feed(f"input:{name}", "input", value)))
-                blobs[f"input:{name}/out"] = value
-            args, kwargs = nest.rebuild(self._arguments, iter(fed))
-            with recorder.autocasting(graph.config._amp_dtype), self.comparisons.watching(size):
-                result = graph.build(*args, **kwargs)
-            build.refuse_carried_attributes(recorder)
-            changed = [name for _, name, _ in build.rebound_buffers()]
-            outputs = _named(result, "output")
-            job = recorder.finish(list(outputs.values()))
-        if not outputs or job.gradients:
-            raise SavedModelError(f"{graph.name} must return a tensor, and not call backward()")
-        if changed := changed or _changed_tensors(job):
-            raise SavedModelError(
-                f"{graph.name} changes {changed[0]}, and a saved model keeps no state: "
-                "call eval() on its modules before making the graph"
-            )
-        blobs |= {f"output:{name}/out": v for name, v in zip(outputs, job.outputs, strict=True)}
-        bound = {f.name: recorder.bound[f.value] for f in job.feeds if f.kind != "input"}
-        return Net.of(job, blobs), bound
-
-
-def _changed_tensors(job: Job) -> list[str]:
-    owners = {feed.value: feed.name for feed in job.feeds if feed.kind != "input"}
-    changed = []
-    for op in job.ops:
-        if op.call is not None:
-            changed += [owners[op.inputs[i]] for i in op.call.written if op.inputs[i] in owners]
-            if op.call.op.is_view and op.inputs[0] in owners:
-                owners.update(dict.fromkeys(op.outputs, owners[op.inputs[0]]))
-    return changed
-
-
-def _named(values: Any, stem: str) -> dict[str, torch.Tensor]:
-    """Name the tensors of a nest by their keys and positions: `logits`, `output_0`, `past_1_0`."""
-    tensors: list[torch.Tensor] = []
-    leaves = nest.argument_leaves(nest.flatten(((values,), {}), tensors))
-    paths = [re.findall(r"[\w-]+", path)[2:] for path, leaf in leaves if leaf is nest.TENSOR]
-    # Padded, so that sorting the names keeps the order of a long tuple.
-    width = max((len(part) for path in paths for part in path if part.isdigit()), default=0)
-    paths = [[part.zfill(width) if part.isdigit() else part for part in path] for path in paths]
-    names = ["_".join(p if p and not p[0].isdigit() else [stem, *p]) for p in paths]
-    if len(set(names)) < len(names):
-        raise SavedModelError(f"the {stem}s would be called {names}, and a name is repeated")
-    return dict(zip(names, tensors, strict=True))
-
-
 def _sign(signature: Any, net: Net, batched: list[str], size: int) -> None:
     for blob, value in zip(net.names, net.job.outputs, strict=True):
         numpy_dtype(Port.of(value.spec).dtype)
@@ -254,6 +152,5 @@ def _sign(signature: Any, net: Net, batched: list[str], size: int) -> None:
         held = (signature.inputs if kind == "input" else signature.outputs)[name]
         held.lbi.op_name, held.lbi.blob_name = f"{kind}:{name}", "out"
         if kind == "input":
-            shape = value.spec.shape
-            held.blob_conf.shape.dim[:] = (size, *shape[1:]) if name in batched else shape
-            held.blob_conf.data_type = DATA_TYPES.get(value.spec.dtype, messages.kInvalidDataType)
+            shape = (size, *value.spec.shape[1:]) if name in batched else value.spec.shape
+            describe_blob(held.blob_conf, shape, value.spec.dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,39 +21,13 @@ from braidflow.sbp.calls import TensorSpec
 from braidflow.serving import _files, _slopes
 from braidflow.serving._following import Following
 from braidflow.serving._net import Net
+from braidflow.serving._ports import Port, numpy_dtype
 from braidflow.serving._replay import CPU, inferring, replay
 
 KEPT_PLANS = 64
 
 
-class Port(NamedTuple):
-    """An input or an output, as NumPy sees it. A size that depends on the batch is -1."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, spec: TensorSpec, shape: Iterable[int] | None = None) -> Port:
-        dtype = torch.float32 if spec.dtype is torch.bfloat16 else spec.dtype  # NumPy lacks it.
-        return cls(spec.shape if shape is None else tuple(shape), dtype)
-
-    @property
-    def is_batched(self) -> bool:
-        return self.shape[:1] == (-1,)
-
-    def __str__(self) -> str:
-        return f"{numpy_dtype(self.dtype)}{list(self.shape)}".replace("-1", "batch")
-
-
-@functools.cache
-def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    try:
-        return np.dtype(str(dtype).removeprefix("torch."))
-    except TypeError:
-        raise SavedModelError(f"NumPy has no {dtype}, so no input or output may have it") from None
-
-
-def blob_name(lbi: Any) -> str:
+def _blob_name(lbi: Any) -> str:
     return f"{lbi.op_name}/{lbi.blob_name}"
 
 
@@ -66,8 +40,8 @@ class Model:
         if not signature.outputs:
             raise SavedModelError(f"{name} needs a signature with at least one output")
         self.name, self.device, self.output_names = name, device, sorted(signature.outputs)
-        inputs = {key: blob_name(signature.inputs[key].lbi) for key in sorted(signature.inputs)}
-        outputs = [blob_name(signature.outputs[key].lbi) for key in self.output_names]
+        inputs = {key: _blob_name(signature.inputs[key].lbi) for key in sorted(signature.inputs)}
+        outputs = [_blob_name(signature.outputs[key].lbi) for key in self.output_names]
         with inferring:
             net = Net.read(name, ops)
             self._exact = {
@@ -223,7 +197,8 @@ class Model:
     def _compiled(self, size: int) -> tuple[Program, list[torch.Tensor]]:
         with inferring:
             job = compile_job(self.job(size))
-            return Program(job), [self._tensors[f.name] for f in job.feeds[len(self._inputs) :]]
+            weights = [self._tensors[feed.name] for feed in job.feeds[len(self._inputs) :]]
+            return Program(job, frozen=weights), weights
 
     def _resized(self, size: int) -> Job:
         if size in self._exact:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,15 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from braidflow._extras import require_extra
+from braidflow.checkpoint.together import on_first_rank
 from braidflow.errors import SavedModelError
 from braidflow.graph.graph import Graph
+from braidflow.job.aliasing import RESHAPES
 from braidflow.job.ir import Job, Value
 from braidflow.sbp.calls import filled, flattened
 from braidflow.serving import _files, _slopes
-from braidflow.serving._extras import require_extra
 from braidflow.serving._graphs import graph_definition
-from braidflow.serving._model import Model, numpy_dtype
-from braidflow.serving._replay import RESHAPES, attention_arguments, inferring, is_attention
+from braidflow.serving._model import Model
+from braidflow.serving._ports import numpy_dtype
+from braidflow.serving._replay import attention_arguments, inferring, is_attention
 
 aten = torch.ops.aten
 _TRACED_SIZE = 2
@@ -31,16 +35,16 @@ def export_onnx(model: Graph | _files.PathLike, path: _files.PathLike, example: 
 
     `model` is a saved model's directory, or a graph with an `example` as for `saved_model.save`.
     """
-    require_extra("onnx")
-    if isinstance(model, Graph) == (example is None):
+    require_extra("onnx", "ONNX export")
+    if isinstance(model, (str, os.PathLike)) != (example is None):
         raise SavedModelError("a graph needs an example, and a saved model takes none")
-    if isinstance(model, Graph):
+    if isinstance(model, (str, os.PathLike)):
+        source = Model.load(_files.version_directory(Path(model), None))[1]
+    else:
         definition, tensors = graph_definition(model, example)
         source = Model(model.name, definition.op_list, definition.signatures["default"])
         source.bind(tensors, {})
-    else:
-        source = Model.load(_files.version_directory(Path(model), None))[1]
-    _files.on_first_rank(lambda: _export(source, Path(path)))
+    on_first_rank(lambda: _export(source, Path(path)), SavedModelError)
     return Path(path)
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from braidflow.errors import InferenceInputError, SavedModelError
-from braidflow.serving._model import Model, Port, numpy_dtype
+from braidflow.serving._model import Model
+from braidflow.serving._ports import Port, numpy_dtype
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),

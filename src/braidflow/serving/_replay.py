@@ -11,6 +11,7 @@ import torch
 
 from braidflow import _torch
 from braidflow.errors import SavedModelError
+from braidflow.job.aliasing import RESHAPES
 from braidflow.job.ir import Feed, FromLocal, Job, Op, Origin, ToLayout, ToLocal, Value
 from braidflow.job.scope import Scope
 from braidflow.job.text import op_type
@@ -19,7 +20,6 @@ from braidflow.sbp.kinds import B
 from braidflow.tensor.recording.recorder import Recorder
 
 aten = torch.ops.aten
-RESHAPES = (aten.view.default, aten._unsafe_view.default)
 ADDRESSING = (aten.as_strided.default, aten.as_strided_scatter.default)
 CPU = torch.device("cpu")
 Arguments = Callable[[Op, Sequence[TensorSpec]], tuple[Any, Any]]

@@ -33,7 +33,7 @@ def load_repository(
         raise SavedModelError(f"{root} is not a directory")
     homes = [root] if _files.versions(root) else sorted(filter(_files.versions, root.iterdir()))
     if not homes:
-        raise SavedModelError(f"{root} holds no saved model")
+        raise _files.no_model_in(root)
     repository: Repository = {}
     for home in homes:
         loaded = {str(n): Model.load(home / str(n), device) for n in _files.versions(home)}

@@ -15,21 +15,26 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from braidflow.errors import SavedModelError, SessionError
+from braidflow.errors import ArgumentTypeError, SavedModelError, SessionError, UnsupportedError
 from braidflow.job import messages, runtime_mode
 from braidflow.job.cfg import as_message, unwrapped, wrapped
 from braidflow.job.scope import entered, initial_scope
 from braidflow.serving import _files
-from braidflow.serving._model import Model, Port
+from braidflow.serving._model import Model
+from braidflow.serving._ports import Port
 from braidflow.tensor.recording.recorder import Recorder
 
 
 class ModelVersionPolicy(enum.Enum):
+    """Which version to load, in place of a number."""
+
     LATEST = 1
 
 
 @dataclass
 class SessionOption:
+    """Where a session runs. `device_num` is the number of threads for `async_run`."""
+
     device_tag: str = "gpu"
     """Without CUDA, "gpu" means the CPU."""
     device_num: int = 1
@@ -48,6 +53,8 @@ class _OpenJob(Recorder):
 
 
 class InferenceSession:
+    """Runs saved models on NumPy arrays: load them, `launch`, `run`, and `close`."""
+
     class SessionStatus(enum.Enum):
         OPEN = 1
         RUNNING = 2
@@ -56,9 +63,9 @@ class InferenceSession:
     def __init__(self, option: SessionOption | None = None) -> None:
         option = SessionOption() if option is None else option
         if not isinstance(option, SessionOption):
-            raise TypeError(f"expected a SessionOption, not {type(option).__name__}")
+            raise ArgumentTypeError(f"expected a SessionOption, not {type(option).__name__}")
         if option.device_tag not in ("gpu", "cuda", "cpu"):
-            raise NotImplementedError(f'device_tag is "gpu" or "cpu", not {option.device_tag!r}')
+            raise UnsupportedError(f'device_tag is "gpu" or "cpu", not {option.device_tag!r}')
         if type(option.device_num) is not int or option.device_num < 1:
             raise SessionError(f"device_num is an int from 1, not {option.device_num!r}")
         self.option_, self.is_mirrored_ = option, option.is_mirrored_view
@@ -89,6 +96,7 @@ class InferenceSession:
         graph_name: str | None = None,
         signature_name: str | None = None,
     ) -> None:
+        """Compile a model's graph as a job. That of `saved_model.save` has the model's name."""
         self._check_status(self.SessionStatus.OPEN)
         latest = model_version is ModelVersionPolicy.LATEST
         version = None if latest else _files.checked_version(model_version)
@@ -108,6 +116,7 @@ class InferenceSession:
         self._checkpoint = Path(checkpoint_path)
 
     def set_job_signature(self, job_name: str, signature: Any) -> None:
+        """Choose a job's inputs and outputs, before it is compiled."""
         self._require_uncompiled(job_name)
         conf = unwrapped(self._get_job_conf(job_name))
         conf.signature.CopyFrom(as_message(messages.JobSignatureDef, signature))
@@ -128,6 +137,7 @@ class InferenceSession:
 
     @contextlib.contextmanager
     def open(self, job_name: str, signature: Any = None, batch_size: Any = None) -> Iterator[Self]:
+        """Make a job current, for `compile`. `load_saved_model` does both."""
         with self._changed:
             self._require_uncompiled(job_name)
             with _OpenJob(job_name):
@@ -157,6 +167,7 @@ class InferenceSession:
         self._models[name] = model
 
     def launch(self) -> None:
+        """Read the variables. From here on jobs run, and none can be added."""
         with self._changed:
             self._check_status(self.SessionStatus.OPEN)
             if self.cur_job_name_ is not None:
@@ -172,24 +183,30 @@ class InferenceSession:
             self.status_ = self.SessionStatus.RUNNING
 
     def list_jobs(self) -> list[str]:
+        """Return the names that `run` takes."""
         self._check_status(self.SessionStatus.RUNNING)
         return list(self._models)
 
     def list_inputs(self) -> tuple[str, ...]:
+        """Return the names of all jobs' inputs, sorted."""
         self._check_status(self.SessionStatus.RUNNING)
         return tuple(sorted({name for model in self._models.values() for name in model.inputs}))
 
     def list_outputs(self) -> tuple[str, ...]:
+        """Return the names of all jobs' outputs, sorted."""
         self._check_status(self.SessionStatus.RUNNING)
         return tuple(sorted({name for m in self._models.values() for name in m.output_names}))
 
     def input_info(self, input_name: str, job_name: str | None = None) -> dict[str, Any]:
+        """Return an input's `shape` and `dtype`. The first query for a name needs `job_name`."""
         return self._info("input", input_name, job_name)
 
     def output_info(self, output_name: str, job_name: str | None = None) -> dict[str, Any]:
+        """The same for an output."""
         return self._info("output", output_name, job_name)
 
     def print_job_set(self) -> None:
+        """Print each job's ops."""
         self._check_status(self.SessionStatus.OPEN, self.SessionStatus.RUNNING)
         for model in self._models.values():
             print(model.job(model.default_size))
@@ -210,6 +227,7 @@ class InferenceSession:
         return await asyncio.wrap_future(future)
 
     async def wait_for_all_jobs_finished(self) -> None:
+        """Wait for the calls in progress."""
         await asyncio.sleep(0)  # Lets calls that are scheduled already begin.
         await asyncio.to_thread(self._wait)
 
@@ -226,7 +244,10 @@ class InferenceSession:
     def _check_status(self, *allowed: SessionStatus) -> None:
         if self.status_ not in allowed:
             wanted = " or ".join(status.name for status in allowed)
-            raise SessionError(f"the session is {self.status_.name}, and this call needs {wanted}")
+            fix = ": call launch() first" * (self.status_ is self.SessionStatus.OPEN)
+            raise SessionError(
+                f"the session is {self.status_.name}, and this call needs {wanted}{fix}"
+            )
 
     def _get_job_conf(self, job_name: str) -> Any:
         if not isinstance(job_name, str) or not job_name:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from braidflow import _torch
+from braidflow.job.aliasing import RESHAPES
 from braidflow.job.ir import Job, Op, Value
 from braidflow.job.text import op_type
 from braidflow.sbp.calls import Call
@@ -17,7 +18,7 @@ from braidflow.serving._replay import ADDRESSING, addresses
 aten = torch.ops.aten
 Slopes = Mapping[Op, Mapping[int, int]]
 """What a further row adds to an op's arguments, by their position among the flattened ones."""
-_COPIES = (aten.clone.default, aten.view.default, aten._unsafe_view.default, aten.alias.default)
+_COPIES = (aten.clone.default, *RESHAPES, aten.alias.default)
 _VIEWS = (aten.as_strided.default, aten.expand.default, aten.slice.Tensor, aten.detach.default)
 
 

@@ -13,7 +13,6 @@ from braidflow.amp import GradScaler, StaticGradScaler
 from braidflow.errors import ArgumentError, FunctionError, VariableError
 from braidflow.graph.scaling import LossScale
 from braidflow.job import lazy_mode
-from braidflow.job.source import located
 from braidflow.legacy import state
 from braidflow.legacy.body import BodyRecorder, body, is_training
 from braidflow.legacy.optimizer._schedulers import Schedule, Scheduler
@@ -55,10 +54,10 @@ class Optimizer:
         """Have each call take one step on the mean of the loss, or the sum of the losses' means."""
         recorder = body("minimize()")
         if not is_training():
-            raise FunctionError(located('minimize() needs global_function(type="train")'))
+            raise FunctionError('minimize() needs global_function(type="train")')
         losses: list[Any] = list(loss) if isinstance(loss, (list, tuple)) else [loss]
         if not losses or not all(isinstance(each, torch.Tensor) for each in losses):
-            raise ArgumentError(located(f"minimize() takes a blob or a list of them, not {loss!r}"))
+            raise ArgumentError(f"minimize() takes a blob or a list of them, not {loss!r}")
         names = self._names(recorder)
         blobs = [recorder.fed_variables[name] for name in names]
         total = functools.reduce(torch.add, [_mean(each) for each in losses])
@@ -69,7 +68,7 @@ class Optimizer:
         if blobs and total.requires_grad:
             total.backward(retain_graph=True, inputs=blobs)
         if all(blob.grad is None for blob in blobs):
-            raise FunctionError(located("the loss depends on no variable that is to be trained"))
+            raise FunctionError("the loss depends on no variable that is to be trained")
         recorder.minimized.append((self, names))
 
     def _decay(self, weight_decay: float | None, includes: Patterns, excludes: Patterns) -> None:
@@ -91,10 +90,10 @@ class Optimizer:
         chosen = self._variables() if callable(self._variables) else self._variables
         names = list(dict.fromkeys(recorder.trainable if chosen is None else chosen))
         if unknown := [name for name in names if name not in recorder.variables]:
-            raise VariableError(located(f"{recorder.name} has no variables {unknown}"))
+            raise VariableError(f"{recorder.name} has no variables {unknown}")
         names = [name for name in names if name in recorder.trainable]
         if taken := [name for _, others in recorder.minimized for name in others if name in names]:
-            raise VariableError(located(f"two optimizers would update {taken}: give variables="))
+            raise VariableError(f"two optimizers would update {taken}: give variables=")
         return names
 
     def _scale(self, recorder: BodyRecorder) -> Any:
@@ -104,7 +103,7 @@ class Optimizer:
             with lazy_mode.guard(False):
                 recorder.loss_scale = LossScale(self._policy, recorder.name)
         elif recorder.loss_scale._dynamic != self._policy:
-            raise FunctionError(located("a function has only one dynamic loss scale"))
+            raise FunctionError("a function has only one dynamic loss scale")
         return recorder._capture(recorder.loss_scale.tensor, "constant")
 
     def _build(self, names: list[str], in_job: bool) -> tuple[torch.optim.Optimizer, Schedule]:

@@ -35,6 +35,8 @@ class SGDW(SGD):
 
 
 class Adam(Optimizer):
+    """Adam, by default without bias correction."""
+
     def __init__(
         self,
         lr_scheduler: Scheduler,
@@ -51,6 +53,8 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    """`Adam`, and decoupled weight decay for the names that the patterns select."""
+
     def __init__(
         self,
         lr_scheduler: Scheduler,
@@ -68,6 +72,8 @@ class AdamW(Adam):
 
 
 class RMSProp(Optimizer):
+    """Divide the gradient by `sqrt(v + epsilon)`, where `v` is its running mean square."""
+
     def __init__(
         self,
         lr_scheduler: Scheduler,
@@ -81,6 +87,8 @@ class RMSProp(Optimizer):
 
 
 class LAMB(Optimizer):
+    """Adam's direction, scaled to each variable's norm, as in `flow.optim.LAMB`."""
+
     def __init__(
         self,
         lr_scheduler: Scheduler,
@@ -98,6 +106,8 @@ class LAMB(Optimizer):
 
 
 class LARS(Optimizer):
+    """Momentum with a rate for each variable, as in `flow.optim.LARS`."""
+
     def __init__(
         self,
         lr_scheduler: Scheduler,

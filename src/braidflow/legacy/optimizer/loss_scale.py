@@ -9,6 +9,7 @@ __all__ = ["dynamic_loss_scale", "static_loss_scale"]
 
 
 def static_loss_scale(loss_scale_factor: float) -> StaticGradScaler:
+    """Multiply the loss by a fixed factor for backward. No step is skipped."""
     return StaticGradScaler(loss_scale_factor)
 
 

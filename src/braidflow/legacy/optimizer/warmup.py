@@ -24,8 +24,10 @@ class _Warmup:
 
 
 def constant(steps: int, multiplier: float) -> _Warmup:
+    """Use `multiplier` times the base rate for the first `steps` steps."""
     return _Warmup(steps, multiplier, multiplier)
 
 
 def linear(steps: int, start_multiplier: float) -> _Warmup:
+    """Rise from `start_multiplier` times the base rate to that rate, in `steps` steps."""
     return _Warmup(steps, start_multiplier, 1)
