@@ -58,11 +58,18 @@ def on_fresh_ranks(size, function, *args):
         pool.close()
 
 
+def runnable(page):
+    return [
+        each
+        for each in examples(PAGES[page])
+        if isinstance(each, Script) or (each[0] == "braidflow" and RUN_HERE.intersection(each[1:2]))
+    ]
+
+
 def run_page(page, folder):
-    for example in examples(PAGES[page]):
+    for example in runnable(page):
         if not isinstance(example, Script):
-            if example[0] == "braidflow" and RUN_HERE.intersection(example[1:2]):
-                on_fresh_ranks(1, run_command, folder, example)
+            on_fresh_ranks(1, run_command, folder, example)
             continue
         (folder / example.name).write_text(example.code, encoding="utf-8")
         if example.runner == "braidflow run":
@@ -73,7 +80,7 @@ def run_page(page, folder):
             assert done.returncode == 0, (done.stdout + done.stderr).decode()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(PAGES[p]) and p != "serving.md"])
+@pytest.mark.parametrize("page", [p for p in PAGES if runnable(p) and p != "serving.md"])
 def test_page_runs(page, tmp_path):
     run_page(page, tmp_path)
 

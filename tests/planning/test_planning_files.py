@@ -41,6 +41,7 @@ def test_links_may_come_in_any_order_and_null_leaves_a_rate_out(tmp_path):
         ('"memory": true,', FAR, "memory must be"),
         ("", NEAR.replace("4.0", "2.5"), "ranks must be a whole number"),
         ("", f"{FAR}, {FAR}", "two links join the same ranks"),
+        ("\n// rates\n", FAR, "line 2 .* in '// rates'; JSON has no comments"),
         ("", "8", "a link is an object"),
     ],
 )

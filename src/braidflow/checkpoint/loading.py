@@ -24,7 +24,7 @@ from braidflow.sbp.calls import TensorSpec
 from braidflow.sbp.layout import Layout, broadcast_on, checked_layout
 from braidflow.sbp.placement import Placement
 from braidflow.tensor.conversion.moving import laid_out
-from braidflow.tensor.deferred.deferred_tensor import never_deferring
+from braidflow.tensor.deferred.mode import never_deferring
 from braidflow.tensor.global_tensor import GlobalTensor, from_whole
 from braidflow.tensor.wrapper import layout_of
 

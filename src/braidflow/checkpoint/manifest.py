@@ -17,9 +17,10 @@ from braidflow.checkpoint.pieced import Piece, Pieced
 from braidflow.checkpoint.region_reader import Stored, TensorFile
 from braidflow.checkpoint.shard_writer import CHECKED_BLOCK
 from braidflow.checkpoint.shares import Share
-from braidflow.checkpoint.tree import Flattened, dtype_name, dtype_named
+from braidflow.checkpoint.tree import Flattened, dtype_named
 from braidflow.errors import CheckpointError, UnsuitableCheckpointError
 from braidflow.sbp import regions
+from braidflow.sbp.calls import dtype_name
 
 NAME = "braidflow.json"
 VERSION = 1

@@ -21,7 +21,7 @@ from braidflow.comm import world
 from braidflow.errors import ArgumentError, CheckpointError, TensorKindError
 from braidflow.sbp.layout import broadcast_on
 from braidflow.sbp.placement import Placement
-from braidflow.tensor.deferred.deferred_tensor import never_deferring
+from braidflow.tensor.deferred.mode import never_deferring
 from braidflow.tensor.wrapper import layout_of
 
 

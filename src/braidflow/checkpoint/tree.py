@@ -18,6 +18,7 @@ import torch
 from braidflow import _torch
 from braidflow.checkpoint.unpickling import as_parameter, unpickled
 from braidflow.errors import CheckpointError
+from braidflow.sbp.calls import dtype_name
 from braidflow.sbp.kinds import B, Broadcast, Partial, Split
 from braidflow.sbp.placement import Placement
 from braidflow.tensor.deferred.deferred_tensor import DeferredTensor
@@ -35,10 +36,6 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "broadcast": lambda _: B,
     "partial": lambda reduction: Partial(reduction),
 }
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).rpartition(".")[2]
 
 
 def dtype_named(name: str) -> torch.dtype:

@@ -20,7 +20,7 @@ from braidflow import _torch
 from braidflow.errors import MessageError
 from braidflow.job import ir
 from braidflow.job.scope import Scope
-from braidflow.sbp.calls import Operand, TensorSpec
+from braidflow.sbp.calls import Operand, TensorSpec, dtype_name
 from braidflow.sbp.choice import Choice
 from braidflow.sbp.kinds import Broadcast, Partial, Sbp, Split
 from braidflow.sbp.layout import Layout
@@ -56,7 +56,7 @@ def write(value: Any, datum: Any, note_scope: Callable[[Scope], int]) -> None:
     elif kind is TensorSpec:
         spec = datum.spec
         spec.shape[:], spec.stride[:], spec.offset = value.shape, value.stride, value.offset
-        spec.dtype, spec.device = str(value.dtype).partition(".")[2], str(value.device)
+        spec.dtype, spec.device = dtype_name(value.dtype), str(value.device)
     elif isinstance(value, (list, tuple)):
         items = datum.list if isinstance(value, list) else datum.tuple
         items.SetInParent()

@@ -24,11 +24,19 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
         content = json.loads(data, object_pairs_hook=_each_key_once)
     except OSError as error:
         raise PlanningError(f"cannot read {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1].strip()
+        raise PlanningError(
+            f"cannot read {path} as JSON: {error}, in {line!r:.80}; JSON has no comments, and no "
+            "comma after a last entry"
+            if error.doc.strip()
+            else f"cannot read {path} as JSON: the file is empty"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise PlanningError(f"cannot read {path} as JSON: {error}") from None
     if not isinstance(content, dict):
         raise PlanningError(f"{path} must hold a JSON object")
-    if (version := content.pop("version", VERSION)) != VERSION:
+    if (version := content.pop("version", VERSION)) not in (VERSION, str(VERSION)):
         raise PlanningError(f"{path} has version {version!r:.20}, and this release reads {VERSION}")
     return content
 
