@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from benchmarks.works import MODELS, Model
+from braidflow import _torch
 
 
 class Product(NamedTuple):
@@ -56,8 +57,8 @@ def calls(product: Product) -> dict[str, Callable[[], Any]]:
     out = torch.empty(*product.batch, product.rows, product.columns)
     arrays = a.numpy(), b.numpy(), out.numpy()
     found = {"ATen": lambda: torch.matmul(a, b, out=out), "NumPy": lambda: np.matmul(*arrays)}
-    if torch.backends.mkldnn.is_available():
-        found["oneDNN"] = lambda: list(map(_onednn, a, b)) if product.batch else _onednn(a, b)
+    if (onednn := _torch.onednn_product()) is not None:
+        found["oneDNN"] = lambda: onednn(a, b, out, 0, 1)
     return found
 
 
@@ -84,10 +85,6 @@ def rates(model: Model) -> dict[str, float]:
 
 def _operand(batch: tuple[int, ...], rows: int, columns: int, transposed: bool) -> torch.Tensor:
     return torch.rand(*batch, columns, rows).mT if transposed else torch.rand(*batch, rows, columns)
-
-
-def _onednn(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
 
 
 if __name__ == "__main__":

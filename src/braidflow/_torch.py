@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import logging
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -270,6 +272,10 @@ def backward_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def in_custom_backward() -> bool:
+    return isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+
+
 def newest_node_number() -> int:
     return torch.autograd._get_sequence_nr() - 1
 
@@ -317,6 +323,24 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
     if not torch.backends.mkldnn.is_available():
         return None
     return torch.ops.mkldnn._linear_pointwise.default._op
+
+
+def onednn_product() -> Callable[..., None] | None:
+    """oneDNN's `(a, b, out, beta, alpha)`, with transposes and batches, for dense float32 tensors.
+
+    PyTorch exports it to C++, but its own ops call it only when they may lower the precision.
+    """
+    if not (torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"):
+        return None
+    symbol = "_ZN2at6native13mkldnn_matmulERKNS_6TensorES3_S3_ff"  # at::native::mkldnn_matmul
+    if (function := getattr(ctypes.CDLL(torch._C.__file__), symbol, None)) is None:
+        return None
+    tensor = ctypes.c_void_p  # A C++ tensor is one pointer, to its implementation.
+    function.argtypes = [*[ctypes.POINTER(tensor)] * 3, ctypes.c_float, ctypes.c_float]
+    function.restype = None
+    return lambda a, b, out, beta, alpha: function(
+        tensor(a._cdata), tensor(b._cdata), tensor(out._cdata), beta, alpha
+    )
 
 
 def onednn_packed(weight: torch.Tensor) -> torch.Tensor:
@@ -376,6 +400,8 @@ _USUAL_KEYS = (
     torch._C.DispatchKeySet(_KEY.BackendSelect).add(_KEY.ADInplaceOrView),
     torch._C.DispatchKeySet(_KEY.Undefined),
 )
+# Inductor otherwise skips a cast to half precision and back, which a model may rely on.
+_EXACT_CASTS: dict[str, Any] = {"emulate_precision_casts": True}
 
 
 @contextlib.contextmanager
@@ -394,7 +420,7 @@ def inductor_kernel(function: Callable[..., Any], examples: list[torch.Tensor]) 
     """Compile a function of GPU tensors, through Inductor's own cache."""
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(_traced(function, examples), examples)
+    return compile_fx(_traced(function, examples), examples, config_patches=_EXACT_CASTS)
 
 
 def inductor_library(function: Callable[..., Any], examples: list[torch.Tensor]) -> str:
@@ -413,7 +439,7 @@ def inductor_library(function: Callable[..., Any], examples: list[torch.Tensor])
 
     settings = {"cpp_wrapper": True, "fx_graph_cache": False, "compile_threads": 1}
     with config.patch(enable_autograd_cache=False):
-        compile_fx(_traced(function, examples), examples, keep, settings)
+        compile_fx(_traced(function, examples), examples, keep, settings | _EXACT_CASTS)
     (graph,) = compiled
     if graph.constants:
         raise RuntimeError("the library needs constants that Inductor keeps outside it")

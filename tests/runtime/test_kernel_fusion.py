@@ -177,6 +177,34 @@ def test_results_that_inductor_finds_equal_stay_apart():
     assert [whole(t)[0].item() for t in (x, *results)] == [1, 2, 3, 4]
 
 
+def test_casts_to_half_precision_round():
+    def function(x):
+        return (x - x.bfloat16().float()) * 1000
+
+    fuse(graph := flow.nn.Graph.trace(function))
+    assert_close(whole(graph(x := torch.randn(64))), function(x))
+
+
+@cpu_only
+def test_a_layer_norm_of_mixed_precision_gives_aten_its_statistics():
+    def loss(model, x):
+        with torch.autocast("cpu"):
+            return model(x).float().square().mean()
+
+    torch.manual_seed(0)
+    first, last = (nn.Linear(256, 256, bias=False) for _ in range(2))
+    model = nn.Sequential(first, nn.LayerNorm(256), last.requires_grad_(False))
+    data = torch.randn(2, 1, 64, 256)
+    assert_trains_like_pytorch(model, loss, data, configure=fuse, rtol=1e-2, atol=1e-3)
+
+
+def test_an_infinite_bias_stays_as_it_is():
+    model = network()
+    model[3].bias.data[2] = -torch.inf
+    data = [(x, labels.clamp(max=1)) for x, labels in batches()]
+    assert_trains_like_pytorch(model, class_loss, data, adamw, configure=fuse)
+
+
 @cpu_only
 def test_the_bookkeeping_of_cuda_graphs_with_a_recorder_that_repeats_the_call(monkeypatch):
     recordings = []

@@ -31,7 +31,7 @@ import braidflow as flow
 from braidflow.compiler.lowering import lower
 from braidflow.runtime import matmul
 from braidflow.runtime.program import Program
-from braidflow.runtime.rewrites import cross_entropy, destinations, packing
+from braidflow.runtime.rewrites import attention, cross_entropy, destinations, packing
 from braidflow.runtime.rewrites.constants import fold_constants
 
 pytestmark = on_every_device
@@ -130,11 +130,81 @@ def with_smoothing(model, tokens, labels):
     return F.cross_entropy(model(tokens), labels.flatten(), label_smoothing=0.1)
 
 
-@pytest.mark.parametrize("loss", [with_penalty, with_hook, with_class_weights, with_smoothing])
+class Reversing(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(context, grad):
+        x, weight = context.saved_tensors
+        return grad @ -weight.t(), x.t() @ grad
+
+
+def with_own_backward(model, tokens, labels):
+    logits = Reversing.apply(model.embed(tokens).flatten(0, 1), model.head.weight.t())
+    return F.cross_entropy(logits, labels.flatten())
+
+
+@pytest.mark.parametrize(
+    "loss", [with_penalty, with_hook, with_class_weights, with_smoothing, with_own_backward]
+)
 def test_logits_that_something_else_needs_are_kept(loss):
     with at_any_size():
         graph = assert_trains_like_pytorch(Head("bias"), loss, batches(5))
     assert "projected_loss" not in source(graph)
+
+
+def test_a_label_whose_chance_underflows_keeps_its_loss():
+    model = Head("bias")
+    model.head.bias.data[0] = 300
+    with at_any_size():
+        graph = assert_trains_like_pytorch(model, token_loss, batches(5))
+    assert "projected_loss" in source(graph)
+
+
+@pytest.mark.parametrize("name", ["gelu", "silu", "tanh", "relu", "log_softmax"])
+@pytest.mark.parametrize("turn", [(0, 1), (1, 2)])
+def test_large_transposed_operands_are_not_overwritten_in_another_order(name, turn):
+    function = getattr(F, name) if name != "log_softmax" else nn.LogSoftmax(-1)
+
+    def loss(model, x, weights):
+        before = function(model(x).transpose(*turn).roll(1, 0))
+        return ((function(model(x)).transpose(*turn) + before) * weights).mean()
+
+    torch.manual_seed(0)
+    x = torch.randn(16, 32, 64)
+    weights = torch.randn(x.transpose(*turn).shape)
+    assert_trains_like_pytorch(nn.Linear(64, 64), loss, [(x, weights)] * 2)
+
+
+@cpu_only
+def test_short_attention_is_multiplied_out(monkeypatch):
+    skip_without("onednn")
+    monkeypatch.setenv("BRAIDFLOW_MATMUL", "onednn")
+    monkeypatch.setattr(attention, "FEWEST_SCORES", 1)
+    monkeypatch.setattr(attention, "MOST_SCORES", 50)
+    sizes, kinds = st.integers(1, 7), st.sampled_from(["plain", "causal", "masked"])
+
+    @settings(max_examples=20)
+    @given(sizes, sizes, st.integers(1, 3), kinds, st.sampled_from([None, 0.3]))
+    def check(rows, columns, heads, kind, scale):
+        options = {"is_causal": kind == "causal", "scale": scale}
+        options["attn_mask"] = torch.randn(rows, columns) if kind == "masked" else None
+
+        def loss(model, x):
+            q, k, v = (t.unflatten(2, (heads, 4)).transpose(1, 2) for t in model(x).chunk(3, -1))
+            q, k, v = q[:, :, :rows], k[:, :, :columns], v[:, :, :columns]
+            return F.scaled_dot_product_attention(q, k, v, **options).square().mean()
+
+        torch.manual_seed(0)
+        with at_any_size():
+            data = torch.randn(2, 1, 3, 7, 5)
+            graph = assert_trains_like_pytorch(nn.Linear(5, 12 * heads), loss, data)
+        assert ("attend_back" in source(graph)) == (kind != "masked")
+
+    check()
 
 
 @cpu_only
@@ -274,14 +344,15 @@ def test_constants_are_computed_once_and_never_written_to():
     assert_close(table, torch.arange(6.0).sin())
 
 
-def test_repeated_work_is_done_once_but_results_stay_apart():
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:2], lambda x: x.unsafe_split(2)[0]])
+def test_repeated_work_is_done_once_but_results_stay_apart(view):
     def function(x):
-        return x.exp().sum() + x.exp().mean(), x.sin(), x.sin()
+        return x.exp().sum() + x.exp().mean(), view(x.sin()), view(x.sin())
 
     graph, x = flow.nn.Graph.trace(function), torch.randn(5)
     total, first, second = graph(x)
     first.zero_()
-    assert_close([whole(total), whole(second)], [function(x)[0], x.sin()])
+    assert_close([whole(total), whole(second)], [function(x)[0], view(x.sin())])
     assert op_types(graph).count("exp") == 1
 
 

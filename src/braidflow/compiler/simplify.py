@@ -64,7 +64,8 @@ def _escaping(job: Job) -> set[Value]:
     """Return the values whose memory a result may share. Two results must not become one."""
     found = set(job.results)
     for op in reversed(job.ops):
-        if (op.call is None or only_rearranges(op)) and not found.isdisjoint(op.outputs):
+        may_share = op.call is None or shares_memory(op.call) or only_rearranges(op)
+        if may_share and not found.isdisjoint(op.outputs):
             found.update(op.inputs)
     return found
 

@@ -143,6 +143,8 @@ class Origin:
     """Where the op's stage lies. Without one, an op runs where its operands are."""
     draw: int | None = None
     """The number of a random op that is to draw alike in every layout."""
+    is_custom: bool = False
+    """Whether an `autograd.Function` wrote this backward op, so that it may be no derivative."""
 
     def during(self, phase: Phase) -> Origin:
         return replace(self, phase=phase)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from braidflow.runtime.matmul import Library
-from braidflow.sbp.rules.losses import SUM
+from braidflow.sbp.rules.losses import NO_REDUCTION
 
 _nll_loss = torch.ops.aten.nll_loss_forward.default
 
@@ -14,7 +14,7 @@ _nll_loss = torch.ops.aten.nll_loss_forward.default
 def logits_gradient(log_chances: Tensor, target: Tensor, ignored: int, scale: Tensor) -> Tensor:
     """Return the gradient of `scale` times the summed loss, in the memory of `log_chances`."""
     counted = (target != ignored).unsqueeze(1)
-    return _errors(log_chances, target, counted).mul_(torch.where(counted, scale, 0))
+    return _errors(log_chances.exp_(), target, counted).mul_(torch.where(counted, scale, 0))
 
 
 def projected_loss(
@@ -40,12 +40,11 @@ def projected_loss(
         part, labels = x[start : start + rows], target[start : start + rows]
         logits = memory[: len(part)] if bias is None else memory[: len(part)].copy_(bias)
         library.into(logits, part, weight, beta=int(bias is not None))
-        torch.log_softmax(logits, 1, out=logits)
-        sums.append(torch.stack(_nll_loss(logits, labels, None, SUM, ignored)))
+        counted, beta = (labels != ignored).unsqueeze(1), int(start > 0)
+        sums.append(torch.where(counted[:, 0], _to_chances(logits, labels, ignored), 0).sum())
         if not grads:
             continue
         # Rows without a label are masked in the small operands, which spares a pass.
-        counted, beta = (labels != ignored).unsqueeze(1), int(start > 0)
         errors = _errors(logits, labels, counted)
         if "x" in grads:
             library.into(grads["x"][start : start + rows], errors, weight.t()).mul_(counted)
@@ -55,8 +54,7 @@ def projected_loss(
             library.into(grads["weight.T"], errors.t(), part * counted, beta=beta)
         if "bias" in grads:
             grads["bias"].addmv_(errors.t(), counted[:, 0].to(x.dtype), beta=beta)
-    total, count = torch.stack(sums).sum(0)
-    return [total.clone(), count.clone(), *grads.values()]
+    return [torch.stack(sums).sum(), (target != ignored).sum().to(x.dtype), *grads.values()]
 
 
 def per_label(grad: Tensor, labels: Tensor) -> Tensor:
@@ -64,7 +62,16 @@ def per_label(grad: Tensor, labels: Tensor) -> Tensor:
     return grad / labels.clamp(min=1)
 
 
-def _errors(log_chances: Tensor, target: Tensor, counted: Tensor) -> Tensor:
+def _to_chances(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    """Turn logits into their softmax, and return each row's loss, with one pass of `exp`.
+
+    The label's chance may underflow, but the largest cannot, so the loss is taken from that.
+    """
+    below_largest = logits.amax(1) + _nll_loss(logits, labels, None, NO_REDUCTION, ignored)[0]
+    return below_largest - torch.softmax(logits, 1, out=logits).amax(1).log()
+
+
+def _errors(chances: Tensor, target: Tensor, counted: Tensor) -> Tensor:
     """Each class's chance, less 1 at the label. The forward pass has checked the labels."""
     columns = torch.where(counted, target.unsqueeze(1), 0).long()
-    return log_chances.exp_().scatter_add_(1, columns, -counted.to(log_chances.dtype))
+    return chances.scatter_add_(1, columns, -counted.to(chances.dtype))

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.addmm.default)
 # Below this many multiplications, the way to another library costs more than its kernels save.
 SMALLEST_PRODUCT = 1 << 22
-_linear = _torch.onednn_linear()
+_linear, _product = _torch.onednn_linear(), _torch.onednn_product()
 
 
 class Library:
@@ -47,29 +47,28 @@ class _OpenBlas(Library):
 
 
 class _OneDnn(Library):
-    def mm(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._in_any_order(a, b).contiguous()
+    """Its `mm` and `into` also take batches."""
 
-    def addmm(self, bias: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-        if not (b.is_contiguous() or b.t().is_contiguous()):
-            b = b.contiguous()
-        return onednn_linear(a, b.t(), bias)
+    def mm(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.into(a.new_empty((*a.shape[:-1], b.shape[-1])), a, b)
+
+    def addmm(self, bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return onednn_linear(a, _dense(b).t(), bias)
 
     def into(self, out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, beta: int = 0) -> Tensor:
-        product = self._in_any_order(a, b)
-        return out.add_(product, alpha=alpha) if beta else torch.mul(product, alpha, out=out)
-
-    def _in_any_order(self, a: Tensor, b: Tensor) -> Tensor:
-        (rows, inner), columns = a.shape, b.shape[1]
-        # oneDNN copies a transposed left operand, as in a weight's gradient. If that is the big
-        # one, it is cheaper to compute the transposed product.
-        if not a.is_contiguous() and rows * inner > columns * (inner + rows):
-            return self.addmm(None, b.t(), a.t()).t()
-        return self.addmm(None, a, b)
+        # A fault inside the library would end the process.
+        assert out.shape == (*a.shape[:-1], b.shape[-1]) and a.shape[-1] == b.shape[-2]
+        assert _product is not None and out.is_contiguous()
+        _product(_dense(a), _dense(b), out, beta, alpha)
+        return out
 
 
-ATEN = Library()
-_LIBRARIES = {"aten": ATEN, "onednn": _OneDnn(), "openblas": _OpenBlas()}
+def _dense(matrix: Tensor) -> Tensor:
+    return (matrix if matrix.mT.is_contiguous() else matrix.contiguous()).resolve_neg()
+
+
+ATEN, ONEDNN = Library(), _OneDnn()
+_LIBRARIES = {"aten": ATEN, "onednn": ONEDNN, "openblas": _OpenBlas()}
 
 
 def library() -> Library:
@@ -77,7 +76,7 @@ def library() -> Library:
     name = os.environ.get("BRAIDFLOW_MATMUL", "auto")
     if name != "auto" and name not in _LIBRARIES:
         raise ArgumentError(f"BRAIDFLOW_MATMUL is auto, aten, onednn or openblas, not {name!r}")
-    if name == "onednn" and _linear is None:
+    if name == "onednn" and _product is None:
         raise ArgumentError("BRAIDFLOW_MATMUL=onednn, but this build of PyTorch has no oneDNN")
     if name == "openblas" and not openblas.threads():
         raise ArgumentError("BRAIDFLOW_MATMUL=openblas, but this build of NumPy has no OpenBLAS")
@@ -110,7 +109,7 @@ def _for_this_cpu() -> str:
     # ATen calls MKL, which keeps its best kernels for Intel's CPUs.
     if not _is_amd():
         return "aten"
-    if torch.backends.cpu.get_cpu_capability() == "AVX512" and _linear is not None:
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and _product is not None:
         return "onednn"
     # OpenBLAS has a pool of threads of its own, which would fight with PyTorch's for the cores.
     return "openblas" if openblas.threads() == torch.get_num_threads() == 1 else "aten"

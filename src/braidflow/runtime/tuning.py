@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -68,9 +70,7 @@ def _tuned(instruction: Instruction, is_last_use: bool) -> Instruction:
     op: Any = instruction.function
     function = _torch.direct_call(op)
     if is_last_use and op in _OUT_FORMS and _is_large_on_cpu(instruction.inputs[0]):
-        form, keyword = _OUT_FORMS[op]
-        kwargs = {**instruction.kwargs, keyword: Operand(0)}
-        return replace(instruction, function=_torch.direct_call(form), kwargs=kwargs)
+        return replace(instruction, function=_overwriting(op))
     if is_last_use and op in _IN_PLACE:
         function = _IN_PLACE[op]
     elif op in matmul.PRODUCTS and (library := matmul.library_for(instruction)) is not matmul.ATEN:
@@ -81,6 +81,22 @@ def _tuned(instruction: Instruction, is_last_use: bool) -> Instruction:
     elif op in _BOUND and isinstance(instruction.args[0], (Operand, list, tuple)):
         function = _torch.binding(base_name(op))
     return replace(instruction, function=function)
+
+
+@functools.cache
+def _overwriting(op: _torch.OpOverload) -> Callable[..., torch.Tensor]:
+    form, keyword = _OUT_FORMS[op]
+
+    def call(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # Some kernels fill `out` in row order whatever its strides, which only a run can tell.
+        return (
+            form(x, *args, **kwargs, **{keyword: x})
+            if x.is_contiguous()
+            else op(x, *args, **kwargs)
+        )
+
+    call.__name__ = f"{base_name(op)}_over"
+    return call
 
 
 def _reusable_operands(plan: Plan) -> set[Instruction]:

@@ -107,6 +107,16 @@ def _class_loss_backward(
     return torch.where((labels == classes) & (labels != ignored), -share.reshape(-1, 1), 0)
 
 
+def _layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+    """With float32 weights, ATen's statistics are float32. The decomposition's follow `x`."""
+    mixed = any(each is not None and each.dtype != x.dtype for each in (weight, bias))
+    result, *statistics = torch.native_layer_norm(
+        x.float() if mixed else x, shape, weight, bias, eps
+    )
+    return result.to(x.dtype), *statistics
+
+
 _nll_loss_backward = torch.ops.aten.nll_loss_backward.default
 _TRACED_AS: dict[Any, Any] = dict.fromkeys(RESHAPES, torch.reshape)
 _TRACED_AS[_nll_loss_backward] = _class_loss_backward
+_TRACED_AS[torch.ops.aten.native_layer_norm.default] = _layer_norm

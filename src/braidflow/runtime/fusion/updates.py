@@ -82,10 +82,10 @@ def _torch_adam_numbers(group: GroupUpdate) -> Any:
 
 def _adam(variable: Tensor, grad: Tensor, slots: dict[str, Tensor], *numbers: Tensor) -> None:
     sign, penalty, kept, rate1, rate2, step_size, correction, eps = numbers
-    grad = grad * sign + variable * penalty
+    grad = grad * sign + _decay(variable, penalty)
     mean, square = slots["exp_avg"], slots["exp_avg_sq"]
     mean += (grad - mean) * rate1
-    square += (grad * grad - square) * rate2
+    square.copy_(square * (1 - rate2) + grad * grad * rate2)
     if (largest := slots.get("max_exp_avg_sq")) is not None:
         square = largest.copy_(torch.maximum(largest, square))
     variable.copy_(variable * kept - step_size * mean / (square.sqrt() * correction + eps))
@@ -100,11 +100,16 @@ def _sgd_numbers(group: GroupUpdate) -> Any:
 
 def _sgd(variable: Tensor, grad: Tensor, slots: dict[str, Tensor], *numbers: Tensor) -> None:
     lr, penalty, momentum, intake, of_grad, of_velocity, *_ = numbers
-    grad = grad + variable * penalty
+    grad = grad + _decay(variable, penalty)
     if (velocity := slots.get("momentum_buf")) is not None:
         velocity.copy_(velocity * momentum + grad * intake)
         grad = grad * of_grad + velocity * of_velocity
     variable -= lr * grad
+
+
+def _decay(variable: Tensor, penalty: Tensor) -> Tensor:
+    """An infinite entry, such as the bias of a masked class, must not meet a factor of zero."""
+    return torch.where(penalty != 0, variable, 0) * penalty
 
 
 RULES = {

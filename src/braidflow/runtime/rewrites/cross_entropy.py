@@ -125,7 +125,8 @@ def _uses(gradient: Instruction, product: Instruction, flow: Dataflow) -> dict[s
     while pending:
         register, transposed = pending.pop()
         for use in flow.readers[register]:
-            if use.origin.node is None or use.origin.node != product.origin.node:
+            origin = use.origin
+            if origin.node is None or origin.node != product.origin.node or origin.is_custom:
                 return None
             if use.function is aten.t.default:
                 pending.append((use.outputs[0], not transposed))

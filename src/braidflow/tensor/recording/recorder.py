@@ -193,7 +193,7 @@ class Recorder:
             return self._fixed_origin
         if (node := _torch.backward_node_number()) is not None:
             forward = self._origins_by_node.get(node) or Origin(current_scope(), self._source())
-            return replace(forward, phase="backward")
+            return replace(forward, phase="backward", is_custom=_torch.in_custom_backward())
         # Autograd has just made this op's node, if it needs one.
         if (node := _torch.newest_node_number()) in self._origins_by_node:
             return Origin(current_scope(), self._source())
