@@ -220,7 +220,7 @@ def _fake_mode() -> Any:
     logging.getLogger("torch._subclasses.fake_tensor").addFilter(
         lambda record: not str(record.msg).startswith("failed while attempting to run meta")
     )
-    if torch.__version__ >= (2, 13):
+    if torch.__version__ >= "2.13":  # Its class compares as a version.
         return FakeTensorMode(allow_fallback_kernels=False)
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 

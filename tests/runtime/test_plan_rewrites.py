@@ -156,6 +156,11 @@ def test_logits_that_something_else_needs_are_kept(loss):
     assert "projected_loss" not in source(graph)
 
 
+def test_labels_may_be_bytes():
+    data = [(tokens, labels.byte()) for tokens, labels in batches(5, share=0)]
+    assert_trains_like_pytorch(Head("bias"), token_loss, data)
+
+
 def test_a_label_whose_chance_underflows_keeps_its_loss():
     model = Head("bias")
     model.head.bias.data[0] = 300

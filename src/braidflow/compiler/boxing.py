@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -30,7 +30,7 @@ from braidflow.job.ir import (
 from braidflow.job.scope import Scope
 from braidflow.sbp.calls import Call
 from braidflow.sbp.choice import Choice, choose
-from braidflow.sbp.kinds import B, P, Sbp, Split
+from braidflow.sbp.kinds import B, P, Split
 from braidflow.sbp.layout import Layout, broadcast_on, moved, shifted
 from braidflow.sbp.placement import Placement
 from braidflow.tensor.conversion.relayout import boxed_spec
@@ -225,7 +225,7 @@ class _Builder:
         source = value
         if gathers and (view := self._views.get(value)) and (base := view.inputs[0]).layout:
             # Gather what the view is of, once for all of its views.
-            whole = self._operand(base, _along(base.layout, changed, B), origin)
+            whole = self._operand(base, base.layout.changed(dict.fromkeys(changed, B)), origin)
             assert view.call is not None
             (source,) = self._add_call(replace(view, inputs=(whole,), origin=origin), view.call)
         result = self.converted(source, layout, origin)
@@ -256,12 +256,9 @@ class _Builder:
         axes = set(layout.partial_axes) - self._data_axes(layout.placement)
         if dim is None or value.spec.ndim < 3:
             settles = value in self._fanning_out
-            return self._operand(value, _along(layout, axes, B), origin) if settles else value
-        return self._operand(value, _along(layout, axes, Split(dim)), origin)
-
-
-def _along(layout: Layout, axes: Collection[int], sbp: Sbp) -> Layout:
-    return Layout(layout.placement, (sbp if a in axes else s for a, s in enumerate(layout.sbp)))
+            whole = layout.changed(dict.fromkeys(axes, B))
+            return self._operand(value, whole, origin) if settles else value
+        return self._operand(value, layout.changed(dict.fromkeys(axes, Split(dim))), origin)
 
 
 def _with_shared_draws(ops: list[Op]) -> list[Op]:

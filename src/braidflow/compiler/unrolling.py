@@ -8,10 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from braidflow.compiler.plan import Instruction, Plan, Register
-from braidflow.job.ir import Origin, Section
+from braidflow.job.ir import ONCE_A_STEP, Origin, Section
 from braidflow.sbp.calls import Operand
-
-_ONCE = ("prepare", "update")
 
 
 def unroll(plan: Plan, function_of: Callable[[Plan], Callable[..., Any]]) -> Plan:
@@ -59,11 +57,13 @@ class _Registers:
     def __init__(self, plan: Plan, sections: dict[Section, Plan]) -> None:
         self._plan, self._fed = plan, set(plan.feeds)
         self._last = max(micro_batch for _, micro_batch in plan.order)
-        self._repeated = {r for k, s in sections.items() if k[0] not in _ONCE for r in s.outputs}
+        self._repeated = {
+            r for k, s in sections.items() if k[0] not in ONCE_A_STEP for r in s.outputs
+        }
         self._copies: dict[tuple[Register, int], Register] = defaultdict(Register)
 
     def made(self, register: Any, section: Section, micro_batch: int) -> Register:
-        return register if section[0] in _ONCE else self._copies[register, micro_batch]
+        return register if section[0] in ONCE_A_STEP else self._copies[register, micro_batch]
 
     def source(self, register: Register, section: Section, micro_batch: int) -> Any:
         """Return the register, or the constant, that a section reads."""
@@ -72,7 +72,7 @@ class _Registers:
             return micro_batch
         if register in plan.totals:
             register, micro_batch = plan.totals[register], self._last
-        elif section[0] in _ONCE:
+        elif section[0] in ONCE_A_STEP:
             micro_batch = self._last
         elif register in plan.carried:
             if not micro_batch:

@@ -62,9 +62,7 @@ def _split(variable: Value, data: set[int], zero: Zero) -> Layout:
             d,
         ),
     )
-    return Layout(
-        layout.placement, (Split(dim) if a == axis else s for a, s in enumerate(layout.sbp))
-    )
+    return layout.changed({axis: Split(dim)})
 
 
 class _Gatherer:

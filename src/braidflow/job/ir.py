@@ -123,6 +123,7 @@ Action = (
 
 Phase = Literal["prepare", "count", "forward", "backward", "weights", "update"]
 """The first and the last run once a step, and the others once for each micro-batch."""
+ONCE_A_STEP = ("prepare", "update")
 Section = tuple[Phase, int]
 """A phase of one stage."""
 Order = tuple[tuple[Section, int], ...]
@@ -151,7 +152,7 @@ class Origin:
 
     @property
     def is_repeated(self) -> bool:
-        return self.phase not in ("prepare", "update")
+        return self.phase not in ONCE_A_STEP
 
     @property
     def section(self) -> Section:

@@ -85,19 +85,15 @@ def _routes(shape: Shape, source: Layout, target: Layout) -> Iterator[tuple[Step
     same_mesh = source.placement == target.placement
     axes = tuple(a for a in source.partial_axes if not (same_mesh and a in target.partial_axes))
     if axes:
-        summed = _replaced(source, dict.fromkeys(axes, B))
+        summed = source.changed(dict.fromkeys(axes, B))
         yield AllReduce(shape, source, summed, axes), *_exchange(shape, summed, target)
         if same_mesh and (late := tuple(a for a in axes if target.sbp[a] == B)):
-            cut = _replaced(target, {axis: source.sbp[axis] for axis in late})
+            cut = target.changed({axis: source.sbp[axis] for axis in late})
             yield *_exchange(shape, source, cut), AllReduce(shape, cut, target, late)
         if shape:
-            scattered = _replaced(source, dict.fromkeys(axes, Split(shape.index(max(shape)))))
+            scattered = source.changed(dict.fromkeys(axes, Split(shape.index(max(shape)))))
             yield *_exchange(shape, source, scattered), *_exchange(shape, scattered, target)
     yield _exchange(shape, source, target)
-
-
-def _replaced(layout: Layout, changes: dict) -> Layout:
-    return Layout(layout.placement, (changes.get(a, s) for a, s in enumerate(layout.sbp)))
 
 
 def holders(shape: Shape, layout: Layout) -> dict[Region, dict[tuple[int, ...], list[int]]]:

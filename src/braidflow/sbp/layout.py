@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -79,6 +79,9 @@ class Layout:
         if not self.holds(rank):
             return (0,) * max(len(shape), 1)
         return regions.shape_of(self.region(shape, rank))
+
+    def changed(self, by_axis: Mapping[int, Sbp]) -> Layout:
+        return Layout(self.placement, (by_axis.get(a, s) for a, s in enumerate(self.sbp)))
 
     def plain(self) -> Layout:
         """Return the layout as users see it, where every split is of a whole axis."""

@@ -27,6 +27,8 @@ aten = torch.ops.aten
 def _register_class_loss(op: _torch.OpOverload) -> None:
     @decomposes(op)
     def class_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> Any:
+        if target.dtype == torch.uint8:  # The kernel takes these, but its fake form does not.
+            return op(x, target.long(), weight, reduction, ignored)
         if reduction != MEAN or not split_dims(x, target):
             return NotImplemented
         total, count = op(
@@ -48,6 +50,13 @@ def _register_element_loss(op: _torch.OpOverload, backward: bool) -> None:
             return NotImplemented
         args[position] = SUM if backward else NO_REDUCTION
         return op(args[0] / x.numel(), *args[1:]) if backward else op(*args).mean()
+
+
+@decomposes(aten.nll_loss_backward.default)
+def _class_loss_backward(grad: Tensor, x: Tensor, target: Tensor, *rest: Any) -> Any:
+    if target.dtype != torch.uint8:
+        return NotImplemented
+    return aten.nll_loss_backward.default(grad, x, target.long(), *rest)
 
 
 _register_class_loss(aten.nll_loss_forward.default)
