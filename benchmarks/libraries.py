@@ -58,7 +58,7 @@ def calls(product: Product) -> dict[str, Callable[[], Any]]:
     arrays = a.numpy(), b.numpy(), out.numpy()
     found = {"ATen": lambda: torch.matmul(a, b, out=out), "NumPy": lambda: np.matmul(*arrays)}
     if (onednn := _torch.onednn_product()) is not None:
-        found["oneDNN"] = lambda: onednn(a, b, out, 0, 1)
+        found["oneDNN"] = lambda: onednn(a, b, out, 0, 1) or out
     return found
 
 

@@ -77,9 +77,10 @@ def _advice(name: str, present: Iterable[str]) -> str:
             if parent == "torch.distributed":
                 return "collectives are in comm, ranks in env, and there is no init call"
             return f"use PyTorch's torch.{path}"
-        spellings = {each.lower(): each for each in present if not each.startswith("_")}
-        if near := difflib.get_close_matches(leaf.lower(), spellings, 1, 0.7):
-            return f"the nearest name is {spellings[near[0]]!r}"
+        public = sorted(each for each in present if not each.startswith("_"))
+        if near := difflib.get_close_matches(leaf.lower(), [*map(str.lower, public)], 1, 0.7):
+            spellings = [each for each in public if each.lower() == near[0]]  # Conv2d and conv2d
+            return f"the nearest name is {difflib.get_close_matches(leaf, spellings, 1, 0)[0]!r}"
     return "docs/from-oneflow.md lists what is absent"
 
 

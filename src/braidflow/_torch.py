@@ -325,7 +325,7 @@ def onednn_linear() -> Callable[..., torch.Tensor] | None:
     return torch.ops.mkldnn._linear_pointwise.default._op
 
 
-def onednn_product() -> Callable[..., None] | None:
+def onednn_product() -> Callable[..., object] | None:
     """oneDNN's `(a, b, out, beta, alpha)`, with transposes and batches, for dense float32 tensors.
 
     PyTorch exports it to C++, but its own ops call it only when they may lower the precision.

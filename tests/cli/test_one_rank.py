@@ -17,7 +17,8 @@ def test_a_script_sees_what_python_would_show_it(shell):
     )
     arguments = ["--ranks", "3", "--", "-m", "--help", ""]
     result = shell.run("app/main.py", *arguments, stdin="typed\n")
-    assert (result.returncode, result.stderr) == (7, "")
+    (hint,) = result.stderr.splitlines()
+    assert result.returncode == 7 and "write `braidflow run --ranks N app/main.py`" in hint
     world = ["0", "1", "127.0.0.1"]
     assert json.loads(result.stdout) == ["__main__", ["app/main.py", *arguments], "typed", world]
 
@@ -36,4 +37,5 @@ def test_a_modules_traceback_is_pythons(shell):
 def test_a_missing_module_gets_one_line(shell):
     result = shell.run("-m", "absent.tool")
     assert result.returncode == 1
-    assert result.stderr == "braidflow: cannot run 'absent.tool': no such module\n"
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("braidflow: cannot run 'absent.tool': no such module; install it for")

@@ -33,7 +33,8 @@ def test_every_library_computes_the_same_product():
         calls = libraries.calls(product)
         expected = calls["ATen"]().clone()
         for call in calls.values():
-            torch.testing.assert_close(torch.stack([*map(torch.as_tensor, call())]), expected)
+            calls["ATen"]().zero_()  # All write to one result.
+            torch.testing.assert_close(torch.as_tensor(call()), expected)
 
 
 def test_the_pipeline_is_cut_by_products_and_not_by_layers():

@@ -98,7 +98,9 @@ class _AliasFinder(MetaPathFinder):
             siblings = dir(sys.modules.get(fullname.rpartition(".")[0]))
             reason = _missing.absence(fullname, siblings)
             raise ModuleNotFoundError(f"No module named {fullname!r}: {reason}", name=fullname)
-        is_package = hasattr(module, "__path__")
+        # Not by `__path__`, which a plain module has too once it has been looked up.
+        is_plain = getattr(module, "__file__", None) and module.__package__ != module.__name__
+        is_package = hasattr(module, "__path__") and not is_plain
         if module.__name__.startswith("braidflow."):
             _missing.explain_absences(module)
             vars(module).setdefault("__path__", [])  # In OneFlow it may be a package.
