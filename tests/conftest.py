@@ -2,10 +2,10 @@ import os
 
 import fused_tier
 import pytest
+import rank_pool
 import torch
 from devices import needs_gpus, using_device
 from hypothesis import HealthCheck, settings
-from rank_pool import RankPool
 from user_shell import shell  # noqa: F401
 
 settings.register_profile(
@@ -24,9 +24,12 @@ def pytest_addoption(parser):
     parser.addoption("--fused", **modes, help="turn kernel fusion on in every graph")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     if mode := config.getoption("fused"):
         os.environ[fused_tier.VARIABLE] = mode
+    if mode == "compiled":  # With a cold cache, one test may compile for many minutes.
+        config.option.timeout = rank_pool.SECONDS_PER_CALL = 1800
     fused_tier.apply()
 
 
@@ -52,7 +55,7 @@ def device(request):
 def _pool(size):
     @pytest.fixture(scope="session")
     def ranks():
-        pool = RankPool(size)
+        pool = rank_pool.RankPool(size)
         yield pool
         pool.close()
 
