@@ -31,7 +31,7 @@ import braidflow as flow
 from braidflow.compiler.lowering import lower
 from braidflow.runtime import matmul
 from braidflow.runtime.program import Program
-from braidflow.runtime.rewrites import attention, cross_entropy, destinations, packing
+from braidflow.runtime.rewrites import attention, convolutions, cross_entropy, destinations, packing
 from braidflow.runtime.rewrites.constants import fold_constants
 
 pytestmark = on_every_device
@@ -210,6 +210,51 @@ def test_short_attention_is_multiplied_out(monkeypatch):
         assert ("attend_back" in source(graph)) == (kind != "masked")
 
     check()
+
+
+@cpu_only
+def test_pointwise_convolutions_are_multiplied_out(monkeypatch):
+    skip_without("onednn")
+    monkeypatch.setenv("BRAIDFLOW_MATMUL", "onednn")
+    monkeypatch.setattr(convolutions, "FEWEST_PIXELS", 1)
+    others = [{"stride": 2}, {"padding": 1}, {"groups": 2}, {"kernel_size": 3, "padding": "same"}]
+    shapes = st.lists(st.integers(1, 4), min_size=2, max_size=4)
+
+    @settings(max_examples=25)
+    @given(shapes, st.sampled_from([1, 4]), st.sampled_from(others), st.booleans(), st.booleans())
+    def check(shape, channels, other, bias, frozen):
+        torch.manual_seed(0)
+        conv = getattr(nn, f"Conv{len(shape) - 1}d")
+        model = nn.Sequential(
+            conv(channels, 6, 1, bias=bias),
+            conv(6, 4, **{"kernel_size": 1} | other),
+            conv(4, channels, 1, dilation=2, bias=bias),
+        )
+        model[2].weight.requires_grad_(not frozen)
+        data = torch.randn(2, 1, shape[0], channels, *shape[1:])
+        with at_any_size():
+            graph = assert_trains_like_pytorch(model, lambda m, x: m(x).square().mean(), data)
+        assert source(graph).count("mix_channels_back") == 2
+
+    check()
+
+
+@cpu_only
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("of_weights", [torch.contiguous_format, torch.channels_last])
+def test_pointwise_convolutions_take_any_strides(monkeypatch, form, of_weights):
+    skip_without("onednn")
+    monkeypatch.setenv("BRAIDFLOW_MATMUL", "onednn")
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 5, 1), nn.Conv2d(5, 4, 1)).to(memory_format=of_weights)
+
+    def loss(model, x):
+        x = x.contiguous(memory_format=form)
+        return model(x[..., ::2]).mean() + model(x).permute(0, 2, 3, 1).flatten(1).square().mean()
+
+    with at_any_size():
+        graph = assert_trains_like_pytorch(model, loss, torch.randn(2, 1, 3, 3, 12, 26))
+    assert ("mix_channels" in source(graph)) == (form == of_weights == torch.contiguous_format)
 
 
 @cpu_only

@@ -10,6 +10,7 @@ from braidflow.compiler.plan import Plan, Register
 from braidflow.runtime.rewrites.attention import multiply_out_attention
 from braidflow.runtime.rewrites.buckets import keep_small_buckets
 from braidflow.runtime.rewrites.constants import fold_constants
+from braidflow.runtime.rewrites.convolutions import multiply_out_convolutions
 from braidflow.runtime.rewrites.cross_entropy import merge_cross_entropy
 from braidflow.runtime.rewrites.destinations import write_to_destinations
 from braidflow.runtime.rewrites.packing import pack_weights
@@ -19,6 +20,7 @@ _STEPS = (
     drop_reshapes,
     merge_cross_entropy,
     multiply_out_attention,
+    multiply_out_convolutions,
     fold_constants,
     write_to_destinations,
     keep_small_buckets,
