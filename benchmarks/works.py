@@ -20,6 +20,7 @@ class Model:
     """The shape of one batch's labels. With two axes, the inputs are tokens."""
     warm_steps: int
     timed_steps: int
+    """Enough for a second or so, since a shared machine changes its speed from moment to moment."""
     layers: int = 0
     width: int = 0
     hidden: int = 0
@@ -49,9 +50,9 @@ def _published(name: str, classes: int, labels: tuple[int, ...]) -> Model:
 MODELS = {
     model.name: model
     for model in (
-        Model("mlp", 64, (32,), 100, 500, layers=2, width=64, hidden=64),
+        Model("mlp", 64, (32,), 100, 5000, layers=2, width=64, hidden=64),
         Model("ffn", 512, (512,), 2, 7, layers=4, width=512, hidden=2048),
-        Model("gpt", 8192, (8, 128), 2, 5, layers=4, width=256, hidden=1024, heads=4),
+        Model("gpt", 8192, (8, 128), 2, 9, layers=4, width=256, hidden=1024, heads=4),
         _published("distilgpt2", 50257, (2, 64)),
         _published("resnet50", 1000, (2,)),
         Model(
