@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ class Contestant:
     is_peer: bool = False
     """Whether braidflow's ratio is taken against it."""
     by_default: bool = True
+    most_timed_steps: int = sys.maxsize
 
     @property
     def compiles(self) -> bool:
@@ -102,6 +104,7 @@ CONTESTANTS = {
             lambda work: not work.model.from_transformers and work.layout != "zero",
             is_peer=True,
             by_default=False,
+            most_timed_steps=500,  # It crashes in longer runs of `mlp-1`.
         ),
         Contestant(
             "braidflow-aten",

@@ -28,7 +28,8 @@ def measure(work: Work, contestant: Contestant, timed: bool) -> dict[str, Any]:
 
     result: dict[str, Any] = {}
     seconds, warm = [], work.model.warm_steps
-    for number in range(warm + work.model.timed_steps if timed else _CHECKED_UPDATES + 1):
+    timed_steps = min(work.model.timed_steps, contestant.most_timed_steps)
+    for number in range(warm + timed_steps if timed else _CHECKED_UPDATES + 1):
         # One batch at first: on fresh random labels the loss would hardly depend on the updates.
         inputs, labels = batches[max(0, number - _CHECKED_UPDATES) % len(batches)]
         start = time.perf_counter()
