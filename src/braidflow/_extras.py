@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import re
 import sys
+from importlib.machinery import PathFinder
 
 from braidflow.errors import MissingExtraError
 
@@ -35,7 +36,8 @@ def install_command(extra: str) -> str:
     import shutil
 
     installer = [sys.executable, "-m", "pip", "install"]
-    if importlib.util.find_spec("pip") is None and shutil.which("uv"):
+    # Only on the path: asked for pip, setuptools' finder makes later imports of setuptools fail.
+    if PathFinder.find_spec("pip") is None and shutil.which("uv"):
         installer = ["uv", "pip", "install", "--python", sys.executable]
     return shlex.join([*installer, *_requirements(extra)])
 

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import tomllib
 from importlib import metadata
@@ -44,7 +45,13 @@ def test_the_command_suits_a_bare_checkout_in_an_environment_of_uv(monkeypatch):
         raise metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(metadata, "requires", not_installed)
-    monkeypatch.setitem(sys.modules, "pip", None)
+    monkeypatch.setattr(sys, "path", [])
     monkeypatch.setattr(shutil, "which", lambda name: f"/bin/{name}")
     expected = ["uv", "pip", "install", "--python", sys.executable, "scipy"]
     assert shlex.split(_extras.install_command("search")) == expected
+
+
+def test_naming_the_command_leaves_setuptools_importable_for_inductor():
+    code = "from braidflow import _extras; _extras.install_command('hf'); import setuptools"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
