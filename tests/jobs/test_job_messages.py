@@ -107,6 +107,13 @@ def test_an_unsound_message_is_refused(built, old, new, match):
         job_from_message(text.replace(old, new))
 
 
+@pytest.mark.parametrize("text", [b"written", b"w/out", b"checkpointing", b"Origin"])
+def test_text_that_is_not_utf8_is_refused(built, text):
+    encoded = built.to_message().SerializeToString()
+    with pytest.raises(MessageError, match=r"not a valid Job: .*(UTF|utf)-8"):
+        job_from_message(encoded.replace(text, b"\xf7" + text[1:]))
+
+
 @settings(max_examples=150)
 @given(st.integers(0, 10**6), st.integers(1, 255))
 def test_damage_gives_our_error_or_a_sound_job(built, position, flip):

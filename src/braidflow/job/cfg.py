@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any, ClassVar
 
 from google.protobuf import message_factory, text_format
@@ -72,13 +73,30 @@ def as_message(kind: Any, given: Any) -> Any:
             text_format.Parse(given, message)
         elif isinstance(given, bytes):
             message.ParseFromString(given)
+            _check_text(message)
         elif isinstance(given, kind):
             message.CopyFrom(given)
         else:
             raise MessageError(f"expected a {kind.__name__}, not {type(given).__name__}")
-    except (text_format.ParseError, DecodeError, RecursionError) as error:
+    except (text_format.ParseError, DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise MessageError(f"this is not a valid {kind.__name__}: {error}") from None
     return message
+
+
+def _check_text(message: Message) -> None:
+    """proto2 parses a string that is not UTF-8, and then hands it out as bytes."""
+    for field, value in message.ListFields():
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        if isinstance(value, Message | str | bytes):
+            value = [value]
+        elif isinstance(value, Mapping):
+            value = chain(value, map(value.get, value))
+        for item in value:
+            if isinstance(item, Message):
+                _check_text(item)
+            elif isinstance(item, bytes):
+                raise DecodeError(f"its {field.name} is not UTF-8 text")
 
 
 def wrapped(value: Any) -> Any:
