@@ -400,8 +400,6 @@ _USUAL_KEYS = (
     torch._C.DispatchKeySet(_KEY.BackendSelect).add(_KEY.ADInplaceOrView),
     torch._C.DispatchKeySet(_KEY.Undefined),
 )
-# Inductor otherwise skips a cast to half precision and back, which a model may rely on.
-_EXACT_CASTS: dict[str, Any] = {"emulate_precision_casts": True}
 
 
 @contextlib.contextmanager
@@ -416,11 +414,28 @@ def default_dispatch() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _exact_casts() -> Iterator[None]:
+    """Inductor otherwise skips a cast to lower precision and back, which a model may rely on."""
+    from unittest import mock
+
+    from torch._inductor import config
+    from torch._inductor.codegen.cpp import CppKernel
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.patch(emulate_precision_casts=True))
+        if torch.__version__ < "2.13":  # There, a pattern and the C++ writer ignore that setting.
+            stack.enter_context(config.patch(pattern_matcher=False))
+            stack.enter_context(mock.patch.object(CppKernel, "cache_dtype_convert"))
+        yield
+
+
 def inductor_kernel(function: Callable[..., Any], examples: list[torch.Tensor]) -> Any:
     """Compile a function of GPU tensors, through Inductor's own cache."""
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(_traced(function, examples), examples, config_patches=_EXACT_CASTS)
+    with _exact_casts():
+        return compile_fx(_traced(function, examples), examples)
 
 
 def inductor_library(function: Callable[..., Any], examples: list[torch.Tensor]) -> str:
@@ -438,8 +453,8 @@ def inductor_library(function: Callable[..., Any], examples: list[torch.Tensor])
         return compiled[-1]
 
     settings = {"cpp_wrapper": True, "fx_graph_cache": False, "compile_threads": 1}
-    with config.patch(enable_autograd_cache=False):
-        compile_fx(_traced(function, examples), examples, keep, settings | _EXACT_CASTS)
+    with config.patch(enable_autograd_cache=False), _exact_casts():
+        compile_fx(_traced(function, examples), examples, keep, settings)
     (graph,) = compiled
     if graph.constants:
         raise RuntimeError("the library needs constants that Inductor keeps outside it")

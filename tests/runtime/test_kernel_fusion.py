@@ -177,9 +177,11 @@ def test_results_that_inductor_finds_equal_stay_apart():
     assert [whole(t)[0].item() for t in (x, *results)] == [1, 2, 3, 4]
 
 
-def test_casts_to_half_precision_round():
+def test_casts_to_lower_precision_round():
     def function(x):
-        return (x - x.bfloat16().float()) * 1000
+        third = x.double() / 3
+        lost = (third - third.float().double()) * 1e7
+        return torch.stack([x - x.bfloat16().float(), x - x.half().float(), lost.float()]) * 1000
 
     fuse(graph := flow.nn.Graph.trace(function))
     assert_close(whole(graph(x := torch.randn(64))), function(x))
