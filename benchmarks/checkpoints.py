@@ -21,7 +21,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import braidflow as flow
-from braidflow.comm.groups import gather_values
+from braidflow._tensor.comm.groups import gather_values
 
 SIDE = 4096
 OURS, THEIRS = "braidflow", "torch.distributed.checkpoint"

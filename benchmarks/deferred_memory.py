@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import braidflow as flow
-from braidflow.comm.groups import gather_values
+from braidflow._tensor.comm.groups import gather_values
 
 LIMIT_GB = 0.35
 

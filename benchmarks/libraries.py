@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from benchmarks.works import MODELS, Model
-from braidflow import _torch
+from braidflow._base import torch_internals
 
 
 class Product(NamedTuple):
@@ -57,7 +57,7 @@ def calls(product: Product) -> dict[str, Callable[[], Any]]:
     out = torch.empty(*product.batch, product.rows, product.columns)
     arrays = a.numpy(), b.numpy(), out.numpy()
     found = {"ATen": lambda: torch.matmul(a, b, out=out), "NumPy": lambda: np.matmul(*arrays)}
-    if (onednn := _torch.onednn_product()) is not None:
+    if (onednn := torch_internals.onednn_product()) is not None:
         found["oneDNN"] = lambda: onednn(a, b, out, 0, 1) or out
     return found
 

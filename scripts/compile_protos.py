@@ -1,4 +1,4 @@
-"""Compile the .proto files into the descriptors that `braidflow.job.messages` loads.
+"""Compile the .proto files into the descriptors that `braidflow._oneflow.proto.messages` loads.
 
 Run it after changing one. An argument names another file to write.
 """
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from grpc_tools import protoc
 
-PROTOS = Path(__file__).parents[1] / "src" / "braidflow" / "job" / "protos"
+PROTOS = Path(__file__).parents[1] / "src" / "braidflow" / "_oneflow" / "proto" / "protos"
 
 if __name__ == "__main__":
     target = sys.argv[1] if len(sys.argv) > 1 else PROTOS / "descriptors.binpb"

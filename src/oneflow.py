@@ -8,7 +8,7 @@ take precedence over, an installed `oneflow` package.
 import importlib
 import sys
 
-from braidflow.compat import alias
+from braidflow._oneflow.alias import alias
 
 del sys.modules["oneflow"]
 alias.install()

@@ -9,7 +9,7 @@ import torch
 from manual import PAGES, ROOT
 
 import braidflow as flow
-from braidflow import _legacy_names
+from braidflow._oneflow import late_names
 
 hook = runpy.run_path(str(ROOT / "docs" / "api_hook.py"))
 LISTED = hook["listed"](PAGES["api.md"])
@@ -27,7 +27,7 @@ OUR_OWN_NAMES = {"flow.save", "flow.load", "flow.Tensor"}
 
 def surface(name, module, counterpart):
     """Yield the public names under a namespace, less those that mean what they do in PyTorch."""
-    late = _legacy_names._NAMES.get(module.__name__, ())
+    late = late_names._NAMES.get(module.__name__, ())
     for member in {*public_names(module), *late, *(LOADED_LATE if module is flow else ())}:
         path = f"{name}.{member}"
         value, theirs = hook["look_up"](path), getattr(counterpart, member, None)
@@ -73,7 +73,10 @@ def test_every_listed_name_has_a_docstring():
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("job: build", "::: braidflow.handbuilt.job.build\n"), ("math: add", "flow.math.add(x")],
+    [
+        ("job: build", "::: braidflow._oneflow.handbuilt.job.build\n"),
+        ("math: add", "flow.math.add(x"),
+    ],
 )
 def test_names_that_are_gathered_at_import_are_found(name, expected):
     assert expected in hook["on_page_markdown"](f"::: flow.{name}\n")

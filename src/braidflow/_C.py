@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from braidflow._forward import reexport
-from braidflow.functional import fused, raw
-from braidflow.functional.losses import combined_margin_loss
-from braidflow.functional.neural import dropout
+from braidflow._base.namespaces import reexport
+from braidflow._eager.functions import fused, raw
+from braidflow._eager.functions.losses import combined_margin_loss
+from braidflow._eager.functions.neural import dropout
 from braidflow.nn import functional
 
 __all__ = ["combined_margin_loss", "dropout"]

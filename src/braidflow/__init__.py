@@ -11,8 +11,6 @@ _gc.disable()
 try:
     from braidflow import (
         _C,
-        _legacy_names,
-        _missing,
         amp,
         autograd,
         backends,
@@ -22,7 +20,6 @@ try:
         cuda,
         env,
         errors,
-        functional,
         job,
         linalg,
         nn,
@@ -32,34 +29,32 @@ try:
         scope,
         utils,
     )
-    from braidflow import handbuilt as _handbuilt
-    from braidflow._forward import reexport
-    from braidflow.functional import collectives as _collectives
-
-    # From here on the attribute `tensor` is this function and not the package, which is still
-    # reached by `from braidflow.tensor.local import ...`.
-    from braidflow.functional.creation import tensor
-    from braidflow.handbuilt import op_exprs as _op_exprs
-    from braidflow.job.scope import current_scope
-    from braidflow.sbp.placement import Placement as placement
-    from braidflow.tensor.conversion.convert import (
+    from braidflow._base import missing_names as _missing_names
+    from braidflow._base.namespaces import reexport
+    from braidflow._compiler.ir.scope import current_scope
+    from braidflow._eager import functions as _functions
+    from braidflow._eager.functions.creation import tensor
+    from braidflow._oneflow import late_names as _late_names
+    from braidflow._oneflow.handbuilt import op_exprs as _op_exprs
+    from braidflow._tensor.conversion.convert import (
         global_to_global,
         local_to_global,
         to_consistent,
         to_global,
         to_local,
     )
-    from braidflow.tensor.local import Tensor
+    from braidflow._tensor.layout.placement import Placement as placement
+    from braidflow._tensor.local import Tensor
 finally:
     if _was_collecting:
         _gc.enable()
 
 if TYPE_CHECKING:
-    from braidflow.checkpoint.loading import load
-    from braidflow.checkpoint.manager import CheckpointManager
-    from braidflow.checkpoint.pretrained import load_pretrained
-    from braidflow.checkpoint.saving import save
-    from braidflow.distributed._calling import launch
+    from braidflow._checkpoint.loading import load
+    from braidflow._checkpoint.manager import CheckpointManager
+    from braidflow._checkpoint.pretrained import load_pretrained
+    from braidflow._checkpoint.saving import save
+    from braidflow._tools.launcher.calling import launch
 
 __version__ = "0.1.0"
 
@@ -98,21 +93,19 @@ __all__ = [
     "utils",
 ]
 
-reexport(vars(comm), _collectives)
-reexport(vars(job), _handbuilt)
 reexport(vars(_C), _op_exprs)
 # This rebinds built-in names too (`bool`, `int`, `max`, `slice`), so keep logic out of this file.
-reexport(globals(), functional)
+reexport(globals(), _functions)
 
 
 # Few programs need these, so they load at first use.
 _LATE_MODULES = ("distributed", "saved_model", "serving", "testing", "unittest")
 _LATE_NAMES = {
-    "CheckpointManager": "checkpoint.manager",
-    "launch": "distributed._calling",
-    "load": "checkpoint.loading",
-    "load_pretrained": "checkpoint.pretrained",
-    "save": "checkpoint.saving",
+    "CheckpointManager": "_checkpoint.manager",
+    "launch": "_tools.launcher.calling",
+    "load": "_checkpoint.loading",
+    "load_pretrained": "_checkpoint.pretrained",
+    "save": "_checkpoint.saving",
 }
 
 
@@ -121,19 +114,19 @@ def __getattr__(name: str) -> Any:
     if name in _LATE_NAMES:
         return getattr(_importlib.import_module(f"braidflow.{_LATE_NAMES[name]}"), name)
     if name in _LATE_MODULES:
-        _missing.explain_absences(module := _importlib.import_module(f"braidflow.{name}"))
+        _missing_names.explain_absences(module := _importlib.import_module(f"braidflow.{name}"))
         return module
     raise AttributeError(f"module 'braidflow' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_LATE_MODULES, *_legacy_names.TOP_LEVEL, "__version__"]
+    return [*__all__, *_LATE_MODULES, *_late_names.TOP_LEVEL, "__version__"]
 
 
 # Last, since they extend `__getattr__`.
-_legacy_names.install()
-_missing.explain_absences(_sys.modules[__name__])
-_missing.explain_absent_members(Tensor, "Tensor")
-_missing.explain_absent_members(nn.Graph, "nn.Graph")
-_missing.explain_absent_members(optim.Optimizer, "optim.Optimizer")
+_late_names.install()
+_missing_names.explain_absences(_sys.modules[__name__])
+_missing_names.explain_absent_members(Tensor, "Tensor")
+_missing_names.explain_absent_members(nn.Graph, "nn.Graph")
+_missing_names.explain_absent_members(optim.Optimizer, "optim.Optimizer")
 del TYPE_CHECKING, Any, reexport

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import autocast
 
-from braidflow.errors import ArgumentError
+from braidflow._base.errors import ArgumentError
 
 __all__ = ["GradScaler", "StaticGradScaler", "autocast"]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from braidflow._forward import forward, mirror_submodule
-from braidflow.tensor.local import tag_all
-from braidflow.tensor.methods.backward import backward, gradients
+from braidflow._base.namespaces import forward, mirror_submodule
+from braidflow._tensor.local import tag_all
+from braidflow._tensor.methods.backward import backward, gradients
 
 __all__ = ["Function", "backward", "functional", "grad", "graph", "is_grad_enabled", "profiler"]
 __path__: list[str] = []  # Makes this a package, so that `autograd.function` can be imported.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from braidflow._forward import forward
-from braidflow.functional import types
+from braidflow._base.namespaces import forward
+from braidflow._eager.functions import types
 
 __all__ = [name for name in types.__all__ if name.endswith("Tensor")]
 

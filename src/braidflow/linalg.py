@@ -2,6 +2,6 @@
 
 import torch
 
-from braidflow._forward import forward
+from braidflow._base.namespaces import forward
 
 __getattr__ = forward(globals(), torch.linalg)

@@ -1,6 +1,6 @@
 """Write saved models: `save` for a graph, and `ModelBuilder` for global functions."""
 
-from braidflow.serving._builder import GraphBuilder, ModelBuilder, SignatureBuilder
-from braidflow.serving._graphs import save
+from braidflow._tools.serving.builder import GraphBuilder, ModelBuilder, SignatureBuilder
+from braidflow._tools.serving.graphs import save
 
 __all__ = ["GraphBuilder", "ModelBuilder", "SignatureBuilder", "save"]

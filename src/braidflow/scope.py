@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from braidflow.job import lazy_mode, placement_scopes, runtime_mode
-from braidflow.job.attributes import set_attribute
-from braidflow.job.builder import InstructionsBuilder
-from braidflow.job.scope import Scope, current_scope, entered
-from braidflow.job.session import default_session
-from braidflow.job.views import ConsistentView as consistent_view
-from braidflow.job.views import MirroredView as mirrored_view
+from braidflow._compiler.ir.scope import Scope, current_scope, entered
+from braidflow._oneflow.scopes import lazy_mode, placement_scopes, runtime_mode
+from braidflow._oneflow.scopes.attributes import set_attribute
+from braidflow._oneflow.scopes.builder import InstructionsBuilder
+from braidflow._oneflow.scopes.session import default_session
+from braidflow._oneflow.scopes.views import ConsistentView as consistent_view
+from braidflow._oneflow.scopes.views import MirroredView as mirrored_view
 
 __all__ = [
     "config", "consistent_view", "consistent_view_enabled", "mirrored_view",

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from braidflow._ranks import get_world_size
-from braidflow.distributed._calling import launch
-from braidflow.errors import LaunchError
-from braidflow.tensor.global_tensor import GlobalTensor
+from braidflow._base.errors import LaunchError
+from braidflow._base.rank_variables import get_world_size
+from braidflow._tensor.global_tensor import GlobalTensor
+from braidflow._tools.launcher.calling import launch
 
 __all__ = ["assert_close", "on_ranks"]
 

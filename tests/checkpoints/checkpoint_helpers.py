@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import braidflow as flow
-from braidflow.checkpoint import manifest
+from braidflow._checkpoint import manifest
 
 
 def assert_same(found, expected):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import braidflow as flow
-from braidflow.checkpoint.converting import convert
+from braidflow._checkpoint.converting import convert
 from braidflow.errors import CheckpointError
 
 

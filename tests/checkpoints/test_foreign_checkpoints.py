@@ -21,8 +21,8 @@ from hypothesis import strategies as st
 from training import assert_same_state
 
 import braidflow as flow
-from braidflow.checkpoint.snapshots import read_snapshot, write_snapshot
-from braidflow.cli import main
+from braidflow._checkpoint.snapshots import read_snapshot, write_snapshot
+from braidflow._tools.cli import main
 from braidflow.errors import CheckpointError
 
 WEIGHTS = {"weight": torch.arange(6.0).reshape(2, 3), "bias": torch.tensor([1, -2]).half()}

@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from training import Train, assert_same_state, whole
 
 import braidflow as flow
-from braidflow.checkpoint import shard_writer
+from braidflow._checkpoint import shard_writer
 from braidflow.errors import CheckpointError
 from braidflow.parallel import Mesh, lay_out, set_stages
 

@@ -17,7 +17,7 @@ from devices import on_every_device
 from training import Train, assert_same_state
 
 import braidflow as flow
-from braidflow.checkpoint import saving
+from braidflow._checkpoint import saving
 from braidflow.errors import CheckpointError
 
 

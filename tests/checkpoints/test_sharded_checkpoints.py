@@ -14,8 +14,8 @@ from torch.testing import assert_close
 from training import B, P, S, everyone, spread, whole
 
 import braidflow as flow
-from braidflow.checkpoint import pieced
-from braidflow.comm.groups import gather_values
+from braidflow._checkpoint import pieced
+from braidflow._tensor.comm.groups import gather_values
 from braidflow.errors import CheckpointError
 from braidflow.parallel import lay_out, split_in_units
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from braidflow import cli
+from braidflow._tools import cli
 from braidflow.distributed import launch
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from braidflow.cli._demo import default_ranks
+from braidflow._tools.cli.demo import default_ranks
 from braidflow.demo.options import parse_options
 from braidflow.demo.text import read_text
 from braidflow.demo.training import run

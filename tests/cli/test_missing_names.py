@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import braidflow as flow
-from braidflow._missing import ABSENT
+from braidflow._base.missing_names import ABSENT
 
 PAGE = (Path(__file__).parents[2] / "docs" / "from-oneflow.md").read_text(encoding="utf-8")
 STATUS = {
@@ -42,7 +42,7 @@ PROBE = """
         found[name] = [complaint(way) for way in ways]
     print(json.dumps(found))
 
-    for path in braidflow.compat.names.MOVED:
+    for path in braidflow._oneflow.alias.names.MOVED:
         importlib.import_module(f"oneflow.{path}")
     assert pickle.loads(pickle.dumps(oneflow)) is oneflow
     with oneflow.profiler.profile() as profile:

@@ -12,11 +12,11 @@ from torch.testing import assert_close
 from training import B, P, S, Train, everyone, sgd, spread, train_plain, whole
 
 import braidflow as flow
-from braidflow.sbp.kinds import Split
-from braidflow.sbp.layout import Layout
-from braidflow.tensor import global_tensor
-from braidflow.tensor.conversion.moving import move_in_place
-from braidflow.tensor.deferred import formulas
+from braidflow._tensor import global_tensor
+from braidflow._tensor.conversion.moving import move_in_place
+from braidflow._tensor.deferred import formulas
+from braidflow._tensor.layout.kinds import Split
+from braidflow._tensor.layout.layout import Layout
 
 pytestmark = on_every_device
 

@@ -13,9 +13,9 @@ from torch.testing import assert_close
 from training import B, S, everyone, whole
 
 import braidflow as flow
-from braidflow.checkpoint.region_reader import TensorFile
+from braidflow._checkpoint.region_reader import TensorFile
+from braidflow._tensor.deferred import formulas
 from braidflow.errors import CheckpointError
-from braidflow.tensor.deferred import formulas
 
 pytestmark = on_every_device
 
@@ -96,7 +96,7 @@ def test_unused_heads_and_old_buffers_are_left_out(tmp_path, recwarn):
 
 @pytest.mark.parametrize("deferred", [False, True])
 def test_tied_names_must_hold_one_value(deferred, tmp_path, monkeypatch):
-    monkeypatch.setattr("braidflow.checkpoint.pretrained._COMPARED_AT_ONCE", 50)
+    monkeypatch.setattr("braidflow._checkpoint.pretrained._COMPARED_AT_ONCE", 50)
     make = maker("LlamaForCausalLM", tie_word_embeddings=True)
     model, path = built(make) if deferred else make(), tmp_path / "model.safetensors"
     state = {key: value.clone() for key, value in make().state_dict().items()}

@@ -11,8 +11,8 @@ import torch
 from training import B, S, everyone
 
 import braidflow as flow
-from braidflow.compat.framework import tensor as inner
-from braidflow.tensor.undetermined.pending import WAITING
+from braidflow._oneflow.alias.framework import tensor as inner
+from braidflow._oneflow.undetermined.pending import WAITING
 
 LARGE = (4096, 4096)
 

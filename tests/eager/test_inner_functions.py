@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import braidflow as flow
-from braidflow import _ranks
+from braidflow._base import rank_variables
 
 
 def test_fans_and_raw_losses_are_pytorchs():
@@ -34,4 +34,4 @@ def test_tasks_of_srun_that_would_each_run_alone_warn(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
     monkeypatch.setenv("SLURM_PROCID", "0")
     with pytest.warns(UserWarning, match="srun has started 4 processes"):
-        assert _ranks._from_environment.__wrapped__() == (0, 1, 0, 1)
+        assert rank_variables._from_environment.__wrapped__() == (0, 1, 0, 1)

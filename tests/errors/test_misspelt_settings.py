@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import braidflow as flow
-from braidflow import _ranks
+from braidflow._base import rank_variables
 from braidflow.errors import LayoutError
 from braidflow.parallel import Mesh
 
@@ -67,10 +67,10 @@ def test_config_knows_oneflows_setters_and_no_others():
 def test_a_misspelt_variable_is_named(name, value, complaint, monkeypatch):
     for own in "BRAIDFLOW_HOME", "BRAIDFLOW_TEST_TIMEOUT", "BRAIDFLOW_KEEP_MEMORY":
         monkeypatch.setenv(own, "1")
-    assert _ranks.misspelt_variable() is None
+    assert rank_variables.misspelt_variable() is None
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=complaint):
-        _ranks._from_environment.__wrapped__()
+        rank_variables._from_environment.__wrapped__()
 
 
 def test_the_command_refuses_a_misspelt_variable_in_one_line(shell):

@@ -12,10 +12,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import braidflow as flow
-from braidflow.comm import groups, links, shared_memory, world
+from braidflow._eager.optim.stepping import describe
+from braidflow._tensor import hyperparameters
+from braidflow._tensor.comm import groups, links, shared_memory, world
 from braidflow.errors import RankError
-from braidflow.optim.stepping import describe
-from braidflow.tensor import hyperparameters
 
 _abandoned = []
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from braidflow.comm import world
+from braidflow._tensor.comm import world
 from braidflow.errors import LaunchError
 
 GRAPH = """

@@ -14,11 +14,11 @@ from layout_cases import assert_pieces_make, conversions, numbered, pieces_of
 from training import B, P, S
 
 import braidflow as flow
-from braidflow.comm import groups, world
-from braidflow.comm.boxing import converter
-from braidflow.sbp import boxing
-from braidflow.sbp.calls import TensorSpec
-from braidflow.sbp.layout import Layout
+from braidflow._tensor.comm import groups, world
+from braidflow._tensor.comm.exchange import converter
+from braidflow._tensor.layout import boxing_plan
+from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.layout.layout import Layout
 
 RANKS = 8
 
@@ -87,7 +87,7 @@ def test_any_layout_reaches_any_other(case):
     assert {rank for rank in after if after[rank] is not None} == set(target[0].ranks.flat)
     if P not in source[1]:
         assert all(received[rank] <= after[rank].numel() for rank in received)
-        steps = boxing.plan(shape, Layout(*source), Layout(*target))
+        steps = boxing_plan.plan(shape, Layout(*source), Layout(*target))
         assert sum(step.elements_moved for step in steps) == received.total()
 
 
@@ -111,7 +111,7 @@ def test_split_to_split_sends_only_what_a_rank_lacks():
 )
 def test_plans_are_the_usual_collectives(source, target, steps):
     line = flow.placement("cpu", range(4))
-    plan = boxing.plan((8, 8), Layout(line, [source]), Layout(line, [target]))
+    plan = boxing_plan.plan((8, 8), Layout(line, [source]), Layout(line, [target]))
     assert [(step.kind, step.elements_moved) for step in plan] == steps
     alone = flow.placement("cpu", [2])
-    assert boxing.plan((8, 8), Layout(alone, [source]), Layout(alone, [target])) == ()
+    assert boxing_plan.plan((8, 8), Layout(alone, [source]), Layout(alone, [target])) == ()

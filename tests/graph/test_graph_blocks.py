@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from training import assert_trains_like_pytorch
 
 import braidflow as flow
-from braidflow.graph import GraphModule, GraphTensor
+from braidflow.nn.graph import GraphModule, GraphTensor
 
 pytestmark = on_every_device
 

@@ -32,7 +32,7 @@ from training import assert_trains_like_pytorch
 
 import braidflow as flow
 from braidflow.errors import GraphAttributeError, JobError, RecompileError
-from braidflow.graph import GraphModule, GraphTensor
+from braidflow.nn.graph import GraphModule, GraphTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs `build` again")
 X = torch.ones(3)

@@ -5,8 +5,8 @@ import sys
 import pytest
 import typer
 
-from braidflow import cli
-from braidflow.cli import _doctor, _doctor_ranks
+from braidflow._tools import cli
+from braidflow._tools.cli import doctor, doctor_ranks
 from braidflow.errors import LaunchError
 
 
@@ -15,7 +15,7 @@ def test_ranks_that_fail_give_status_1(failure, monkeypatch, capsys):
     def run(*arguments, **options):
         raise failure
 
-    monkeypatch.setattr(_doctor, "run", run)
+    monkeypatch.setattr(doctor, "run", run)
     monkeypatch.setattr(sys, "argv", ["braidflow", "doctor"])
     with pytest.raises(SystemExit) as stop:
         cli.main()
@@ -29,4 +29,4 @@ def test_a_wrong_sum_is_noticed():
             return lambda: None
 
     with pytest.raises(SystemExit, match="through string gave rank 0 a wrong sum"):
-        _doctor_ranks._try("string", Deaf())
+        doctor_ranks._try("string", Deaf())

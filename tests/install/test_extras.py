@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from braidflow import _extras
+from braidflow._base import extras
 from braidflow.errors import MissingExtraError
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
@@ -23,20 +23,20 @@ def names(requirements):
 
 
 def test_every_extra_for_users_is_known():
-    assert _extras.PACKAGES.keys() == DECLARED.keys() - {"dev", "docs"}
+    assert extras.PACKAGES.keys() == DECLARED.keys() - {"dev", "docs"}
 
 
-@pytest.mark.parametrize("extra", _extras.PACKAGES)
+@pytest.mark.parametrize("extra", extras.PACKAGES)
 def test_a_missing_extra_names_a_command_that_asks_no_index_for_braidflow(extra, monkeypatch):
-    _extras.require_extra(extra, "this")
-    monkeypatch.setitem(sys.modules, _extras.PACKAGES[extra][-1], None)
+    extras.require_extra(extra, "this")
+    monkeypatch.setitem(sys.modules, extras.PACKAGES[extra][-1], None)
     monkeypatch.setattr(sys, "executable", "/a folder/python")
     monkeypatch.setattr(shutil, "which", lambda name: None)
     with pytest.raises(MissingExtraError, match=rf"this needs .*\[{extra}\]") as refusal:
-        _extras.require_extra(extra, "this")
+        extras.require_extra(extra, "this")
     words = shlex.split(str(refusal.value).partition("Install it with: ")[2])
     assert words[:4] == ["/a folder/python", "-m", "pip", "install"]
-    assert names(words[4:]) == names(DECLARED[extra]) == list(_extras.PACKAGES[extra])
+    assert names(words[4:]) == names(DECLARED[extra]) == list(extras.PACKAGES[extra])
     assert all(">=" in requirement for requirement in words[4:])
 
 
@@ -48,7 +48,7 @@ def test_the_command_suits_a_bare_checkout_in_an_environment_of_uv(monkeypatch):
     monkeypatch.setattr(sys, "path", [])
     monkeypatch.setattr(shutil, "which", lambda name: f"/bin/{name}")
     expected = ["uv", "pip", "install", "--python", sys.executable, "scipy"]
-    assert shlex.split(_extras.install_command("search")) == expected
+    assert shlex.split(extras.install_command("search")) == expected
 
 
 def test_naming_the_command_leaves_setuptools_importable_for_inductor():

@@ -9,10 +9,10 @@ from pathlib import Path
 import hatchling.build
 import pytest
 
-from braidflow import _extras
+from braidflow._base import extras
 
 ROOT = Path(__file__).parents[2]
-OPTIONAL = [name for names in _extras.PACKAGES.values() for name in names]
+OPTIONAL = [name for names in extras.PACKAGES.values() for name in names]
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oneflow as flow
-from braidflow.compat.names import MODULES
+from braidflow._oneflow.alias.names import MODULES
 
 internal, F, core = flow._oneflow_internal, flow.framework, flow.core
 cfg, storage = internal.oneflow.core, flow.eager.symbol_storage

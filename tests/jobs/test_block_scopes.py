@@ -6,10 +6,10 @@ from torch import nn
 from training import Train, sgd
 
 import braidflow as flow
+from braidflow._compiler.graph.block import Block, ModuleBlock, TensorBlock
+from braidflow._oneflow.proto.reading import job_from_message
+from braidflow._oneflow.scopes import symbols
 from braidflow.errors import GraphSetupError
-from braidflow.graph.block import Block, ModuleBlock, TensorBlock
-from braidflow.job import symbols
-from braidflow.job.reading import job_from_message
 
 
 class Cell(nn.Linear):

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from training import B, S, assert_same_state, everyone, sgd, spread, train_plain, whole
 
 import braidflow as flow
+from braidflow._oneflow.scopes import lazy_mode
 from braidflow.errors import JobError, LayoutError
-from braidflow.job import lazy_mode
 
 
 def test_inference_gives_eager_numbers(name, device):

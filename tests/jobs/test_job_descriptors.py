@@ -4,7 +4,7 @@ from pathlib import Path
 
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
-from braidflow.job import messages
+from braidflow._oneflow.proto import messages
 
 
 def test_the_committed_descriptors_match_the_proto_files(tmp_path):

@@ -8,11 +8,11 @@ from torch.testing import assert_close
 from training import B, S, Train, everyone, sgd, spread, whole
 
 import braidflow as flow
+from braidflow._compiler.runtime.program import Program
+from braidflow._oneflow.proto import data, messages
+from braidflow._oneflow.proto.reading import job_from_message
+from braidflow._oneflow.proto.writing import job_to_message
 from braidflow.errors import JobError, MessageError
-from braidflow.job import data, messages
-from braidflow.job.reading import job_from_message
-from braidflow.job.writing import job_to_message
-from braidflow.runtime.program import Program
 
 
 def round_trip(job):

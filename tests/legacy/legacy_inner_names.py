@@ -7,7 +7,7 @@ import pytest
 
 import oneflow
 
-assert not [name for name in sys.modules if name.startswith("braidflow.legacy")]
+assert not [name for name in sys.modules if ".global_function" in name]
 
 import oneflow.compatible.single_client.typing as tp  # noqa: E402
 import oneflow.typing  # noqa: E402

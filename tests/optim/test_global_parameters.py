@@ -8,9 +8,9 @@ import torch
 from devices import device_type, on_every_device
 
 from braidflow import optim
+from braidflow._tensor.conversion.convert import to_global
+from braidflow._tensor.layout.placement import Placement
 from braidflow.sbp import broadcast, split
-from braidflow.sbp.placement import Placement
-from braidflow.tensor.conversion.convert import to_global
 
 pytestmark = on_every_device
 BOTH, SECOND = Placement(device_type(), [0, 1]), Placement(device_type(), [1])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from braidflow import amp, optim
-from braidflow.tensor.clipping import clip_coefficient
+from braidflow._tensor.clipping import clip_coefficient
 
 pytestmark = on_every_device
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from braidflow import optim
-from braidflow.runtime.updates import ALGORITHMS
+from braidflow._eager.optim.updates import ALGORITHMS
 
 pytestmark = on_every_device
 

@@ -26,8 +26,8 @@ from training import (
 )
 
 import braidflow as flow
+from braidflow._compiler.ir.text import op_type
 from braidflow.errors import GraphSetupError
-from braidflow.job.text import op_type
 from braidflow.parallel import lay_out, set_layout_independent_random
 
 pytestmark = on_every_device

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from training import S, assert_same_state, op_types, sgd, whole
 
 import braidflow as flow
+from braidflow._compiler.ir.text import op_type
 from braidflow.errors import GraphSetupError
-from braidflow.job.text import op_type
 from braidflow.parallel import lay_out
 
 pytestmark = on_every_device

@@ -14,8 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 from training import assert_same_state, at_any_size, sgd, train_plain, whole
 
-from braidflow.compiler import accumulation
-from braidflow.compiler.rows import Rows
+from braidflow._compiler.passes import accumulation
+from braidflow._compiler.passes.rows import Rows
 from braidflow.parallel import lay_out
 
 WIDTH = 4

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from braidflow.compiler.schedules import SCHEDULES, Task, one_by_one, timeline
+from braidflow._compiler.passes.schedules import SCHEDULES, Task, one_by_one, timeline
 from braidflow.errors import GraphSetupError, JobError
 
 sizes = st.integers(1, 6)

@@ -10,8 +10,8 @@ from layouts import PATTERNS, Settings, Transformer, train_both
 from training import B, P, S
 
 import braidflow as flow
+from braidflow._compiler.ir.text import op_type
 from braidflow.errors import LayoutError
-from braidflow.job.text import op_type
 from braidflow.parallel import Mesh, lay_out, split_in_units
 
 pytestmark = on_every_device

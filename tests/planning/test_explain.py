@@ -13,9 +13,9 @@ from torch import nn
 from training import S, Train, sgd
 
 import braidflow as flow
+from braidflow._compiler.search.cluster import cluster_for
 from braidflow.errors import PlanningError
 from braidflow.parallel import Mesh, lay_out, set_stages, simulate
-from braidflow.planning.cluster import cluster_for
 
 HOSTILE = "<img src=x onerror=document_title=1><script>document_write(7)</script>&amp;\x1b[2J"
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -6,12 +6,12 @@ import pytest
 import torch
 from test_search import mlp, planned, sbp_of
 
+from braidflow._compiler.search.cluster import Link, cluster_for
+from braidflow._compiler.search.costs import is_transcendental
+from braidflow._compiler.search.found import Found
+from braidflow._tensor.layout.calls import Call
+from braidflow._tensor.layout.kinds import B, Split
 from braidflow.errors import PlanningError
-from braidflow.planning.cluster import Link, cluster_for
-from braidflow.planning.costs import is_transcendental
-from braidflow.planning.found import Found
-from braidflow.sbp.calls import Call
-from braidflow.sbp.kinds import B, Split
 
 aten = torch.ops.aten
 RATES = '"flops": 1e12, "memory_bandwidth": 1e11, "op_seconds": 1e-6'

@@ -9,9 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 from training import Train, assert_same_state, sgd, train_plain, whole
 
+from braidflow._compiler.search.cluster import Cluster, Link, cluster_for
+from braidflow._tensor.layout.kinds import short_name
 from braidflow.parallel import Mesh, lay_out
-from braidflow.planning.cluster import Cluster, Link, cluster_for
-from braidflow.sbp.kinds import short_name
 
 FILES = Path(__file__).with_name("version_1")
 

@@ -23,13 +23,13 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import braidflow as flow
-from braidflow.comm import groups
+from braidflow._tensor import inference
+from braidflow._tensor.comm import groups
+from braidflow._tensor.global_tensor import GlobalTensor, from_whole
+from braidflow._tensor.layout.kinds import B, P, Split
+from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.registry import rule_for
 from braidflow.errors import BraidflowError
-from braidflow.sbp.kinds import B, P, Split
-from braidflow.sbp.layout import Layout
-from braidflow.sbp.registry import rule_for
-from braidflow.tensor import inference
-from braidflow.tensor.global_tensor import GlobalTensor, from_whole
 
 # From best to worst; an op gets the worst outcome of its cases.
 OUTCOMES = ("not run", "rule", "fallback", "refused", "error", "wrong")

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from training import B, P, collectives, everyone, op_types, spread, whole
 
 import braidflow as flow
-from braidflow.comm import groups
+from braidflow._tensor.comm import groups
 
 
 class _Watched:

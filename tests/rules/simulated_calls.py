@@ -11,13 +11,13 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from braidflow.sbp import choice
-from braidflow.sbp.calls import Operand, filled
-from braidflow.sbp.kinds import B, P, Partial, Split
-from braidflow.sbp.layout import Layout
-from braidflow.sbp.placement import Placement
-from braidflow.sbp.registry import base_name, rule_name
-from braidflow.tensor import inference
+from braidflow._tensor import inference
+from braidflow._tensor.layout import choice
+from braidflow._tensor.layout.calls import Operand, filled
+from braidflow._tensor.layout.kinds import B, P, Partial, Split
+from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.registry import base_name, rule_name
 
 COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 

@@ -8,8 +8,8 @@ from devices import on_every_device
 from rule_samples import SAMPLES
 from simulated_calls import all_signatures, calls_of, check_signatures
 
-from braidflow.sbp import registry
-from braidflow.sbp.signatures import Dims, axes
+from braidflow._tensor.layout import registry
+from braidflow._tensor.layout.signatures import Dims, axes
 
 # These have no CPU kernel. Each shares its rule with the op named beside it.
 GPU_ONLY = {

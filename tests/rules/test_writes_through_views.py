@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from training import B, P, S, whole
 
 import braidflow as flow
+from braidflow._tensor.layout.kinds import Split
 from braidflow.errors import LayoutError
-from braidflow.sbp.kinds import Split
 
 pytestmark = on_every_device
 

@@ -22,9 +22,9 @@ from training import (
 )
 
 import braidflow as flow
-from braidflow import _torch
+from braidflow._base import torch_internals
+from braidflow._compiler.runtime.fusion import cache, cuda_graphs, inductor
 from braidflow.parallel import Mesh, lay_out, set_stages
-from braidflow.runtime.fusion import cache, cuda_graphs, inductor
 
 pytestmark = [
     on_every_device,
@@ -159,7 +159,7 @@ def test_a_warm_cache_needs_no_inductor(monkeypatch, capsys):
     train()
     capsys.readouterr()
     monkeypatch.setattr(inductor, "_kernels", {})
-    monkeypatch.delattr(_torch, "inductor_library")
+    monkeypatch.delattr(torch_internals, "inductor_library")
     assert "fused" in train() and capsys.readouterr().err == ""
 
 
@@ -203,7 +203,7 @@ def test_a_stretch_that_inductor_cannot_compile_runs_on_aten(monkeypatch, tmp_pa
     monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(inductor, "_kernels", {})
     monkeypatch.setattr(inductor, "_warned", set())
-    monkeypatch.setattr(_torch, "inductor_library", lambda *_: 1 / 0)
+    monkeypatch.setattr(torch_internals, "inductor_library", lambda *_: 1 / 0)
     (message,) = warnings_of_training()
     assert "Inductor failed: ZeroDivisionError" in message
     assert "compiling fused kernel 2 of 2 for Train" in capsys.readouterr().err

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from braidflow import _torch
+from braidflow._base import torch_internals
+from braidflow._compiler.runtime import matmul
 from braidflow.errors import ArgumentError
-from braidflow.runtime import matmul
 
 PROGRAM = """
 import os
@@ -66,7 +66,7 @@ def chosen(monkeypatch, name):
 @pytest.mark.parametrize("name", ["onednn", "openblas"])
 def test_operands_that_a_library_cannot_take_go_to_aten(monkeypatch, name):
     library, a, b = chosen(monkeypatch, name), torch.randn(3, 4), torch.randn(4, 5)
-    monkeypatch.setattr(_torch, "onednn_product", lambda: lambda *_: pytest.fail("called"))
+    monkeypatch.setattr(torch_internals, "onednn_product", lambda: lambda *_: pytest.fail("called"))
     assert_close(library.mm(a.double(), b.double()), a.double() @ b.double())
     assert_close(library.mm(a[:, :0], b[:0]), torch.zeros(3, 5))
     assert_close(library.into(torch.empty(5, 3).t(), a, b), a @ b)
@@ -78,7 +78,7 @@ def test_operands_that_a_library_cannot_take_go_to_aten(monkeypatch, name):
 @pytest.mark.parametrize("beta", [0, 1])
 def test_onednn_takes_batches_without_the_direct_call(monkeypatch, beta):
     library, a, b = chosen(monkeypatch, "onednn"), torch.randn(2, 4, 3).mT, torch.randn(2, 4, 5)
-    monkeypatch.setattr(_torch, "onednn_product", lambda: None)
+    monkeypatch.setattr(torch_internals, "onednn_product", lambda: None)
     out = torch.full((2, 3, 5), 3.0 if beta else torch.nan)
     assert_close(library.into(out, a, b, 0.5, beta), a @ b / 2 + 3 * beta)
 
@@ -90,5 +90,5 @@ def test_onednn_takes_batches_without_the_direct_call(monkeypatch, beta):
 def test_onednn_is_chosen_only_where_it_is_fast(monkeypatch, capability, is_direct, expected):
     monkeypatch.setattr(matmul, "_is_amd", lambda: True)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    monkeypatch.setattr(_torch, "onednn_product", lambda: print if is_direct else None)
+    monkeypatch.setattr(torch_internals, "onednn_product", lambda: print if is_direct else None)
     assert (chosen(monkeypatch, "auto") is matmul.ONEDNN) == expected

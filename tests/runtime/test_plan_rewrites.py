@@ -28,11 +28,11 @@ from training import (
 )
 
 import braidflow as flow
-from braidflow.compiler.lowering import lower
-from braidflow.runtime import matmul
-from braidflow.runtime.program import Program
-from braidflow.runtime.rewrites import attention, convolutions, packing
-from braidflow.runtime.rewrites.constants import fold_constants
+from braidflow._compiler.passes.lowering import lower
+from braidflow._compiler.runtime import matmul
+from braidflow._compiler.runtime.program import Program
+from braidflow._compiler.runtime.rewrites import attention, convolutions, packing
+from braidflow._compiler.runtime.rewrites.constants import fold_constants
 
 pytestmark = on_every_device
 WORDS = 11

@@ -10,7 +10,7 @@ from devices import device_type
 from torch import nn
 
 import braidflow as flow
-from braidflow.job import messages
+from braidflow._oneflow.proto import messages
 
 
 class Predict(flow.nn.Graph):

@@ -8,11 +8,17 @@ from serving_helpers import answers, launched, message_of, saved, small_net
 from torch.testing import assert_close
 
 import braidflow as flow
-from braidflow.checkpoint.snapshots import write_snapshot
-from braidflow.errors import CheckpointError, InferenceInputError, SavedModelError, SessionError
-from braidflow.handbuilt.context import current_job_name
-from braidflow.job import runtime_mode
-from braidflow.serving import InferenceSession, SessionOption, _model
+from braidflow._checkpoint.snapshots import write_snapshot
+from braidflow._oneflow.handbuilt.context import current_job_name
+from braidflow._oneflow.scopes import runtime_mode
+from braidflow._tools.serving import model as _model
+from braidflow.errors import (
+    CheckpointError,
+    InferenceInputError,
+    SavedModelError,
+    SessionError,
+)
+from braidflow.serving import InferenceSession, SessionOption
 
 Status = InferenceSession.SessionStatus
 

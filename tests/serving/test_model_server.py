@@ -17,11 +17,11 @@ from torch import nn
 from torch.testing import assert_close
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from braidflow.cli._serve import serve
+from braidflow._tools.cli.serve import serve
+from braidflow._tools.serving.batching import Batcher
+from braidflow._tools.serving.model import Model
+from braidflow._tools.serving.rows import rows_are_independent
 from braidflow.errors import LaunchError
-from braidflow.serving._batching import Batcher
-from braidflow.serving._model import Model
-from braidflow.serving._rows import rows_are_independent
 
 LIMIT = 100_000
 ROW = {"name": "input", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}

@@ -8,7 +8,7 @@ from serving_helpers import launched, message_of, serving
 
 import braidflow as flow
 from braidflow import typing as tp
-from braidflow.checkpoint.snapshots import read_snapshot
+from braidflow._checkpoint.snapshots import read_snapshot
 from braidflow.errors import InferenceInputError, SavedModelError
 from braidflow.saved_model import ModelBuilder
 

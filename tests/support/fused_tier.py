@@ -19,8 +19,8 @@ def apply():
 
 @contextlib.contextmanager
 def everywhere(mode):
-    from braidflow.graph.config import GraphConfig
-    from braidflow.runtime.fusion import inductor
+    from braidflow._compiler.graph.config import GraphConfig
+    from braidflow._compiler.runtime.fusion import inductor
 
     plain = GraphConfig.__init__
 

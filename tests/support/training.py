@@ -9,8 +9,8 @@ from devices import device_type
 from torch.testing import assert_close
 
 import braidflow as flow
-from braidflow.runtime import matmul
-from braidflow.runtime.rewrites import cross_entropy, destinations
+from braidflow._compiler.runtime import matmul
+from braidflow._compiler.runtime.rewrites import cross_entropy, destinations
 
 B, P, S = flow.sbp.broadcast, flow.sbp.partial_sum, flow.sbp.split
 
@@ -100,7 +100,7 @@ def assert_trains_like_pytorch(
 
 def op_types(graph):
     """What each op of the compiled job does, in order."""
-    from braidflow.job.text import op_type
+    from braidflow._compiler.ir.text import op_type
 
     return [op_type(op) for op in graph._compiled_job.ops]
 

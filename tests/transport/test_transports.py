@@ -9,9 +9,9 @@ from devices import device_type, needs_gpus, using_device
 from rank_pool import RankPool
 from torch.testing import assert_close
 
-from braidflow.comm import groups, links, world
-from braidflow.comm.backends import BackendGroup
-from braidflow.comm.shared_memory import SharedMemoryGroup
+from braidflow._tensor.comm import groups, links, world
+from braidflow._tensor.comm.backends import BackendGroup
+from braidflow._tensor.comm.shared_memory import SharedMemoryGroup
 from braidflow.errors import RankError
 
 # Around one chunk, and past a whole ring of them.

@@ -6,7 +6,7 @@ moved, and graphs bucket their all-reduces by themselves. A bad value is still r
 
 import sys
 
-from braidflow._missing import SettersModule
+from braidflow._base.missing_names import SettersModule
 from braidflow.boxing import nccl
 from braidflow.boxing._switches import flag
 

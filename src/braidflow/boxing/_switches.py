@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from braidflow.errors import ArgumentError
+from braidflow._base.errors import ArgumentError
 
 
 def flag(name: str) -> Callable[..., None]:

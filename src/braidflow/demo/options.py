@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from braidflow._extras import require_extra
+from braidflow._base.extras import require_extra
 from braidflow.errors import LaunchError
 
 _LEAST = {"steps": 1, "ranks": 1, "tensor": 1, "pipeline": 1, "accumulate": 1, "max_restarts": 0}

@@ -2,8 +2,8 @@
 
 import sys as _sys
 
-from braidflow import _missing
+from braidflow._base import missing_names
 
 __all__: list[str] = []
 
-_missing.explain_absences(_sys.modules[__name__])
+missing_names.explain_absences(_sys.modules[__name__])

@@ -7,10 +7,10 @@ import os
 import sys
 from pathlib import Path
 
-from braidflow.distributed import _agent
-from braidflow.distributed._program import Executable, Program
-from braidflow.distributed._topology import Address, Topology
-from braidflow.errors import LaunchError
+from braidflow._base.errors import LaunchError
+from braidflow._tools.launcher import agent
+from braidflow._tools.launcher.program import Executable, Program
+from braidflow._tools.launcher.topology import Address, Topology
 
 __all__ = ["main"]
 
@@ -50,7 +50,7 @@ def _launch(options: argparse.Namespace) -> int:
     if topology.local_ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     log_dir = Path(options.logdir) if options.redirect_stdout_and_stderr else None
-    return _agent.launch(program, topology, log_dir=log_dir, unbuffered=True)
+    return agent.launch(program, topology, log_dir=log_dir, unbuffered=True)
 
 
 def main() -> None:

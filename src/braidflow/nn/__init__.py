@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from braidflow import graph
-from braidflow._forward import mirror_submodule, reexport
-from braidflow.graph import Graph
-from braidflow.nn import functional, init, modules, parallel, utils
-from braidflow.nn.module import Module
-from braidflow.tensor.local import Parameter
+from braidflow._base.namespaces import mirror_submodule, reexport
+from braidflow._eager.modules.module import Module
+from braidflow._tensor.local import Parameter
+from braidflow.nn import functional, graph, init, modules, parallel, utils
+from braidflow.nn.graph import Graph
 
 __all__ = [
     "Graph", "Module", "Parameter", "functional", "graph", "init", "modules", "parallel", "utils",
 ]  # fmt: skip
 
-sys.modules[f"{__name__}.graph"] = graph
 reexport(globals(), modules)
 mirror_submodule(__name__, torch.nn.parameter, {"Parameter": Parameter})
 mirror_submodule(__name__, torch.nn.common_types, {})

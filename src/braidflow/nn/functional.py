@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from braidflow._forward import forward, reexport
-from braidflow.functional import losses, neural
-from braidflow.functional.ops import log_softmax, softmax
-from braidflow.functional.vision import deform_conv2d
+from braidflow._base.namespaces import forward, reexport
+from braidflow._eager.functions import losses, neural
+from braidflow._eager.functions.ops import log_softmax, softmax
+from braidflow._eager.functions.vision import deform_conv2d
 
 __all__ = ["deform_conv2d", "log_softmax", "softmax"]
 

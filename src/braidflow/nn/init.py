@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from braidflow._forward import forward, reexport
-from braidflow.tensor.methods import initializers
+from braidflow._base.namespaces import forward, reexport
+from braidflow._tensor.methods import initializers
 
 
 # These two are private in OneFlow, but its model zoo imports them.

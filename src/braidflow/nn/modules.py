@@ -6,9 +6,9 @@ from types import ModuleType
 
 import torch
 
-from braidflow._forward import mirror_submodule, reexport
-from braidflow.nn import extras, layers, module, variants
-from braidflow.tensor.local import Parameter
+from braidflow._base.namespaces import mirror_submodule, reexport
+from braidflow._eager.modules import extras, layers, module, variants
+from braidflow._tensor.local import Parameter
 
 __path__: list[str] = []  # Makes this a package, whose submodules are the mirrors below.
 

@@ -2,8 +2,8 @@
 
 import os
 
-from braidflow import _ranks
-from braidflow.errors import LaunchError
+from braidflow._base import rank_variables
+from braidflow._base.errors import LaunchError
 
 __all__ = [
     "device_num", "eager_execution_enabled", "has_node_list", "has_world_size", "node_list",
@@ -13,18 +13,18 @@ __all__ = [
 
 def device_num() -> int:
     """Return `ONEFLOW_TEST_DEVICE_NUM`, or else the number of ranks on each machine."""
-    return _count("ONEFLOW_TEST_DEVICE_NUM", world_size() // _ranks.get_node_size())
+    return _count("ONEFLOW_TEST_DEVICE_NUM", world_size() // rank_variables.get_node_size())
 
 
 def node_size() -> int:
     """Return `ONEFLOW_TEST_NODE_NUM`, or else the number of machines."""
-    nodes = len(node_list()) if has_node_list() else _ranks.get_node_size()
+    nodes = len(node_list()) if has_node_list() else rank_variables.get_node_size()
     return _count("ONEFLOW_TEST_NODE_NUM", nodes)
 
 
 def world_size() -> int:
     """Return the number of ranks."""
-    return _ranks.get_world_size()
+    return rank_variables.get_world_size()
 
 
 def has_world_size() -> bool:

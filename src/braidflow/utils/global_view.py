@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from braidflow.comm import groups, world
-from braidflow.errors import LayoutError
-from braidflow.sbp.calls import TensorSpec
-from braidflow.sbp.layout import Layout
-from braidflow.sbp.placement import Placement
-from braidflow.tensor.conversion import convert
-from braidflow.tensor.creation.global_mode import current_global_mode, global_mode
-from braidflow.tensor.global_tensor import GlobalTensor
-from braidflow.tensor.wrapper import layout_of, spec_of
+from braidflow._base.errors import LayoutError
+from braidflow._tensor.comm import groups, world
+from braidflow._tensor.conversion import convert
+from braidflow._tensor.creation.global_mode import current_global_mode, global_mode
+from braidflow._tensor.global_tensor import GlobalTensor
+from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.wrapper import layout_of, spec_of
 
 __all__ = ["current_global_mode", "global_mode", "to_global", "to_local"]
 

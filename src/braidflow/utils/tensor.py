@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from braidflow._torch import make_subclass
-from braidflow.errors import TensorKindError
-from braidflow.tensor.local import Tensor
+from braidflow._base.errors import TensorKindError
+from braidflow._base.torch_internals import make_subclass
+from braidflow._tensor.local import Tensor
 
 __all__ = ["from_torch", "to_torch"]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from braidflow import _torch
-from braidflow.comm import groups, world
+from braidflow._base import torch_internals
+from braidflow._tensor.comm import groups, world
 
 
 class GradientAverager:
@@ -35,21 +35,21 @@ class GradientAverager:
 
     def watch(self, result: Any) -> None:
         """Finish with the pass that reaches a forward's result, and not with one nested in it."""
-        for leaf in _torch.tree_flatten(result)[0]:
+        for leaf in torch_internals.tree_flatten(result)[0]:
             if isinstance(leaf, torch.Tensor) and not leaf.is_leaf:
                 leaf.register_hook(self._finish_after_this_pass)
 
     def _finish_after_this_pass(self, grad: Any = None) -> None:
         if not self._will_finish:
             self._will_finish = True
-            _torch.after_backward(self._finish)
+            torch_internals.after_backward(self._finish)
 
     def _reset(self) -> None:
         self._buckets, self._started, self._arrived = [], 0, set()
         self._arrived_twice = self._will_finish = False
 
     def _arrive(self, parameter: torch.Tensor) -> None:
-        with _torch.no_torch_functions(), torch.no_grad():
+        with torch_internals.no_torch_functions(), torch.no_grad():
             if not self._arrived:
                 self._buckets = self._new_buckets()
                 self._finish_after_this_pass()
@@ -62,7 +62,7 @@ class GradientAverager:
                 self._started += 1
 
     def _finish(self) -> None:
-        with _torch.no_torch_functions(), torch.no_grad():
+        with torch_internals.no_torch_functions(), torch.no_grad():
             for bucket in self._buckets[self._started :]:
                 bucket.start()
             if self._arrived_twice:  # A nested backward pass added to a gradient that had left.

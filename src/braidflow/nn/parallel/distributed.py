@@ -8,9 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from braidflow import _torch
-from braidflow.comm import groups, world
-from braidflow.errors import ArgumentError, ArgumentTypeError, CollectiveError, TensorKindError
+from braidflow._base import torch_internals
+from braidflow._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CollectiveError,
+    TensorKindError,
+)
+from braidflow._tensor.comm import groups, world
 from braidflow.nn.parallel._averaging import GradientAverager
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
@@ -53,7 +58,7 @@ class _ForwardHooks:
 
     def before(self, module: torch.nn.Module, args: Any) -> None:
         # Recomputation calls forward in the midst of backward.
-        if self._averager is not None and _torch.backward_node_number() is None:
+        if self._averager is not None and torch_internals.backward_node_number() is None:
             self._averager.forget_failed_pass()
             if self._copies_buffers:
                 _copy_from_first_rank(list(module.buffers()))
@@ -70,7 +75,7 @@ class _ForwardHooks:
 def _require_replicas(module: torch.nn.Module) -> None:
     named = [*module.named_parameters(), *module.named_buffers()]
     for name, tensor in named:
-        if _torch.is_wrapper(tensor):
+        if torch_internals.is_wrapper(tensor):
             raise TensorKindError(
                 f"DistributedDataParallel takes local tensors, but {name} is global"
             )
@@ -85,7 +90,7 @@ def _require_replicas(module: torch.nn.Module) -> None:
 
 def _copy_from_first_rank(tensors: Sequence[torch.Tensor]) -> None:
     everyone = range(world.get_world_size())
-    with _torch.no_torch_functions():
+    with torch_internals.no_torch_functions():
         kinds: dict[tuple[torch.dtype, str], list[torch.Tensor]] = {}
         for tensor in tensors:
             if tensor.numel():

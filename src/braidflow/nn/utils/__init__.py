@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from braidflow._forward import forward, mirror_submodule
+from braidflow._base.namespaces import forward, mirror_submodule
 from braidflow.nn.utils import clip_grad
 from braidflow.nn.utils.clip_grad import clip_grad_norm_, clip_grad_value_
 

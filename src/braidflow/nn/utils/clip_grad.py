@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import torch
 
-from braidflow._torch import foreach_mul_, foreach_norm
-from braidflow.errors import OptimizerError
-from braidflow.tensor.clipping import beside, clip_coefficient, scale_for
-from braidflow.tensor.local import Tensor, tag
+from braidflow._base.errors import OptimizerError
+from braidflow._base.torch_internals import foreach_mul_, foreach_norm
+from braidflow._tensor.clipping import beside, clip_coefficient, scale_for
+from braidflow._tensor.local import Tensor, tag
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 

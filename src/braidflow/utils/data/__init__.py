@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch.utils.data
 
-from braidflow._forward import forward, mirror_submodule
+from braidflow._base.namespaces import forward, mirror_submodule
 from braidflow.utils.data import distributed
 from braidflow.utils.data.distributed import DistributedSampler
 from braidflow.utils.data.loading import DataLoader, Sampler, default_collate, default_convert

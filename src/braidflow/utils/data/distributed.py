@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
-from braidflow._ranks import get_rank, get_world_size
+from braidflow._base.rank_variables import get_rank, get_world_size
 
 __all__ = ["DistributedSampler"]
 

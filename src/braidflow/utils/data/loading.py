@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
-from braidflow.tensor.local import tag_all
+from braidflow._tensor.local import tag_all
 
 _T = TypeVar("_T", covariant=True)
 

@@ -1,0 +1,166 @@
+"""Read a pickle through an allow-list, with our own builders for OneFlow's and NumPy's classes."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import datetime
+import io
+import pathlib
+import pickle
+import re
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from braidflow._base.errors import UnsuitableCheckpointError
+from braidflow._checkpoint.snapshots import read_tensor_directory
+from braidflow._oneflow.proto.data_types import DTYPES
+from braidflow._tensor.layout.kinds import B, P, split
+from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.local import Parameter, tag
+
+# None of these can be made to allocate much more than its arguments take.
+_HARMLESS = (
+    set, frozenset, complex, slice, list, dict, int, float, collections.OrderedDict,
+    collections.Counter, collections.defaultdict, collections.deque, argparse.Namespace,
+    types.SimpleNamespace, datetime.date, datetime.time, datetime.datetime, datetime.timedelta,
+    datetime.timezone, pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath,
+)  # fmt: skip
+_PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcSU]\d{1,6}")
+_Base: Any = pickle._Unpickler  # The one in C allocates whatever a damaged length asks for.
+
+
+def unpickled(
+    data: bytes,
+    path: pathlib.Path,
+    allow: Iterable[Any] = (),
+    persistent: Callable[[Any], Any] | None = None,
+) -> Any:
+    """`path` is the pickle's file, beside which OneFlow's tensor directories lie."""
+    reader = _Unpickler(data, path, allow)
+    if persistent is not None:
+        reader.persistent_load = persistent
+    return reader.load()
+
+
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    return Parameter(tensor, tensor.is_floating_point() or tensor.is_complex())
+
+
+class _Pending:
+    """Stands for an object from its creation until its state arrives."""
+
+    build: Callable[..., Any]
+    value: Any
+    arguments: tuple[Any, ...]
+
+    def __new__(cls, *arguments: Any) -> Any:
+        pending = super().__new__(cls)
+        pending.arguments = arguments
+        return pending
+
+
+def _built_by(build: Callable[..., Any]) -> type:
+    return type("Pending", (_Pending,), {"build": staticmethod(build)})
+
+
+class _Memo(dict[int, Any]):
+    def __getitem__(self, key: int) -> Any:
+        found = super().__getitem__(key)
+        return found.value if isinstance(found, _Pending) else found
+
+
+class _Unpickler(_Base):
+    def __init__(self, data: bytes, path: pathlib.Path, allow: Iterable[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self.memo, self._path = _Memo(), path
+        self._allowed = {_name(kind): kind for kind in (*_HARMLESS, *allow)}
+        tensor, internal = _built_by(self._tensor), "oneflow._oneflow_internal"
+        self._ours = {
+            "oneflow.Tensor": tensor,
+            "oneflow.nn.Parameter": _built_by(lambda state: as_parameter(self._tensor(state))),
+            "oneflow.Size": _Size,
+            f"{internal}.dtype": _built_by(DTYPES.__getitem__),
+            f"{internal}.placement": _built_by(lambda s: Placement(s["type"], s["ranks"])),
+            f"{internal}.sbp.sbp": _built_by(_sbp),
+            "numpy.dtype": _built_by(_numpy_dtype),
+            "numpy.ndarray": None,  # Only ever an argument of `_reconstruct`.
+            "numpy.core.multiarray._reconstruct": _built_by(_array),
+            "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
+            "numpy.core.numeric._frombuffer": _from_buffer,
+            "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),
+        }
+
+    def load(self) -> Any:
+        result = super().load()
+        stored = (*dict.values(self.memo), result)
+        if any(isinstance(each, _Pending) and not hasattr(each, "value") for each in stored):
+            raise ValueError("an object has no state")
+        return result
+
+    def find_class(self, module: str, name: str) -> Any:
+        module = module.replace("numpy._core", "numpy.core").replace("pathlib._local", "pathlib")
+        for table in (self._ours, self._allowed):
+            if f"{module}.{name}" in table:
+                return table[f"{module}.{name}"]
+        raise UnsuitableCheckpointError(
+            f"{self._path}: it needs {module[:100]}.{name[:100]}, which could run code; if you "
+            "trust the file, pass that in flow.load(..., allow=[...])"
+        )
+
+    def _tensor(self, state: dict[str, Any]) -> torch.Tensor:
+        if "path" in state:
+            return read_tensor_directory(self._path.parent, state["path"])
+        array = np.asarray(state["data"])
+        return tag(torch.from_numpy(array.astype(array.dtype.newbyteorder("="))).to(state["dtype"]))
+
+    def _load_build(self) -> None:
+        target = self.stack[-2]
+        if isinstance(target, _Pending):
+            target.value = target.build(self.stack.pop(), *target.arguments)
+            self.stack[-1] = target.value
+        elif type(target) in self._allowed.values():
+            self.load_build()
+        else:
+            raise ValueError(f"it sets the state of a {type(target).__name__}")
+
+    def _load_bytearray(self) -> None:
+        self.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
+    dispatch: ClassVar[dict[int, Any]] = {
+        **{k: v for k, v in _Base.dispatch.items() if not v.__name__.startswith("load_ext")},
+        pickle.BUILD[0]: _load_build,
+        pickle.BYTEARRAY8[0]: _load_bytearray,
+    }
+
+
+class _Size:
+    def __new__(cls, sizes: Any = ()) -> Any:
+        return torch.Size(sizes)
+
+
+def _name(kind: Any) -> str:
+    return f"{kind.__module__.replace('pathlib._local', 'pathlib')}.{kind.__qualname__}"
+
+
+def _sbp(state: tuple[str, int]) -> Any:
+    return split(state[1]) if state[0] == "S" else {"B": B, "P": P}[state[0]]
+
+
+def _numpy_dtype(state: Any, code: str, *flags: Any) -> np.dtype:
+    if not _PLAIN_DTYPE.fullmatch(state[1] + code):
+        raise ValueError(f"only arrays of numbers and strings are read, not of {code!r}")
+    return np.dtype(state[1] + code)
+
+
+def _array(state: Any, *ignored: Any) -> np.ndarray:
+    _, shape, dtype, by_columns, data = state
+    return _from_buffer(data, dtype, shape, "F" if by_columns else "C")
+
+
+def _from_buffer(data: bytes, dtype: np.dtype, shape: Any, order: Any) -> np.ndarray:
+    return np.frombuffer(data, dtype).reshape(shape, order=order).copy(order)

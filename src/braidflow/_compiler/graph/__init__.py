@@ -1,0 +1,1 @@
+"""`nn.Graph`, its blocks, its config and its cache of steps."""

@@ -1,0 +1,234 @@
+"""A graph's compiled steps, by everything that a step assumes about its call."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+
+from braidflow._base import rank_variables, torch_internals
+from braidflow._base.errors import GraphArgumentError, RecompileError
+from braidflow._compiler.graph import advice, nest
+from braidflow._compiler.graph.guarded_step import GuardedStep
+from braidflow._compiler.graph.lockstep import Calls
+from braidflow._compiler.graph.modes import Modes
+from braidflow._compiler.graph.step import Recipe, Step
+from braidflow._compiler.graph.variables import Variables, first_places, traits, variable_traits
+from braidflow._compiler.passes.agreement import ranks_of
+from braidflow._tensor.comm import groups, watch, world
+from braidflow._tensor.creation.global_mode import current_global_mode
+from braidflow._tensor.random import positional_draws
+
+_log = logging.getLogger("braidflow.graph")
+_FEW_PLANS = 16
+
+
+class Signature(NamedTuple):
+    arguments: Any
+    inputs: tuple[Any, ...]
+    variables: tuple[Any, ...]
+    ties: Any
+    optimizers: tuple[Any, ...]
+    hooks: tuple[int, ...]
+    autocast: Any
+    positional_draws: bool
+    global_mode: Any
+    other_ranks: Any = None
+
+
+class StepCache:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self._config = recipe, recipe.config
+        self.latest: GuardedStep | None = None
+        self._latest_signature: Signature | None = None
+        self._steps: dict[GuardedStep, Signature] = {}
+        """The one used last is last. Steps of one signature differ in their Python state."""
+        self._variables = self._find_variables()
+        self._modes, self._calls = Modes(), Calls()
+        self._mixes_local_inputs = self._has_recorded_again = self._has_advised = False
+        self._compilations = 1
+
+    def prepare(self, args: Any, kwargs: Any) -> tuple[Step, list[torch.Tensor], list[Any]]:
+        """Return the step for a call, compiled if need be, with the tensors to run it on."""
+        self._calls.begun += 1
+        inputs: list[torch.Tensor] = []
+        arguments = nest.flatten_arguments(args, kwargs, inputs)
+        if (variables := self._variables.tensors()) is None:
+            self._allow("a module or a parameter was replaced")
+            self._steps.clear()
+            self._variables, self._latest_signature = self._find_variables(), None
+            variables = self._variables.tensors() or []
+        with torch_internals.no_torch_functions():
+            if self.recipe.trainers and (trainable := [x for x in inputs if x.requires_grad]):
+                self._refuse_parameters(trainable, variables)
+            distinct = len(set(map(id, variables))) == len(variables)
+            signature = Signature(
+                arguments,
+                tuple(map(traits, inputs)),
+                variable_traits(variables),
+                None if distinct else tuple(first_places(variables).values()),
+                tuple([trainer.traits() for trainer in self.recipe.trainers]),
+                self._variables.hooks(),
+                torch_internals.any_autocast() and _autocast_state(),
+                positional_draws.is_enabled(),
+                current_global_mode(),
+            )
+            if self._mixes_local_inputs:
+                signature = _with_other_ranks(signature)
+            step = self.latest
+            if step is not None and signature == self._latest_signature and step.fits():
+                return step, inputs, variables
+            alike = [s for s, other in reversed(self._steps.items()) if other == signature]
+            step = next(filter(GuardedStep.fits, alike), None)
+        if step is None:
+            signature, step = self._compile(signature, inputs, variables, alike)
+        self._steps.pop(step, None)
+        self._steps[step] = signature
+        self.latest, self._latest_signature = step, signature
+        while len(self._steps) > self._config._plans:
+            del self._steps[next(iter(self._steps))]
+        return step, inputs, variables
+
+    def unready_step(self, args: Any, kwargs: Any) -> Step:
+        """Compile a step only to look at it. The graph and its variables stay as they are."""
+        inputs: list[torch.Tensor] = []
+        arguments, variables = nest.flatten((args, kwargs), inputs), self._find_variables()
+        tensors = variables.tensors() or []
+        return GuardedStep(self.recipe, arguments, inputs, tensors, variables.names, self._modes)
+
+    def _compile(
+        self,
+        signature: Signature,
+        inputs: list[torch.Tensor],
+        variables: list[Any],
+        alike: list[GuardedStep],
+    ) -> tuple[Signature, GuardedStep]:
+        """`alike` has the steps of this signature, none of which fits."""
+        names, debug = self._variables.names, self.recipe.debug
+        nearest = alike[0] if alike else next(reversed(self._steps), None)
+        change = state = _listed(nearest.changes()) if nearest else ""
+        if alike:
+            change = state or "the shape, dtype or layout of a free tensor changed"
+        elif self._latest_signature is not None:
+            self._allow(change := _difference(self._latest_signature, signature, names))
+        with debug.reporting("building graph got error."):
+            step = GuardedStep(
+                self.recipe, signature.arguments, inputs, variables, names, self._modes
+            )
+        if rank_variables.is_pretending():
+            from braidflow._compiler.graph.explaining import refuse_call
+
+            refuse_call(step, self.recipe)
+        twin = next((other for other in alike if other.fingerprint == step.fingerprint), None)
+        if twin is not None:
+            _log.info("recording %s again: %s", self.recipe.name, change)
+        elif alike:
+            self._allow(change)
+        news = {watch.NEWS: f"is compiling {self.recipe.name} again, because {change}"}
+        with debug.reporting("building graph got error."), watch.Stating(news if change else {}):
+            step.start(self._calls, twin)
+        if self.latest is None:
+            advice.review_first_plan(step)
+            step.note_first_modes()
+        elif state:
+            self._note_recording_again(state, is_new=twin is None)
+        self._config._compiled = True
+        with (
+            torch_internals.no_torch_functions()
+        ):  # Compiling may have moved or split the variables.
+            signature = signature._replace(variables=variable_traits(variables))
+        # A local input may change shape on one rank alone, and then all must compile anew.
+        job = step.program.job
+        local_inputs = any(f.kind == "input" and f.value.layout is None for f in job.feeds)
+        if (
+            local_inputs
+            and ranks_of(job)
+            and world.get_world_size() > 1
+            and not self._mixes_local_inputs
+        ):
+            self._mixes_local_inputs, signature = True, _with_other_ranks(signature)
+        return signature, step
+
+    def _note_recording_again(self, change: str, is_new: bool) -> None:
+        # A cache that the first run has filled costs one more recording, and no more.
+        if (is_new or self._has_recorded_again) and not self._has_advised:
+            self._has_advised = True
+            advice.note_recording_again(self.recipe.name, change)
+        self._has_recorded_again = True
+
+    def _refuse_parameters(self, inputs: list[torch.Tensor], variables: list[Any]) -> None:
+        places = first_places(variables)
+        for place in (places[id(x)] for x in inputs if id(x) in places):
+            raise GraphArgumentError(
+                f"{self._variables.names[place]} is passed as an input, and inputs get no "
+                "gradient: read it from its module in `build`"
+            )
+
+    def _allow(self, change: str) -> None:
+        if self.latest is None:
+            return
+        if not self._config._recompile:
+            raise RecompileError(f"{self.recipe.name} may not be compiled again, but {change}")
+        message = f"compiling {self.recipe.name} again: {change}"
+        _log.info("%s", message)
+        self.recipe.debug.say(0, message)
+        self._compilations += 1
+        if self._compilations == max(self._config._plans, _FEW_PLANS) + 1 and not self._has_advised:
+            advice.note_constant_recompiling(self.recipe.name, self._compilations, change)
+
+    def _find_variables(self) -> Variables:
+        return Variables({b._block_settings.name: b._block_origin for b in self.recipe.blocks})
+
+
+def _autocast_state() -> Any:
+    return tuple(
+        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
+    )
+
+
+def _with_other_ranks(signature: Signature) -> Signature:
+    constants = [leaf for _, leaf in nest.argument_leaves(signature.arguments)]
+    digest = zlib.crc32(repr((constants, signature.inputs)).encode())
+    return signature._replace(other_ranks=tuple(groups.gather_values(digest).values()))
+
+
+def _difference(old: Signature, new: Signature, variable_names: list[str]) -> str:
+    before, after = _facts(old, variable_names), _facts(new, variable_names)
+    changes = [
+        f"{name} was {before.get(name, 'absent')} and is now {after.get(name, 'absent')}"
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    ]
+    return _listed(changes) or "a container or another rank's input changed"
+
+
+def _listed(changes: list[str]) -> str:
+    return "; ".join(changes[:4] + [f"and {len(changes) - 4} more"] * (len(changes) > 4))
+
+
+def _facts(signature: Signature, variable_names: list[str]) -> dict[str, str]:
+    def tensor(shape: Any, dtype: Any, place: Any, requires_grad: bool) -> str:
+        kind = f"{str(dtype).partition('.')[2]}[{','.join(map(str, shape))}]"
+        return f"{kind} on {place}" + " requiring grad" * requires_grad
+
+    inputs = iter(signature.inputs)
+    facts = {
+        path: tensor(*next(inputs)) if leaf is nest.TENSOR else repr(leaf.value)
+        for path, leaf in nest.argument_leaves(signature.arguments)
+    }
+    for name, entry in zip(variable_names, signature.variables, strict=True):
+        facts[name] = "None" if entry is None else f"{tensor(*entry[0])} with strides {entry[1]}"
+        facts[f"the list of hooks of {name}"] = repr(list(entry[2] if entry else ()))
+    for number, (hooked, groups_of) in enumerate(signature.optimizers):
+        facts[f"optimizer {number}"] = "with step hooks" if hooked else "without step hooks"
+        for index, (params, clipping) in enumerate(groups_of):
+            facts[f"group {index} of optimizer {number}"] = (
+                f"{len(params)} parameters (id {hash(params) % 16**6:06x}) with clipping {clipping}"
+            )
+    facts["the list of module hooks"] = repr(list(signature.hooks))
+    facts["autocast"] = repr(signature.autocast)
+    facts["layout-independent random"] = repr(signature.positional_draws)
+    facts["global_mode"] = repr(tuple(signature.global_mode))
+    return facts

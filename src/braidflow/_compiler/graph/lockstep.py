@@ -1,0 +1,112 @@
+"""Check at every call that the ranks agree on the graph, the call, the plan and hyperparameters.
+
+These facts go into the purpose of the step's transfers, so a step that all-reduces among all its
+ranks sends nothing more. Any other step sends one byte to each neighbouring rank.
+"""
+
+from __future__ import annotations
+
+import collections
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from braidflow._base.errors import RankError
+from braidflow._compiler.graph.training import Trainer
+from braidflow._compiler.ir.job import Bucket, Job
+from braidflow._compiler.passes.agreement import ranks_of, shared_digest
+from braidflow._tensor import hyperparameters
+from braidflow._tensor.comm import groups, watch, world
+from braidflow._tensor.comm.purpose import Purpose
+
+
+class Calls:
+    """Counts one graph's calls, those that fail too, for each set of ranks that shares them."""
+
+    def __init__(self) -> None:
+        self.begun = 0
+        """How many have begun since a plan last ran."""
+        self.counts: collections.Counter[tuple[int, ...]] = collections.Counter()
+        self.names: dict[tuple[int, ...], str] = {}
+        """The graph's name on the first rank. A rank may have made more graphs than another."""
+
+
+class Lockstep:
+    """What the ranks of one plan must agree on."""
+
+    def __init__(
+        self, job: Job, bound: Sequence[Any], trainers: list[Trainer], calls: Calls
+    ) -> None:
+        """`bound` has each feed's tensor, of which the constants are compared."""
+        self._calls, self._ranks = calls, tuple(ranks_of(job))
+        ranks, rank = self._ranks, world.get_rank()
+        self._is_alone = len(ranks) < 2 or rank not in ranks
+        if self._is_alone:
+            return
+        if ranks not in calls.names:
+            calls.names[ranks] = groups.gather_values(job.name, ranks)[ranks[0]]
+        plan = shared_digest(job, bound)[:8]
+        self._digest = zlib.crc32(f"{calls.names[ranks]} {plan}".encode())
+        self._facts = {"the graph": calls.names[ranks], "the plan": plan}
+        self._groups = [
+            group
+            for number, trainer in enumerate(trainers)
+            for group in hyperparameters.of_global_groups(trainer.optimizer, f"optimizer {number}")
+        ]
+        at = ranks.index(rank)
+        peers = () if _reduces_among_all(job) else {ranks[at - 1], ranks[at + 1 - len(ranks)]}
+        self._sends = {peer: torch.zeros(1, dtype=torch.uint8, device="cpu") for peer in peers}
+        self._receives = {peer: byte.clone() for peer, byte in self._sends.items()}
+        self._changes_state = bool(trainers or job.writes)
+
+    def run(
+        self, step: Callable[..., Any], inputs: list[torch.Tensor], variables: list[Any]
+    ) -> Any:
+        calls = self._calls
+        begun, calls.begun = calls.begun, 0
+        if self._is_alone:
+            return step(inputs, variables)
+        number = calls.counts[self._ranks] = calls.counts[self._ranks] + begun
+        batch = [mark for x in inputs if (mark := vars(x).get("_batch_number"))]
+        facts = {
+            **self._facts,
+            "the number of the call": number,
+            "the numbering of the batch's tensors": batch,
+        }
+        digest = self._digest
+        for group in self._groups:
+            digest += group.read()
+            facts |= group.texts
+        with (
+            watch.Stating(facts),
+            Purpose(digest, number, batch),
+            hyperparameters.already_compared(),
+        ):
+            if not self._sends:
+                return step(inputs, variables)
+            wait = groups.group(self._ranks).exchange(self._sends, self._receives)
+            if self._changes_state:
+                wait()
+                return step(inputs, variables)
+            try:  # The first stage of an inference pipeline may start while the next is busy.
+                result = step(inputs, variables)
+            except Exception as error:
+                if not isinstance(error, RankError):
+                    wait()
+                raise
+            wait()
+            return result
+
+
+def _reduces_among_all(job: Job) -> bool:
+    """Tell whether each rank hears from all, in one group whose transfers carry their purpose."""
+    values = [*(feed.value for feed in job.feeds), *(v for op in job.ops for v in op.outputs)]
+    layouts = {value.layout for value in values if value.layout is not None}
+    if len({layout.placement for layout in layouts}) != 1:
+        return False
+    layout = layouts.pop()
+    if layout.placement.type != "cpu" or max(layout.mesh) != len(layout.members):
+        return False
+    return any(v.spec.numel for op in job.ops if isinstance(op.action, Bucket) for v in op.inputs)

@@ -1,0 +1,152 @@
+"""Take a graph's nested inputs or outputs apart into tensors and a hashable structure."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import itertools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from braidflow._base.errors import GraphArgumentError
+from braidflow._tensor.layout.kinds import Sbp
+from braidflow._tensor.layout.placement import Placement
+
+MAX_DEPTH = 64
+TENSOR = "tensor"
+_ITEM = "the item of the same name"
+_SEQUENCES = (tuple, list, set, slice)
+_CONSTANTS = (
+    *(type(None), type(...), bool, int, complex, str, bytes, range, frozenset, enum.Enum),
+    *(np.generic, torch.dtype, torch.device, torch.Size, torch.Generator, Placement, Sbp),
+    *(type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, torch.nn.Module),
+)
+
+
+class Constant(NamedTuple):
+    kind: type  # 1, 1.0 and True are equal, but build different jobs.
+    value: Any
+
+
+class Float(NamedTuple):
+    text: str  # As numbers, 0.0 would find the plan of -0.0, and a NaN would not find its own.
+
+    @property
+    def value(self) -> float:
+        return float(self.text)
+
+
+class Container(NamedTuple):
+    kind: type
+    keys: tuple[Any, ...] | None
+    items: tuple[Any, ...]
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+
+def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
+    """Append the nest's tensors to `tensors`, and return the rest."""
+    if isinstance(nest, torch.Tensor):
+        tensors.append(nest)
+        return TENSOR
+    if depth > MAX_DEPTH:
+        raise GraphArgumentError(f"a graph's inputs and outputs may nest {MAX_DEPTH} deep at most")
+    kind, depth = type(nest), depth + 1
+    if kind is tuple or kind is list:
+        return Container(kind, None, tuple([flatten(x, tensors, depth) for x in nest]))
+    if kind is dict:
+        items = tuple([flatten(x, tensors, depth) for x in nest.values()])
+        return Container(kind, tuple(nest), items)
+    if kind is float:
+        return Float(repr(nest))
+    if isinstance(nest, torch.nn.Module) and [*nest.parameters(), *nest.buffers()]:
+        raise GraphArgumentError(f"this {kind.__name__} has state: assign it to the graph instead")
+    if isinstance(nest, (*_CONSTANTS, float)):
+        return Constant(kind, nest)
+    keys = tuple(nest) if isinstance(nest, dict) else None
+    items = tuple([flatten(x, tensors, depth) for x in _items(nest)])
+    attributes = [
+        (name, _ITEM if keys and name in keys and nest[name] is x else flatten(x, tensors, depth))
+        for name, x in _attributes(nest).items()
+    ]
+    return Container(kind, keys, items, tuple(attributes))
+
+
+def flatten_arguments(args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+    """As `flatten((args, kwargs), tensors)`, but quicker for the usual call."""
+    if kwargs or not all(map(isinstance, args, itertools.repeat(torch.Tensor))):
+        return flatten((args, kwargs), tensors)
+    tensors += args
+    return _only_tensors(len(args))
+
+
+@functools.cache
+def _only_tensors(count: int) -> Container:
+    parts = Container(tuple, None, (TENSOR,) * count), Container(dict, (), ())
+    return Container(tuple, None, parts)
+
+
+def rebuild(structure: Any, tensors: Iterator[Any]) -> Any:
+    if structure is TENSOR:
+        return next(tensors)
+    if type(structure) is not Container:
+        return structure.value
+    kind: Any = structure.kind
+    items = [rebuild(part, tensors) for part in structure.items]
+    if issubclass(kind, _SEQUENCES):
+        nest = kind(*items) if kind is slice or hasattr(kind, "_make") else kind(items)
+    else:
+        nest = kind.__new__(kind)
+        for key, item in zip(structure.keys or (), items, strict=True):
+            nest[key] = item
+    for name, part in structure.attributes:
+        object.__setattr__(nest, name, nest[name] if part is _ITEM else rebuild(part, tensors))
+    return nest
+
+
+def argument_leaves(arguments: Container) -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of `(args, kwargs)`, each with a path such as `args[0]['rows']`."""
+    for name, structure in zip(("args", "kwargs"), arguments.items, strict=True):
+        yield from _leaves(structure, name)
+
+
+def _leaves(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if type(structure) is not Container:
+        yield path, structure
+        return
+    for index, item in enumerate(structure.items):
+        yield from _leaves(item, f"{path}[{structure.keys[index] if structure.keys else index!r}]")
+    for name, part in structure.attributes:
+        if part is not _ITEM:
+            yield from _leaves(part, f"{path}.{name}")
+
+
+def _items(nest: Any) -> Iterable[Any]:
+    if isinstance(nest, slice):
+        return nest.start, nest.stop, nest.step
+    if isinstance(nest, dict):
+        return nest.values()
+    if isinstance(nest, (tuple, list, set)):
+        return nest
+    # Only an object that is nothing but its attributes can be taken apart and made again.
+    kind: Any = type(nest)
+    plain = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
+    if not plain or not (hasattr(nest, "__dict__") or hasattr(kind, "__slots__")):
+        hint = "use tensors and Python constants, in tuples, lists, dicts or dataclasses"
+        if isinstance(nest, np.ndarray):
+            hint = "use flow.tensor(array), or mesh.batch(array) for a model on a mesh"
+        raise GraphArgumentError(f"a graph cannot take or return a {kind.__name__}; {hint}")
+    return ()
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    state = object.__getstate__(instance)
+    parts = state if isinstance(state, tuple) else (state,)  # With slots, it is a pair.
+    found = {name: value for part in parts for name, value in (part or {}).items()}
+    if isinstance(instance, collections.defaultdict):
+        found["default_factory"] = instance.default_factory
+    return found

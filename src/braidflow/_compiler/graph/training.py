@@ -1,0 +1,200 @@
+"""The optimizers of a training graph: what the job needs to know of them, and their steps."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from braidflow._base import torch_internals
+from braidflow._base.errors import GraphSetupError
+from braidflow._compiler.graph.scaling import LossScale
+from braidflow._compiler.ir.options import Group
+from braidflow._eager.optim.groups import clip_settings, refuse_misspelt_options
+from braidflow._eager.optim.slots import follow_parameters
+from braidflow._eager.optim.stepping import Stepper, describe
+from braidflow._eager.optim.updates import GroupUpdate, count_steps
+from braidflow._tensor.comm import world
+from braidflow._tensor.comm.purpose import no_purpose
+from braidflow._tensor.wrapper import layout_of, local_piece
+
+
+@dataclass
+class Trainer:
+    optimizer: torch.optim.Optimizer
+    scheduler: Any
+    steps: int = 0
+    spare_slots: dict[int, dict[str, Callable[[], Any]]] = field(default_factory=dict)
+    """What makes the loaded slots of parameters that are in no group yet, by the parameter's id."""
+    stepped_groups: int = 0
+    """How many groups the optimizer had at the latest step."""
+
+    def __post_init__(self) -> None:
+        self._first_groups = len(self.optimizer.param_groups)
+
+    def has_added_groups_after(self, count: int) -> bool:
+        """Whether the run has itself gone from `count` groups to more, and trained them."""
+        return self._first_groups <= count < self.stepped_groups == len(self.optimizer.param_groups)
+
+    def traits(self) -> tuple[Any, ...]:
+        """Return what a plan assumes. All other hyperparameters are read at each step."""
+        groups = self.optimizer.param_groups
+        return torch_internals.has_step_hooks(self.optimizer), tuple(
+            [(tuple(map(id, group["params"])), clip_settings(group)) for group in groups]
+        )
+
+    def steps_done(self) -> int:
+        """A flow optimizer also counts its steps in eager code and in other graphs."""
+        return max(self.steps, getattr(self.optimizer, "_steps_done", 0))
+
+
+class Updates:
+    """One plan's link to the optimizers: `begin`, run the plan, `finish`."""
+
+    def __init__(
+        self, trainers: list[Trainer], trained: Mapping[int, str], scale: LossScale | None
+    ) -> None:
+        """`trained` has the name of each parameter with a gradient, by its id."""
+        self._scale = scale if trainers and scale is not None and scale.is_dynamic else None
+        self.may_skip = self._scale is not None
+        self.groups: list[Group] = []
+        self.slots: dict[str, int] = {}
+        """How many tensors of its own size the optimizer keeps for each variable."""
+        self._trainers = trainers
+        self._fused: list[tuple[Stepper, list[_FusedGroup]]] = []
+        self._eager: list[tuple[Trainer, list[torch.Tensor]]] = []
+        self.functions: list[Any] = []
+        for trainer in trainers:
+            optimizer, stepper = trainer.optimizer, describe(trainer.optimizer)
+            fused, eager = [], []
+            for index, group in enumerate(optimizer.param_groups):
+                refuse_misspelt_options(group, optimizer.defaults)
+                params = [p for p in group["params"] if id(p) in trained]
+                if not params:
+                    continue
+                names = tuple(trained[id(p)] for p in params)
+                algorithm = None if stepper is None else stepper.algorithm.name
+                self.groups.append(Group(names, algorithm, clip_settings(group)))
+                self.slots |= dict.fromkeys(names, _count_slots(optimizer, stepper, group))
+                if stepper is None:
+                    eager += params
+                else:
+                    fused.append(_FusedGroup(optimizer, stepper, index, params))
+                self.functions.append(fused[-1] if stepper else None)
+            if stepper is None:
+                self._eager.append((trainer, eager))
+            else:
+                self._fused.append((stepper, fused))
+
+    def begin(self) -> list[Callable[..., None]]:
+        """Make sure that every slot exists, and return the functions that the plan calls."""
+        for stepper, groups in self._fused:
+            stepper.notice_changes()
+            for group in groups:
+                group.prepare(stepper.next_step)
+        for trainer, _ in self._eager:
+            follow_parameters(trainer.optimizer, adopts_local=not trainer.steps)
+        return self.functions
+
+    def finish(self, grads: Iterator[torch.Tensor]) -> None:
+        """Count the step, and take it for the optimizers that the plan does not hold."""
+        if self._scale is not None:
+            self._scale.after_step(was_finite := bool(local_piece(next(grads))))
+            if not was_finite:
+                return
+        for stepper, groups in self._fused:
+            stepper.advance()
+            for group in groups:
+                group.count_elsewhere()
+        for trainer, params in self._eager:
+            given = {id(param): next(grads) for param in params}
+            # An `item()` in there reaches ranks outside the plan too, which lack its purpose.
+            with _grads_replaced(trainer.optimizer, given), no_purpose():
+                trainer.optimizer.step()
+        for trainer in self._trainers:
+            trainer.steps += 1
+            trainer.stepped_groups = len(trainer.optimizer.param_groups)
+            if trainer.scheduler is not None and not needs_metric(trainer.scheduler):
+                trainer.scheduler.step()
+
+
+class _FusedGroup(GroupUpdate):
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, stepper: Stepper, index: int, params: list[Any]
+    ) -> None:
+        self._optimizer, self._stepper, self._index = optimizer, stepper, index
+        self._params, self.algorithm = params, stepper.algorithm
+        self._other_counts: list[torch.Tensor] = []
+
+    @functools.cached_property
+    def _held(self) -> list[int]:
+        """Known only after compiling, which may take a parameter to its stage."""
+        layouts = map(layout_of, self._params)
+        return [i for i, a in enumerate(layouts) if a is None or a.holds(world.get_rank())]
+
+    def prepare(self, step: int) -> None:
+        self.options = self._optimizer.param_groups[self._index]
+        self.slots, self.step = self._stepper.slots(self.options, self._params), step
+        if len(self._held) < len(self._params):
+            held = set(self._held)
+            counts = self.slots.get("step", ())
+            self._other_counts = [count for i, count in enumerate(counts) if i not in held]
+            self.slots = {n: [column[i] for i in self._held] for n, column in self.slots.items()}
+
+    def count_elsewhere(self) -> None:
+        """Step counts are local tensors, so a rank also counts for other stages' parameters."""
+        if self._other_counts:
+            with torch_internals.no_torch_functions():
+                count_steps(self._other_counts)
+
+
+def _count_slots(optimizer: torch.optim.Optimizer, stepper: Stepper | None, group: Any) -> int:
+    if algorithm := stepper.algorithm if stepper else getattr(optimizer, "_algorithm", None):
+        return len(algorithm.slots(group).keys() - {"step"})
+    return bool(group["momentum"]) if isinstance(optimizer, torch.optim.SGD) else 2  # A guess.
+
+
+def require_own_parameters(trainers: list[Trainer], known: Mapping[int, Any], graph: str) -> None:
+    seen: set[int] = set()
+    for trainer in trainers:
+        for param in (p for group in trainer.optimizer.param_groups for p in group["params"]):
+            if id(param) not in known:
+                raise GraphSetupError(
+                    f"an optimizer of {graph} has a parameter of shape {tuple(param.shape)} that "
+                    "is in none of the graph's modules; assign its module to the graph"
+                )
+            if id(param) in seen:
+                raise GraphSetupError(f"{known[id(param)]} is in two optimizers of {graph}")
+            seen.add(id(param))
+
+
+@contextlib.contextmanager
+def steps_refused(trainers: list[Trainer]) -> Iterator[None]:
+    def refuse(*args: Any) -> None:
+        raise GraphSetupError("`build` must not call step(): the graph does, once a call")
+
+    with contextlib.ExitStack() as hooks:
+        for trainer in trainers:
+            hooks.enter_context(trainer.optimizer.register_step_pre_hook(refuse))
+        yield
+
+
+def needs_metric(scheduler: Any) -> bool:
+    return any(kind.__name__ == "ReduceLROnPlateau" for kind in type(scheduler).__mro__)
+
+
+@contextlib.contextmanager
+def _grads_replaced(optimizer: torch.optim.Optimizer, given: dict[int, Any]) -> Iterator[None]:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    before = [param.grad for param in params]
+    try:
+        for param in params:
+            param.grad = given.get(id(param))
+        yield
+    finally:
+        for param, grad in zip(params, before, strict=True):
+            param.grad = grad

@@ -1,0 +1,1 @@
+"""Jobs, scopes and plans, as data."""

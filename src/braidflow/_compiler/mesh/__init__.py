@@ -1,0 +1,1 @@
+"""Meshes with named axes, and laying models and batches out on them."""

@@ -1,0 +1,82 @@
+"""Ranks agree or stop: before the first step they compare the part of the job that they share."""
+
+from __future__ import annotations
+
+import hashlib
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from braidflow._base.errors import RankError
+from braidflow._compiler.ir.job import Job, Value
+from braidflow._compiler.ir.text import arguments_text, op_type
+from braidflow._compiler.passes.boxing import adopted_values
+from braidflow._tensor.comm import groups, world
+from braidflow._tensor.comm.purpose import Purpose
+from braidflow._tensor.creation.sharded import checksum
+
+_AGREEMENT = Purpose("agreement")
+_agreed: set[tuple[str, str]] = set()
+"""One rank may compile such a job again while the others run the plan that they have kept."""
+
+
+def ranks_of(job: Job) -> list[int]:
+    values = [*(feed.value for feed in job.feeds), *(v for op in job.ops for v in op.outputs)]
+    layouts = {value.layout for value in values if value.layout is not None}
+    return sorted({rank for layout in layouts for rank in layout.members})
+
+
+def require_agreement(job: Job, bound: Sequence[Any]) -> None:
+    """`bound` has each feed's tensor, of which the constants are compared."""
+    ranks = ranks_of(job)
+    if len(ranks) < 2 or world.get_rank() not in ranks:
+        return
+    digest = shared_digest(job, bound)
+    if (job.name, digest) in _agreed:
+        return
+    with _AGREEMENT:
+        digests = groups.gather_values(digest, ranks)
+    if len(set(digests.values())) == 1:
+        _agreed.add((job.name, digest))
+        return
+    told = groups.gather_values([*_shared_lines(job, bound), ("the end of the job", "")], ranks)
+    for steps in zip(*told.values(), strict=False):
+        if len({text for text, _ in steps}) > 1:
+            found = (f"rank {r}: {text} {at}" for r, (text, at) in zip(told, steps, strict=True))
+            raise RankError(
+                "\n  ".join([f"the ranks built different jobs for {job.name}:", *found])
+            )
+
+
+def shared_digest(job: Job, bound: Sequence[Any]) -> str:
+    text = "\n".join(text for text, _ in _shared_lines(job, bound))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def shared_text(job: Job) -> str:
+    """Return a text that is equal on all ranks that agree on the job, if it has several."""
+    lines = _shared_lines(job, [None] * len(job.feeds)) if len(ranks_of(job)) > 1 else []
+    return "\n".join(text for text, _ in lines)
+
+
+def _shared_lines(job: Job, bound: Sequence[Any]) -> list[tuple[str, str]]:
+    """List the global feeds and ops, and the local ones that flow into them, with their sources."""
+    adopted = adopted_values(job.ops)
+    names: dict[Value, str] = {}
+
+    def declared(values: tuple[Value, ...]) -> str:
+        shared = [value for value in values if value.layout is not None or value in adopted]
+        names.update({value: f"%{len(names) + n}" for n, value in enumerate(shared)})
+        return ", ".join(f"{value.spec} {value.layout or ''}".strip() for value in shared)
+
+    lines = []
+    for feed, tensor in zip(job.feeds, bound, strict=True):
+        if text := declared((feed.value,)):
+            is_compared = feed.kind == "constant" and tensor is not None
+            data = f" crc {checksum(tensor)}" if is_compared else ""
+            lines.append((f"{feed.kind} {text}{data}", f"({feed.name})"))
+    for op in job.ops:
+        if (text := declared(op.outputs)) or any(value.layout for value in op.inputs):
+            source = "".join(f"at {line}" for line in op.origin.source[:1])
+            lines.append((f"{text} = {op_type(op)}({arguments_text(op, names)})", source))
+    return [*lines, (f"in the order {zlib.crc32(repr(job.order).encode())}", "(its schedule)")]

@@ -1,0 +1,309 @@
+"""Settle every value's layout, and insert the conversions that ops need."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from braidflow._base.errors import LayoutError
+from braidflow._compiler.ir.job import (
+    Accumulate,
+    Cut,
+    FromLocal,
+    Job,
+    Join,
+    Op,
+    Origin,
+    Planned,
+    Sharded,
+    ToLayout,
+    ToLocal,
+    Value,
+)
+from braidflow._compiler.ir.options import Options
+from braidflow._compiler.ir.scope import Scope
+from braidflow._compiler.passes.decomposing import decomposed
+from braidflow._compiler.passes.weights import data_axes, gradient_layouts, only_rearranges
+from braidflow._compiler.trace.recorder import infer_values, operand_layouts
+from braidflow._tensor.conversion.relayout import boxed_spec
+from braidflow._tensor.layout.calls import Call
+from braidflow._tensor.layout.choice import Choice, choose
+from braidflow._tensor.layout.kinds import B, P, Sbp, Split
+from braidflow._tensor.layout.layout import Layout, broadcast_on, moved, shifted
+from braidflow._tensor.layout.placement import Placement
+
+_ADD, _CAST = torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default
+
+
+def insert_boxing(job: Job, options: Options) -> Job:
+    builder = _Builder(job, options)
+    for op in job.ops:
+        builder.add(op)
+    end = Origin(Scope("outputs"), phase="update")
+    chosen = {op.outputs[0] for op in job.ops if isinstance(op.action, (ToLayout, FromLocal))}
+    outputs = []
+    for recorded in job.outputs:
+        value = builder.final(recorded)
+        if value.layout is not None and recorded.layout is not None and recorded in chosen:
+            value = builder.converted(value, moved(recorded.layout, value.layout.placement), end)
+        elif value.layout is not None and value.spec.shape in ((), (options.micro_batches,)):
+            # A reduced loss can be read by one rank alone, and costs nothing in a gradient bucket.
+            value = builder.converted(value, value.layout.reduced(), end)
+        outputs.append(value)
+    origins = {value: op.origin for op in job.ops if op.is_per_micro_batch for value in op.outputs}
+    writes = {}
+    for target, recorded in job.writes.items():
+        value = builder.final(recorded)
+        if target.layout is None and value.layout is not None:
+            name = next(feed.name for feed in job.feeds if feed.value is target)
+            raise LayoutError(f"{name} is a local tensor, and cannot take a global one's values")
+        origin = origins.get(recorded, end)
+        writes[target] = builder.converted(value, target.layout, origin) if target.layout else value
+    ops = _with_shared_draws(builder.ops)
+    return replace(job, ops=tuple(ops), outputs=tuple(outputs), writes=writes)
+
+
+class _Builder:
+    def __init__(self, job: Job, options: Options) -> None:
+        self.ops: list[Op] = []
+        self._sequence_axis = options.sequence_axis
+        self._data_axes = functools.cache(functools.partial(data_axes, job))
+        self._final: dict[Value, Value] = {}
+        self._converted: dict[tuple[Value, Layout], Value] = {}
+        self._better: dict[Value, Value] = {}
+        """A form of the value that has been paid for, and that later ops can use at less cost."""
+        self._weights = {feed.value for feed in job.feeds if feed.kind == "variable"}
+        self._gradient_layouts = gradient_layouts(job)
+        self._readers = Counter(value for op in job.ops for value in set(op.inputs))
+        sums = [op for op in job.ops if op.call is not None and op.call.op is _ADD]
+        self._addends = {value for op in sums for value in op.inputs if self._readers[value] == 1}
+        self._fanning_out: set[Value] = set()
+        self._prepared: set[Value] = set()
+        self._views: dict[Value, Op] = {}
+        self._unchanging = {feed.value for feed in job.feeds} - set(job.writes)
+
+    def final(self, value: Value) -> Value:
+        return self._final.get(value, value)
+
+    def converted(self, value: Value, layout: Layout, origin: Origin, shared: bool = True) -> Value:
+        if value.layout is layout or (value.uniform and layout is broadcast_on(layout.placement)):
+            return value
+        if (result := self._converted.get((value, layout))) is None or not shared:
+            result = Value(boxed_spec(value.spec, layout), layout)
+            if value in self._prepared and value not in self._weights and origin.is_repeated:
+                origin = origin.during("prepare")  # Such as the batch's count of labels.
+                self._prepared.add(result)
+            self.ops.append(Op(ToLayout(), (value,), (result,), origin))
+            if shared:
+                self._converted[value, layout] = result
+            if value in self._weights:
+                self._weights.add(result)
+        return result
+
+    def add(self, recorded: Op) -> None:
+        op = recorded.reading(self._final)
+        outputs = op.outputs
+        match op.action:
+            case Call() as call:
+                outputs = self._add_call(op, call)
+            case Planned() as planned:
+                outputs = self._add_planned(op, planned)
+            case ToLayout(keeps_sbp=True):
+                outputs = (self._at_home(op.inputs[0], op.origin.placement, op.origin),)
+            case ToLayout():
+                outputs = (self._add_conversion(op),)
+            case ToLocal(layout=layout):
+                piece = self.converted(op.inputs[0], layout, op.origin)
+                self.ops.append(replace(op, inputs=(piece,)))
+            case FromLocal() if op.inputs[0].layout is not None:
+                raise LayoutError("to_global: a write through a view made this tensor global")
+            case Cut() | Join() | Accumulate():
+                value = self._better.get(op.inputs[0], op.inputs[0])
+                axes = op.outputs[0].spec.ndim - value.spec.ndim
+                along = value.layout and shifted(value.layout, axes)
+                outputs = (Value(op.outputs[0].spec, along, value.uniform),)
+                before = op.origin.during("prepare")
+                start = [self.converted(v, along, before) if along else v for v in op.inputs[1:]]
+                self.ops.append(replace(op, inputs=(value, *start), outputs=outputs))
+            case _:
+                self.ops.append(op)
+        for old, new in zip(recorded.outputs, outputs, strict=True):
+            self._final[old] = new
+            if op.origin.phase == "prepare":
+                self._prepared.add(new)
+            if self._readers[old] > 1:
+                self._fanning_out.add(new)
+
+    def _add_conversion(self, op: Op) -> Value:
+        (value,), (result,) = op.inputs, op.outputs
+        assert result.layout is not None
+        layout, is_weight = moved(result.layout, op.origin.placement), value in self._weights
+        if is_weight:
+            value = self._at_home(value, layout.placement, op.origin)
+        if value.layout is None or value.spec != result.spec:
+            self.ops.append(replace(op, inputs=(value,), outputs=(replace(result, layout=layout),)))
+            return self.ops[-1].outputs[0]
+        # ZeRO gathers a weight again so as not to keep it.
+        return self.converted(self._better.get(value, value), layout, op.origin, not is_weight)
+
+    def _add_call(self, op: Op, call: Call) -> tuple[Value, ...]:
+        largest_first = sorted(op.inputs, key=lambda value: -value.spec.numel)
+        homes = (value.layout.placement for value in largest_first if value.layout)
+        if (home := next(homes, None)) is None:
+            self.ops.append(replace(op, outputs=infer_values(call, op.inputs)))
+            return self.ops[-1].outputs
+        operands = [self._at_home(v, op.origin.placement or home, op.origin) for v in op.inputs]
+        operands = [self._better.get(value, value) for value in operands]
+        passes_sums = all(value.layout and value.layout.partial_axes for value in operands)
+        passes_sums = passes_sums and call.op is not _CAST
+        # A partial sum that went on to several ops would be reduced once for each.
+        goes_on = call.op is _ADD and op.outputs[0] in self._addends
+        settles = self._sequence_axis is not None and not (passes_sums or goes_on)
+        operands = [
+            self._settled(value, op.origin) if settles or value in self._fanning_out else value
+            for value in operands
+        ]
+        if (parts := decomposed(call, operands, op.origin)) is not None:
+            for part in parts.ops:
+                self.add(part)
+            return tuple(map(self.final, parts.outputs))
+        if goes_on and self._sequence_axis is not None:
+            operands = self._as_terms(operands, op.origin)
+        choice = self._choose(call, operands, op)
+        inputs = tuple(
+            self._operand(v, a, op.origin) for v, a in zip(operands, choice.inputs, strict=True)
+        )
+        return self._add_sharded(op, call, choice, inputs)
+
+    def _add_planned(self, op: Op, planned: Planned) -> tuple[Value, ...]:
+        homes = [value.layout.placement for value in op.inputs if value.layout]
+        if not homes:
+            return self._add_call(replace(op, action=planned.call), planned.call)
+        home, asked = op.origin.placement or homes[0], planned.choice
+        layouts = [moved(layout, home) for layout in (*asked.inputs, *asked.produced)]
+        pins = {(i, axis, s) for i, each in enumerate(layouts) for axis, s in enumerate(each.sbp)}
+        wanted = tuple(layouts[: len(op.inputs)])
+        inputs = tuple(
+            self.converted(self._at_home(value, home, op.origin), layout, op.origin)
+            for value, layout in zip(op.inputs, wanted, strict=True)
+        )
+        if (choice := choose(planned.call, wanted, frozenset(pins))).inputs != wanted:
+            return self._add_call(replace(op, action=planned.call, inputs=inputs), planned.call)
+        return self._add_sharded(op, planned.call, choice, inputs)
+
+    def _add_sharded(
+        self, op: Op, call: Call, choice: Choice, inputs: tuple[Value, ...]
+    ) -> tuple[Value, ...]:
+        produced = tuple(map(Value, call.outputs, choice.produced))
+        self.ops.append(Op(Sharded(call, choice), inputs, produced, op.origin))
+        if only_rearranges(op) and inputs[0] in self._weights:
+            self._weights.update(produced)
+        elif only_rearranges(op) and [v.spec.nbytes for v in produced] == [inputs[0].spec.nbytes]:
+            self._views[produced[0]] = replace(op, inputs=inputs)
+        return tuple(
+            self.converted(value, layout, op.origin)
+            for value, layout in zip(produced, choice.outputs, strict=True)
+        )
+
+    def _choose(self, call: Call, operands: list[Value], op: Op) -> Choice:
+        """A weight split along a tensor axis stays so, as does its gradient: activations move."""
+        layouts = operand_layouts(call, operands)
+        assert layouts is not None
+        home = layouts[0].placement
+        kept = [value.layout if value in self._weights else None for value in operands]
+        kept += [self._gradient_layouts.get(value) for value in op.outputs]
+        pinned = self._unreduced(op, layouts) | frozenset(
+            (index, axis, sbp)
+            for index, layout in enumerate(kept)
+            if layout is not None
+            for axis, sbp in enumerate(moved(layout, home).sbp)
+            if isinstance(sbp, Split) and axis not in self._data_axes(home)
+        )
+        return choose(call, layouts, pinned)
+
+    def _unreduced(self, op: Op, layouts: Sequence[Layout]) -> frozenset[tuple[int, int, Sbp]]:
+        """A gradient stays a partial sum through casts and sums, to be reduced once, in float32."""
+        assert op.call is not None
+        if op.origin.phase != "backward" or op.call.op not in (_CAST, _ADD):
+            return frozenset()
+        data, wanted = (
+            self._data_axes(layouts[0].placement),
+            self._gradient_layouts.get(op.outputs[0]),
+        )
+        axes = data if wanted or op.call.op is _CAST else set()
+        if wanted is not None:
+            whole = moved(wanted, layouts[0].placement).sbp
+            axes = axes | {axis for axis, sbp in enumerate(whole) if sbp == B}
+        partial = {axis for layout in layouts for axis in layout.partial_axes}
+        return frozenset((len(layouts), axis, P) for axis in partial & axes)
+
+    def _operand(self, value: Value, layout: Layout, origin: Origin) -> Value:
+        if value.layout is None or value.layout is layout:
+            return self.converted(value, layout, origin)
+        old, new = value.layout.sbp, layout.sbp
+        changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
+        gathers = self._sequence_axis is not None and all(new[axis] == B for axis in changed)
+        source = value
+        if gathers and (view := self._views.get(value)) and (base := view.inputs[0]).layout:
+            # Gather what the view is of, once for all of its views.
+            whole = self._operand(base, base.layout.changed(dict.fromkeys(changed, B)), origin)
+            assert view.call is not None
+            (source,) = self._add_call(replace(view, inputs=(whole,), origin=origin), view.call)
+        result = self.converted(source, layout, origin)
+        if gathers or all(old[axis] == P for axis in changed):
+            self._better[value] = result
+        return result
+
+    def _at_home(self, value: Value, home: Placement | None, origin: Origin) -> Value:
+        if value.layout is None or home is None or value.layout.placement == home:
+            return value
+        value = self._better.get(value, value)
+        assert value.layout is not None
+        once = origin.during("prepare") if value in self._unchanging else origin
+        return self.converted(value, moved(value.layout.reduced(), home), once)
+
+    def _as_terms(self, operands: list[Value], origin: Origin) -> list[Value]:
+        """Pad a split addend, so that a chain of sums is reduced once, at its end."""
+        partial = next((v.layout for v in operands if v.layout and v.layout.partial_axes), None)
+        if partial is None or len({value.spec.shape for value in operands}) > 1:
+            return operands
+        return [self.converted(value, partial, origin) for value in operands]
+
+    def _settled(self, value: Value, origin: Origin) -> Value:
+        """Reduce an activation along the tensor axes: to a split sequence, if that is asked for."""
+        layout, dim = value.layout, self._sequence_axis
+        if layout is None or origin.phase not in ("forward", "backward"):
+            return value
+        axes = set(layout.partial_axes) - self._data_axes(layout.placement)
+        if dim is None or value.spec.ndim < 3:
+            settles = value in self._fanning_out
+            whole = layout.changed(dict.fromkeys(axes, B))
+            return self._operand(value, whole, origin) if settles else value
+        return self._operand(value, layout.changed(dict.fromkeys(axes, Split(dim))), origin)
+
+
+def _with_shared_draws(ops: list[Op]) -> list[Op]:
+    """Have all ranks draw alike where a local random tensor serves as a broadcast one."""
+    shared = adopted_values(ops)
+    result = []
+    for op in ops:
+        if isinstance(op.action, Call) and op.action.is_random and shared & set(op.outputs):
+            everywhere = broadcast_on(Placement.all(op.outputs[0].spec.device.type))
+            outputs = (everywhere,) * len(op.outputs)
+            choice = Choice((everywhere,) * len(op.inputs), outputs, outputs)
+            op = replace(op, action=Sharded(op.action, choice))
+        result.append(op)
+    return result
+
+
+def adopted_values(ops: Sequence[Op]) -> set[Value]:
+    """Return the local values that flow into global ones, and so must agree between ranks."""
+    adopted: set[Value] = set()
+    for op in reversed(ops):
+        if isinstance(op.action, (Sharded, ToLayout)) or not adopted.isdisjoint(op.outputs):
+            adopted.update(value for value in op.inputs if value.layout is None)
+    return adopted

@@ -1,0 +1,78 @@
+"""Join all-reduces into buckets, each started as soon as its last member exists."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from braidflow._compiler.ir.job import Bucket, Job, Op, ToLayout
+from braidflow._tensor.layout import boxing_plan
+from braidflow._tensor.layout.kinds import B
+
+BUCKET_BYTES = 25 << 20
+
+
+@dataclass
+class _Open:
+    ready: int
+    """The position of the op after which every member exists."""
+    deadline: int
+    """The position of the first op that reads a member's result."""
+    size: int = 0
+    members: list[Op] = field(default_factory=list)
+
+
+def bucket_all_reduces(job: Job, limit: int = BUCKET_BYTES) -> Job:
+    made = {value: position for position, op in enumerate(job.ops) for value in op.outputs}
+    starts = {op.origin.section: at for at, op in reversed(list(enumerate(job.ops)))}
+
+    def ready_at(op: Op) -> int:
+        earliest = starts[op.origin.section] - 1 if job.order else -1
+        return max(made.get(op.inputs[0], -1), earliest)
+
+    first_read = {v: at for at, op in reversed(list(enumerate(job.ops))) for v in op.inputs}
+    kinds = {op: kind for op in job.ops if (kind := _kind(op)) is not None}
+    # An all-reduce of another's result stays where it is, since that other may move.
+    results = {op.outputs[0] for op in kinds}
+    candidates = [op for op in kinds if op.inputs[0] not in results]
+    filling: dict[Any, list[_Open]] = defaultdict(list)
+    for op in sorted(candidates, key=ready_at):
+        ready, size = ready_at(op), op.inputs[0].spec.nbytes
+        deadline = first_read.get(op.outputs[0], len(job.ops))
+        buckets = filling[*kinds[op], bool(job.order) and op.origin.section]
+        if not buckets or ready >= buckets[-1].deadline or buckets[-1].size + size > limit:
+            buckets.append(_Open(ready, deadline))
+        bucket = buckets[-1]
+        bucket.members.append(op)
+        bucket.ready, bucket.deadline = ready, min(bucket.deadline, deadline)
+        bucket.size += size
+    after: dict[int, list[Op]] = defaultdict(list)
+    for (axes, *_), buckets in filling.items():
+        for bucket in buckets:
+            inputs = tuple(op.inputs[0] for op in bucket.members)
+            outputs = tuple(op.outputs[0] for op in bucket.members)
+            after[bucket.ready].append(Op(Bucket(axes), inputs, outputs, bucket.members[-1].origin))
+    for found in after.values():  # One section's buckets may be ready where the next one starts.
+        found.sort(key=lambda op: starts[op.origin.section])
+    moved = set(candidates)
+    ops = list(after[-1])
+    for position, op in enumerate(job.ops):
+        ops += after[position] if op in moved else [op, *after[position]]
+    return job.rewritten(ops)
+
+
+def _kind(op: Op) -> tuple[Any, ...] | None:
+    """Return what all-reduces must share to be sent together, if the op is a plain one."""
+    if not isinstance(op.action, ToLayout):
+        return None
+    (before,), (after,) = op.inputs, op.outputs
+    if before.layout is None or after.layout is None:
+        return None
+    old, new = before.layout, after.layout
+    if old.placement != new.placement:
+        return None
+    axes = tuple(a for a, size in enumerate(old.mesh) if size > 1 and old.sbp[a] != new.sbp[a])
+    if not axes or not all(a in old.partial_axes and new.sbp[a] == B for a in axes):
+        return None
+    return axes, old.placement, before.spec.dtype, boxing_plan.reduction_of(old)

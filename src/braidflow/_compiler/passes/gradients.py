@@ -1,0 +1,198 @@
+"""Collect each variable's gradient: over micro-batches, stages and ranks, in its own layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from braidflow._base import torch_internals
+from braidflow._base.errors import GraphSetupError
+from braidflow._compiler.ir import flow
+from braidflow._compiler.ir.job import (
+    Accumulate,
+    Cut,
+    Gradient,
+    Job,
+    Join,
+    Op,
+    Origin,
+    ToLayout,
+    Value,
+)
+from braidflow._compiler.ir.options import Options
+from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.passes.weights import OPTIMIZER
+from braidflow._compiler.trace.recorder import Recorder
+from braidflow._tensor.clipping import sum_over_placements
+from braidflow._tensor.conversion.relayout import boxed_spec
+from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.layout.layout import Layout, moved
+from braidflow._tensor.layout.placement import Placement
+
+aten = torch.ops.aten
+UPDATE = Origin(OPTIMIZER, phase="update")
+
+
+def from_whole_gradients(job: Job) -> set[Value]:
+    """Return the step's gradients that the program reads, and all that it computes from them."""
+    return flow.descendants(job.ops, (op.outputs[0] for op in job.ops if _is_gradient(op)))
+
+
+def with_gradient_ops(job: Job) -> Job:
+    """End with a `Gradient` op for each gradient that the program has left as backward made it."""
+    whole, names = from_whole_gradients(job), {feed.value: feed.name for feed in job.feeds}
+    added = {
+        variable: Op(Gradient(names[variable]), (term,), (replace(term),), UPDATE)
+        for variable, term in job.gradients.items()
+        if term not in whole
+    }
+    gradients = {**job.gradients, **{variable: op.outputs[0] for variable, op in added.items()}}
+    return replace(job, ops=(*job.ops, *added.values()), gradients=gradients)
+
+
+def place_gradient_code(job: Job, options: Options) -> Job:
+    """Have what `build` does with the gradients, such as clipping, run once, before the update."""
+    if options.sweeps or not (whole := from_whole_gradients(job)):
+        return job
+    if options.micro_batches == 1:  # Another backward pass may follow, and keeps its stages.
+        terms = [op.inputs[0] for op in job.ops if _is_gradient(op)]
+        staged, parts = flow.ancestors(job.ops, terms), set[Value]()
+    else:
+        cuts = [op.outputs[0] for op in job.ops if isinstance(op.action, Cut)]
+        staged, parts = set(), flow.descendants(job.ops, cuts) - whole
+        parts |= {op.inputs[0] for op in job.ops if _is_gradient(op)}
+    recorder, renamed = Recorder(job.name), dict[Value, Value]()
+    with recorder, torch_internals.no_autocast():
+        for recorded in job.ops:
+            op = recorded.reading(renamed)
+            if recorded in staged or whole.isdisjoint(recorded.inputs):
+                recorder.ops.append(op)
+            elif not parts.isdisjoint(recorded.inputs):
+                raise GraphSetupError(
+                    "".join(f"{line}: " for line in op.origin.source[:1])
+                    + f"{op_type(op)} mixes the step's gradients with one micro-batch's values, "
+                    "which only set_gradient_accumulation_steps(..., exact=True) can do"
+                )
+            elif isinstance(op.action, Join):
+                with recorder.at(op.origin.during("update")):
+                    same = torch.stack([recorder.tensor(op.inputs[0])] * options.micro_batches)
+                renamed[op.outputs[0]] = recorder.lazy(same)._value
+            else:
+                recorder.ops.append(replace(op, origin=op.origin.during("update")))
+    return job.rewritten(recorder.ops, renamed)
+
+
+def collect_gradients(job: Job, options: Options) -> Job:
+    """Write out each `Gradient` op. If overflows are skipped, a last output says there is none."""
+    return _Collector(with_gradient_ops(job), options).run()
+
+
+class _Collector:
+    """Ranks reduce once a step, except under ZeRO 2 and 3, which never keep a whole gradient."""
+
+    def __init__(self, job: Job, options: Options) -> None:
+        self._job, self._options = job, options
+        self._named = {feed.name: feed.value for feed in job.feeds}
+        self._gathered = {op.inputs[0] for op in job.ops if isinstance(op.action, ToLayout)}
+        self._producers = flow.producers(job.ops)
+        self._early: list[Op] = []
+        self._recorder = Recorder(job.name, moves_operands=True)
+        self._renamed: dict[Value, Value] = {}
+
+    def run(self) -> Job:
+        job, options, recorder = self._job, self._options, self._recorder
+        trained = {name for group in options.groups for name in group.variables}
+        checked, final = [], set()
+        with recorder, torch_internals.no_autocast():
+            for op in job.ops:
+                if not isinstance(op.action, Gradient):
+                    recorder.ops.append(op.reading(self._renamed))
+                    continue
+                origin = replace(op.origin, scope=OPTIMIZER)
+                with recorder.at(origin):
+                    whole = self._summed(op.action, op.inputs, origin)
+                    checked += [whole] * (op.action.variable in trained)
+                    if options.loss_scale is not None:
+                        whole = whole / recorder.tensor(self._named[options.loss_scale])
+                self._renamed[op.outputs[0]] = whole._value
+                final.add((self._named[op.action.variable], whole._value))
+            with recorder.at(UPDATE):
+                flags = [_all_finite(checked)._value] if options.skips_overflow else []
+        job = job.rewritten(flow.inserted_early(recorder.ops, self._early), self._renamed)
+        ops = list(job.ops)
+        gradients = {
+            variable: value
+            if (variable, value) in final
+            else _converted(value, variable.layout, UPDATE, ops)
+            for variable, value in job.gradients.items()
+        }
+        return replace(job, ops=tuple(ops), outputs=(*job.outputs, *flags), gradients=gradients)
+
+    def _summed(self, action: Gradient, terms: Sequence[Value], end: Origin) -> Any:
+        options, variable = self._options, self._named[action.variable]
+        count, layout = 1 if action.is_total else options.micro_batches, variable.layout
+        splits_first = options.zero and options.zero.stage > 1 and variable in self._gathered
+        totals: dict[tuple[int, Placement | None], Value] = {}
+        for sweep_term in terms:
+            for index, made in enumerate(_terms_by_stage(sweep_term, self._producers)):
+                term = self._renamed.get(made, made)
+                origin = self._producers[made].origin if made in self._producers else end
+                if layout and layout.split_dims and (count == 1 or splits_first):
+                    term = _converted(term, moved(layout, origin.placement), origin, self._early)
+                key = index, origin.placement
+                if count > 1 and origin is not end:
+                    total = replace(term, spec=accumulator(term))
+                    inputs = (term, totals[key]) if key in totals else (term,)
+                    weight = 1 if options.sweeps else 1 / count
+                    self._early.append(Op(Accumulate(weight), inputs, (total,), origin))
+                    term = total
+                totals[key] = term
+        recorder = self._recorder
+        parts = [recorder.tensor(_converted(t, layout, end, recorder.ops)) for t in totals.values()]
+        return sum(parts[1:], parts[0]).to(variable.spec.dtype)
+
+
+def _is_gradient(op: Op) -> bool:
+    return isinstance(op.action, Gradient)
+
+
+def _all_finite(grads: list[Any]) -> Any:
+    """Every rank learns the answer, so that all keep one step count and one scale."""
+    sums = [grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
+    everyone = Placement.all(grads[0].device.type)
+    return sum_over_placements(sums, everyone).isfinite()
+
+
+def _terms_by_stage(gradient: Value, producers: dict[Value, Op]) -> list[Value]:
+    """Take a tied weight's gradient apart, so that stages add theirs up alone until the end."""
+    op = producers.get(gradient)
+    if op is None or op.call is None:
+        return [gradient]
+    is_sum = op.call.op is aten.add.Tensor and op.call["alpha"] == 1 and len(op.inputs) == 2
+    operands = op.inputs if is_sum else op.inputs[-1:]
+    if not (is_sum or op.call.op in (aten.clone.default, aten.copy.default)):
+        return [gradient]
+    if any(
+        (v.spec.shape, v.spec.dtype) != (gradient.spec.shape, gradient.spec.dtype) for v in operands
+    ):
+        return [gradient]
+    terms = [term for operand in operands for term in _terms_by_stage(operand, producers)]
+    homes = {producers[term].origin.placement for term in terms if term in producers}
+    return terms if len(homes) > 1 else [gradient]
+
+
+def _converted(value: Value, layout: Layout | None, origin: Origin, ops: list[Op]) -> Value:
+    if layout is None:
+        return value
+    ops.append(Op(ToLayout(), (value,), (Value(boxed_spec(value.spec, layout), layout),), origin))
+    return ops[-1].outputs[0]
+
+
+def accumulator(term: Value) -> TensorSpec:
+    """Half precision stops counting at 256 or 2048."""
+    dtype = term.spec.dtype
+    dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    return term.spec.resized(term.spec.shape)._replace(dtype=dtype)

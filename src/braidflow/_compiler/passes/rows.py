@@ -1,0 +1,348 @@
+"""Prove how each value of a step depends on the rows of its batch.
+
+Micro-batches are a split along rows, in time, so the SBP rules apply as they do along a mesh axis.
+A value is split (each micro-batch has its rows), partial (each has a term) or broadcast. An op
+whose rule has no signature for its operands' split needs them whole, and so has to wait until all
+micro-batches have been through. Each such wait starts a new level.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+from braidflow._base import torch_internals
+from braidflow._base.errors import GraphSetupError
+from braidflow._compiler.ir.job import (
+    FromLocal,
+    Gradient,
+    Job,
+    Join,
+    Op,
+    Origin,
+    ToLayout,
+    Value,
+    stack_of,
+)
+from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.passes.normalize import PureRecorder
+from braidflow._tensor.inference import uses_batch_statistics
+from braidflow._tensor.layout import regions
+from braidflow._tensor.layout.calls import Call, TensorSpec, flattened
+from braidflow._tensor.layout.choice import signatures
+from braidflow._tensor.layout.kinds import B, P, Sbp, Split
+from braidflow._tensor.layout.regions import Region
+from braidflow._tensor.layout.registry import base_name, rule_for
+from braidflow._tensor.layout.rules.reshape import placed
+from braidflow._tensor.layout.signatures import Kernel, Shard, Signature
+
+_FACTORIES = ("empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full")
+
+EACH = Sbp()
+"""Each micro-batch has a value of its own, as of batch norm's statistics."""
+
+
+class Content(IntEnum):
+    NOTHING = 0
+    """Nothing of the batch."""
+    SUMS = 1
+    """Only reductions over the rows."""
+    ROWS = 2
+
+
+@dataclass(frozen=True)
+class Fact:
+    """What is known of one value."""
+
+    sbp: Sbp = B
+    content: Content = Content.NOTHING
+    level: int = 0
+    """How often all micro-batches must have been through, before it can be computed."""
+    only_in_parts: bool = False
+    """It comes from the model or is large, so it is never computed for the whole batch at once."""
+    is_fixed: bool = False
+    """It depends on neither the batch nor a draw, so it can be computed again anywhere."""
+    is_weight: bool = False
+
+    @property
+    def whole_level(self) -> int:
+        return self.level + self.only_in_parts
+
+
+class Rows:
+    """A pure job, with a fact for each value and a signature for each op."""
+
+    def __init__(self, job: Job, sizes: Sequence[int], parameters: frozenset[str]) -> None:
+        """`sizes` has the rows of each micro-batch. Without any, nothing counts as a batch."""
+        self.sizes, self.count = tuple(sizes), sum(sizes)
+        self.ops: list[Op] = []
+        self.facts: dict[Value, Fact] = {}
+        self.signatures: dict[Op, Signature] = {}
+        self._renamed: dict[Value, Value] = {}
+        self._recorded, self._recorder = job, PureRecorder(job)
+        self._is_global = is_global(job)
+        self._small = self._small_size(job)
+        for feed in job.feeds:
+            value, is_weight = feed.value, feed.name in parameters and feed.value.spec.numel > 1
+            self.facts[value] = (
+                Fact(self._as_batch(value), Content.ROWS if value.spec.shape else Content.NOTHING)
+                if feed.kind == "input"
+                else Fact(is_fixed=True, is_weight=is_weight)
+            )
+        for op in job.ops:
+            self.add(op)
+
+    @property
+    def job(self) -> Job:
+        """The job, with all ops that have been added."""
+        return self._recorded.rewritten(self.ops, self._renamed)
+
+    def add(self, recorded: Op) -> None:
+        op = recorded.reading(self._renamed)
+        if (results := self._rewritten(op)) is None:
+            self._append(op)
+        else:
+            self._renamed.update(zip(op.outputs, results, strict=True))
+
+    def _append(self, op: Op) -> None:
+        signature = self.signatures[op] = self._signature(op)
+        self.facts.update(zip(op.outputs, self._results(op, signature), strict=True))
+        self.ops.append(op)
+
+    def record(
+        self, function: Callable[..., Any], values: Iterable[Value], origin: Origin
+    ) -> list[Value]:
+        """Add the ops that a function applies to the values, and return its results."""
+        recorder = self._recorder
+        with recorder, recorder.at(origin), torch.no_grad(), torch_internals.no_autocast():
+            results = [t._value for t in flattened(function(*map(recorder.tensor, values)))]  # type: ignore[attr-defined]
+        ops, recorder.ops = recorder.ops, []
+        for op in ops:
+            self.add(op)
+        return [self._renamed.get(value, value) for value in results]
+
+    def stacked(self, value: Value, origin: Origin) -> Value:
+        """Return every micro-batch's term, or own value, along a new first axis."""
+        result = stack_of(value, len(self.sizes))
+        self.add(Op(Join(), (value,), (result,), origin))
+        return result
+
+    def is_split(self, value: Value) -> bool:
+        return isinstance(self.facts[value].sbp, Split)
+
+    def is_like_batch(self, value: Value) -> bool:
+        """Local tensors beside a global batch may differ in size, and ranks must decide alike."""
+        return (value.layout is not None) == self._is_global
+
+    def coupling_ops(self) -> Iterator[Op]:
+        """Yield the ops that need all rows of a value at once, in order."""
+        for op, signature in self.signatures.items():
+            pairs = zip((self.facts[value] for value in op.inputs), signature.inputs, strict=True)
+            if op.call and any(fact.only_in_parts and fact.sbp != sbp for fact, sbp in pairs):
+                yield op
+
+    def part_of(self, spec: TensorSpec, sbp: Sbp, size: int, first: int = 0) -> Region:
+        """Return the indices that belong to `size` rows of the batch."""
+        region = [regions.whole(length) for length in spec.shape]
+        if isinstance(sbp, Split):
+            starts = (block * self.count + first for block in range(sbp.outer))
+            region[sbp.dim] = tuple((at * sbp.inner, (at + size) * sbp.inner) for at in starts)
+        return tuple(region)
+
+    def kernel(self, call: Call, signature: Signature, size: int, first: int = 0) -> Kernel:
+        """Return the call that a micro-batch of `size` rows makes."""
+        inputs, outputs = (
+            tuple(self.part_of(s, sbp, size, first) for s, sbp in zip(specs, sbps, strict=True))
+            for specs, sbps in ((call.inputs, signature.inputs), (call.outputs, signature.outputs))
+        )
+        shard = Shard(inputs, outputs, tuple(map(regions.shape_of, outputs)))
+        if base_name(call.op) in _FACTORIES:
+            return Kernel(call.op, *call.replacing(size=list(shard.output_shapes[0])))
+        rule = rule_for(call.op)
+        if rule is None or rule.localize is None:
+            return Kernel(call.op, call.args, call.kwargs)
+        return rule.localize(call, shard)
+
+    def signature_giving(self, op: Op, result: int, split: Split) -> Signature | None:
+        """Find a way to compute only a micro-batch's part of a result that could be had whole."""
+        call, spec = op.call, op.outputs[result].spec
+        if isinstance(op.action, ToLayout):
+            return Signature((split,), (split,))
+        if call is None or call.is_random:
+            return None
+        if base_name(call.op) in _FACTORIES:
+            return Signature((B,) * len(op.inputs), (split,))
+        specs, found = (*call.inputs, *call.outputs), []
+        for each in signatures(call, [B] * len(op.inputs)):
+            # An axis that can be split as a whole can be split by any of its factors.
+            sbps = (*each.inputs, *each.outputs)
+            axes = {(s.outer, s.inner, t.shape[s.dim]) for s, t in _splits(sbps, specs)}
+            if axes == {(1, 1, spec.shape[split.dim])}:
+                sbps = tuple(replace(split, dim=s.dim) if isinstance(s, Split) else s for s in sbps)
+                found.append(Signature(sbps[: len(op.inputs)], sbps[len(op.inputs) :]))
+        if op.inputs:  # Reshapes and cuts offer a factor only if their operand has it.
+            shape, outer = call.inputs[0].shape, math.prod(spec.shape[: split.dim]) * split.outer
+            if math.prod(shape) and (source := placed(shape, outer, self.count)) is not None:
+                found += signatures(call, [source, *[B] * (len(op.inputs) - 1)])
+        fitting = (s for s in found if s.outputs[result] == split and P not in s.inputs)
+        return next((s for s in fitting if self._splits_rows(call, s)), None)
+
+    def _rewritten(self, op: Op) -> Sequence[Value] | None:
+        """Add other ops in the place of this one and return their results, or else None."""
+        return None
+
+    def _signature(self, op: Op) -> Signature:
+        present = tuple(self.facts[value].sbp for value in op.inputs)
+        whole = Signature((B,) * len(op.inputs), (B,) * len(op.outputs))
+        if (call := op.call) is not None and uses_batch_statistics(call):
+            return _batch_norm_signature(call, present[call["input"].index])
+        if isinstance(op.action, Join):
+            return Signature(present, (B,))
+        if EACH in present:
+            raise refusal(op, "reads batch norm's statistics, which differ between micro-batches")
+        if isinstance(op.action, Gradient):
+            return Signature(present, (B,)) if present == (P,) else whole
+        if isinstance(op.action, ToLayout):
+            passes = present == (P,) or isinstance(present[0], Split)
+            return Signature(present, present) if passes else whole
+        if call is None or not op.outputs:
+            return whole
+        if any(isinstance(sbp, Split) for sbp in present):
+            found = [s for s in signatures(call, present) if self._keeps_a_split(op, s)]
+            return min([*found, whole], key=functools.partial(self._gathered_bytes, op))
+        if base_name(call.op) == "copy" and present == (B, P):  # It reads no old value.
+            is_cast = call.inputs[0].dtype != call.inputs[1].dtype
+            return whole if is_cast else Signature(present, (P,))
+        found = signatures(call, present) if P in present else []
+        return next((s for s in found if self._passes_terms(op, s)), whole)
+
+    def _keeps_a_split(self, op: Op, signature: Signature) -> bool:
+        pairs = [(self.facts[v].sbp, s) for v, s in zip(op.inputs, signature.inputs, strict=True)]
+        if not any(old == new and isinstance(new, Split) for old, new in pairs):
+            return False
+        assert op.call is not None
+        return self._splits_rows(op.call, signature)
+
+    def _splits_rows(self, call: Call, signature: Signature) -> bool:
+        """Tell whether a signature splits the batch, and has all micro-batches make one call."""
+        splits = _splits((*signature.inputs, *signature.outputs), (*call.inputs, *call.outputs))
+        if any(spec.shape[s.dim] != s.outer * self.count * s.inner for s, spec in splits):
+            return False
+        first, last = (self.kernel(call, signature, 1, row) for row in (0, self.count - 1))
+        return isinstance(first.function, torch_internals.OpOverload) and first == last
+
+    def _gathered_bytes(self, op: Op, signature: Signature) -> tuple[int, int]:
+        """Return the size of what has to be put together: from parts, and from what is whole."""
+        sizes = [0, 0]
+        for value, sbp in zip(op.inputs, signature.inputs, strict=True):
+            if self.is_split(value) and self.facts[value].sbp != sbp:
+                sizes[not self.facts[value].only_in_parts] += value.spec.nbytes
+        return sizes[0], sizes[1]
+
+    def _passes_terms(self, op: Op, signature: Signature) -> bool:
+        """Tell whether a linear op should run on each term, and not on their total."""
+        if set(signature.outputs) != {P} or any(isinstance(s, Split) for s in signature.inputs):
+            return False
+        is_backward, terms, others = op.origin.phase == "backward", list[Value](), list[Value]()
+        for value, sbp in zip(op.inputs, signature.inputs, strict=True):
+            fact = self.facts[value]
+            if sbp == P and fact.sbp != P and not (is_backward and fact.is_fixed):
+                return False
+            (terms if sbp == P == fact.sbp else others).append(value)
+        level = max((self.facts[value].level for value in terms), default=-1)
+        grows = max(v.spec.numel for v in op.outputs) > sum(v.spec.numel for v in terms)
+        waits = any(self.facts[value].whole_level > level for value in others)
+        return bool(terms) and not waits and (is_backward or not grows)
+
+    def _results(self, op: Op, signature: Signature) -> Iterator[Fact]:
+        facts = [self.facts[value] for value in op.inputs]
+        content = max((fact.content for fact in facts), default=Content.NOTHING)
+        has_weight = any(fact.is_weight for fact in facts)
+        if isinstance(op.action, (Join, Gradient)):
+            level = facts[0].whole_level if signature.inputs == (B,) else facts[0].level + 1
+            yield Fact(B, Content.SUMS, level)
+        elif set(signature.inputs) <= {B}:
+            level = max((fact.whole_level for fact in facts), default=0)
+            is_fixed = all(f.is_fixed for f in facts) and not (op.call and op.call.is_random)
+            for value in op.outputs:
+                sbp = self._as_batch(value, op) if content is Content.ROWS else B
+                is_weight = has_weight and content is not Content.ROWS
+                yield Fact(sbp, content, level, False, is_fixed, is_weight)
+        else:
+            pairs = list(zip(facts, signature.inputs, strict=True))
+            level = max(fact.level if fact.sbp == sbp else fact.whole_level for fact, sbp in pairs)
+            read = [v for v, fact in zip(op.inputs, facts, strict=True) if fact.only_in_parts]
+            only_in_parts = (
+                has_weight
+                or EACH in (*signature.inputs, *signature.outputs)
+                or any(fact.whole_level > level for fact in facts)
+                or any(value.spec.nbytes > self._small for value in (*read, *op.outputs))
+            )
+            for sbp in signature.outputs:
+                content = Content.ROWS if isinstance(sbp, Split) else Content.SUMS
+                yield Fact(sbp, content, level, only_in_parts)
+
+    def _as_batch(self, value: Value, maker: Op | None = None) -> Sbp:
+        """Choose how to cut a value that exists whole. Any choice gives the right numbers."""
+        shape = value.spec.shape
+        if not self.count or not value.spec.numel or not self.is_like_batch(value):
+            return B
+        if maker is None or isinstance(maker.action, FromLocal):
+            return Split(0) if shape[:1] == (self.count,) else B
+        operands = [(self.facts[v].sbp, v.spec) for v in maker.inputs]
+        splits = [(sbp, spec) for sbp, spec in operands if isinstance(sbp, Split)]
+        for split, spec in splits:
+            if shape[split.dim : split.dim + 1] == (spec.shape[split.dim],):
+                return split
+        fits = splits and shape and shape[0] % self.count == 0
+        return Split(0, 1, shape[0] // self.count) if fits else B
+
+    def _small_size(self, job: Job) -> int:
+        """Return the bytes that a value may take whole: little beside a micro-batch's values."""
+
+        def sizes(values: Iterable[Value]) -> list[int]:
+            return [value.spec.nbytes for value in values if self.is_like_batch(value)]
+
+        inputs = sizes(feed.value for feed in job.feeds if feed.kind == "input")
+        made = sizes(v for op in job.ops if op.origin.phase == "forward" for v in op.outputs)
+        return max([*inputs, sum(made) // (8 * max(len(self.sizes), 1))])
+
+
+def is_global(job: Job) -> bool:
+    """Tell whether a job trains global variables, so that its batch is a global one."""
+    return any(variable.layout is not None for variable in job.gradients)
+
+
+def refusal(op: Op, problem: str) -> GraphSetupError:
+    return GraphSetupError(
+        "".join(f"{line}: " for line in op.origin.source[:1])
+        + f"{op_type(op)} {problem}, so accumulation cannot give the whole batch's step. To "
+        "average the micro-batches' own gradients, pass exact=False to "
+        "set_gradient_accumulation_steps"
+    )
+
+
+def _batch_norm_signature(call: Call, split: Sbp) -> Signature:
+    """In training it takes each micro-batch's own statistics, as a loop over them would."""
+    if not isinstance(split, Split):
+        return Signature((B,) * len(call.inputs), (B,) * len(call.outputs))
+    # Instance norm is a batch norm whose channels are the rows.
+    weight, statistic, gradient = [replace(split, dim=0)] * 3 if split.dim == 1 else (B, EACH, P)
+    saved = {call[name].index for name in ("save_mean", "save_invstd") if call.get(name)}
+    return Signature(
+        tuple(
+            split if spec.ndim > 1 else statistic if index in saved else weight
+            for index, spec in enumerate(call.inputs)
+        ),
+        tuple(split if s.ndim > 1 else gradient if saved else statistic for s in call.outputs),
+    )
+
+
+def _splits(sbps: Sequence[Sbp], specs: Sequence[TensorSpec]) -> list[tuple[Split, TensorSpec]]:
+    return [(s, spec) for s, spec in zip(sbps, specs, strict=True) if isinstance(s, Split)]

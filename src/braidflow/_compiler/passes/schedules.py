@@ -1,0 +1,159 @@
+"""Pipeline schedules as data, and the one order in which all ranks follow them."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from braidflow._base.errors import GraphSetupError, JobError
+from braidflow._compiler.ir.job import Phase
+
+
+class Task(NamedTuple):
+    phase: Phase
+    """"forward", "backward", or "weights" if the weights' gradients are made apart."""
+    stage: int
+    micro_batch: int
+
+    def __repr__(self) -> str:
+        return f"{self.stage}{self.phase[0].upper()}{self.micro_batch}"
+
+
+Schedule = list[list[Task]]
+"""For each lane, such as one stage's ranks, its tasks in order."""
+
+
+def _tasks(phase: Phase, stage: int, count: int) -> list[Task]:
+    return [Task(phase, stage, micro_batch) for micro_batch in range(count)]
+
+
+def _alternating(forward: list[Task], backward: list[Task], ahead: int) -> list[Task]:
+    ahead = min(ahead, len(forward))
+    steady = [task for pair in zip(forward[ahead:], backward, strict=False) for task in pair]
+    return [*forward[:ahead], *steady, *backward[len(forward) - ahead :]]
+
+
+def gpipe(homes: Sequence[Hashable], count: int) -> Schedule:
+    """F0 F1 F2 F3 B0 B1 B2 B3: every micro-batch's activations are held at once."""
+    return [_tasks("forward", s, count) + _tasks("backward", s, count) for s in range(len(homes))]
+
+
+def one_f_one_b(homes: Sequence[Hashable], count: int) -> Schedule:
+    """F0 F1 B0 F2 B1 F3 B2 B3: a stage holds one micro-batch for each stage from it on."""
+    return [
+        _alternating(_tasks("forward", s, count), _tasks("backward", s, count), len(homes) - 1 - s)
+        for s in range(len(homes))
+    ]
+
+
+def zero_bubble(homes: Sequence[Hashable], count: int) -> Schedule:
+    """1F1B, in which stage `s` puts off `s` weight gradients to fill its idle time at the end."""
+    schedule = []
+    for stage, tasks in enumerate(one_f_one_b(homes, count)):
+        lane = []
+        for task in tasks:
+            lane.append(task)
+            if task.phase == "backward" and task.micro_batch >= stage:
+                lane.append(Task("weights", stage, task.micro_batch - stage))
+        schedule.append(lane + _tasks("weights", stage, count)[max(0, count - stage) :])
+    return schedule
+
+
+def interleaved(homes: Sequence[Hashable], count: int) -> Schedule:
+    """1F1B for ranks that hold several stages each, which shortens the wait at both ends."""
+    lanes = len(set(homes))
+    if len(homes) % lanes or any(home != homes[s % lanes] for s, home in enumerate(homes)):
+        raise GraphSetupError(
+            f"the interleaved schedule needs the {len(homes)} stages dealt in turn to their "
+            f"{lanes} placements: give stage s the placement of stage s % {lanes}"
+        )
+    if count % lanes:
+        raise GraphSetupError(
+            f"the interleaved schedule on {lanes} placements needs a multiple of {lanes} "
+            f"micro-batches, not {count}: change set_gradient_accumulation_steps"
+        )
+
+    def in_rounds(phase: Phase, stages: Sequence[int]) -> list[Task]:
+        return [
+            Task(phase, stage, micro_batch)
+            for first in range(0, count, lanes)
+            for stage in stages
+            for micro_batch in range(first, first + lanes)
+        ]
+
+    schedule = []
+    for lane in range(lanes):
+        stages = range(lane, len(homes), lanes)
+        ahead = 2 * (lanes - 1 - lane) + (len(stages) - 1) * lanes
+        schedule.append(
+            _alternating(in_rounds("forward", stages), in_rounds("backward", stages[::-1]), ahead)
+        )
+    return schedule
+
+
+SCHEDULES: dict[str, Callable[[Sequence[Hashable], int], Schedule]] = {
+    "1f1b": one_f_one_b,
+    "gpipe": gpipe,
+    "interleaved": interleaved,
+    "zero_bubble": zero_bubble,
+}
+
+
+def one_by_one(stages: int, count: int) -> Schedule:
+    """No overlap: a micro-batch starts when the one before it is through."""
+    once = [Task("forward", s, 0) for s in range(stages)]
+    for s in reversed(range(stages)):
+        once += [Task("backward", s, 0), Task("weights", s, 0)]
+    return [[task._replace(micro_batch=i) for i in range(count) for task in once]]
+
+
+def timeline(schedule: Schedule, stages: int, count: int) -> list[tuple[int, Task]]:
+    """Check a schedule by a dry run, and return its tasks by starting time.
+
+    Every rank does its share of the tasks in this one order, so none can wait for another
+    in a circle.
+    """
+    listed = sorted(task for lane in schedule for task in lane)
+    phases: set[Phase] = {"forward", "backward", *(task.phase for task in listed)}
+    if listed != sorted(t for p in phases for s in range(stages) for t in _tasks(p, s, count)):
+        raise JobError(f"the schedule {schedule} does not run each task exactly once")
+    lengths = {"forward": 1, "backward": 1 if "weights" in phases else 2, "weights": 1}
+    ends: dict[Task | None, int] = {None: 0}
+    waiting: dict[Task | None, list[tuple[int, int, int]]] = {}
+    ready = [(0, lane, 0) for lane, tasks in enumerate(schedule) if tasks]
+    started = []
+    while ready:
+        time, lane, position = entry = heapq.heappop(ready)
+        task = schedule[lane][position]
+        if (needed := _needs(task, stages)) not in ends:
+            waiting.setdefault(needed, []).append(entry)
+        elif ends[needed] > time:
+            heapq.heappush(ready, (ends[needed], lane, position))
+        else:
+            started.append((time, task))
+            ends[task] = time + lengths[task.phase]
+            following = [(ends[task], lane, position + 1)] * (position + 1 < len(schedule[lane]))
+            for resumed in (*waiting.pop(task, ()), *following):
+                heapq.heappush(ready, resumed)
+    if waiting:
+        stuck = {schedule[e[1]][e[2]]: needed for needed, found in waiting.items() for e in found}
+        raise JobError(f"the schedule deadlocks; each of these tasks waits for another: {stuck}")
+    # A micro-batch finds the totals and buffers that the one before it left.
+    turns = Counter[tuple[Phase, int]]()
+    for _, task in started:
+        if task.micro_batch != turns[task.phase, task.stage]:
+            raise JobError(f"the schedule runs {task} ahead of an earlier micro-batch")
+        turns[task.phase, task.stage] += 1
+    return started
+
+
+def _needs(task: Task, stages: int) -> Task | None:
+    if task.phase == "forward":
+        return task._replace(stage=task.stage - 1) if task.stage else None
+    if task.phase == "weights":
+        return task._replace(phase="backward")
+    if task.stage == stages - 1:
+        return task._replace(phase="forward")
+    return task._replace(stage=task.stage + 1)

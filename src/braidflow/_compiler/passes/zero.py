@@ -1,0 +1,108 @@
+"""ZeRO: store parameters split over the data axis, and gather them for the ops that read them.
+
+Gradients and optimizer state take their parameter's layout, so they are split as well.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from braidflow._compiler.ir.job import Job, Op, Origin, ToLayout, Value
+from braidflow._compiler.ir.options import Options, Zero
+from braidflow._compiler.passes.simplify import prune
+from braidflow._compiler.passes.weights import data_axes, only_rearranges
+from braidflow._tensor.conversion.relayout import boxed_spec
+from braidflow._tensor.layout.kinds import B, Split
+from braidflow._tensor.layout.layout import Layout
+
+
+def shard_variables(job: Job, options: Options) -> Job:
+    """Split what `options.zero` allows. Variables that are stored split already stay so."""
+    zero, axes_of = options.zero, functools.cache(functools.partial(data_axes, job))
+    stored: dict[Value, Value] = {}
+    for feed in job.feeds:
+        variable, layout = feed.value, feed.stored
+        if variable.layout is None:
+            continue
+        if layout is None or layout.placement != variable.layout.placement:
+            # Below stage 3 the point is optimizer state, and a frozen parameter has none.
+            wanted = zero and (variable in job.gradients or zero.stage == 3)
+            if not (zero and wanted and feed.name in options.parameters):
+                continue
+            layout = _split(variable, axes_of(variable.layout.placement), zero)
+        if layout is not variable.layout:
+            stored[variable] = replace(variable, layout=layout)
+    if not stored:
+        return job
+    if zero is None or zero.gathers:
+        job = job.rewritten(_Gatherer(stored, options).run(job))
+    feeds = (replace(f, whole=f.value.layout) if f.value in stored else f for f in job.feeds)
+    return prune(replace(job, feeds=tuple(feeds)).with_feeds(stored))
+
+
+def _split(variable: Value, data: set[int], zero: Zero) -> Layout:
+    layout, shape = variable.layout, variable.spec.shape
+    assert layout is not None
+    axes = [a for a, sbp in enumerate(layout.sbp) if sbp == B and layout.mesh[a] > 1]
+    axis = next((a for a in axes if a in data), None) if data else next(iter(axes), None)
+    if axis is None or not shape:
+        return layout
+    ranks = layout.mesh[axis]
+    if variable.spec.numel < zero.smallest_shard * ranks:
+        return layout
+    # Best is an axis that is not split yet, that divides evenly, and whose parts are contiguous.
+    dim = min(
+        range(len(shape)),
+        key=lambda d: (
+            d in layout.split_dims,
+            shape[d] < ranks,
+            -(-shape[d] // ranks) / shape[d],
+            d,
+        ),
+    )
+    return layout.changed({axis: Split(dim)})
+
+
+class _Gatherer:
+    """Repeats a gather, and the views and casts after it, wherever it is not to be kept."""
+
+    def __init__(self, stored: dict[Value, Value], options: Options) -> None:
+        self._stored = stored
+        self._keeps = options.zero is not None and options.zero.stage < 3
+        self._once = self._keeps and options.micro_batches > 1
+        self._views: dict[Value, Op] = {}
+        self._whole: dict[tuple[Value, Any], Value] = {}
+        self._ops: list[Op] = []
+
+    def run(self, job: Job) -> list[Op]:
+        self._written = set(job.writes)
+        for op in job.ops:
+            if only_rearranges(op) and (
+                op.inputs[0] in self._stored or op.inputs[0] in self._views
+            ):
+                self._views.update(dict.fromkeys(op.outputs, op))
+                self._ops.append(op)
+            else:
+                inputs = tuple(self._gathered(value, op.origin) for value in op.inputs)
+                self._ops.append(replace(op, inputs=inputs))
+        return self._ops
+
+    def _gathered(self, value: Value, origin: Origin) -> Value:
+        key = origin.placement if self._keeps else (origin.stage, origin.phase)
+        if (value, key) in self._whole:
+            return self._whole[value, key]
+        if value in self._stored:
+            assert value.layout is not None
+            if self._once and value not in self._written:
+                origin = replace(origin, phase="prepare")
+            whole = Value(boxed_spec(value.spec, value.layout), value.layout)
+            self._ops.append(Op(ToLayout(), (value,), (whole,), origin))
+            self._whole[value, key] = whole
+        elif (view := self._views.get(value)) is not None:
+            inputs = (self._gathered(view.inputs[0], origin),)
+            outputs = tuple(replace(output) for output in view.outputs)
+            self._ops.append(Op(view.action, inputs, outputs, origin))
+            self._whole.update({(a, key): b for a, b in zip(view.outputs, outputs, strict=True)})
+        return self._whole.get((value, key), value)

@@ -1,0 +1,146 @@
+"""Send large float32 matrix products to the fastest CPU library that PyTorch or NumPy brings."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pathlib
+
+import torch
+from torch import Tensor
+
+from braidflow._base import torch_internals
+from braidflow._base.errors import ArgumentError
+from braidflow._compiler.ir.plan import Instruction
+from braidflow._compiler.runtime import openblas
+
+aten = torch.ops.aten
+PRODUCTS = (aten.mm.default, aten.addmm.default)
+# Below this many multiplications, the way to another library costs more than its kernels save.
+SMALLEST_PRODUCT = 1 << 22
+_linear = torch_internals.onednn_linear()
+
+
+class Library:
+    """ATen, which takes any product. The others take large float32 ones on the CPU."""
+
+    def mm(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.mm(a, b)
+
+    def addmm(self, bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return torch.addmm(bias, a, b)
+
+    def into(self, out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, beta: int = 0) -> Tensor:
+        """Write `alpha * a @ b` to a contiguous `out`, or with a `beta` of 1 add it."""
+        return out.addmm_(a, b, beta=beta, alpha=alpha)
+
+
+class _OpenBlas(Library):
+    def mm(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.into(a.new_empty((len(a), b.shape[1])), a, b)
+
+    def addmm(self, bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self.into(a.new_empty((len(a), b.shape[1])).copy_(bias), a, b, beta=1)
+
+    def into(self, out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, beta: int = 0) -> Tensor:
+        if out.ndim != 2 or not _is_safe(out, a, b):
+            return super().into(out, a, b, alpha, beta)
+        return openblas.product_into(out, a, b, alpha, beta)
+
+
+class _OneDnn(Library):
+    """Its `mm` and `into` also take batches."""
+
+    def mm(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.into(a.new_empty((*a.shape[:-1], b.shape[-1])), a, b)
+
+    def addmm(self, bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return onednn_linear(a, _dense(b).t(), bias)
+
+    def into(self, out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, beta: int = 0) -> Tensor:
+        if not _is_safe(out, a, b):
+            add_product = out.baddbmm_ if out.ndim == 3 else out.addmm_
+            return add_product(a, b, beta=beta, alpha=alpha)
+        if (direct := torch_internals.onednn_product()) is not None:
+            direct(_dense(a), _dense(b), out, beta, alpha)
+        elif out.ndim == 3:
+            for matrices in zip(out, a, b, strict=True):
+                self.into(*matrices, alpha, beta)
+        else:  # PyTorch's op runs on any CPU, but cannot write to a given tensor.
+            product = onednn_linear(a, _dense(b).t(), None)
+            out.add_(product, alpha=alpha) if beta else torch.mul(product, alpha, out=out)
+        return out
+
+
+def _is_safe(out: Tensor, a: Tensor, b: Tensor) -> bool:
+    """Whether a product may go through ctypes, where a bad operand would end the process."""
+    return (
+        a.dtype == b.dtype == out.dtype == torch.float32
+        and all(tensor.is_cpu and tensor.numel() for tensor in (a, b, out))
+        and out.ndim in (2, 3)
+        and a.ndim == out.ndim
+        and a.shape[:-1] == out.shape[:-1]
+        and b.shape == (*a.shape[:-2], a.shape[-1], out.shape[-1])
+        and out.is_contiguous()
+    )
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    return (matrix if matrix.mT.is_contiguous() else matrix.contiguous()).resolve_neg()
+
+
+ATEN, ONEDNN = Library(), _OneDnn()
+_LIBRARIES = {"aten": ATEN, "onednn": ONEDNN, "openblas": _OpenBlas()}
+
+
+def library() -> Library:
+    """The choice is by CPU model and thread count, never by timing, so that bits repeat."""
+    name = os.environ.get("BRAIDFLOW_MATMUL", "auto")
+    if name != "auto" and name not in _LIBRARIES:
+        raise ArgumentError(f"BRAIDFLOW_MATMUL is auto, aten, onednn or openblas, not {name!r}")
+    if name == "onednn" and _linear is None:
+        raise ArgumentError("BRAIDFLOW_MATMUL=onednn, but this build of PyTorch has no oneDNN")
+    if name == "openblas" and not openblas.threads():
+        raise ArgumentError("BRAIDFLOW_MATMUL=openblas, but this build of NumPy has no OpenBLAS")
+    return _LIBRARIES[_for_this_cpu() if name == "auto" else name]
+
+
+def library_for(product: Instruction) -> Library:
+    return library() if is_large_on_cpu(product) else ATEN
+
+
+def is_large_on_cpu(product: Instruction) -> bool:
+    """Whether an `mm` or `addmm` is one for the other libraries."""
+    *bias, a, b = specs = [register.spec for register in product.inputs]
+    if a is None or b is None or product.kwargs or a.numel * b.shape[1] < SMALLEST_PRODUCT:
+        return False
+    plain = all(s and s.dtype == torch.float32 and s.device.type == "cpu" for s in specs)
+    return plain and all(s and s.shape == b.shape[1:] for s in bias)
+
+
+def may_use_onednn() -> bool:
+    return _linear is not None and os.environ.get("BRAIDFLOW_MATMUL", "auto") in ("auto", "onednn")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    assert _linear is not None
+    return _linear(x, weight, bias if bias is None else bias.contiguous(), "none", [], "")
+
+
+def _for_this_cpu() -> str:
+    # ATen calls MKL, which keeps its best kernels for Intel's CPUs.
+    if not _is_amd():
+        return "aten"
+    if (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch_internals.onednn_product() is not None
+    ):
+        return "onednn"
+    # OpenBLAS has a pool of threads of its own, which would fight with PyTorch's for the cores.
+    return "openblas" if openblas.threads() == torch.get_num_threads() == 1 else "aten"
+
+
+@functools.cache
+def _is_amd() -> bool:
+    info = pathlib.Path("/proc/cpuinfo")
+    return info.exists() and "AuthenticAMD" in info.read_text()

@@ -1,0 +1,214 @@
+"""Predict a compiled job's time and memory by walking through its step, without running it."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from braidflow._compiler.ir import job as ir
+from braidflow._compiler.ir.aliasing import shares_memory
+from braidflow._compiler.ir.job import Job, Op, Section, Value
+from braidflow._compiler.runtime.tuning import may_overwrite
+from braidflow._compiler.search.cluster import Cluster
+from braidflow._compiler.search.collectives import traffic
+from braidflow._compiler.search.costs import layout_share, op_seconds, share, update_seconds
+from braidflow._tensor.layout.placement import Placement
+
+Instance = tuple[Value, int]
+"""A value in one micro-batch."""
+
+
+@dataclass(eq=False)
+class Lane:
+    """The busiest rank of one stage's placement."""
+
+    placement: Placement | None
+    clock: float = 0.0
+    held: Counter[str] = field(default_factory=Counter)
+    total: int = 0
+    peak: dict[str, int] = field(default_factory=dict)
+    """The bytes of each kind when their sum is greatest."""
+    peak_total: int = -1
+    curve: list[tuple[float, int]] = field(default_factory=list)
+    tasks: dict[tuple[Section, int], list[float]] = field(default_factory=dict)
+    """When each section of each micro-batch starts and ends."""
+
+    def hold(self, kind: str, size: int) -> None:
+        self.held[kind] += size
+        self.total += size
+        if self.total > self.peak_total:
+            self.peak, self.peak_total = dict(self.held), self.total
+
+
+class Prediction:
+    def __init__(self, job: Job, slots: Mapping[str, int], cluster: Cluster) -> None:
+        """`slots` says how many tensors the optimizer keeps for each variable, by name."""
+        self.job, self._cluster = job, cluster
+        self._slots = {feed.value: slots.get(feed.name, 0) for feed in job.feeds}
+        self.lanes = [Lane(placement) for placement in _stage_placements(job)] or [Lane(None)]
+        self._lanes_of = functools.cache(self._find_lanes)
+        self._shards = functools.cache(self._find_shards)
+        self.op_seconds = {op: self._seconds(op) for op in job.ops}
+        self._walk()
+
+    @property
+    def seconds(self) -> float:
+        return max(lane.clock for lane in self.lanes)
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(lane.peak_total for lane in self.lanes)
+
+    def _seconds(self, op: Op) -> float:
+        cluster, values = self._cluster, (*op.inputs, *op.outputs)
+        if (call := op.call) is not None:
+            work = 1.0
+            layouts = [(value.spec, value.layout) for value in values if value.layout]
+            for axis, ranks in enumerate(layouts[0][1].mesh if layouts else ()):
+                work *= min(share(spec, layout.sbp[axis], ranks) for spec, layout in layouts)
+            shares = [layout_share(value.spec, value.layout) for value in values]
+            return op_seconds(call, shares, work, cluster)
+        if isinstance(op.action, (ir.ToLayout, ir.Bucket)):
+            return sum(
+                traffic(old.spec, old.layout, new.layout, cluster, bucketed=index > 0).seconds
+                for index, (old, new) in enumerate(zip(op.inputs, op.outputs, strict=True))
+                if new.layout is not None
+            )
+        moved = 3 * _size(op.outputs[0]) if isinstance(op.action, ir.Accumulate) else 0
+        return cluster.op_seconds + moved / cluster.memory_bandwidth
+
+    def _walk(self) -> None:
+        for feed in self.job.feeds:
+            self._hold(feed.value, "variables" if feed.kind == "variable" else "inputs", 1)
+            self._hold(feed.value, "optimizer", self._slots[feed.value])
+        steps = list(self._steps())
+        variables = {feed.value for feed in self.job.feeds if feed.kind == "variable"}
+        owners, ends = self._lifetimes(steps)
+        ready: dict[Instance, float] = {}
+        kinds: dict[Instance, str] = {}
+        for position, (op, micro_batch, inputs, outputs) in enumerate(steps):
+            dying = [
+                o
+                for o in dict.fromkeys(owners.get(i) for i in (*inputs, *outputs))
+                if o and ends[o] == position
+            ]
+            if op.call is not None and may_overwrite(op.call.op) and owners.get(inputs[0]) in dying:
+                dying.remove(first := owners[inputs[0]])
+                self._hold(first[0], kinds.pop(first), -1)
+            for output in outputs:
+                if owners.get(output) == output and output not in kinds:
+                    kinds[output] = _kind(op, variables)
+                    self._hold(output[0], kinds[output], 1)
+            start = max((ready.get(instance, 0.0) for instance in inputs), default=0.0)
+            ready.update(dict.fromkeys(outputs, self._run(op, micro_batch, start)))
+            for owner in dying:
+                self._hold(owner[0], kinds.pop(owner), -1)
+        # Updates come last, in one op for all stages.
+        for variable, slots in self._slots.items():
+            for lane in self._lanes_of(variable.layout and variable.layout.placement):
+                if variable in self._updated:
+                    lane.clock += update_seconds(_size(variable), slots, self._cluster)
+
+    @functools.cached_property
+    def _updated(self) -> set[Value]:
+        updates = [op for op in self.job.ops if isinstance(op.action, ir.Update)]
+        return {v for op in updates for v in op.inputs} | {v for v, n in self._slots.items() if n}
+
+    def _steps(self) -> Iterator[tuple[Op, int, list[Instance], list[Instance]]]:
+        job, sections = self.job, dict[Section, list[Op]]()
+        for op in job.ops:
+            sections.setdefault(op.origin.section if job.order else ("forward", 0, 0), []).append(
+                op
+            )
+        repeated = {v: op.origin for op in job.ops if op.is_per_micro_batch for v in op.outputs}
+        last = dict(job.order)
+
+        def instance(value: Value, user: Op, micro_batch: int) -> int:
+            if (made := repeated.get(value)) is None:
+                return 0
+            same_sweep = user.origin.is_repeated and user.origin.sweep == made.sweep
+            return micro_batch if same_sweep else last.get(made.section, 0)
+
+        for section, micro_batch in job.order or [(key, 0) for key in sections]:
+            for op in sections.get(section, []):
+                inputs, outputs = (
+                    [(value, instance(value, op, micro_batch)) for value in side]
+                    for side in (op.inputs, op.outputs)
+                )
+                yield op, micro_batch, inputs, outputs
+
+    def _lifetimes(
+        self, steps: list[tuple[Op, int, list[Instance], list[Instance]]]
+    ) -> tuple[dict[Instance, Instance], dict[Instance, int]]:
+        """Return whose memory each value uses, unless a feed's, and when that is last needed."""
+        owners: dict[Instance, Instance] = {}
+        ends: dict[Instance, int] = {}
+        aliasing = {op for op in self.job.ops if self._aliases(op)}
+        for position, (op, _, inputs, outputs) in enumerate(steps):
+            for index, output in enumerate(outputs):
+                at = -1 if isinstance(op.action, ir.Accumulate) else 0
+                at = index if isinstance(op.action, ir.Bucket) else at
+                source = inputs[at] if inputs else None
+                if op not in aliasing:
+                    owners[output] = output
+                elif source in owners:
+                    owners[output] = owners[source]
+            ends.update({owners[i]: position for i in (*inputs, *outputs) if i in owners})
+        kept = [(value, 0) for value in self.job.results]
+        return owners, ends | {owners[i]: len(steps) for i in kept if i in owners}
+
+    def _aliases(self, op: Op) -> bool:
+        if isinstance(op.action, ir.ToLayout):
+            return not self.op_seconds[op]
+        if op.call is not None:
+            return shares_memory(op.call)
+        if isinstance(op.action, ir.Accumulate):
+            return len(op.inputs) > 1
+        return isinstance(op.action, (ir.Bucket, ir.Cut, ir.ToLocal))
+
+    def _run(self, op: Op, micro_batch: int, earliest: float) -> float:
+        first, end = next(iter(op.outputs or op.inputs), None), earliest
+        for lane in self._shards(first)[1] if first else ():
+            start = max(lane.clock, earliest)
+            end = lane.clock = start + self.op_seconds[op]
+            lane.curve.append((end, lane.total))
+            if (first and first.layout) or len(self.lanes) == 1:
+                lane.tasks.setdefault((op.origin.section, micro_batch), [start, end])[1] = end
+        return end
+
+    def _hold(self, value: Value, kind: str, copies: int) -> None:
+        size, lanes = self._shards(value)
+        for lane in lanes:
+            lane.hold(kind, copies * size)
+
+    def _find_shards(self, value: Value) -> tuple[int, list[Lane]]:
+        return _size(value), self._lanes_of(value.layout and value.layout.placement)
+
+    def _find_lanes(self, placement: Placement | None) -> list[Lane]:
+        return [
+            lane
+            for lane in self.lanes
+            if not (placement and lane.placement)
+            or lane.placement._members[0] in placement._coordinates
+        ]
+
+
+def _stage_placements(job: Job) -> list[Placement]:
+    """Return the placements that compute, less those that are unions of others."""
+    values = (v for op in job.ops if op.call is not None for v in op.outputs)
+    found = {v.layout.placement: None for v in values if v.layout}
+    members = {placement: set(placement._members) for placement in found}
+    least = [p for p in found if not any(other < members[p] for other in members.values())]
+    return sorted(least, key=lambda placement: placement._members)
+
+
+def _size(value: Value) -> int:
+    return round(value.spec.nbytes * layout_share(value.spec, value.layout))
+
+
+def _kind(op: Op, variables: set[Value]) -> str:
+    if isinstance(op.action, ir.ToLayout) and op.inputs[0] in variables:
+        return "gathered"
+    return "activations" if op.origin.phase in ("prepare", "forward") else "gradients"

@@ -1,0 +1,1 @@
+"""Recording a job from Python code."""

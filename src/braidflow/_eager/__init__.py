@@ -1,0 +1,1 @@
+"""The eager API: functions, modules, optimizers and schedulers."""

@@ -1,0 +1,120 @@
+"""Slots: the tensors that an optimizer keeps for each parameter, in that parameter's layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braidflow._base import torch_internals
+from braidflow._base.errors import LayoutError, OptimizerError
+from braidflow._eager.optim.updates import Algorithm, Options, Slots
+from braidflow._tensor.conversion.moving import laid_out
+from braidflow._tensor.layout.layout import Layout, broadcast_on
+from braidflow._tensor.local import tag
+from braidflow._tensor.wrapper import layout_of, local_piece
+from braidflow.sbp import broadcast, partial_sum
+
+__all__ = ["follow_parameters", "following", "is_stock", "laid_out_like", "whole_slots"]
+
+COUNTERS = ("step", "mu_product", "eta", "mu")
+"""PyTorch's optimizers keep these as local numbers, whatever the parameter is."""
+
+
+def whole_slots(
+    optimizer: torch.optim.Optimizer, algorithm: Algorithm, group: Options, params: list[Tensor]
+) -> Slots:
+    """Return the slots of `params` from `optimizer.state`, making the missing ones.
+
+    A slot follows its parameter if that has changed dtype, device or layout.
+    """
+    fills = algorithm.slots(group)
+    slots: Slots = {name: [] for name in fills}
+    with torch.no_grad(), torch_internals.no_subclass_functions():
+        for param in params:
+            if _is_global(param) and partial_sum in param.sbp:  # type: ignore[attr-defined]
+                raise LayoutError("a parameter cannot be a partial sum; make it broadcast or split")
+            state = optimizer.state[param]
+            for name, fill in fills.items():
+                if name == "step":
+                    state[name] = _step_counter(state.get(name, fill), param, group)
+                elif name in state:
+                    state[name] = laid_out_like(state[name], param)
+                else:
+                    state[name] = torch.full_like(param, fill)
+                slots[name].append(state[name])
+    return slots
+
+
+def laid_out_like(tensor: Any, param: Any) -> Tensor:
+    """Return the tensor with the dtype and the device or layout of `param`; itself if it has them.
+
+    A local tensor that meets a global parameter is taken to be the whole value.
+    """
+    if tensor.shape != param.shape:
+        raise OptimizerError(
+            f"a parameter of shape {tuple(param.shape)} has optimizer state of shape "
+            f"{tuple(tensor.shape)}; was the state saved for another model?"
+        )
+    if tensor.dtype != param.dtype:
+        tensor = tensor.to(param.dtype)
+    if not _is_global(param):
+        if _is_global(tensor):
+            tensor = local_piece(tensor.to_global(sbp=[broadcast] * len(tensor.sbp)))
+        return tensor if tensor.device == param.device else tensor.to(param.device)
+    if layout_of(tensor) is param._layout:
+        return tensor
+    return laid_out(tensor if _is_global(tensor) else tag(tensor.detach()), param._layout)
+
+
+def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> None:
+    """Bring every slot to its parameter, which may have moved to a stage or into shards.
+
+    With `adopts_local`, local slots of the parameter's shape date from when that was local too.
+    """
+    adopts_local = adopts_local or is_stock(optimizer)
+
+    def follow(value: Any, param: Tensor, slot: str) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(follow(item, param, slot) for item in value)
+        if type(value) is dict:
+            return {key: follow(item, param, key) for key, item in value.items()}
+        if not isinstance(value, Tensor) or (layout := layout_of(value)) is layout_of(param):
+            return value
+        if layout is None and (not adopts_local or slot in COUNTERS or value.shape != param.shape):
+            return value
+        return following(value, param)
+
+    with torch.no_grad():
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            slots = optimizer.state.get(param, {})
+            slots.update({slot: follow(value, param, slot) for slot, value in slots.items()})
+
+
+def following(slot: Any, param: Any) -> Tensor:
+    """Return a slot of any shape and dtype in the layout that suits its parameter."""
+    if not _is_global(param):
+        return (slot._whole() if _is_global(slot) else slot).to(param.device)
+    if _is_global(slot) and slot.shape != param.shape and slot.placement == param.placement:
+        return slot
+    return laid_out(slot if _is_global(slot) else tag(slot.detach()), home_of(slot, param))
+
+
+def home_of(slot: Tensor, param: Any) -> Layout:
+    return param._layout if slot.shape == param.shape else broadcast_on(param.placement)
+
+
+def is_stock(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether PyTorch or braidflow wrote its `step`, so that its slots are known."""
+    return type(optimizer).step.__module__.startswith(("torch.optim.", "braidflow."))
+
+
+def _is_global(tensor: Tensor) -> bool:
+    return getattr(tensor, "is_global", False)
+
+
+def _step_counter(count: Tensor | float, param: Tensor, group: Options) -> Tensor:
+    """A parameter's own step count, kept where `torch.optim` keeps it."""
+    device = local_piece(param).device if group.get("fused") else "cpu"
+    return torch.as_tensor(count, dtype=torch.float32, device=device)

@@ -1,0 +1,271 @@
+"""The optimizers that OneFlow ships. Their formulas are in `runtime/updates.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from braidflow._base import torch_internals
+from braidflow._base.errors import ArgumentError, OptimizerError
+from braidflow._eager.optim.groups import ParamGroup
+from braidflow._eager.optim.optimizer import Optimizer
+from braidflow._eager.optim.slots import laid_out_like, whole_slots
+from braidflow._eager.optim.updates import ALGORITHMS, Algorithm
+from braidflow._tensor.wrapper import local_piece
+
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "RMSprop",
+    "StandardOptimizer",
+]
+
+_NON_NEGATIVE_OPTIONS = (
+    "lr",
+    "eps",
+    "weight_decay",
+    "momentum",
+    "alpha",
+    "lr_decay",
+    "initial_accumulator_value",
+    "lars_coefficient",
+)
+
+
+class StandardOptimizer(Optimizer):
+    """An optimizer whose whole update is one `Algorithm`, which a graph can run as well."""
+
+    _algorithm: ClassVar[Algorithm]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient. Return the result of `closure`, run first."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad(), torch_internals.no_subclass_functions():
+            for group in self.param_groups:
+                self._update(group, self._steps_done + 1)
+        self._steps_done += 1
+        return loss
+
+    def _update(self, group: ParamGroup, step: int) -> None:
+        params = [param for param in group.parameters if param.grad is not None]
+        grads = [laid_out_like(_dense_grad(param), param) for param in params]
+        slots = whole_slots(self, self._algorithm, group, params)
+        if not self._algorithm.elementwise:
+            self._algorithm.kernel(params, grads, slots, group, step)
+            return
+        pieces = {name: _pieces(column) for name, column in slots.items()}
+        self._algorithm.kernel(_pieces(params), _pieces(grads), pieces, group, step)
+        # Fused kernels and writes to a shard go unseen by autograd's check for stale values.
+        torch.autograd.graph.increment_version(params)
+
+    def _check_group(self, group: ParamGroup) -> None:
+        super()._check_group(group)
+        for name in _NON_NEGATIVE_OPTIONS:
+            if name in self.defaults and not group[name] >= 0:
+                raise ArgumentError(f"{name} must be at least 0, not {group[name]}")
+        if "betas" in self.defaults:
+            betas = group["betas"]
+            if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+                raise ArgumentError(f"betas must be two numbers in [0, 1), not {betas}")
+        if any(param.is_complex() for param in group.parameters):
+            raise ArgumentError("complex parameters need an optimizer from torch.optim")
+
+    def _load_slots(self, slots: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        # Every slot here mirrors its parameter, so a wrong shape can be refused at once.
+        fitted = {name: laid_out_like(slot, param) for name, slot in slots.items()}
+        return super()._load_slots(fitted, param)
+
+
+def _dense_grad(param: Tensor) -> Tensor:
+    grad = param.grad
+    assert grad is not None
+    return grad.to_dense() if grad.is_sparse else grad
+
+
+def _pieces(tensors: list[Tensor]) -> list[Tensor]:
+    return [local_piece(tensor) for tensor in tensors]
+
+
+class SGD(StandardOptimizer):
+    """Gradient descent. The momentum buffer starts at zero, so the first step is dampened too.
+
+    `fused` changes nothing: the update is always fused.
+    """
+
+    _algorithm = ALGORITHMS["sgd"]
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 0.001,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        maximize: bool = False,
+        fused: bool = False,
+    ) -> None:
+        options = {"lr": lr, "momentum": momentum, "dampening": dampening}
+        switches = {"nesterov": nesterov, "maximize": maximize, "fused": fused}
+        super().__init__(params, {**options, "weight_decay": weight_decay, **switches})
+
+
+class _AdamFamily(StandardOptimizer):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        do_bias_correction: bool = True,
+        fused: bool = False,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        switches = {"amsgrad": amsgrad, "do_bias_correction": do_bias_correction, "fused": fused}
+        super().__init__(params, {**options, **switches})
+
+
+class Adam(_AdamFamily):
+    """Adam, with the weight decay added to the gradient.
+
+    `fused` changes nothing: the update is always fused.
+    """
+
+    _algorithm = ALGORITHMS["adam"]
+
+
+class AdamW(_AdamFamily):
+    """Adam with decoupled weight decay, which defaults to 0 where PyTorch has 0.01.
+
+    `fused` changes nothing: the update is always fused.
+    """
+
+    _algorithm = ALGORITHMS["adamw"]
+
+
+class RMSprop(StandardOptimizer):
+    """RMSprop, dividing by `sqrt(v + eps)` where PyTorch has `sqrt(v) + eps`."""
+
+    _algorithm = ALGORITHMS["rmsprop"]
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 0.001,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0.0,
+        centered: bool = False,
+    ) -> None:
+        _refuse_momentum(momentum)
+        options = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**options, "centered": centered})
+
+    def _check_group(self, group: ParamGroup) -> None:
+        super()._check_group(group)
+        _refuse_momentum(group.get("momentum", 0.0))
+
+
+def _refuse_momentum(momentum: float) -> None:
+    if momentum:
+        raise ArgumentError("RMSprop has no momentum; torch.optim.RMSprop does")
+
+
+class Adagrad(StandardOptimizer):
+    """Adagrad: each element's rate shrinks with the sum of its squared gradients."""
+
+    _algorithm = ALGORITHMS["adagrad"]
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 0.001,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+    ) -> None:
+        options = {"lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
+        options["initial_accumulator_value"] = initial_accumulator_value
+        super().__init__(params, options)
+
+
+class Adadelta(StandardOptimizer):
+    """Adadelta: steps scaled by the ratio of recent steps to recent gradients."""
+
+    _algorithm = ALGORITHMS["adadelta"]
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        maximize: bool = False,
+    ) -> None:
+        options = {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**options, "maximize": maximize})
+
+    def _check_group(self, group: ParamGroup) -> None:
+        super()._check_group(group)
+        if not 0 <= group["rho"] <= 1:
+            raise ArgumentError(f"rho must be between 0 and 1, not {group['rho']}")
+
+
+class LAMB(StandardOptimizer):
+    """Adam's direction, rescaled for each tensor to the norm of that tensor."""
+
+    _algorithm = ALGORITHMS["lamb"]
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        adam_w_mode: bool = True,
+        do_bias_correction: bool = True,
+        amsgrad: bool = False,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        switches = {"adam_w_mode": adam_w_mode, "do_bias_correction": do_bias_correction}
+        super().__init__(params, {**options, **switches, "amsgrad": amsgrad})
+
+    def _check_group(self, group: ParamGroup) -> None:
+        super()._check_group(group)
+        if group["amsgrad"]:
+            raise OptimizerError("LAMB has no amsgrad variant")
+
+
+class LARS(StandardOptimizer):
+    """Momentum, with each tensor's rate scaled by its norm over that of its gradient."""
+
+    _algorithm = ALGORITHMS["lars"]
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 0.001,
+        momentum: float = 0.9,
+        eps: float = 1e-9,
+        weight_decay: float = 0,
+        lars_coefficient: float = 1e-4,
+    ) -> None:
+        options = {"lr": lr, "momentum": momentum, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**options, "lars_coefficient": lars_coefficient})

@@ -1,0 +1,1 @@
+"""OneFlow's own interfaces and conventions, above the compiler."""

@@ -1,0 +1,213 @@
+"""OneFlow's inner modules, each with the objects that it holds. To add a module, add an entry."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from braidflow import scope as scope_contexts
+from braidflow._compiler.ir import scope
+from braidflow._oneflow.alias import adapters, tools
+from braidflow._oneflow.handbuilt import context, op_exprs
+from braidflow._oneflow.handbuilt.job import close_job, open_job
+from braidflow._oneflow.proto import messages
+from braidflow._oneflow.proto.cfg import cfg_class
+from braidflow._oneflow.proto.data_types import data_type_of
+from braidflow._oneflow.scopes import (
+    attributes,
+    builder,
+    devices,
+    lazy_mode,
+    placement_scopes,
+    runtime_mode,
+    scope_texts,
+    session,
+    symbols,
+    views,
+)
+from braidflow._tensor.local import Tensor
+
+ONEFLOW_VERSION = "0.9.0"
+
+_SCHEDULERS = (
+    "chained_scheduler constant_lr cosine_annealing_lr cosine_annealing_warm_restarts "
+    "cosine_decay_lr exponential_lr lambda_lr linear_lr multistep_lr polynomial_lr "
+    "reduce_lr_on_plateau sequential_lr step_lr warmup_lr"
+)
+_OPTIMIZERS = "adadelta adagrad adam adamw lamb rmsprop sgd"
+
+# The files in which OneFlow defines public names, and the module that has those names here.
+MOVED = {
+    **{f"nn.optimizer.{name}": "braidflow.optim.lr_scheduler" for name in _SCHEDULERS.split()},
+    **{f"nn.optimizer.{name}": "braidflow.optim" for name in _OPTIMIZERS.split()},
+    "nn.optimizer": "braidflow.optim",
+    "nn.graph.graph_block": "braidflow.nn.graph",
+    "nn.graph.graph": "braidflow._compiler.graph.graph",
+    "nn.graph.block": "braidflow._compiler.graph.block",
+    "nn.module": "braidflow._eager.modules.module",
+    "nn.optimizer.optimizer": "braidflow.optim",
+    "optim.optimizer": "braidflow.optim",
+    "nn.graph.graph_config": "braidflow._compiler.graph.config",
+    "amp.autocast_mode": "braidflow.amp",
+    "amp.grad_scaler": "braidflow.amp",
+    "autograd.autograd": "braidflow.autograd",
+    "autograd.autograd_function": "braidflow.autograd",
+    "autograd.autograd_mode": "braidflow.autograd",
+    "comm.comm_ops": "braidflow.comm",
+    "framework.dtype": "braidflow._eager.functions.types",
+    "framework.unittest": "braidflow.unittest",
+}
+
+_MESSAGES = {
+    "common.shape": "ShapeProto",
+    "common.data_type": " ".join(["DataType", *messages.DataType.keys()]),
+    "framework.user_op_attr": "AttrValue",
+    "job.scope": "ScopeProto",
+    "job.placement": "ParallelConf",
+    "job.job": "Job",
+    "job.job_set": "ConfigProto",
+    "job.resource": "Resource",
+    "job.job_conf": "JobConfigProto TrainConf PredictConf JobSignatureDef JobInputDef JobOutputDef",
+    "job.initializer_conf": " ".join(
+        [name for name in messages.__all__ if "Initialize" in name]
+        + ["VarianceNorm", *messages.VarianceNorm.keys()]
+        + ["RandomDistribution", *messages.RandomDistribution.keys()]
+    ),
+    "job.regularizer_conf": "RegularizerConf L1L2RegularizerConf",
+    "operator.op_conf": " ".join(
+        ["OperatorConf", *(name for name in messages.__all__ if name.endswith("OpConf"))]
+    ),
+    "operator.interface_blob_conf": "InterfaceBlobConf",
+    "register.logical_blob_id": "LogicalBlobId",
+    "serving.saved_model": "SavedModel GraphDef",
+}
+
+MODULES: dict[str, dict[str, Any]] = {
+    "_oneflow_internal": {
+        "Size": torch.Size,
+        "Tensor": Tensor,
+        "dtype": torch.dtype,
+        "CudaGetDeviceCount": torch.cuda.device_count,
+        "device": torch.device,
+        "lazy_mode": lazy_mode,
+        "GetCurrentScope": scope.current_scope,
+        "JobBuildAndInferCtx_Open": open_job,
+        "JobBuildAndInferCtx_Close": close_job,
+        "JobBuildAndInferCtx_GetCurrentJobName": context.current_job_name,
+        "CurJobBuildAndInferCtx_Complete": context.complete_job,
+        "MutableCfgAttrMap": dict,
+    },
+    "_oneflow_internal.eager": {"Sync": tools.synchronize},
+    "_oneflow_internal.one": {
+        "FeedInputOpExpr": op_exprs.FeedInputOpExpr,
+        "FeedVariableOpExpr": op_exprs.FeedVariableOpExpr,
+        "FetchOutputOpExpr": op_exprs.FetchOutputOpExpr,
+    },
+    "_oneflow_internal.deprecated": {
+        "GetProtoDtype4OfDtype": data_type_of,
+        "LogicalRun": adapters.run_with_builder,
+        "PhysicalRun": adapters.run_with_builder,
+        "InstructionsBuilder": builder.InstructionsBuilder,
+    },
+    "jit": {
+        "script": tools.script,
+        "ignore": tools.ignore,
+        "unused": tools.script,
+        "_script_if_tracing": tools.script,
+        "is_scripting": torch.jit.is_scripting,
+        "is_tracing": torch.jit.is_tracing,
+    },
+    "profiler": {
+        "ProfilerActivity": torch.profiler.ProfilerActivity,
+        "record_function": torch.profiler.record_function,
+        "profile": tools.profile,
+        "range_push": tools.range_push,
+        "range_pop": tools.range_pop,
+    },
+    "support.env_var_util": {
+        "parse_boolean_from_env": tools.parse_boolean_from_env,
+        "string_to_bool": tools.string_to_bool,
+    },
+    "sysconfig": {
+        "with_cuda": torch.backends.cuda.is_built,
+        "with_mlir": lambda: False,
+        "with_rdma": lambda: False,
+    },
+    "version": {"__version__": ONEFLOW_VERSION},
+    "compatible": {},
+    "experimental": {"scope": scope_contexts},
+    "ops": {},
+    "eager.interpreter_callback": {
+        "AddScopeToStorage": scope_texts.add_scope,
+        "MakeScopeSymbol": adapters.make_scope_symbol,
+    },
+    "eager.symbol_storage": {
+        "HasSymbol4Id": symbols.has_symbol,
+        "GetSymbol4Id": symbols.get_symbol,
+        "SetSymbol4Id": symbols.set_symbol,
+        "HasSymbol4SerializedScopeProto": scope_texts.has_scope,
+        "GetSymbol4SerializedScopeProto": scope_texts.get_scope,
+        "SetSymbol4SerializedScopeProto": scope_texts.set_scope,
+    },
+    "framework.attr_util": {
+        "SetProtoAttrValue": attributes.set_attr_value,
+        "SetAttrValue": attributes.set_attr_value,
+    },
+    "framework.c_api_util": {
+        "JobBuildAndInferCtx_Open": open_job,
+        "CurJobBuildAndInferCtx_SetJobConf": context.set_job_conf,
+        "GetCurrentJob": context.current_job_message,
+    },
+    "framework.distribute": {
+        "DistributeConsistentStrategy": views.ConsistentView,
+        "DistributeMirroredStrategy": views.MirroredView,
+    },
+    "framework.env_util": {"HasAllMultiClientEnvVars": session.has_whole_environment},
+    "framework.graph_build_util": {
+        "lazy_mode": lazy_mode,
+        "scope_to_proto": adapters.scope_to_proto,
+        "JobBuildAndInferCtx": context.JobBuildAndInferCtx,
+    },
+    "framework.hob": {
+        "in_normal_mode": adapters.mode_test(runtime_mode.NORMAL_MODE),
+        "in_global_mode": adapters.mode_test(runtime_mode.GLOBAL_MODE),
+        "in_device_mode": adapters.mode_test(runtime_mode.DEVICE_MODE),
+    },
+    "framework.multi_client_session": {"MultiClientSession": session.MultiClientSession},
+    "framework.placement_context": {
+        "EmptyPlacementScope": placement_scopes.EmptyPlacementScope,
+        "GlobalModePlacementScope": placement_scopes.GlobalModePlacementScope,
+    },
+    "framework.placement_util": {
+        "GetDefaultMachineDeviceIds": devices.default_devices,
+        "GetNormalModePlacementScope": placement_scopes.NormalModePlacementScope,
+        "GetGlobalModePlacementScope": adapters.global_mode_placement_scope,
+    },
+    "framework.runtime_mode": {
+        "NORMAL_MODE": runtime_mode.NORMAL_MODE,
+        "GLOBAL_MODE": runtime_mode.GLOBAL_MODE,
+        "DEVICE_MODE": runtime_mode.DEVICE_MODE,
+        "CurrentMode": runtime_mode.current_mode,
+        "ModeScope": runtime_mode.mode_scope,
+    },
+    "framework.scope_symbol": {
+        "ScopeSymbol": scope.ScopeSymbol,
+        "BuildInitialScope": adapters.build_initial_scope,
+        "MakeParallelConf": adapters.make_parallel_conf,
+    },
+    "framework.scope_util": {
+        "current_scope": scope.current_scope,
+        "ScopeContext": scope.entered,
+        "MakeScope": adapters.make_scope,
+        "MakeInitialScope": adapters.make_initial_scope,
+    },
+    "framework.session_context": {"GetDefaultSession": session.default_session},
+}
+
+for _path, _names in _MESSAGES.items():
+    _held = MODULES[f"core.{_path}_pb2"] = {n: getattr(messages, n) for n in _names.split()}
+    MODULES[f"_oneflow_internal.oneflow.core.{_path}"] = {
+        name: cfg_class(value) if isinstance(value, type) else value
+        for name, value in _held.items()
+    }

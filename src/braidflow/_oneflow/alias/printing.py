@@ -1,0 +1,99 @@
+"""OneFlow's spelling of dtypes, sizes and devices, for the code that imported `oneflow`.
+
+These objects are PyTorch's own, so that PyTorch modules keep working. But OneFlow programs
+compare `str(x.dtype)` with "oneflow.float32", while torch, transformers and safetensors parse
+"torch.float32". Both can hold only if the text depends on who asks, so the methods installed
+here look at the calling frame. They are installed by `import oneflow`, never by
+`import braidflow`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+import braidflow
+from braidflow._base.rank_variables import get_local_rank
+
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+# In a PyTypeObject, tp_flags follows the object header, ob_size and 18 pointer-sized fields.
+_FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
+
+
+@functools.cache
+def install() -> None:
+    """Replace the printing methods of the three types, once."""
+    if any(_flags(cls).value != cls.__flags__ for cls in (torch.dtype, torch.Size, torch.device)):
+        warnings.warn("on this Python, dtypes, sizes and devices print as PyTorch's", stacklevel=2)
+        return
+    # str() of a dtype or a size falls back on its repr().
+    _respell(torch.dtype, "__repr__", _renamed)
+    _respell(torch.Size, "__repr__", _renamed)
+    _respell(torch.device, "__repr__", _indexed)
+    _respell(torch.device, "__str__", _indexed)
+
+
+def _renamed(spell: Callable[[Any], str], value: object) -> str:
+    return "oneflow" + spell(value).removeprefix("torch")
+
+
+def _indexed(spell: Callable[[Any], str], device: torch.device) -> str:
+    if device.index is None and device.type in ("cpu", "cuda"):
+        device = torch.device(device.type, get_local_rank())
+    return spell(device)
+
+
+def _respell(cls: type, method: str, for_oneflow: Callable[..., str]) -> None:
+    original = getattr(cls, method)
+
+    def spell(self: object) -> str:
+        caller = sys._getframe().f_back
+        if caller is not None and _imported_oneflow(caller.f_globals):
+            return for_oneflow(original, self)
+        return original(self)
+
+    # Python refuses to set attributes of a C type. Lifting the flag for a moment, unlike
+    # writing to the type's dict, lets it update the C slot that repr() and str() call.
+    flags = _flags(cls)
+    immutable = flags.value & _IMMUTABLE_TYPE
+    flags.value &= ~_IMMUTABLE_TYPE
+    try:
+        setattr(cls, method, spell)
+    finally:
+        flags.value |= immutable
+
+
+def _flags(cls: type) -> ctypes.c_ulong:
+    return ctypes.c_ulong.from_address(id(cls) + _FLAGS_OFFSET)
+
+
+def _imported_oneflow(namespace: dict[str, Any]) -> bool:
+    """Whether a module's globals hold something that came through the alias."""
+    if _package(namespace.get("__name__")) in ("braidflow", "torch"):
+        return False
+    values = list(namespace.values())
+    oneflow = sys.modules.get("oneflow", object())
+    if any(value is oneflow for value in values):
+        return True
+    # `from oneflow import nn` gives the same object as `from braidflow import nn`. Take it for
+    # the first unless the module also imported braidflow by name.
+    return all(value is not braidflow for value in values) and any(map(_is_ours, values))
+
+
+def _is_ours(value: Any) -> bool:
+    # Going by type() leaves lazy modules and proxies untouched, which isinstance() would not.
+    if type(value) is ModuleType:
+        return _package(vars(value).get("__name__")) == "braidflow"
+    is_definition = issubclass(type(value), (type, FunctionType))
+    return is_definition and _package(getattr(value, "__module__", None)) == "braidflow"
+
+
+def _package(module_name: object) -> str:
+    return module_name.partition(".")[0] if isinstance(module_name, str) else ""

@@ -1,0 +1,210 @@
+"""The top-level ops of a function's body. None holds a batch size that it does not need."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from braidflow._base.errors import ArgumentError
+from braidflow._oneflow.global_function.body import body, named
+from braidflow._oneflow.global_function.variables import default_dtype
+
+
+def checked_axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise ArgumentError(f"axis {axis} is out of range for {ndim} axes")
+    return axis % ndim
+
+
+def _view(x: Tensor, shape: Sequence[int]) -> Tensor:
+    # `reshape` would replace the -1, and a single row is contiguous where several need not be.
+    if x.shape[0] == 1 or not x.is_contiguous():
+        x = x.clone(memory_format=torch.contiguous_format)
+    return x.view(*shape)
+
+
+def _rows_of(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshape, leaving the size of axis 0 to be inferred."""
+    return _view(x, (-1, *shape[1:]) if math.prod(shape[1:]) else shape)
+
+
+def reshape(x: Tensor, shape: Sequence[int], name: str | None = None) -> Tensor:
+    sizes = [int(size) for size in shape]
+    known, free = math.prod(size for size in sizes if size != -1), sizes.count(-1)
+    fits = known > 0 and x.numel() % known == 0 if free else known == x.numel()
+    if not sizes or free > 1 or min(sizes) < -1 or not fits:
+        raise ArgumentError(f"cannot reshape {tuple(x.shape)} to {tuple(sizes)}")
+    return named(_view(x if x.ndim else x.unsqueeze(0), sizes), name)
+
+
+def flatten(
+    input: Tensor, start_dim: int = 0, end_dim: int = -1, name: str | None = None
+) -> Tensor:
+    shape = input.shape
+    start, end = checked_axis(start_dim, len(shape)), checked_axis(end_dim, len(shape)) + 1
+    if start >= end:
+        raise ArgumentError(f"start_dim {start_dim} comes after end_dim {end_dim}")
+    return named(_rows_of(input, (*shape[:start], math.prod(shape[start:end]), *shape[end:])), name)
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    alpha: float = 1,
+    name: str | None = None,
+) -> Tensor:
+    if min(a.ndim, b.ndim) < 2:
+        raise ArgumentError(f"matmul needs two axes or more, not {a.ndim} and {b.ndim}")
+    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+    if a.shape[-1] != b.shape[-2]:
+        raise ArgumentError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)}")
+    shape = (*a.shape[:-1], b.shape[-1])
+    if a.ndim > 2 and b.ndim == 2:
+        product = _rows_of(flatten(a, 0, -2).mm(b), shape)
+    elif a.ndim > 2 and a.shape[:-2] == b.shape[:-2]:
+        product = _rows_of(flatten(a, 0, -3).bmm(flatten(b, 0, -3)), shape)
+    else:
+        product = a @ b
+    return named(product if alpha == 1 else product * alpha, name)
+
+
+def transpose(a: Tensor, perm: Sequence[int] | None = None, name: str | None = None) -> Tensor:
+    order = range(a.ndim)[::-1] if perm is None else [checked_axis(each, a.ndim) for each in perm]
+    if sorted(order) != list(range(a.ndim)):
+        raise ArgumentError(f"{perm} is not an order of {a.ndim} axes")
+    return named(a.permute(*order), name)
+
+
+def concat(inputs: Sequence[Tensor], axis: int = 0, name: str | None = None) -> Tensor:
+    if not inputs:
+        raise ArgumentError("concat needs at least one blob")
+    return named(torch.cat(list(inputs), checked_axis(axis, inputs[0].ndim)), name)
+
+
+def cast(x: Tensor, dtype: torch.dtype, name: str | None = None) -> Tensor:
+    return named(x.to(dtype), name)
+
+
+def expand_dims(input: Tensor, axis: int, name: str | None = None) -> Tensor:
+    """Insert an axis of size 1."""
+    return named(input.unsqueeze(checked_axis(axis, input.ndim + 1)), name)
+
+
+def squeeze(
+    input: Tensor, axis: int | Sequence[int] | None = None, name: str | None = None
+) -> Tensor:
+    if axis is None:
+        axis = [index for index, size in enumerate(input.shape) if size == 1]
+    axes = [checked_axis(each, input.ndim) for each in ([axis] if isinstance(axis, int) else axis)]
+    if any(input.shape[each] != 1 for each in axes):
+        raise ArgumentError(f"cannot squeeze axes {axes} of {tuple(input.shape)}")
+    return named(input.squeeze(tuple(axes)) if axes else input, name)
+
+
+def identity(x: Tensor, name: str | None = None) -> Tensor:
+    """Copy a blob."""
+    return named(x.clone(), name)
+
+
+def constant(
+    value: float,
+    dtype: torch.dtype | None = None,
+    shape: Sequence[int] | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """A blob filled with `value`, of the shape `(1,)` unless another is given."""
+    device, dtype = body("constant").device, dtype or default_dtype()
+    return named(torch.full(tuple(shape or (1,)), value, dtype=dtype, device=device), name)
+
+
+def pad(
+    x: Tensor,
+    paddings: Sequence[Sequence[int]],
+    constant_value: float = 0,
+    name: str | None = None,
+) -> Tensor:
+    if len(paddings) != x.ndim or not all(map(_is_pair_of_sizes, paddings)):
+        raise ArgumentError(f"pad needs a pair for each of {x.ndim} axes, not {paddings}")
+    sizes = [size for pair in reversed(paddings) for size in pair]
+    return named(F.pad(x, sizes, value=constant_value), name)
+
+
+def gather(
+    params: Tensor,
+    indices: Tensor,
+    axis: int | None = None,
+    batch_dims: int = 0,
+    name: str | None = None,
+) -> Tensor:
+    """NumPy's `take`. The first `batch_dims` axes of both blobs go together."""
+    axis = checked_axis(batch_dims if axis is None else axis, params.ndim)
+    require_integers(indices)
+    if not 0 <= batch_dims <= axis or params.shape[:batch_dims] != indices.shape[:batch_dims]:
+        raise ArgumentError(
+            f"the first {batch_dims} axes of {tuple(params.shape)} and "
+            f"{tuple(indices.shape)} must agree, and lie before axis {axis}"
+        )
+    shape = (*params.shape[:axis], *indices.shape[batch_dims:], *params.shape[axis + 1 :])
+    places = indices.long()
+    places = torch.where(places < 0, places + params.shape[axis], places)
+    if batch_dims == 0:
+        return named(_rows_of(params.index_select(axis, flatten(places)), shape), name)
+    form, sizes = [1] * params.ndim, [-1, *params.shape[1:]]
+    form[:batch_dims] = params.shape[:batch_dims]
+    form[axis] = sizes[axis] = math.prod(indices.shape[batch_dims:])
+    return named(_rows_of(params.gather(axis, _rows_of(places, form).expand(sizes)), shape), name)
+
+
+def slice(
+    x: Tensor, begin: Sequence[int | None], size: Sequence[int | None], name: str | None = None
+) -> Tensor:
+    """A `begin` of None starts at 0, and a `size` of None or -1 takes the rest."""
+    if not len(begin) == len(size) <= x.ndim:
+        raise ArgumentError(f"{begin} and {size} do not suit {x.ndim} axes")
+    cuts = []
+    for first, count, length in zip(begin, size, x.shape, strict=False):
+        start = (first or 0) + (length if first and first < 0 else 0)
+        stop = None if count is None or count == -1 else start + count
+        if not 0 <= start <= (length if stop is None else stop) <= length:
+            raise ArgumentError(f"{size} from {begin} is outside {tuple(x.shape)}")
+        cuts.append(builtins.slice(start or None, stop))
+    for axis, cut in enumerate(cuts):
+        if cut != builtins.slice(None):
+            x = torch.ops.aten.slice(x, axis, cut.start, cut.stop)
+    return named(x, name)
+
+
+def one_hot(
+    indices: Tensor,
+    depth: int,
+    on_value: float = 1,
+    off_value: float = 0,
+    axis: int = -1,
+    dtype: torch.dtype | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Add an axis of `depth` entries, with `on_value` at each index and `off_value` elsewhere."""
+    require_integers(indices)
+    axis = checked_axis(axis, indices.ndim + 1)
+    if dtype is None:
+        dtype = default_dtype() if isinstance(on_value + off_value, float) else indices.dtype
+    on, off = (torch.full((), v, dtype=dtype, device=indices.device) for v in (on_value, off_value))
+    hits = indices.unsqueeze(-1) == torch.arange(depth, device=indices.device)
+    return named(torch.where(hits, on, off).movedim(-1, axis), name)
+
+
+def require_integers(indices: Tensor) -> None:
+    if indices.is_floating_point():
+        raise ArgumentError(f"indices and class labels are integers, not {indices.dtype}")
+
+
+def _is_pair_of_sizes(pair: Any) -> bool:
+    return isinstance(pair, (list, tuple)) and len(pair) == 2 and min(pair) >= 0

@@ -1,0 +1,172 @@
+"""The recorder of a function's body, and its blobs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from braidflow._base import torch_internals
+from braidflow._base.errors import FunctionError
+from braidflow._compiler.ir.job import Origin, ToLayout, Value
+from braidflow._compiler.ir.scope import STAGE, Scope, current_scope
+from braidflow._compiler.trace.lazy_tensor import LazyTensor
+from braidflow._compiler.trace.recorder import map_tensors, open_recorder
+from braidflow._oneflow.global_function import devices, distribute, state
+from braidflow._oneflow.handbuilt.recorder import HandRecorder
+from braidflow._oneflow.scopes import runtime_mode
+from braidflow._tensor.comm import world
+from braidflow._tensor.conversion.relayout import boxed_spec, relayout
+from braidflow._tensor.layout.layout import moved
+from braidflow._tensor.layout.placement import Placement
+
+
+class Blob(LazyTensor):
+    _recorder: BodyRecorder
+    _op_name: str | None = None
+    _blob_name = "out_0"
+
+    @property
+    def logical_blob_name(self) -> str:
+        """`"op/blob"`, by which a saved model's signature finds this value."""
+        return self._recorder.name_blob(self)
+
+    def with_distribute(self, distribute: Any) -> torch.Tensor:
+        """Return the same value, split or broadcast over the current placement."""
+        return self._recorder.distributed(self, distribute)
+
+
+class BodyRecorder(HandRecorder):
+    """Ops run on the devices of their scope, to which it moves their operands."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.blobs: dict[str, Value] = {}
+        self.variables: dict[str, torch.Tensor] = {}
+        self.fed_variables: dict[str, Blob] = {}
+        """The same, before they are moved to where this job wants them."""
+        self.trainable: list[str] = []
+        self.minimized: list[tuple[Any, list[str]]] = []
+        """Each optimizer, with the names of its variables."""
+        self.replicas: dict[str, torch.Tensor] | None = None
+        """In the job of one mirrored device, the local tensors that stand for the variables."""
+        self.loss_scale: Any = None
+        self.root = current_scope()
+        self.device = torch.device("cpu")
+
+    def start(self, root: Scope) -> None:
+        self.root = root
+        tag = root.device_parallel_desc_symbol.device_tag
+        self.device = world.device_for(devices.usable_type(tag))
+
+    @property
+    def is_global(self) -> bool:
+        return devices.has_real_ranks() and self.replicas is None
+
+    def placement(self) -> Placement:
+        return devices.placement_of(current_scope(), self.device.type)
+
+    def tensor(self, value: Value) -> LazyTensor:
+        return Blob._of(value, self)
+
+    def name_blob(self, blob: Blob) -> str:
+        stem = name = blob._op_name or f"Blob-{len(self.blobs)}"
+        repeats = 0
+        while self.blobs.setdefault(f"{name}/{blob._blob_name}", blob._value) is not blob._value:
+            name = f"{stem}-{(repeats := repeats + 1)}"
+        blob._op_name = name
+        return f"{name}/{blob._blob_name}"
+
+    def distributed(self, blob: Blob, wanted: Any) -> torch.Tensor:
+        sbp = distribute.sbp_of(wanted, blob.ndim)
+        if not self.is_global or (blob._layout is None and not blob._value.uniform):
+            return blob
+        return relayout(blob, devices.along_all_axes(self.placement(), sbp))
+
+    def record(self, op: torch_internals.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        scope = self._scope_of_op()
+        self._require_one_view(scope)
+        if not devices.has_real_ranks():
+            state.program().advise_ranks(scope.device_parallel_desc_symbol.parallel_num)
+        elif self.is_global and not op.is_view:
+            # What is written stays where it is, or the write would go to a copy.
+            written = op.overloadpacket.__name__.endswith("_") and getattr(args[0], "_layout", None)
+            home = written.placement if written else devices.placement_of(scope, self.device.type)
+            args, kwargs = map_tensors(lambda tensor: self._moved(tensor, home), (args, kwargs))
+        return super().record(op, args, kwargs)
+
+    def _require_one_view(self, scope: Scope) -> None:
+        is_mirrored = self.replicas is not None
+        if (
+            scope.is_mirrored not in (is_mirrored, self.root.is_mirrored)
+            and scope.device_parallel_desc_symbol.parallel_num > 1
+        ):
+            raise FunctionError(
+                f"on several devices, all ops of {self.name} need the same view: choose it "
+                "with the function config's default_logical_view()"
+            )
+
+    def _moved(self, tensor: Any, home: Placement) -> torch.Tensor:
+        layout = getattr(tensor, "_layout", None)
+        if layout is None or layout.placement == home:
+            return tensor
+        layout = moved(layout.plain().reduced(), home)
+        value = Value(boxed_spec(tensor._spec, layout), layout)
+        origin = self._fixed_origin or Origin(self._scope_of_op(), self._source())
+        if self._fixed_origin is None and torch_internals.backward_node_number() is not None:
+            origin = origin.during("backward")
+        with self.at(origin):
+            self.append(ToLayout(), [tensor], [value])
+        return self.tensor(value)
+
+    def _scope_of_op(self) -> Scope:
+        node = torch_internals.backward_node_number()
+        origin = self._fixed_origin or (None if node is None else self._origins_by_node.get(node))
+        return origin.scope if origin else current_scope()
+
+    def _meeting_place(self, placements: list[Placement]) -> Placement:
+        return placements[0]
+
+    def _origin(self) -> Origin:
+        origin = super()._origin()
+        scope = origin.scope
+        if scope.placement is None or (self.is_global and STAGE in scope.attributes):
+            return origin
+        # The compiler would take a pinned scope for a stage, and move variables that jobs share.
+        return replace(origin, scope=scope.derived(lambda s: s.ClearField("pins_placement")))
+
+
+def body(what: str) -> BodyRecorder:
+    recorder = open_recorder()
+    if runtime_mode.current_mode() != runtime_mode.GLOBAL_MODE or not isinstance(
+        recorder, BodyRecorder
+    ):
+        raise FunctionError(f"{what} belongs in the body of a global_function")
+    return recorder
+
+
+def job_conf() -> Any:
+    return current_scope().job_desc_symbol._message
+
+
+def is_training() -> bool:
+    return job_conf().HasField("train_conf")
+
+
+def full_name(name: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise FunctionError(f"a name is a string that is not empty, not {name!r}")
+    return "-".join([*current_scope()._message.scope_op_name_prefixes, name])
+
+
+def named(result: torch.Tensor, name: str | None) -> torch.Tensor:
+    """Return an op's result as a blob of that name. There are no scalars."""
+    if result.ndim == 0:
+        result = result.unsqueeze(0)
+    if name is not None and isinstance(result, Blob):
+        # The result may be the op's own input, which keeps its name.
+        blob = torch.ops.aten.alias(result)
+        blob._op_name = full_name(name)
+        return blob
+    return result

@@ -1,0 +1,181 @@
+"""`flow.layers`: ops that create their own variables, called `<name>-weight` and so on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from braidflow._base.errors import ArgumentError
+from braidflow._oneflow.global_function import arrays, nn, windows
+from braidflow._oneflow.global_function.body import is_training, named
+from braidflow._oneflow.global_function.distribute import BroadcastDistribute
+from braidflow._oneflow.global_function.variables import get_variable, overwrite
+from braidflow._oneflow.initializer_confs import constant_initializer, xavier_uniform_initializer
+from braidflow.scope import namespace
+
+__all__ = [
+    "batch_normalization", "batch_normalization_add_relu", "batch_normalization_relu", "conv2d",
+    "dense", "layer_norm",
+]  # fmt: skip
+
+_Activation = Callable[..., Tensor] | None
+_ZEROS, _ONES, _BROADCAST = constant_initializer(0), constant_initializer(1), BroadcastDistribute()
+
+
+def dense(
+    inputs: Tensor,
+    units: int,
+    activation: _Activation = None,
+    use_bias: bool = True,
+    kernel_initializer: Any = None,
+    bias_initializer: Any = None,
+    kernel_regularizer: Any = None,
+    bias_regularizer: Any = None,
+    trainable: bool = True,
+    name: str = "Dense",
+    model_distribute: Any = _BROADCAST,
+) -> Tensor:
+    """The weight has the shape `(units, in)`. It starts at zero unless it has an initializer."""
+    new = _maker(inputs, trainable, model_distribute)
+    with namespace(name):
+        shape = units, inputs.shape[-1]
+        weight = new("weight", shape, kernel_initializer or _ZEROS, kernel_regularizer)
+        y = arrays.matmul(inputs, weight, transpose_b=True)
+        if use_bias:
+            bias = new("bias", (units,), bias_initializer or _ZEROS, bias_regularizer)
+            y = nn.bias_add(y, bias, "N...C")
+        return _activated(y, activation, "bias_add" if use_bias else "matmul")
+
+
+def conv2d(
+    inputs: Tensor,
+    filters: int,
+    kernel_size: windows.Sizes = 1,
+    strides: windows.Sizes = 1,
+    padding: Any = "VALID",
+    data_format: str = "NCHW",
+    dilation_rate: windows.Sizes | None = None,
+    groups: int = 1,
+    activation: _Activation = None,
+    use_bias: bool = True,
+    kernel_initializer: Any = None,
+    bias_initializer: Any = None,
+    kernel_regularizer: Any = None,
+    bias_regularizer: Any = None,
+    trainable: bool = True,
+    name: str = "Conv2d",
+) -> Tensor:
+    """The weight has the shape `(out, in / groups, h, w)`; for NHWC, `(out, h, w, in / groups)`."""
+    new, kernel = _maker(inputs, trainable), windows.pair("kernel_size", kernel_size)
+    channels = windows.channels_first(inputs, data_format).shape[1]
+    if groups < 1 or channels % groups or filters % groups:
+        raise ArgumentError(f"{groups} groups must divide {channels} and {filters}")
+    shape = (filters, channels // groups, *kernel)
+    if windows.is_channels_last(data_format):
+        shape = (filters, *kernel, channels // groups)
+    data_format = data_format.upper()
+    with namespace(name):
+        initializer = kernel_initializer or xavier_uniform_initializer(data_format)
+        weight = new("weight", shape, initializer, kernel_regularizer)
+        y = nn.conv2d(inputs, weight, strides, padding, data_format, dilation_rate, groups)
+        if use_bias:
+            bias = new("bias", (filters,), bias_initializer or _ZEROS, bias_regularizer)
+            y = nn.bias_add(y, bias, data_format)
+        return _activated(y, activation, "bias_add" if use_bias else "conv")
+
+
+def batch_normalization(
+    inputs: Tensor,
+    axis: int = -1,
+    momentum: float = 0.99,
+    epsilon: float = 1e-3,
+    center: bool = True,
+    scale: bool = True,
+    beta_initializer: Any = None,
+    gamma_initializer: Any = None,
+    beta_regularizer: Any = None,
+    gamma_regularizer: Any = None,
+    moving_mean_initializer: Any = None,
+    moving_variance_initializer: Any = None,
+    trainable: bool = True,
+    training: bool = True,
+    name: str = "BatchNorm",
+) -> Tensor:
+    """`momentum` weighs the old value. Only a layer that is being trained uses the batch's own."""
+    axis = arrays.checked_axis(axis, inputs.ndim)
+    shape, new, new_fixed = (inputs.shape[axis],), _maker(inputs, trainable), _maker(inputs, False)
+    with namespace(name):
+        beta = new("beta", shape, beta_initializer or _ZEROS, beta_regularizer) if center else None
+        gamma = None
+        if scale:
+            gamma = new("gamma", shape, gamma_initializer or _ONES, gamma_regularizer)
+        moving = (
+            new_fixed("moving_mean", shape, moving_mean_initializer or _ZEROS),
+            new_fixed("moving_variance", shape, moving_variance_initializer or _ONES),
+        )
+    learns = training and trainable and is_training()
+    # The op's own write would miss a variable that lives on other devices.
+    mean, variance = [each.clone() for each in moving] if learns else moving
+    x = inputs.movedim(axis, 1)
+    y = F.batch_norm(x, mean, variance, gamma, beta, learns, 1 - momentum, epsilon)
+    if learns:
+        with namespace(name):
+            overwrite("moving_mean", mean)
+            overwrite("moving_variance", variance)
+    return named(y.movedim(1, axis), name)
+
+
+def batch_normalization_add_relu(
+    inputs: Tensor, addend: Tensor | None = None, *args: Any, **options: Any
+) -> Tensor:
+    """`relu(batch_normalization(inputs, ...) + addend)`."""
+    y = batch_normalization(inputs, *args, **options)
+    return torch.relu(y if addend is None else y + addend)
+
+
+def batch_normalization_relu(inputs: Tensor, *args: Any, **options: Any) -> Tensor:
+    """`relu(batch_normalization(inputs, ...))`."""
+    return batch_normalization_add_relu(inputs, None, *args, **options)
+
+
+def layer_norm(
+    inputs: Tensor,
+    center: bool = True,
+    scale: bool = True,
+    trainable: bool = True,
+    begin_norm_axis: int = 1,
+    begin_params_axis: int = -1,
+    epsilon: float = 1e-5,
+    name: str = "LayerNorm",
+) -> Tensor:
+    """Normalize the axes from `begin_norm_axis` on. `gamma` and `beta` start at their own axis."""
+    normalized = inputs.shape[arrays.checked_axis(begin_norm_axis, inputs.ndim) :]
+    shape = inputs.shape[arrays.checked_axis(begin_params_axis, inputs.ndim) :]
+    y, new = F.layer_norm(inputs, normalized, eps=epsilon), _maker(inputs, trainable)
+    with namespace(name):
+        beta = new("beta", shape, _ZEROS) if center else None
+        y = y * new("gamma", shape, _ONES) if scale else y
+    return named(y if beta is None else y + beta, name)
+
+
+def _maker(inputs: Tensor, trainable: bool, distribute: Any = _BROADCAST) -> Callable[..., Tensor]:
+    # Under mixed precision an input may be a half, while variables keep their precision.
+    dtype = inputs.dtype
+    if torch.is_autocast_enabled(inputs.device.type):
+        dtype = torch.promote_types(dtype, torch.float32)
+
+    def new(name: str, shape: Sequence[int], initializer: Any, regularizer: Any = None) -> Tensor:
+        return get_variable(
+            name, shape, dtype, initializer, regularizer, trainable,
+            distribute=distribute, reuse=False,
+        )  # fmt: skip
+
+    return new
+
+
+def _activated(y: Tensor, activation: _Activation, name: str) -> Tensor:
+    return named(y, name) if activation is None else activation(y, name="activation")

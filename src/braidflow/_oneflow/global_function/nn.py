@@ -1,0 +1,159 @@
+"""The ops of `flow.nn` in a function's body."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from braidflow._base.errors import ArgumentError
+from braidflow._oneflow.global_function import windows
+from braidflow._oneflow.global_function.arrays import checked_axis, require_integers
+from braidflow._oneflow.global_function.body import is_training, named
+from braidflow._oneflow.global_function.windows import Sizes
+
+
+def conv2d(
+    input: Tensor,
+    filters: Tensor,
+    strides: Sizes,
+    padding: Any,
+    data_format: str = "NCHW",
+    dilations: Sizes | None = None,
+    groups: int = 1,
+    name: str | None = None,
+) -> Tensor:
+    """Convolve. `padding` is "VALID", "SAME", "SAME_UPPER", or an int or a pair for each axis."""
+    x, weight = (windows.channels_first(each, data_format) for each in (input, filters))
+    if groups < 1 or x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
+        raise ArgumentError(
+            f"filters {tuple(filters.shape)} in {groups} group(s) "
+            f"do not suit the {data_format} input {tuple(input.shape)}"
+        )
+    steps, gaps = windows.pair("strides", strides), windows.pair("dilations", dilations)
+    spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
+    cells = windows.margins(x, padding, spans, steps, data_format)
+    if any(before != after for before, after in cells):
+        x, cells = windows.padded(x, cells), [(0, 0), (0, 0)]
+    y = F.conv2d(x, weight, None, steps, (cells[0][0], cells[1][0]), gaps, groups)
+    return named(windows.in_format(y, data_format), name)
+
+
+def max_pool2d(
+    input: Tensor,
+    ksize: Sizes,
+    strides: Sizes,
+    padding: Any,
+    data_format: str = "NCHW",
+    ceil_mode: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """Take each window's largest element. `padding` is as for `conv2d`."""
+    x, spans, steps, cells, own = _pooling(input, ksize, strides, padding, data_format)
+    x = x if own else windows.padded(x, cells, -math.inf)
+    y = F.max_pool2d(x, spans, steps, own or 0, ceil_mode=ceil_mode)
+    return named(windows.in_format(y, data_format), name)
+
+
+def avg_pool2d(
+    input: Tensor,
+    ksize: Sizes,
+    strides: Sizes,
+    padding: Any,
+    data_format: str = "NCHW",
+    ceil_mode: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """Padding does not count towards an average."""
+    x, spans, steps, cells, own = _pooling(input, ksize, strides, padding, data_format)
+    if own:
+        y = F.avg_pool2d(x, spans, steps, own, ceil_mode, count_include_pad=False)
+    else:
+        ones = torch.ones((1, 1, *x.shape[2:]), dtype=x.dtype, device=x.device)
+        total, share = (
+            F.avg_pool2d(windows.padded(each, cells), spans, steps, 0, ceil_mode)
+            for each in (x, ones)
+        )
+        y = total / share
+    return named(windows.in_format(y, data_format), name)
+
+
+def _pooling(input: Tensor, ksize: Sizes, strides: Sizes, padding: Any, data_format: str) -> Any:
+    """The last result is the padding that PyTorch's kernel can add itself, if it can."""
+    x = windows.channels_first(input, data_format)
+    spans, steps = windows.pair("ksize", ksize), windows.pair("strides", strides)
+    cells = windows.margins(x, padding, spans, steps, data_format)
+    fits = all(a == b <= span // 2 for (a, b), span in zip(cells, spans, strict=True))
+    return x, spans, steps, cells, (cells[0][0], cells[1][0]) if fits else None
+
+
+def bias_add(
+    value: Tensor, bias: Tensor, data_format: str | None = None, name: str | None = None
+) -> Tensor:
+    """Add a vector along the channels: axis 1, or the last if `data_format` ends in C."""
+    if data_format is None or data_format.startswith("NC"):
+        axis = checked_axis(1, value.ndim)
+    elif data_format.startswith("N") and data_format.endswith("C"):
+        axis = value.ndim - 1
+    else:
+        raise ArgumentError(f'data_format is "NC..." or "N...C", not {data_format!r}')
+    if bias.shape != (value.shape[axis],):
+        raise ArgumentError(
+            f"a bias {tuple(bias.shape)} does not suit axis {axis} of {tuple(value.shape)}"
+        )
+    return named(value + bias.view(-1, *[1] * (value.ndim - axis - 1)), name)
+
+
+def relu(x: Tensor, name: str | None = None) -> Tensor:
+    """Replace negative elements by 0."""
+    return named(torch.relu(x), name)
+
+
+def softmax(logits: Tensor, axis: int | None = -1, name: str | None = None) -> Tensor:
+    """Turn logits into probabilities along `axis`."""
+    return named(logits.softmax(checked_axis(-1 if axis is None else axis, logits.ndim)), name)
+
+
+def dropout(x: Tensor, rate: float, name: str | None = None) -> Tensor:
+    """Drops only in a train function."""
+    if not 0 <= rate < 1:
+        raise ArgumentError(f"a dropout rate is from 0 and below 1, not {rate}")
+    return named(F.dropout(x, rate) if rate and is_training() else x, name)
+
+
+def sparse_softmax_cross_entropy_with_logits(
+    labels: Tensor, logits: Tensor, name: str | None = None
+) -> Tensor:
+    """Return each row's loss, for labels that are class numbers."""
+    require_integers(labels)
+    if labels.shape == (*logits.shape[:-1], 1):
+        labels = labels.squeeze(-1)
+    _require_shape(labels, logits.shape[:-1])
+    return named(-logits.log_softmax(-1).gather(-1, labels.long().unsqueeze(-1)).squeeze(-1), name)
+
+
+def softmax_cross_entropy_with_logits(
+    labels: Tensor, logits: Tensor, name: str | None = None
+) -> Tensor:
+    """Return each row's loss, for labels that are probabilities."""
+    _require_shape(labels, logits.shape)
+    return named(-(labels * logits.log_softmax(-1)).sum(-1), name)
+
+
+def sigmoid_cross_entropy_with_logits(
+    labels: Tensor, logits: Tensor, name: str | None = None
+) -> Tensor:
+    """Return each element's binary cross entropy."""
+    _require_shape(labels, logits.shape)
+    targets = labels.to(logits.dtype)
+    return named(F.binary_cross_entropy_with_logits(logits, targets, reduction="none"), name)
+
+
+def _require_shape(labels: Tensor, shape: torch.Size) -> None:
+    if labels.shape != shape:
+        raise ArgumentError(
+            f"labels come first, and need shape {tuple(shape)}, not {tuple(labels.shape)}"
+        )

@@ -1,0 +1,1 @@
+"""Jobs that a program opens, fills and closes itself."""

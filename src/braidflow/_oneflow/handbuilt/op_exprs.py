@@ -1,0 +1,74 @@
+"""OneFlow's ops at the boundary of a job, and the `_C` calls that apply them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from braidflow._base import torch_internals
+from braidflow._base.errors import JobError
+from braidflow._oneflow.handbuilt.job import current
+from braidflow._oneflow.proto import messages
+from braidflow._oneflow.proto.cfg import as_message
+from braidflow._tensor.comm import world
+from braidflow._tensor.global_tensor import GlobalTensor
+from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.local import tag
+
+__all__ = ["dispatch_feed_input", "dispatch_feed_variable", "dispatch_fetch_output"]
+
+
+class _OpExpr:
+    _conf_type: ClassVar[Any]
+
+    def __init__(
+        self, op_name: str, conf: Any, inputs: Sequence[str], outputs: Sequence[str]
+    ) -> None:
+        if len(inputs) != 1 or len(outputs) != 1:
+            raise JobError(f"{op_name} has one input and one output, not {inputs} and {outputs}")
+        self.op_name, self.proto = op_name, as_message(self._conf_type, conf)
+
+
+class FeedInputOpExpr(_OpExpr):
+    _conf_type = messages.FeedInputOpConf
+
+
+class FeedVariableOpExpr(_OpExpr):
+    _conf_type = messages.FeedVariableOpConf
+
+
+class FetchOutputOpExpr(_OpExpr):
+    _conf_type = messages.FetchOutputOpConf
+
+
+def dispatch_feed_input(op: Any, x: torch.Tensor) -> torch.Tensor:
+    """Feed `x` to the open job. The op's class decides whether as an input or as a variable."""
+    return dispatch_feed_variable(op, x)
+
+
+def dispatch_feed_variable(op: Any, x: torch.Tensor, l2: float = 0) -> torch.Tensor:
+    """The same. A variable's gradient gains `l2 * x`."""
+    if isinstance(op, FeedVariableOpExpr):
+        return current().variable(op.op_name, x, l2=l2)
+    if not isinstance(op, FeedInputOpExpr):
+        raise JobError(f"a {type(op).__name__} cannot feed a job")
+    if l2:
+        raise JobError(f"{op.op_name} is an input, which has no gradient for l2 to add to")
+    return current().input(op.op_name, x)
+
+
+def dispatch_fetch_output(op: Any, y: torch.Tensor) -> torch.Tensor:
+    """Make `y` an output of the open job. The result is a real tensor of its form."""
+    if not isinstance(op, FetchOutputOpExpr):
+        raise JobError(f"a {type(op).__name__} cannot fetch an output")
+    value = current()._open().add_output(op.op_name, y)._value
+    spec = TensorSpec.dense(value.spec.shape, value.spec.dtype, value.spec.device)
+    layout, rank = value.layout and value.layout.plain(), world.get_rank()
+    with torch_internals.real_tensors():
+        shape = spec.shape if layout is None else layout.local_shape(spec.shape, rank)
+        zeros = torch.zeros(shape, dtype=spec.dtype, device=spec.device)
+        if layout is None:
+            return tag(zeros)
+        return GlobalTensor._of(zeros if layout.holds(rank) else None, spec, layout)

@@ -1,0 +1,1 @@
+"""Jobs and scopes as protobuf messages."""

@@ -1,0 +1,1 @@
+"""OneFlow's sessions, symbols and scope contexts."""

@@ -1,0 +1,1 @@
+"""Process groups, transports and failure detection."""

@@ -1,0 +1,149 @@
+"""Carry out this rank's part of a boxing plan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from braidflow._tensor.comm import groups, world
+from braidflow._tensor.comm.purpose import Purpose
+from braidflow._tensor.comm.reduction import all_reduced
+from braidflow._tensor.comm.shards import Window
+from braidflow._tensor.layout import boxing_plan, regions
+from braidflow._tensor.layout.boxing_plan import AllReduce, Exchange
+from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.layout.layout import Layout
+
+Move = Callable[[torch.Tensor | None], torch.Tensor | None]
+"""From a rank's shard to its next one. A rank outside a placement has None."""
+Finish = Callable[[], torch.Tensor | None]
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def converter(spec: TensorSpec, source: Layout, target: Layout) -> Move:
+    """Return the function that takes this rank's shard from one layout to the other.
+
+    It never writes to its argument, and returns that very tensor if nothing has to move.
+    """
+    moves, order = _moves(spec, source, target), spec.axis_order
+
+    def convert(shard: torch.Tensor | None) -> torch.Tensor | None:
+        for move in moves:
+            shard = move(shard)
+        # Later kernels were chosen for the recorded memory order, and some rely on it.
+        return in_order(shard, order) if moves and order and shard is not None else shard
+
+    return convert
+
+
+def starter(spec: TensorSpec, source: Layout, target: Layout) -> Callable[..., Finish]:
+    """As `converter`, for a plan that ends in an exchange: the function only starts that."""
+    (*moves, last), order = _moves(spec, source, target), spec.axis_order
+    assert isinstance(last, _Exchange)
+
+    def start(shard: torch.Tensor | None, buffered: bool) -> Finish:
+        for move in moves:
+            shard = move(shard)
+        finish = last.start(shard, buffered)
+        return lambda: None if (result := finish()) is None else in_order(result, order)
+
+    return start
+
+
+def _moves(spec: TensorSpec, source: Layout, target: Layout) -> list[Move]:
+    rank = world.get_rank()
+    return [
+        _AllReduce(step, rank) if isinstance(step, AllReduce) else _Exchange(step, spec.dtype, rank)
+        for step in boxing_plan.plan(spec.shape, source, target)
+    ]
+
+
+def in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+    """Return the tensor dense, with its axes lying in memory in the given order."""
+    if order is None:
+        return tensor.contiguous()
+    return tensor.permute(*order).contiguous().permute(*map(order.index, range(len(order))))
+
+
+class _AllReduce:
+    def __init__(self, step: AllReduce, rank: int) -> None:
+        self._peers = step.source.peers(rank, step.axes) if step.source.holds(rank) else ()
+        self._reduction = boxing_plan.reduction_of(step.source)
+
+    def __call__(self, shard: torch.Tensor | None) -> torch.Tensor | None:
+        return None if shard is None else all_reduced(shard, self._peers, self._reduction)
+
+
+class _Exchange:
+    def __init__(self, step: Exchange, dtype: torch.dtype, rank: int) -> None:
+        source, target = step.source, step.target
+        self._rank, self._dtype = rank, dtype
+        self._reduction = boxing_plan.reduction_of(source)
+        self._sends = {
+            piece.receiver: Window(source.region(step.shape, rank), piece.region)
+            for piece in step.pieces
+            if piece.sender == rank
+        }
+        # Each window comes with whether it is the first term to land there.
+        self._receives: list[tuple[int, Window, bool]] = []
+        landed: set[regions.Region] = set()
+        for piece in step.pieces:
+            if piece.receiver == rank:
+                window = Window(target.region(step.shape, rank), piece.region)
+                self._receives.append((piece.sender, window, piece.region not in landed))
+                landed.add(piece.region)
+        self._shape = target.local_shape(step.shape, rank) if target.holds(rank) else None
+        filled = sum(map(regions.size_of, landed)) == torch.Size(self._shape or ()).numel()
+        self._allocate = torch.empty if filled else torch.zeros
+        members = (*source.members, *target.members)
+        self._members = members if step.elements_moved and rank in members else ()
+        self._purpose = Purpose(tuple(step.shape), dtype, source, target)
+        self._target_type = target.placement.type
+        self._wire_type = (
+            source.placement.type if source.placement.type == self._target_type else "cpu"
+        )
+
+    def __call__(self, shard: torch.Tensor | None) -> torch.Tensor | None:
+        return self.start(shard)()
+
+    def start(self, shard: torch.Tensor | None, buffered: bool = False) -> Finish:
+        if shard is None and self._shape is None:
+            return lambda: None
+        device = world.device_for(self._wire_type)
+        parts = (
+            {} if shard is None else {p: w.read(shard).to(device) for p, w in self._sends.items()}
+        )
+        own = parts.pop(self._rank, None)
+        result = self._allocate(
+            (0,) if self._shape is None else self._shape, dtype=self._dtype, device=device
+        )
+        buffers, direct = {}, set()
+        for sender, window, first in self._receives:
+            if sender == self._rank:
+                continue
+            view = window.view(result) if first else None
+            if view is not None and view.is_contiguous():
+                buffers[sender] = view
+                direct.add(sender)
+            else:
+                buffers[sender] = result.new_empty(window.shape)
+        wait = None
+        if self._members:
+            sends = {peer: part.contiguous() for peer, part in parts.items()}
+            group = groups.group(self._members, self._wire_type)
+            with self._purpose:
+                wait = group.exchange(sends, buffers, buffered)
+
+        def finish() -> torch.Tensor | None:
+            if wait is not None:
+                wait()
+            for sender, window, first in self._receives:
+                if sender not in direct:
+                    part = own if sender == self._rank else buffers[sender]
+                    assert part is not None
+                    window.write(result, part, None if first else self._reduction)
+            return None if self._shape is None else result.to(world.device_for(self._target_type))
+
+        return finish

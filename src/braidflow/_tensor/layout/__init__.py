@@ -1,0 +1,1 @@
+"""Placements, SBP, per-op rules and boxing plans."""

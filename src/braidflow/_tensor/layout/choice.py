@@ -1,0 +1,178 @@
+"""Choose an op's layouts, and the kernel that a rank runs for them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from braidflow._tensor.layout import (
+    regions,
+    rules,  # noqa: F401  (importing the rules registers them)
+)
+from braidflow._tensor.layout.calls import Call, filled
+from braidflow._tensor.layout.kinds import B, P, Partial, Sbp, Split
+from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.regions import Shape
+from braidflow._tensor.layout.registry import rule_for
+from braidflow._tensor.layout.signatures import Dims, Kernel, Shard, Signature
+
+# Costs are in bytes sent by one rank. A local step is nearly free, and breaks ties.
+_LOCAL_STEP = 1e-3
+
+
+@dataclass(frozen=True)
+class Choice:
+    inputs: tuple[Layout, ...]
+    produced: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    """As produced, except that partial maxima and minima are reduced at once."""
+
+
+def signatures(call: Call, present: Sequence[Sbp]) -> list[Signature]:
+    """List a call's legal signatures. The first, all broadcast, is right for any op."""
+    found = [Signature((B,) * len(call.inputs), (B,) * len(call.outputs))]
+    rule = rule_for(call.op)
+    if rule is not None and call.outputs and (description := rule.describe(call)) is not None:
+        for signature in description.signatures(call, present):
+            if all(signature.inputs[i] == signature.outputs[0] for i in call.written):
+                found.append(signature)
+    return found
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def choose(
+    call: Call, layouts: tuple[Layout, ...], pinned: frozenset[tuple[int, int, Sbp]] = frozenset()
+) -> Choice:
+    """Pick, along each mesh axis, the signature that is cheapest to reach.
+
+    `pinned` holds (tensor, mesh axis, SBP) to be kept if possible. Results count after operands.
+    """
+    placement = layouts[0].placement
+    chosen: list[Signature] = []
+    for axis, ranks in enumerate(layouts[0].mesh):
+        present = [layout.sbp[axis] for layout in layouts]
+        cost = functools.partial(_signature_cost, call, present, max(ranks, 2))
+        legal = [s for s in signatures(call, present) if _combines(s, chosen)]
+        for index, _, sbp in sorted((p for p in pinned if p[1] == axis), key=lambda p: p[0]):
+            legal = [s for s in legal if (*s.inputs, *s.outputs)[index] == sbp] or legal
+        chosen.append(min(legal, key=cost))
+    inputs = zip(*(signature.inputs for signature in chosen), strict=True)
+    outputs = list(zip(*(signature.outputs for signature in chosen), strict=True))
+    moved = call.get("device")
+    home = placement if moved is None else Placement(moved.type, placement.ranks)
+    return Choice(
+        tuple(Layout(placement, sbp) for sbp in inputs),
+        tuple(Layout(home, sbp) for sbp in outputs),
+        tuple(Layout(home, (B if is_extreme(s) else s for s in sbp)) for sbp in outputs),
+    )
+
+
+def kernel(call: Call, choice: Choice, rank: int) -> Kernel:
+    """Return what a rank of the placement runs on its shards."""
+    if not any(layout.split_dims for layout in (*choice.inputs, *choice.produced)):
+        return Kernel(call.op, call.args, call.kwargs)
+    inputs = tuple(a.region(s.shape, rank) for s, a in zip(call.inputs, choice.inputs, strict=True))
+    outputs = tuple(
+        layout.region(spec.shape, rank)
+        for spec, layout in zip(call.outputs, choice.produced, strict=True)
+    )
+    shard = Shard(inputs, outputs, tuple(map(regions.shape_of, outputs)))
+    rule = rule_for(call.op)
+    assert rule is not None
+    description = rule.describe(call)
+    has_nothing = any(
+        spec.numel and not regions.size_of(region)
+        for spec, region in zip(call.inputs, inputs, strict=True)
+    )
+    if has_nothing and isinstance(description, Dims) and not description.added:
+        # Many kernels refuse or crash on empty tensors, and there is nothing to compute.
+        return Kernel(functools.partial(_neutral, call, choice, shard.output_shapes), (), {})
+    if rule.localize is None:
+        return Kernel(call.op, call.args, call.kwargs)
+    return rule.localize(call, shard)
+
+
+def conversion_cost(shape: Shape, itemsize: int, source: Sbp, target: Sbp, ranks: int) -> float:
+    """Estimate the bytes that one of `ranks` ranks sends to change an SBP."""
+    if source == target:
+        return 0.0
+    if source == B or same_shards(shape, source, target, ranks):
+        return _LOCAL_STEP * (2 if target == P else 1)
+    size = torch.Size(shape).numel() * itemsize
+    if target == P:
+        # Padding moves nothing now, but leaves a whole tensor to reduce later.
+        return 3 * (bytes_sent(size, source, B, ranks) + 10 * _LOCAL_STEP)
+    return bytes_sent(size + 10 * _LOCAL_STEP * ranks / (ranks - 1), source, target, ranks)
+
+
+def bytes_sent(size: float, source: Sbp, target: Sbp, ranks: int) -> float:
+    """Return what one rank sends of a tensor of `size` bytes, if shards are even."""
+    if source in (target, B) or target == P:
+        return 0.0
+    others = size * (ranks - 1) / ranks
+    if isinstance(source, Partial):
+        return 2 * others if target == B else others
+    return others if target == B else others / ranks
+
+
+def _signature_cost(call: Call, present: Sequence[Sbp], ranks: int, signature: Signature) -> float:
+    cost = 0.0
+    for index, (spec, source, target) in enumerate(
+        zip(call.inputs, present, signature.inputs, strict=True)
+    ):
+        cost += conversion_cost(spec.shape, spec.dtype.itemsize, source, target, ranks)
+        if index in call.written:
+            cost += conversion_cost(spec.shape, spec.dtype.itemsize, target, source, ranks)
+    splits = any(isinstance(sbp, Split) for sbp in signature.inputs)
+    if splits and not any(isinstance(sbp, Split) for sbp in present):
+        # A reduce-scatter is half an all-reduce, but a split of our own making is gathered again.
+        return 2 * cost + _LOCAL_STEP
+    if P in present and P in signature.outputs and not splits and not call.op.is_view:
+        # A sum that is passed on is reduced later. At equal cost wait, since terms may yet merge.
+        cost += 2 * sum(spec.nbytes for spec in call.outputs) * (ranks - 1) / ranks
+    return cost
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def same_shards(shape: Shape, source: Sbp, target: Sbp, ranks: int) -> bool:
+    if not (isinstance(source, Split) and isinstance(target, Split) and source.dim == target.dim):
+        return False
+    length = shape[source.dim]
+    return all(
+        regions.share(length, source, [(ranks, i)]) == regions.share(length, target, [(ranks, i)])
+        for i in range(ranks)
+    )
+
+
+def is_extreme(sbp: Sbp) -> bool:
+    return isinstance(sbp, Partial) and sbp != P
+
+
+def _combines(signature: Signature, chosen: Sequence[Signature]) -> bool:
+    """Tell whether one tensor's partial axes would all reduce in the same way."""
+    kinds = {o for s in (signature, *chosen) for o in s.outputs if isinstance(o, Partial)}
+    return len(kinds) <= 1
+
+
+def _neutral(call: Call, choice: Choice, shapes: Sequence[Shape]) -> object:
+    results = [
+        torch.full(shape, _identity(layout, spec.dtype), dtype=spec.dtype, device=spec.device)
+        for spec, layout, shape in zip(call.outputs, choice.produced, shapes, strict=True)
+    ]
+    return filled(call.returns, results)
+
+
+def _identity(layout: Layout, dtype: torch.dtype) -> float:
+    extreme = next((sbp for sbp in layout.sbp if is_extreme(sbp)), None)
+    if extreme is None:
+        return 0
+    highest = extreme == Partial("min")
+    if dtype == torch.bool:
+        return highest
+    if dtype.is_floating_point:
+        return torch.inf if highest else -torch.inf
+    return torch.iinfo(dtype).max if highest else torch.iinfo(dtype).min

@@ -1,0 +1,98 @@
+"""Ops that work on each element alone, and ops that make a tensor like another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from braidflow._tensor.layout.calls import Call, Operand
+from braidflow._tensor.layout.kinds import B, Sbp, Split
+from braidflow._tensor.layout.registry import POINTWISE, base_name, rule
+from braidflow._tensor.layout.signatures import Dims, Kernel, Shard, Signature, aligned, axes
+
+# Pointwise, though PyTorch does not tag them so (or tags only some overloads).
+_UNTAGGED = """
+    _to_copy copy alias detach lift_fresh_copy lift_fresh fill masked_fill where rsub floor_divide
+    gelu elu celu hardtanh hardsigmoid hardswish hardshrink softshrink leaky_relu softplus mish
+    threshold relu silu log_sigmoid_forward _prelu_kernel _prelu_kernel_backward
+    elu_backward hardtanh_backward hardsigmoid_backward hardswish_backward softshrink_backward
+    leaky_relu_backward softplus_backward mish_backward hardshrink_backward log_sigmoid_backward
+    native_dropout native_dropout_backward bernoulli eq ne lt le gt ge complex polar
+"""
+
+
+def _linear_groups(call: Call) -> list[tuple[int, ...]]:
+    name, count = base_name(call.op), len(call.inputs)
+    if name in ("neg", "clone", "alias", "detach", "_to_copy", "copy"):
+        return [tuple(range(count))]
+    if name in ("add", "sub", "rsub") and count == 2:
+        return [(0, 1)]
+    if name in ("mul", "div") and isinstance(number := call.args[1], (int, float)):
+        # Terms of both signs would add up to inf - inf.
+        is_finite = number != 0 if name == "div" else math.isfinite(number)
+        if not is_finite:
+            return []
+    if name == "mul":
+        return [(index,) for index in range(count)]
+    if name == "div" and isinstance(call.args[0], Operand) and not call.get("rounding_mode"):
+        return [(0,)]
+    if name == "where" and count == 3:
+        return [(1, 2)]
+    if name == "masked_fill" and call["value"] == 0:
+        return [(0,)]
+    return []
+
+
+@rule(f"{POINTWISE} {_UNTAGGED}")
+def pointwise(call: Call) -> Dims | None:
+    if not call.outputs:
+        return None
+    shape = call.outputs[0].shape
+    return Dims(
+        [aligned(spec.shape, shape) for spec in call.inputs],
+        [axes(len(shape)) if spec.shape == shape else None for spec in call.outputs],
+        linear=_linear_groups(call),
+    )
+
+
+@rule("bucketize.Tensor isin.Tensor_Tensor")
+def search_for_each(call: Call) -> Dims:
+    labels = axes(call.outputs[0].ndim)
+    return Dims([labels, [None] * call.inputs[1].ndim], [labels])
+
+
+@rule("""
+    empty_like zeros_like ones_like full_like rand_like randn_like randint_like.default
+    randint_like.low_dtype zero fill.Scalar bernoulli.p bernoulli.float
+    uniform normal.default normal_functional random exponential cauchy geometric log_normal
+""")
+def like(call: Call) -> Dims:
+    labels = axes(call.outputs[0].ndim)
+    return Dims([labels], [labels], shape_only=True)
+
+
+class _New:
+    """The input gives only a dtype, so it may stay as it is. The result follows a like shape."""
+
+    def signatures(self, call: Call, present: Sequence[Sbp]) -> list[Signature]:
+        (sbp,), (before,), (after,) = present, call.inputs, call.outputs
+        follows = (
+            isinstance(sbp, Split)
+            and after.ndim == before.ndim
+            and after.shape[sbp.dim] == before.shape[sbp.dim]
+        )
+        return [Signature((sbp,), (sbp if follows else B,))]
+
+
+def _new_kernel(call: Call, shard: Shard) -> Kernel:
+    size = list(shard.output_shapes[0])
+    if base_name(call.op) == "new_empty_strided":
+        return Kernel(torch.ops.aten.new_empty.default, (call.args[0], size), call.kwargs)
+    return Kernel(call.op, *call.replacing(size=size))
+
+
+@rule("new_empty new_empty_strided new_zeros new_ones new_full", _new_kernel)
+def new(call: Call) -> _New:
+    return _New()

@@ -1,0 +1,138 @@
+"""SBP signatures, and how they follow from a description of an op's dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from braidflow._tensor.layout.calls import Call
+from braidflow._tensor.layout.kinds import B, P, Partial, Sbp, Split
+from braidflow._tensor.layout.regions import Region, Shape
+
+Labels = Sequence[Hashable | None]
+"""A name for each axis of a tensor. An axis named None must stay whole."""
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """The label of an axis that has `size` consecutive indices for each index of `name`."""
+
+    name: Hashable
+    size: int
+
+
+class Signature(NamedTuple):
+    """If the inputs are laid out so along a mesh axis, the op on shards gives these outputs."""
+
+    inputs: tuple[Sbp, ...]
+    outputs: tuple[Sbp, ...]
+
+
+class Kernel(NamedTuple):
+    """What one rank runs. Its arguments hold operands, which stand for that rank's shards."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Shard(NamedTuple):
+    """The part of a call that falls to one rank."""
+
+    inputs: tuple[Region, ...]
+    outputs: tuple[Region, ...]
+    output_shapes: tuple[Shape, ...]
+
+
+@dataclass(frozen=True)
+class Dims:
+    """An op's dimensions, as in einsum, and where partial sums pass through it.
+
+    Splitting a name splits every axis that bears it. Inputs without it are broadcast, and
+    outputs without it come out partial.
+    """
+
+    inputs: Sequence[Labels]
+    outputs: Sequence[Labels | None]
+    """None marks an output that is the same on every rank, whatever is split."""
+    linear: Sequence[Sequence[int]] = ()
+    """Each group of inputs in which, taken together, the op is linear."""
+    added: Sequence[int] = ()
+    """Inputs that are added to the result, so must enter a partial result only once."""
+    shape_only: bool = False
+    """The op reads no values of its first input."""
+    reduction: Partial = P
+
+    def signatures(self, call: Call, present: Sequence[Sbp]) -> Iterator[Signature]:
+        labelled = (*self.inputs, *self.outputs)
+        names = dict.fromkeys(_grouping(label)[0] for labels in labelled for label in labels or ())
+        for name in names:
+            if name is not None:
+                for factor in dict.fromkeys((*self._factors(name, present), Split(0))):
+                    yield self._split(name, factor)
+        for group in self.linear:
+            if _keeps_sums(call, group):
+                inputs = tuple(P if i in group else B for i in range(len(self.inputs)))
+                yield Signature(inputs, tuple(B if o is None else P for o in self.outputs))
+        if self.shape_only:
+            yield Signature((P, *[B] * (len(self.inputs) - 1)), (B,) * len(self.outputs))
+
+    def _factors(self, name: Hashable, present: Sequence[Sbp]) -> Iterator[Split]:
+        for sbp, labels in zip(present, self.inputs, strict=True):
+            if isinstance(sbp, Split):
+                split_name, size = _grouping(labels[sbp.dim])
+                if split_name == name and sbp.inner % size == 0:
+                    yield Split(0, sbp.outer, sbp.inner // size)
+
+    def _split(self, name: Hashable, factor: Split) -> Signature:
+        def sbp(labels: Labels, otherwise: Sbp) -> Sbp:
+            for dim, (axis_name, size) in enumerate(map(_grouping, labels)):
+                if axis_name == name:
+                    return Split(dim, factor.outer, factor.inner * size)
+            return otherwise
+
+        outputs = tuple(B if o is None else sbp(o, self.reduction) for o in self.outputs)
+        inputs = tuple(
+            sbp(labels, P if index in self.added and outputs[0] == P else B)
+            for index, labels in enumerate(self.inputs)
+        )
+        return Signature(inputs, outputs)
+
+
+def _grouping(label: Hashable | None) -> tuple[Hashable | None, int]:
+    return (label.name, label.size) if isinstance(label, Grouped) else (label, 1)
+
+
+def _keeps_sums(call: Call, group: Sequence[int]) -> bool:
+    """Tell whether converting each term gives the converted sum: not so to or from integers."""
+    dtypes = {call.inputs[i].dtype for i in group} | {out.dtype for out in call.outputs}
+    if len(dtypes) == 1:
+        return True
+    narrowest = min(out.dtype.itemsize for out in call.outputs)
+    return all(d.is_floating_point and d.itemsize <= narrowest for d in dtypes)
+
+
+def axes(ndim: int, *whole: int) -> list[Hashable | None]:
+    """Name each axis by its number, except the `whole` ones, which may count from the end."""
+    kept = {axis % ndim for axis in whole} if ndim else set()
+    return [None if axis in kept else axis for axis in range(ndim)]
+
+
+def aligned(shape: Shape, to: Shape, labels: Labels | None = None) -> list[Hashable | None]:
+    """Name the axes of a tensor that broadcasts to the shape `to`, whose names are `labels`."""
+    labels = axes(len(to)) if labels is None else labels
+    extra = len(to) - len(shape)
+    return [
+        labels[axis + extra] if axis + extra >= 0 and size == to[axis + extra] else None
+        for axis, size in enumerate(shape)
+    ]
+
+
+def named(call: Call, **labels: Labels) -> list[Labels]:
+    """Order labels by operand. Operands that are not named stay whole."""
+    ordered: list[Labels] = [[None] * spec.ndim for spec in call.inputs]
+    for name, names in labels.items():
+        if (operand := call.get(name)) is not None:
+            ordered[operand.index] = names
+    return ordered

@@ -1,0 +1,1 @@
+"""The launcher, the command line and serving."""

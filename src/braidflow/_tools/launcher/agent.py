@@ -1,0 +1,166 @@
+"""Runs this node's ranks, stops them all when one fails, and starts them again if allowed."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from braidflow._tensor.comm import world
+from braidflow._tools.launcher import failures as _failures
+from braidflow._tools.launcher import rank as _rank
+from braidflow._tools.launcher.failures import say
+from braidflow._tools.launcher.processes import POLL_SECONDS, QUICK_SECONDS, Processes
+from braidflow._tools.launcher.program import Executable, Program
+from braidflow._tools.launcher.rendezvous import NodeLost, Outcome, Rendezvous
+from braidflow._tools.launcher.topology import Topology
+
+DEFAULT_GRACE = 30
+
+
+def launch(
+    program: Program | Executable,
+    topology: Topology,
+    *,
+    log_dir: Path | None = None,
+    unbuffered: bool = False,
+    max_restarts: int = 0,
+    grace: float = DEFAULT_GRACE,
+) -> int:
+    """Run the program on this node's ranks, and return the status to exit with."""
+    world.timeout()  # Refuses a bad setting before anything starts.
+    # There is nothing to clean up yet, and a Python handler could not interrupt the store.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    rendezvous = Rendezvous(topology, max_restarts)
+    agent = _Agent(program, topology, rendezvous, log_dir, unbuffered, max_restarts, grace)
+    try:
+        status = agent.run()
+    except NodeLost as reason:
+        say(str(reason))
+        return 1
+    rendezvous.shutdown()
+    return status
+
+
+@dataclass
+class _Agent:
+    program: Program | Executable
+    topology: Topology
+    rendezvous: Rendezvous
+    log_dir: Path | None
+    unbuffered: bool
+    max_restarts: int
+    grace: float
+    signals: list[int] = field(default_factory=list)
+
+    def run(self) -> int:
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            if signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
+                signal.signal(stop, lambda number, _: self.signals.append(number))
+        attempt = 0
+        while True:
+            own = self._attempt(attempt)
+            try:
+                outcomes = self._gather(own)
+            except NodeLost:
+                self._report({self.topology.node: own})
+                raise
+            status, cause = self._report(outcomes)
+            stopped = self.signals or any(outcome.signal for outcome in outcomes.values())
+            if not status or stopped or attempt == self.max_restarts:
+                return status
+            attempt += 1
+            say(f"restart {attempt} of {self.max_restarts}, because {cause}")
+
+    def _attempt(self, attempt: int) -> Outcome:
+        address = self.rendezvous.begin(attempt)
+        with contextlib.closing(Processes(self.log_dir)) as ranks:
+            for rank in self.topology.own_ranks:
+                variables = self.topology.variables(rank, address, attempt, self.max_restarts)
+                ranks.start(rank, self._command(ranks.reports), variables)
+            if (alarm := self._supervise(ranks)) is not None:
+                self._stop(ranks, alarm)
+            failures = ranks.failures()
+            if alarm:  # The signal may have reached the ranks directly too.
+                failures = [
+                    f for f in failures if not f.blames_peer and f.exit_status != 128 + alarm
+                ]
+            for failure in failures:
+                ranks.log(failure)
+        return Outcome(failures, self.signals[0] if self.signals else 0)
+
+    def _supervise(self, ranks: Processes) -> int | None:
+        """Wait for the ranks. Return None on success, 0 on a failure, or the signal to pass on."""
+        while True:
+            for rank in ranks.poll():
+                self.rendezvous.note_exit(rank)
+            self.rendezvous.pulse()
+            if self.signals or ranks.failures():
+                number = self.signals[0] if self.signals else 0
+                self.rendezvous.raise_alarm(number)
+                return number or self.rendezvous.alarm()
+            if (alarm := self.rendezvous.alarm()) is not None or not ranks.running():
+                return alarm
+            time.sleep(POLL_SECONDS)
+
+    def _stop(self, ranks: Processes, alarm: int) -> None:
+        may_save = alarm in (signal.SIGTERM, signal.SIGHUP)
+
+        def give_up() -> bool:
+            with contextlib.suppress(NodeLost):  # The ranks may still be able to save.
+                self.rendezvous.pulse()
+            return signal.SIGINT in self.signals[1:]
+
+        seconds = self.grace if may_save else QUICK_SECONDS
+        late = ranks.stop(alarm or signal.SIGTERM, seconds, give_up)
+        if late and may_save and not give_up():
+            say(f"killed ranks {late}, still running after the grace time of {self.grace:g} s")
+
+    def _gather(self, own: Outcome) -> dict[int, Outcome]:
+        """Return the outcome on every node. A launcher that is told to stop does not wait."""
+        outcomes = {self.topology.node: own}
+        self.rendezvous.share(own)
+        # Node 0 has the store, which the other nodes' ranks need while they save.
+        signals_to_leave = 2 if self.topology.node == 0 else 1
+        for node in range(self.topology.nodes):
+            while node not in outcomes and len(self.signals) < signals_to_leave:
+                if self.signals:
+                    self.rendezvous.raise_alarm(self.signals[0])
+                if (outcome := self.rendezvous.outcome_of(node)) is not None:
+                    outcomes[node] = outcome
+                else:
+                    self.rendezvous.pulse()
+                    time.sleep(POLL_SECONDS)
+        return outcomes
+
+    def _report(self, outcomes: dict[int, Outcome]) -> tuple[int, str]:
+        """Say what went wrong, if anything did. Return the status, and the cause in a few words."""
+        failures = _failures.by_cause([f for each in outcomes.values() for f in each.failures])
+        own = _failures.by_cause(outcomes[self.topology.node].failures)
+        status, cause = 0, ""
+        if failures:
+            # A failure on this node may be only an echo of one on another.
+            first = own[0] if own and own[0].blames_peer <= failures[0].blames_peer else failures[0]
+            status, cause = 1, f"rank {first.rank} {first.outcome}"
+            if first in own:
+                sys.stderr.write(_failures.explain(own))
+                status = first.exit_status
+            elif first.blames_peer:  # It is about other ranks, maybe this node's.
+                sys.stderr.write(_failures.explain([first]))
+            else:
+                say(f"on node {first.rank // self.topology.local_ranks}, {cause}")
+        if self.signals:
+            return 128 + self.signals[0], cause
+        for node, outcome in outcomes.items():
+            if outcome.signal:
+                say(f"on node {node}, the launcher got {signal.Signals(outcome.signal).name}")
+                return 1, cause
+        return status, cause
+
+    def _command(self, reports: Path) -> list[str]:
+        if isinstance(self.program, Program):
+            return _rank.command_line(self.program, reports, unbuffered=self.unbuffered)
+        return [self.program.name, *self.program.arguments]

@@ -1,0 +1,1 @@
+"""Saved models, inference sessions and the model server."""

@@ -1,1 +1,0 @@
-"""Appending the ops on lazy tensors to a job."""
