@@ -10,14 +10,14 @@ import contextlib
 import functools
 import operator
 import zlib
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.context import this_thread
 from braidflow._base.errors import RankError
 from braidflow._base.source_lines import located
 from braidflow._tensor.comm import groups, watch, world
@@ -25,7 +25,6 @@ from braidflow._tensor.comm.purpose import Purpose
 from braidflow._tensor.wrapper import layout_of, local_piece
 
 _OPTIONS = Purpose("an optimizer's options")
-_is_compared = ContextVar("is_compared", default=False)
 
 
 class Hyperparameters:
@@ -64,18 +63,13 @@ def compare_at_every_step() -> None:
     torch_internals.add_own_step_hook(_require_agreement)
 
 
-@contextlib.contextmanager
-def already_compared() -> Iterator[None]:
-    """Wraps a graph's call, which may end with an optimizer's own `step()`."""
-    token = _is_compared.set(True)
-    try:
-        yield
-    finally:
-        _is_compared.reset(token)
+def already_compared() -> contextlib.AbstractContextManager[None]:
+    """Wrap a graph's call, which may end with an optimizer's own `step()`."""
+    return this_thread.using(hyperparameters_compared=True)
 
 
 def _require_agreement(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if _is_compared.get():
+    if this_thread.hyperparameters_compared:
         return
     params = (param for group in optimizer.param_groups for param in group["params"])
     ranks = {rank for layout in set(map(layout_of, params)) if layout for rank in layout.members}

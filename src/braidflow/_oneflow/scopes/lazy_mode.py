@@ -1,27 +1,15 @@
-"""Whether this thread's ops go into the open job, instead of running."""
+"""OneFlow's `lazy_mode`: whether this thread's ops go into the open job, instead of running."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
-
-class _State(threading.local):
-    enabled = False
-
-
-_state = _State()
+from braidflow._base.context import this_thread
 
 
 def is_enabled() -> bool:
-    return _state.enabled
+    return this_thread.lazy_mode
 
 
-@contextlib.contextmanager
-def guard(enabled: bool) -> Iterator[None]:
-    outer, _state.enabled = _state.enabled, bool(enabled)
-    try:
-        yield
-    finally:
-        _state.enabled = outer
+def guard(enabled: bool) -> AbstractContextManager[None]:
+    return this_thread.using(lazy_mode=bool(enabled))

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.context import this_thread
 from braidflow._base.errors import ArgumentTypeError, JobError, MissingLayoutError, TensorKindError
 from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._oneflow import initializer_confs
@@ -26,7 +27,6 @@ from braidflow._tensor.creation.global_mode import global_mode
 from braidflow._tensor.creation.sources import construct, create
 from braidflow._tensor.deferred.deferred_tensor import DeferredTensor, real_device
 from braidflow._tensor.deferred.formulas import Filled
-from braidflow._tensor.deferred.mode import deferring, state
 from braidflow._tensor.global_tensor import GlobalTensor, user_attributes
 from braidflow._tensor.layout.layout import broadcast_on, checked_layout
 from braidflow._tensor.local import Tensor, tag
@@ -67,7 +67,7 @@ class Waiting:
             if made is not tensor:
                 _become(tensor, made)
         vars(tensor).pop("_waiting", None)
-        if not state.is_deferring:
+        if not this_thread.is_deferring:
             tensor._materialize()
 
     def fill(self, tensor: Any, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -215,13 +215,13 @@ def _constructed(args: Sequence[Any], options: dict[str, Any]) -> Any:
     if math.prod(sizes) * dtype.itemsize < _LARGE_BYTES or current_recorder() is not None:
         return construct(args, **options)
     if options.get("placement") is not None or options.get("sbp") is not None:
-        with deferring(True):
+        with this_thread.using(is_deferring=True):
             return construct(args, **options)
     like = construct((0,), **options)  # Checks the options.
     if like.is_meta:
         return construct(args, **options)
     blank = Filled(tuple(map(int, sizes)), dtype)
-    made = DeferredTensor._from(blank, real_device(like.device), state.is_deferring)
+    made = DeferredTensor._from(blank, real_device(like.device), this_thread.is_deferring)
     return made.requires_grad_(like.requires_grad)
 
 

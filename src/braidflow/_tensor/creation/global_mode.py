@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from braidflow._base.context import this_thread
 from braidflow._base.errors import MissingLayoutError
 from braidflow._tensor.layout.kinds import Sbp
 from braidflow._tensor.layout.layout import checked_layout
@@ -23,16 +21,12 @@ class GlobalMode(NamedTuple):
     sbp: tuple[Sbp, ...] = ()
 
 
-class _Current(threading.local):
-    mode = GlobalMode()
-
-
-_current = _Current()
+_OFF = GlobalMode()
 
 
 def current_global_mode() -> GlobalMode:
     """Return the innermost `global_mode`'s settings."""
-    return _current.mode
+    return this_thread.global_mode or _OFF
 
 
 def global_mode(enabled: bool, placement: Any = None, sbp: Any = None) -> Any:
@@ -41,24 +35,16 @@ def global_mode(enabled: bool, placement: Any = None, sbp: Any = None) -> Any:
     In eager code, a local constant that is the same on every rank also counts as broadcast.
     """
     if not enabled:
-        return _entered(GlobalMode())
+        return this_thread.using(global_mode=_OFF)
     if placement is None or sbp is None:
         raise MissingLayoutError("global_mode(True) needs both a placement and an sbp")
-    return _entered(GlobalMode(True, placement, checked_layout(placement, sbp).sbp))
-
-
-@contextlib.contextmanager
-def _entered(mode: GlobalMode) -> Iterator[None]:
-    outer, _current.mode = _current.mode, mode
-    try:
-        yield
-    finally:
-        _current.mode = outer
+    mode = GlobalMode(True, placement, checked_layout(placement, sbp).sbp)
+    return this_thread.using(global_mode=mode)
 
 
 def with_mode_layout(options: dict[str, Any]) -> dict[str, Any]:
     """Return a creation function's keywords, with the mode's layout unless they have their own."""
-    _, placement, sbp = _current.mode
+    _, placement, sbp = current_global_mode()
     if placement is None or any(options.get(n) is not None for n in ("placement", "sbp", "out")):
         return options
     if (device := options.get("device")) is not None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.context import this_thread
 from braidflow._base.errors import LayoutError, MissingLayoutError
 from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._tensor.comm import groups, world
@@ -18,7 +19,6 @@ from braidflow._tensor.creation.positions import SHUFFLE_ROUNDS, positions, shuf
 from braidflow._tensor.creation.sequences import SEQUENCES
 from braidflow._tensor.deferred.deferred_global import deferred_global
 from braidflow._tensor.deferred.formulas import Filled
-from braidflow._tensor.deferred.mode import deferring, state
 from braidflow._tensor.layout.kinds import B, Split
 from braidflow._tensor.layout.layout import Layout, broadcast_on, checked_layout
 from braidflow._tensor.layout.regions import Shape
@@ -62,8 +62,12 @@ def create_global(
     checked_layout(placement, sbp)
     if kwargs.get("out") is not None:
         raise LayoutError("give out= or placement=, not both")
-    defers = state.is_deferring and current_recorder() is None
-    with torch.no_grad(), torch_internals.no_subclass_functions(), deferring(False):
+    defers = this_thread.is_deferring and current_recorder() is None
+    with (
+        torch.no_grad(),
+        torch_internals.no_subclass_functions(),
+        this_thread.using(is_deferring=False),
+    ):
         if factory in _FILLS or factory in SEQUENCES or factory is torch.randperm:
             tensor = _made_in_shards(factory, args, kwargs, placement, sbp, defers)
         elif factory is torch.tensor and layout_of(args[0]) is not None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.context import this_thread
 from braidflow._base.errors import ArgumentError, TensorKindError
 from braidflow._oneflow.undetermined import pending
 from braidflow._tensor.deferred.formula_ops import formula_of, has_formula, own_seed
@@ -22,7 +23,6 @@ from braidflow._tensor.deferred.formulas import (
     everything,
 )
 from braidflow._tensor.deferred.memory import DeferredMemory
-from braidflow._tensor.deferred.mode import deferring, state
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.local import Parameter, Tensor, tag_all
 from braidflow._tensor.wrapper import WrapperTensor
@@ -92,9 +92,9 @@ class DeferredTensor(WrapperTensor):
         leaves = torch_internals.tree_flatten((args, kwargs))[0]
         is_ours = all(t in (DeferredTensor, Tensor, Parameter, torch.Tensor) for t in types)
         stays = name in pending.DESCRIBING or name in pending.FILLING
-        stays = stays or state.is_deferring or _converts(name, leaves)
+        stays = stays or this_thread.is_deferring or _converts(name, leaves)
         if is_ours and stays and name not in _READ_MEMORY:
-            with deferring(True), torch_internals.no_subclass_functions():
+            with this_thread.using(is_deferring=True), torch_internals.no_subclass_functions():
                 return tag_all(func(*args, **kwargs), keep=leaves)
         materialize_all(leaves)
         if DeferredTensor not in map(type, leaves):
@@ -116,7 +116,7 @@ class DeferredTensor(WrapperTensor):
                 return torch_internals.decomposed(op, *args, **kwargs)
             if op.is_view and isinstance(args[0], DeferredTensor):
                 return _viewed(op, args, kwargs)
-            if state.is_deferring and (result := _described(op, args, kwargs)) is not None:
+            if this_thread.is_deferring and (result := _described(op, args, kwargs)) is not None:
                 return result
             return _computed(op, args, kwargs)
 
@@ -269,7 +269,9 @@ def _described(op: Any, args: Any, kwargs: dict[str, Any]) -> DeferredTensor | N
 
 def _computed(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # While a model is built, reading a tensor is no reason to keep its values.
-    only_reads = state.is_deferring and not (torch_internals.schema(op).is_mutable or op.is_view)
+    only_reads = this_thread.is_deferring and not (
+        torch_internals.schema(op).is_mutable or op.is_view
+    )
     pairs: dict[int, tuple[DeferredTensor, torch.Tensor]] = {}
 
     def plain(leaf: Any) -> Any:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from braidflow._base.context import this_thread
 from braidflow._base.errors import JobError
 from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._tensor.deferred.deferred_tensor import DeferredTensor, real_device
 from braidflow._tensor.deferred.formulas import Filled
-from braidflow._tensor.deferred.mode import deferring, state
 
 __all__ = ["deferred"]
 
@@ -30,14 +30,14 @@ def deferred() -> Iterator[None]:
     """
     if current_recorder() is not None:
         raise JobError("deferred() builds models, and cannot be used inside a job")
-    with deferring(True), _Factories():
+    with this_thread.using(is_deferring=True), _Factories():
         yield
 
 
 class _Factories(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _FACTORIES and state.is_deferring and current_recorder() is None:
+        if func in _FACTORIES and this_thread.is_deferring and current_recorder() is None:
             given = {name: value for name, value in kwargs.items() if value is not None}
             if _OPTIONS.issuperset(given) and (made := _made(func, args, given)) is not None:
                 return made

@@ -2,30 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
+
+from braidflow._base.context import this_thread
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-
-class _State(threading.local):
-    is_deferring = False
-
-
-state = _State()
-
-
-@contextlib.contextmanager
-def deferring(enabled: bool) -> Iterator[None]:
-    outer, state.is_deferring = state.is_deferring, enabled
-    try:
-        yield
-    finally:
-        state.is_deferring = outer
 
 
 def never_deferring(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -33,9 +17,9 @@ def never_deferring(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not state.is_deferring:
+        if not this_thread.is_deferring:
             return function(*args, **kwargs)
-        with deferring(False):
+        with this_thread.using(is_deferring=False):
             return function(*args, **kwargs)
 
     return wrapped
