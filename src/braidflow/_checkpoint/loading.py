@@ -16,7 +16,7 @@ from braidflow._base.errors import ArgumentError, CheckpointError, UnsuitableChe
 from braidflow._checkpoint import manifest
 from braidflow._checkpoint.background import finish_pending
 from braidflow._checkpoint.formats import Opened, Options, opened
-from braidflow._checkpoint.restoring import Plan, tensors_in
+from braidflow._checkpoint.restoring import LoadPlan, tensors_in
 from braidflow._checkpoint.saving import chosen_rank
 from braidflow._checkpoint.together import Gather, alone, everyone, together
 from braidflow._checkpoint.tree import Flattened, dtype_named, rebuilt
@@ -70,7 +70,7 @@ def load(
         found = opened(path, replace(options, own_rank=gather is alone))
         held.append(found.read())
         if world.get_world_size() > 1:
-            _report_other_ranks(path, found, Plan())
+            _report_other_ranks(path, found, LoadPlan())
 
     together(gather, read)
     if place is None:
@@ -87,7 +87,7 @@ def load_into(
     strict: bool = True,
     reader: int | None = None,
 ) -> dict[Any, Any]:
-    plan, in_place = Plan(strict), replace(options, defers=True, own_rank=True)
+    plan, in_place = LoadPlan(strict), replace(options, defers=True, own_rank=True)
     rest: dict[Any, Any] = {}
     sent = None if reader is None else _from_one_rank(path, reader, None, options)
 
@@ -111,7 +111,7 @@ def load_into(
     return rest
 
 
-def _report_other_ranks(path: Any, found: Opened, plan: Plan) -> None:
+def _report_other_ranks(path: Any, found: Opened, plan: LoadPlan) -> None:
     """What differed by rank cannot come back to another number of ranks.
 
     A module's buffers then are rank 0's, which is what DistributedDataParallel makes of them.

@@ -22,7 +22,7 @@ from braidflow._checkpoint.background import finish_pending
 from braidflow._checkpoint.files import blaming, make_folder
 from braidflow._checkpoint.formats import Options
 from braidflow._checkpoint.loading import load_into
-from braidflow._checkpoint.restoring import Plan, state_of, tensors_in
+from braidflow._checkpoint.restoring import LoadPlan, state_of, tensors_in
 from braidflow._checkpoint.saving import Saving, require_live
 from braidflow._checkpoint.together import everyone, together
 from braidflow._checkpoint.tree import Flattened
@@ -187,7 +187,7 @@ class _Generators:
             "others": random_state.capture_others(),
         }
 
-    def _plan_load(self, plan: Plan, saved: Mapping[str, Any]) -> None:
+    def _plan_load(self, plan: LoadPlan, saved: Mapping[str, Any]) -> None:
         plan.call(random_state.restorer(saved["ranks"]))
         if "others" in saved:
             plan.call(random_state.others_restorer(saved["others"]))

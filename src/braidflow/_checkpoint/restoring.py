@@ -39,7 +39,7 @@ _MIRRORS = (
 _GROUPS = "parameters_by_group"  # In an optimizer's state: their names, and whether they train.
 
 
-class Plan:
+class LoadPlan:
     """Collects and checks what a load has to do. Only `apply` changes anything."""
 
     def __init__(self, strict: bool = True) -> None:
@@ -289,6 +289,9 @@ class Plan:
         self._calls.insert(0, load)
 
 
+Plan = LoadPlan
+
+
 class _Absent(NamedTuple):
     """Stands for the entries that a saved dict lacks."""
 
@@ -379,7 +382,7 @@ def _sharing_tensors(value: Any) -> Any:
 
 
 def state_of(targets: Any) -> Any:
-    """Return what `Plan.add` loads back into the targets."""
+    """Return what `LoadPlan.add` loads back into the targets."""
     return _state_of(targets, {id(param): name for name, param in _named_parameters(targets)})
 
 

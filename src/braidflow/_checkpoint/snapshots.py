@@ -21,14 +21,28 @@ from braidflow._checkpoint.files import (
     sync,
     write_durably,
 )
-from braidflow._oneflow.proto.data_types import DATA_TYPES, DTYPES
-from braidflow._oneflow.proto.messages import DataType
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.local import Tensor, tag
 
 MARKER = "snapshot_done"
-_DTYPES = {DataType.Name(number): dtype for number, dtype in DTYPES.items()}
-_NAMES = {dtype: DataType.Name(number) for dtype, number in DATA_TYPES.items()}
+# OneFlow's `DataType` enum. Of two values for one dtype, the later is written.
+_DATA_TYPES = (
+    ("kChar", 1, torch.int8),
+    ("kFloat", 2, torch.float32),
+    ("kDouble", 3, torch.float64),
+    ("kInt8", 4, torch.int8),
+    ("kInt32", 5, torch.int32),
+    ("kInt64", 6, torch.int64),
+    ("kUInt8", 7, torch.uint8),
+    ("kFloat16", 9, torch.float16),
+    ("kBFloat16", 11, torch.bfloat16),
+    ("kBool", 12, torch.bool),
+    ("kInt16", 17, torch.int16),
+)
+DTYPE_OF_NUMBER = {number: dtype for _, number, dtype in _DATA_TYPES}
+NUMBER_OF_DTYPE = {dtype: number for _, number, dtype in _DATA_TYPES}
+_DTYPES = {name: dtype for name, _, dtype in _DATA_TYPES}
+_NAMES = {dtype: name for name, _, dtype in _DATA_TYPES}
 _META = re.compile(
     r"\s*shape\s*:?\s*\{\s*((?:dim\s*:\s*\d{1,18}\s*){0,64})\}\s*data_type\s*:\s*(\w+)\s*", re.ASCII
 )

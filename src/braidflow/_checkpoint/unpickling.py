@@ -17,8 +17,7 @@ import numpy as np
 import torch
 
 from braidflow._base.errors import UnsuitableCheckpointError
-from braidflow._checkpoint.snapshots import read_tensor_directory
-from braidflow._oneflow.proto.data_types import DTYPES
+from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER, read_tensor_directory
 from braidflow._tensor.layout.kinds import B, P, split
 from braidflow._tensor.layout.placement import Placement
 from braidflow._tensor.local import Parameter, tag
@@ -84,7 +83,7 @@ class _Unpickler(_Base):
             "oneflow.Tensor": tensor,
             "oneflow.nn.Parameter": _built_by(lambda state: as_parameter(self._tensor(state))),
             "oneflow.Size": _Size,
-            f"{internal}.dtype": _built_by(DTYPES.__getitem__),
+            f"{internal}.dtype": _built_by(DTYPE_OF_NUMBER.__getitem__),
             f"{internal}.placement": _built_by(lambda s: Placement(s["type"], s["ranks"])),
             f"{internal}.sbp.sbp": _built_by(_sbp),
             "numpy.dtype": _built_by(_numpy_dtype),
