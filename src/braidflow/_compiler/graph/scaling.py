@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from braidflow._checkpoint.restoring import Plan
-from braidflow.amp import GradScaler, StaticGradScaler
+from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 
 
 class LossScale:

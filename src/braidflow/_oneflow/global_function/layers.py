@@ -15,7 +15,7 @@ from braidflow._oneflow.global_function.body import is_training, named
 from braidflow._oneflow.global_function.distribute import BroadcastDistribute
 from braidflow._oneflow.global_function.variables import get_variable, overwrite
 from braidflow._oneflow.initializer_confs import constant_initializer, xavier_uniform_initializer
-from braidflow.scope import namespace
+from braidflow._oneflow.scopes.contexts import namespace
 
 __all__ = [
     "batch_normalization", "batch_normalization_add_relu", "batch_normalization_relu", "conv2d",

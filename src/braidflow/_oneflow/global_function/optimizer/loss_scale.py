@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from braidflow._base.errors import ArgumentError
-from braidflow.amp import GradScaler, StaticGradScaler
+from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 
 __all__ = ["dynamic_loss_scale", "static_loss_scale"]
 

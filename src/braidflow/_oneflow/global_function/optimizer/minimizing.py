@@ -12,13 +12,13 @@ import torch
 from braidflow._base.errors import ArgumentError, FunctionError, VariableError
 from braidflow._base.missing_names import FixedAttributes
 from braidflow._compiler.graph.scaling import LossScale
+from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._oneflow.global_function import state
 from braidflow._oneflow.global_function.body import BodyRecorder, body, is_training
 from braidflow._oneflow.global_function.optimizer.grad_clipping import by_global_norm
 from braidflow._oneflow.global_function.optimizer.schedulers import Schedule, Scheduler
 from braidflow._oneflow.scopes import lazy_mode
 from braidflow._tensor.clipping import beside, clip_coefficient
-from braidflow.amp import GradScaler, StaticGradScaler
 
 Patterns = str | Sequence[str] | None
 
