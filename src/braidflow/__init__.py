@@ -43,7 +43,7 @@ try:
         to_global,
         to_local,
     )
-    from braidflow._tensor.layout.placement import Placement as placement
+    from braidflow._tensor.layout.layout import Placement as placement
     from braidflow._tensor.local import Tensor
 finally:
     if _was_collecting:

@@ -3,7 +3,7 @@
 import warnings
 
 from braidflow._base.rank_variables import get_local_rank, get_node_size, get_rank, get_world_size
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement
 
 __all__ = [
     "all_device_placement", "destory_rdma", "get_local_rank", "get_node_size", "get_rank",

@@ -2,9 +2,9 @@
 
 from braidflow._tensor.layout.custom_rules import register_rule
 from braidflow._tensor.layout.explaining import explain, plan
-from braidflow._tensor.layout.kinds import B as broadcast
-from braidflow._tensor.layout.kinds import P as partial_sum
-from braidflow._tensor.layout.kinds import Sbp as sbp
-from braidflow._tensor.layout.kinds import split
+from braidflow._tensor.layout.layout import B as broadcast
+from braidflow._tensor.layout.layout import P as partial_sum
+from braidflow._tensor.layout.layout import Sbp as sbp
+from braidflow._tensor.layout.layout import split
 
 __all__ = ["broadcast", "explain", "partial_sum", "plan", "register_rule", "sbp", "split"]

@@ -15,8 +15,7 @@ import braidflow as flow
 from braidflow._tensor import global_tensor
 from braidflow._tensor.conversion.moving import move_in_place
 from braidflow._tensor.deferred import formulas
-from braidflow._tensor.layout.kinds import Split
-from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.layout import Layout, Split
 
 pytestmark = on_every_device
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import braidflow as flow
 from braidflow._eager.optim.stepping import describe
 from braidflow._tensor import hyperparameters
-from braidflow._tensor.comm import groups, links, shared_memory, world
+from braidflow._tensor.comm import groups, shared_memory, world
 from braidflow.errors import RankError
 
 _abandoned = []
@@ -23,7 +23,7 @@ _abandoned = []
 def start_afresh(transport):
     """Ranks that were out of step cannot use their connections again."""
     _abandoned.append(dict(groups._GROUPS))
-    for table in (groups._GROUPS, shared_memory._links, links._busy):
+    for table in (groups._GROUPS, shared_memory._links, shared_memory._busy):
         table.clear()
     os.environ["BRAIDFLOW_SHARED_MEMORY"] = "0" if transport == "gloo" else "1"
     store = torch.distributed.PrefixStore("again", world.store())

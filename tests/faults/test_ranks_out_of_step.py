@@ -99,7 +99,7 @@ def test_a_mismatch_is_an_error_at_once_with_both_positions(runs, transport):
         kept = []
         def start_afresh():
             kept.append(dict(groups._GROUPS))
-            for table in (groups._GROUPS, shared_memory._links, links._busy):
+            for table in (groups._GROUPS, shared_memory._links, shared_memory._busy):
                 table.clear()
             store = torch.distributed.PrefixStore("again", world.store())
             world.store = lambda: store

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from training import B, P, S
 
 import braidflow as flow
-from braidflow._tensor.layout.kinds import Split
+from braidflow._tensor.layout.layout import Split
 
 MESHES = [(1,), (2,), (3,), (4,), (2, 2), (1, 3), (2, 1), (5,), (8,), (2, 3), (4, 2), (2, 2, 2)]
 ALL, MESH = (

@@ -9,7 +9,7 @@ from devices import device_type, on_every_device
 
 from braidflow import optim
 from braidflow._tensor.conversion.convert import to_global
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement
 from braidflow.sbp import broadcast, split
 
 pytestmark = on_every_device

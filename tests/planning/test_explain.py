@@ -13,7 +13,7 @@ from torch import nn
 from training import S, Train, sgd
 
 import braidflow as flow
-from braidflow._compiler.search.cluster import cluster_for
+from braidflow._compiler.search.costs import cluster_for
 from braidflow.errors import PlanningError
 from braidflow.parallel import Mesh, lay_out, set_stages, simulate
 

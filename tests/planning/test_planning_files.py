@@ -6,11 +6,10 @@ import pytest
 import torch
 from test_search import mlp, planned, sbp_of
 
-from braidflow._compiler.search.cluster import Link, cluster_for
-from braidflow._compiler.search.costs import is_transcendental
+from braidflow._compiler.search.costs import Link, cluster_for, is_transcendental
 from braidflow._compiler.search.found import Found
 from braidflow._tensor.layout.calls import Call
-from braidflow._tensor.layout.kinds import B, Split
+from braidflow._tensor.layout.layout import B, Split
 from braidflow.errors import PlanningError
 
 aten = torch.ops.aten

@@ -17,10 +17,9 @@ from torch.testing import assert_close
 from training import B, P, S, Train, assert_same_state, sgd, train_plain, whole
 
 import braidflow as flow
-from braidflow._compiler.search.cluster import cluster_for
-from braidflow._compiler.search.cutting import balanced_cuts
+from braidflow._compiler.search.costs import cluster_for
 from braidflow._compiler.search.problem import Model, Savings
-from braidflow._compiler.search.search import Request, prepared
+from braidflow._compiler.search.search import Request, balanced_cuts, prepared
 from braidflow._compiler.search.solver import solve
 from braidflow.errors import PlanningError
 from braidflow.parallel import Mesh, lay_out, simulate

@@ -9,8 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 from training import Train, assert_same_state, sgd, train_plain, whole
 
-from braidflow._compiler.search.cluster import Cluster, Link, cluster_for
-from braidflow._tensor.layout.kinds import short_name
+from braidflow._compiler.search.costs import Cluster, Link, cluster_for
+from braidflow._tensor.layout.layout import short_name
 from braidflow.parallel import Mesh, lay_out
 
 FILES = Path(__file__).with_name("version_1")

@@ -26,9 +26,8 @@ import braidflow as flow
 from braidflow._tensor import inference
 from braidflow._tensor.comm import groups
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
-from braidflow._tensor.layout.kinds import B, P, Split
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.registry import rule_for
+from braidflow._tensor.layout.layout import B, Layout, P, Split
+from braidflow._tensor.layout.signatures import rule_for
 from braidflow.errors import BraidflowError
 
 # From best to worst; an op gets the worst outcome of its cases.

@@ -14,10 +14,8 @@ from torch.utils._pytree import tree_map_only
 from braidflow._tensor import inference
 from braidflow._tensor.layout import choice
 from braidflow._tensor.layout.calls import Operand, filled
-from braidflow._tensor.layout.kinds import B, P, Partial, Split
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
-from braidflow._tensor.layout.registry import base_name, rule_name
+from braidflow._tensor.layout.layout import B, Layout, P, Partial, Placement, Split
+from braidflow._tensor.layout.signatures import base_name, rule_name
 
 COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 

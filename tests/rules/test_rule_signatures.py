@@ -8,7 +8,7 @@ from devices import on_every_device
 from rule_samples import SAMPLES
 from simulated_calls import all_signatures, calls_of, check_signatures
 
-from braidflow._tensor.layout import registry
+from braidflow._tensor.layout import signatures
 from braidflow._tensor.layout.signatures import Dims, axes
 
 # These have no CPU kernel. Each shares its rule with the op named beside it.
@@ -44,11 +44,11 @@ def test_signatures_match_the_unsplit_op(name, device):
 
 def test_every_rule_has_a_sample():
     calls = [call for name in SAMPLES for call in sampled_calls(name, "cpu")]
-    reached = {registry.rule_name(call.op) for call in calls if all_signatures(call)}
-    built_in = {name for name in registry.rule_names() if "::" not in name}
+    reached = {signatures.rule_name(call.op) for call in calls if all_signatures(call)}
+    built_in = {name for name in signatures.rule_names() if "::" not in name}
     assert sorted(built_in - reached - set(GPU_ONLY)) == []
     for name, twin in GPU_ONLY.items():
-        assert registry._RULES[name] == registry._RULES[twin]
+        assert signatures._RULES[name] == signatures._RULES[twin]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_every_rule_has_a_sample():
     ],
 )
 def test_a_wrong_rule_is_caught(monkeypatch, name, function, wrong):
-    monkeypatch.setitem(registry._RULES, name, registry.Rule(lambda call: wrong, None))
+    monkeypatch.setitem(signatures._RULES, name, signatures.Rule(lambda call: wrong, None))
     ((call, tensors),) = calls_of(function, [torch.randn(5, 3)]).items()
     with pytest.raises(AssertionError, match="not close"):
         check_signatures(call, tensors)

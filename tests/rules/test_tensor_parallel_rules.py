@@ -8,7 +8,7 @@ from rule_checks import check, laid_out, randn, traffic
 from training import B, P, S, whole
 
 import braidflow as flow
-from braidflow._tensor.layout.kinds import Split
+from braidflow._tensor.layout.layout import Split
 
 pytestmark = on_every_device
 

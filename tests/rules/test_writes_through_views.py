@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from training import B, P, S, whole
 
 import braidflow as flow
-from braidflow._tensor.layout.kinds import Split
+from braidflow._tensor.layout.layout import Split
 from braidflow.errors import LayoutError
 
 pytestmark = on_every_device

@@ -9,13 +9,21 @@ from devices import device_type, needs_gpus, using_device
 from rank_pool import RankPool
 from torch.testing import assert_close
 
-from braidflow._tensor.comm import groups, links, world
+from braidflow._tensor.comm import groups, shared_memory, world
 from braidflow._tensor.comm.backends import BackendGroup
 from braidflow._tensor.comm.shared_memory import SharedMemoryGroup
 from braidflow.errors import RankError
 
 # Around one chunk, and past a whole ring of them.
-SIZES = [0, 1, 2, 1000, links.CHUNK_BYTES // 4, links.CHUNK_BYTES // 4 + 1, 3_000_001]
+SIZES = [
+    0,
+    1,
+    2,
+    1000,
+    shared_memory.CHUNK_BYTES // 4,
+    shared_memory.CHUNK_BYTES // 4 + 1,
+    3_000_001,
+]
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 

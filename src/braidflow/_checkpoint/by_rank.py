@@ -19,8 +19,7 @@ from braidflow._tensor.comm import world
 from braidflow._tensor.deferred.formulas import evaluate
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import broadcast_on
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement, broadcast_on
 from braidflow._tensor.wrapper import layout_of
 
 _CPU = torch.device("cpu")

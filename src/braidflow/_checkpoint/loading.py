@@ -25,8 +25,7 @@ from braidflow._tensor.conversion.moving import laid_out
 from braidflow._tensor.deferred.mode import never_deferring
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import Layout, broadcast_on, checked_layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on, checked_layout
 from braidflow._tensor.wrapper import layout_of
 
 _CPU = torch.device("cpu")

@@ -12,10 +12,9 @@ import xxhash
 from braidflow._base.errors import CheckpointError
 from braidflow._checkpoint.region_reader import Stored
 from braidflow._checkpoint.shard_writer import CHECKED_BLOCK
-from braidflow._tensor.comm.shards import Window
 from braidflow._tensor.deferred.formulas import Formula, Reading
 from braidflow._tensor.layout import regions
-from braidflow._tensor.layout.regions import Region
+from braidflow._tensor.layout.regions import Region, Window
 
 
 @dataclass(frozen=True, eq=False)

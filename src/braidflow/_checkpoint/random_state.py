@@ -16,9 +16,7 @@ from braidflow._base import torch_internals
 from braidflow._tensor.comm import world
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.kinds import Split
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, Placement, Split
 from braidflow._tensor.local import tag
 
 _GPU_BYTES = 17  # A row ends in a flag for a GPU in use, then that generator's seed and offset.

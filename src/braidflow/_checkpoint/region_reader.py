@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 from braidflow._base.errors import CheckpointError
-from braidflow._tensor.comm.shards import Window
 from braidflow._tensor.deferred.formulas import Formula, Reading, everything
-from braidflow._tensor.layout.regions import Region
+from braidflow._tensor.layout.regions import Region, Window
 
 DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16,

@@ -22,8 +22,7 @@ from braidflow._checkpoint.tree import Flattened
 from braidflow._tensor.comm import world
 from braidflow._tensor.conversion.following import is_left_behind
 from braidflow._tensor.deferred.mode import never_deferring
-from braidflow._tensor.layout.layout import broadcast_on
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement, broadcast_on
 from braidflow._tensor.wrapper import layout_of
 
 

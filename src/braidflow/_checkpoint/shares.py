@@ -10,13 +10,12 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._tensor.comm import world
-from braidflow._tensor.comm.shards import Window
 from braidflow._tensor.deferred.deferred_tensor import DeferredTensor
 from braidflow._tensor.deferred.formulas import Data, Formula, everything
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.regions import Region, Runs, Shape
+from braidflow._tensor.layout.regions import Region, Runs, Shape, Window
 
 _WORTH_CUTTING = 1 << 18  # Elements. Smaller replicas go whole to the rank with least to do.
 

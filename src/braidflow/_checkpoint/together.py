@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from braidflow._base import errors
-from braidflow._tensor.comm import groups, watch, world
+from braidflow._tensor.comm import groups, health, world
 
 Gather = Callable[[Any], list[Any]]
 """Gives the JSON value of each rank that takes part."""
@@ -84,7 +84,7 @@ class ThroughStore:
 
     def _wait_for(self, is_done: Callable[[], bool]) -> None:
         deadline = time.monotonic() + (limit := self._store.timeout.total_seconds())
-        with watch.Waiting([r for r in range(world.get_world_size()) if r != world.get_rank()]):
+        with health.Waiting([r for r in range(world.get_world_size()) if r != world.get_rank()]):
             while not is_done():
                 if time.monotonic() > deadline:
                     raise errors.CheckpointError(f"a rank has not saved in {limit:.0f} s")

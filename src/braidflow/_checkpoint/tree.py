@@ -23,8 +23,7 @@ from braidflow._oneflow.undetermined import pending
 from braidflow._tensor.deferred.deferred_tensor import DeferredTensor
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import dtype_name
-from braidflow._tensor.layout.kinds import B, Broadcast, Partial, Split
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import B, Broadcast, Partial, Placement, Split
 
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "float": float,

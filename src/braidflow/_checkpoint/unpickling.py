@@ -18,8 +18,7 @@ import torch
 
 from braidflow._base.errors import UnsuitableCheckpointError
 from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER, read_tensor_directory
-from braidflow._tensor.layout.kinds import B, P, split
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import B, P, Placement, split
 from braidflow._tensor.local import Parameter, tag
 
 # None of these can be made to allocate much more than its arguments take.

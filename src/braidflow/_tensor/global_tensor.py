@@ -22,8 +22,7 @@ from braidflow._tensor.comm.exchange import converter
 from braidflow._tensor.creation.global_mode import current_global_mode
 from braidflow._tensor.deferred.formulas import Formula, evaluate
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import Layout, broadcast_on
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on
 from braidflow._tensor.local import tag
 from braidflow._tensor.methods.printing import format_tensor
 from braidflow._tensor.wrapper import WrapperTensor, layout_of, mixed_error, spec_of

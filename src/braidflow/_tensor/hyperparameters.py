@@ -20,11 +20,11 @@ from braidflow._base import torch_internals
 from braidflow._base.context import this_thread
 from braidflow._base.errors import RankError
 from braidflow._base.source_lines import located
-from braidflow._tensor.comm import groups, watch, world
-from braidflow._tensor.comm.purpose import Purpose
+from braidflow._tensor.comm import groups, health, world
+from braidflow._tensor.comm.transport import TransferTag
 from braidflow._tensor.wrapper import layout_of, local_piece
 
-_OPTIONS = Purpose("an optimizer's options")
+_OPTIONS = TransferTag("an optimizer's options")
 
 
 class Hyperparameters:
@@ -83,7 +83,7 @@ def _require_agreement(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if bounds.tolist() == [digest, -digest]:
             return
     texts = {name: text for group in compared for name, text in group.texts.items()}
-    differences = watch.describe_differences(groups.gather_values(texts, [*ranks]))
+    differences = health.describe_differences(groups.gather_values(texts, [*ranks]))
     fix = "Every rank must give an optimizer of global parameters the same hyperparameters"
     raise RankError(located(f"the ranks are out of step: {differences}\n{fix}"))
 

@@ -11,7 +11,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError, ShapeError
 from braidflow._tensor.layout.calls import Call, TensorSpec, abstracted, filled
-from braidflow._tensor.layout.registry import ON_NEW_RULE, base_name
+from braidflow._tensor.layout.signatures import ON_NEW_RULE, base_name
 from braidflow._tensor.wrapper import spec_of
 
 aten = torch.ops.aten

@@ -12,10 +12,8 @@ from braidflow._tensor import data_assignment
 from braidflow._tensor.comm import world
 from braidflow._tensor.creation.global_mode import current_global_mode
 from braidflow._tensor.layout.calls import Call, TensorSpec
-from braidflow._tensor.layout.kinds import Sbp
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.layout import Layout, Placement, Sbp
+from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.local import Tensor
 
 

@@ -18,8 +18,7 @@ from braidflow._tensor.conversion import convert
 from braidflow._tensor.creation.global_mode import current_global_mode, global_mode
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, Placement
 from braidflow._tensor.wrapper import layout_of, spec_of
 
 __all__ = ["current_global_mode", "global_mode", "to_global", "to_local"]

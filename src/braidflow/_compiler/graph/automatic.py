@@ -10,12 +10,12 @@ from braidflow._base.errors import PlanningError
 from braidflow._checkpoint.together import on_first_rank
 from braidflow._compiler.ir.job import Job
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.search import folding
+from braidflow._compiler.search import problem
 from braidflow._compiler.search.files import read_json, write_json
 from braidflow._compiler.search.found import Found, apply, stage_homes
 from braidflow._compiler.search.search import Request, prepared, search, whole_placement
 from braidflow._tensor.comm import world
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement
 
 
 class AutomaticLayout:
@@ -43,7 +43,7 @@ class AutomaticLayout:
         )
         found = Found.from_json(told, "the search's result")
         # A layout from a file may have been found for a job with more ops, or with fewer.
-        keys = folding.keys(job, folding.is_folded([*found.variables, *found.ops]))
+        keys = problem.keys(job, problem.is_folded([*found.variables, *found.ops]))
         result = apply(found, job, keys, whole, options)
         self.found, self._whole = found, whole
         return result

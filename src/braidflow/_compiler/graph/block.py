@@ -19,8 +19,7 @@ from braidflow._compiler.graph.tensor_block import TensorBlock
 from braidflow._compiler.trace.lazy_tensor import summary
 from braidflow._compiler.trace.recorder import current_recorder, map_tensors
 from braidflow._tensor.conversion.convert import to_global
-from braidflow._tensor.layout.layout import moved
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement, moved
 from braidflow._tensor.wrapper import layout_of
 
 _TENSOR_KINDS = {"_parameters": GraphBlockType.PARAMETER, "_buffers": GraphBlockType.BUFFER}

@@ -23,7 +23,7 @@ from braidflow._compiler.graph.watching import Usage, Watch
 from braidflow._compiler.ir.job import Value
 from braidflow._compiler.trace.capture import ProgramRecorder
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.signatures import base_name
 
 
 @dataclass

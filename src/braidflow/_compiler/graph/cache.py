@@ -17,7 +17,7 @@ from braidflow._compiler.graph.modes import Modes
 from braidflow._compiler.graph.step import Recipe, Step
 from braidflow._compiler.graph.variables import Variables, first_places, traits, variable_traits
 from braidflow._compiler.passes.agreement import ranks_of
-from braidflow._tensor.comm import groups, watch, world
+from braidflow._tensor.comm import groups, health, world
 from braidflow._tensor.creation.global_mode import current_global_mode
 from braidflow._tensor.random import positional_draws
 
@@ -126,8 +126,11 @@ class StepCache:
             _log.info("recording %s again: %s", self.recipe.name, change)
         elif alike:
             self._allow(change)
-        news = {watch.NEWS: f"is compiling {self.recipe.name} again, because {change}"}
-        with debug.reporting("building graph got error."), watch.Stating(news if change else {}):
+        news = {health.NEWS: f"is compiling {self.recipe.name} again, because {change}"}
+        with (
+            debug.reporting("building graph got error."),
+            health.SharedFacts(news if change else {}),
+        ):
             step.start(self._calls, twin)
         if self.latest is None:
             advice.review_first_plan(step)

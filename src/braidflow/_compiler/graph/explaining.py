@@ -11,7 +11,7 @@ from braidflow._base.errors import SimulatedCall
 from braidflow._compiler.graph.step import Recipe, Step
 from braidflow._compiler.passes.agreement import ranks_of
 from braidflow._compiler.runtime.program import Program
-from braidflow._compiler.search.cluster import cluster_for
+from braidflow._compiler.search.costs import cluster_for
 from braidflow._compiler.search.prediction import Prediction
 from braidflow._compiler.search.report import Report, describe
 from braidflow._compiler.search.tracing import Trace

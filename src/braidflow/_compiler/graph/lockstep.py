@@ -18,8 +18,8 @@ from braidflow._compiler.graph.training import Trainer
 from braidflow._compiler.ir.job import Bucket, Job
 from braidflow._compiler.passes.agreement import ranks_of, shared_digest
 from braidflow._tensor import hyperparameters
-from braidflow._tensor.comm import groups, watch, world
-from braidflow._tensor.comm.purpose import Purpose
+from braidflow._tensor.comm import groups, health, world
+from braidflow._tensor.comm.transport import TransferTag
 
 
 class Calls:
@@ -80,8 +80,8 @@ class Lockstep:
             digest += group.read()
             facts |= group.texts
         with (
-            watch.Stating(facts),
-            Purpose(digest, number, batch),
+            health.SharedFacts(facts),
+            TransferTag(digest, number, batch),
             hyperparameters.already_compared(),
         ):
             if not self._sends:

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 from braidflow._base.errors import GraphArgumentError
-from braidflow._tensor.layout.kinds import Sbp
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement, Sbp
 
 MAX_DEPTH = 64
 TENSOR = "tensor"

@@ -10,7 +10,7 @@ from typing import Any
 from braidflow._compiler.ir.job import Job, Value
 from braidflow._compiler.ir.text import op_type
 from braidflow._tensor.layout.calls import dtype_name
-from braidflow._tensor.layout.kinds import short_name
+from braidflow._tensor.layout.layout import short_name
 
 
 def graph_text(

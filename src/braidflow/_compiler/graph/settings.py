@@ -12,7 +12,7 @@ from braidflow._base.errors import ArgumentError, GraphAttributeError
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.ir import scope as scopes
 from braidflow._compiler.ir.scope import Scope
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement
 
 
 class GraphBlockType:

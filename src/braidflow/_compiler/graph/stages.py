@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from braidflow._base.errors import GraphSetupError
 from braidflow._compiler.graph.block import ModuleBlock, blocks_in
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement
 from braidflow._tensor.wrapper import layout_of
 
 

@@ -19,7 +19,7 @@ from braidflow._eager.optim.slots import follow_parameters
 from braidflow._eager.optim.stepping import Stepper, describe
 from braidflow._eager.optim.updates import GroupUpdate, count_steps
 from braidflow._tensor.comm import world
-from braidflow._tensor.comm.purpose import no_purpose
+from braidflow._tensor.comm.transport import untagged
 from braidflow._tensor.wrapper import layout_of, local_piece
 
 
@@ -113,7 +113,7 @@ class Updates:
         for trainer, params in self._eager:
             given = {id(param): next(grads) for param in params}
             # An `item()` in there reaches ranks outside the plan too, which lack its purpose.
-            with _grads_replaced(trainer.optimizer, given), no_purpose():
+            with _grads_replaced(trainer.optimizer, given), untagged():
                 trainer.optimizer.step()
         for trainer in self._trainers:
             trainer.steps += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from braidflow._tensor.layout.calls import Call
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.signatures import base_name
 
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 """The same elements in the same order, under another shape."""

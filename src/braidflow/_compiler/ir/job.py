@@ -9,8 +9,7 @@ from typing import Literal
 from braidflow._compiler.ir.scope import Scope
 from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.choice import Choice
-from braidflow._tensor.layout.layout import Layout, shifted
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, Placement, shifted
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ from braidflow._oneflow.scopes.attributes import (
     set_attribute,
 )
 from braidflow._oneflow.scopes.session import default_session
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement
 
 __all__ = ["CHECKPOINTING", "STAGE", "Scope", "current_scope", "entered"]
 

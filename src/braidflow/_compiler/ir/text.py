@@ -24,7 +24,7 @@ from braidflow._compiler.ir.job import (
 from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.calls import Operand
 from braidflow._tensor.layout.layout import broadcast_on
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.signatures import base_name
 
 
 def op_type(op: Op) -> str:

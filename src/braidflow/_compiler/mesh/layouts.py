@@ -12,8 +12,7 @@ from braidflow._base.errors import LayoutError
 from braidflow._compiler.mesh.mesh import TENSOR, Mesh
 from braidflow._compiler.mesh.presets import PRESETS
 from braidflow._tensor.conversion.moving import move_in_place
-from braidflow._tensor.layout.kinds import P, Sbp, Split, split
-from braidflow._tensor.layout.layout import Layout, checked_layout
+from braidflow._tensor.layout.layout import Layout, P, Sbp, Split, checked_layout, split
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -13,9 +13,7 @@ from braidflow._base.missing_names import FixedAttributes
 from braidflow._compiler.mesh.batches import Batches
 from braidflow._eager.functions.creation import tensor
 from braidflow._tensor.comm import world
-from braidflow._tensor.layout.kinds import B, Sbp, Split
-from braidflow._tensor.layout.layout import checked_layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import B, Placement, Sbp, Split, checked_layout
 
 DATA, TENSOR, PIPELINE = "data", "tensor", "pipeline"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from braidflow._tensor.layout.kinds import Sbp, Split
+from braidflow._tensor.layout.layout import Sbp, Split
 
 
 def _head_size(config: Any) -> int:

@@ -13,15 +13,14 @@ import torch
 from braidflow._base import rank_variables
 from braidflow._base.errors import ArgumentError, RankError
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.comm.purpose import Purpose
+from braidflow._tensor.comm.transport import TransferTag
 from braidflow._tensor.conversion.relayout import relayout
 from braidflow._tensor.creation.sharded import number_batch
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import Layout, broadcast_on
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on
 
-_BATCHES = Purpose("batches")
+_BATCHES = TransferTag("batches")
 _ARRAY_KINDS = "biufc"
 
 

@@ -25,7 +25,7 @@ from braidflow._compiler.passes.rows import EACH, Content, Rows, is_global, refu
 from braidflow._compiler.passes.simplify import prune, simplify
 from braidflow._compiler.passes.sweeps import count_levels, in_sweeps
 from braidflow._tensor.inference import uses_batch_statistics
-from braidflow._tensor.layout.kinds import B
+from braidflow._tensor.layout.layout import B
 
 MOST_LEVELS = 4
 """Each level runs the model again. A step that needs more runs on the whole batch instead."""

@@ -12,10 +12,10 @@ from braidflow._compiler.ir.job import Job, Value
 from braidflow._compiler.ir.text import arguments_text, op_type
 from braidflow._compiler.passes.boxing import adopted_values
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.comm.purpose import Purpose
+from braidflow._tensor.comm.transport import TransferTag
 from braidflow._tensor.creation.sharded import checksum
 
-_AGREEMENT = Purpose("agreement")
+_AGREEMENT = TransferTag("agreement")
 _agreed: set[tuple[str, str]] = set()
 """One rank may compile such a job again while the others run the plan that they have kept."""
 

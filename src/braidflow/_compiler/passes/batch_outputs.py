@@ -22,8 +22,8 @@ from braidflow._compiler.passes.gradients import UPDATE
 from braidflow._compiler.passes.rows import Content, Rows
 from braidflow._tensor.conversion.relayout import relayout
 from braidflow._tensor.layout.calls import Call, Operand, filled
-from braidflow._tensor.layout.kinds import P, Partial
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.layout import P, Partial
+from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.wrapper import layout_of
 
 Kind = Literal["whole", "sum", "mean"]

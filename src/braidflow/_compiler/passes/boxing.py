@@ -32,9 +32,17 @@ from braidflow._compiler.trace.recorder import infer_values, operand_layouts
 from braidflow._tensor.conversion.relayout import boxed_spec
 from braidflow._tensor.layout.calls import Call
 from braidflow._tensor.layout.choice import Choice, choose
-from braidflow._tensor.layout.kinds import B, P, Sbp, Split
-from braidflow._tensor.layout.layout import Layout, broadcast_on, moved, shifted
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import (
+    B,
+    Layout,
+    P,
+    Placement,
+    Sbp,
+    Split,
+    broadcast_on,
+    moved,
+    shifted,
+)
 
 _ADD, _CAST = torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default
 

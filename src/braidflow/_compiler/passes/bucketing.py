@@ -8,7 +8,7 @@ from typing import Any
 
 from braidflow._compiler.ir.job import Bucket, Job, Op, ToLayout
 from braidflow._tensor.layout import boxing_plan
-from braidflow._tensor.layout.kinds import B
+from braidflow._tensor.layout.layout import B
 
 BUCKET_BYTES = 25 << 20
 

@@ -29,8 +29,7 @@ from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.clipping import sum_over_placements
 from braidflow._tensor.conversion.relayout import boxed_spec
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import Layout, moved
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, Placement, moved
 
 aten = torch.ops.aten
 UPDATE = Origin(OPTIMIZER, phase="update")

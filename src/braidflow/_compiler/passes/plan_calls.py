@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from braidflow._tensor.comm.exchange import in_order
+from braidflow._tensor.comm.exchange import dense_in_order
 from braidflow._tensor.layout.calls import TensorSpec
 
 
@@ -22,7 +22,7 @@ def accumulate(
     total: Any, term: torch.Tensor, spec: TensorSpec, weight: float, start: Any
 ) -> torch.Tensor:
     if (total := start if total is None else total) is None:
-        return in_order(term.to(spec.dtype) * weight, spec.axis_order)
+        return dense_in_order(term.to(spec.dtype) * weight, spec.axis_order)
     return total.add_(term, alpha=weight)
 
 

@@ -16,11 +16,9 @@ from braidflow._tensor.conversion.relayout import relayout
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.inference import uses_batch_statistics
 from braidflow._tensor.layout.calls import Call, filled, flattened
-from braidflow._tensor.layout.kinds import B, Split
-from braidflow._tensor.layout.layout import Layout, broadcast_on
-from braidflow._tensor.layout.placement import Placement
-from braidflow._tensor.layout.registry import base_name
-from braidflow._tensor.layout.rules.losses import NO_REDUCTION
+from braidflow._tensor.layout.layout import B, Layout, Placement, Split, broadcast_on
+from braidflow._tensor.layout.rules.layers import NO_REDUCTION
+from braidflow._tensor.layout.signatures import base_name
 
 aten = torch.ops.aten
 _TIME = Placement("cpu", [0, 1])

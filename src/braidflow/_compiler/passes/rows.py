@@ -36,11 +36,10 @@ from braidflow._tensor.inference import uses_batch_statistics
 from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.calls import Call, TensorSpec, flattened
 from braidflow._tensor.layout.choice import signatures
-from braidflow._tensor.layout.kinds import B, P, Sbp, Split
+from braidflow._tensor.layout.layout import B, P, Sbp, Split
 from braidflow._tensor.layout.regions import Region
-from braidflow._tensor.layout.registry import base_name, rule_for
-from braidflow._tensor.layout.rules.reshape import placed
-from braidflow._tensor.layout.signatures import Kernel, Shard, Signature
+from braidflow._tensor.layout.rules.views import placed
+from braidflow._tensor.layout.signatures import Kernel, Shard, Signature, base_name, rule_for
 
 _FACTORIES = ("empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full")
 

@@ -9,8 +9,7 @@ from braidflow._compiler.ir.job import Accumulate, Cut, Gradient, Job, Op, ToLay
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.ir.scope import STAGE
 from braidflow._compiler.passes.weights import only_rearranges
-from braidflow._tensor.layout.layout import moved
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement, moved
 
 
 class _Place(NamedTuple):

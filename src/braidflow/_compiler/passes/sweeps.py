@@ -39,12 +39,19 @@ from braidflow._compiler.passes.weights import only_rearranges
 from braidflow._tensor.conversion.relayout import boxed_spec, relayout
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.layout.calls import TensorSpec, filled, flattened
-from braidflow._tensor.layout.choice import is_extreme
-from braidflow._tensor.layout.kinds import B, P, Partial, Sbp, Split
-from braidflow._tensor.layout.layout import Layout, moved, shifted
-from braidflow._tensor.layout.placement import Placement
-from braidflow._tensor.layout.registry import base_name
-from braidflow._tensor.layout.signatures import Kernel, Signature
+from braidflow._tensor.layout.choice import is_partial_max_or_min
+from braidflow._tensor.layout.layout import (
+    B,
+    Layout,
+    P,
+    Partial,
+    Placement,
+    Sbp,
+    Split,
+    moved,
+    shifted,
+)
+from braidflow._tensor.layout.signatures import Kernel, Signature, base_name
 
 aten = torch.ops.aten
 
@@ -99,7 +106,7 @@ class _Demands:
         if facts and facts[0].only_in_parts:
             for deadline in deadlines:
                 self._repeat(op, deadline - 1, own)
-                if deadline < self.levels and is_extreme(own.outputs[0]):
+                if deadline < self.levels and is_partial_max_or_min(own.outputs[0]):
                     self._need_whole(self._exact_source(op.inputs[0]), deadline)
         elif deadlines or not op.outputs:
             deadline = self.once[op] = min(deadlines, default=self.levels)

@@ -15,12 +15,11 @@ from braidflow._compiler.ir.job import Bucket, Job, Op, Value
 from braidflow._compiler.ir.plan import Register
 from braidflow._compiler.passes.emitter import Emitter, holds, local_spec
 from braidflow._tensor.comm import world
-from braidflow._tensor.comm.buckets import BucketLayout
-from braidflow._tensor.comm.exchange import converter, in_order, starter
-from braidflow._tensor.comm.shards import Window
+from braidflow._tensor.comm.exchange import async_converter, converter, dense_in_order
+from braidflow._tensor.comm.groups import BucketLayout
 from braidflow._tensor.layout import boxing_plan
-from braidflow._tensor.layout.kinds import B
-from braidflow._tensor.layout.layout import broadcast_on
+from braidflow._tensor.layout.layout import B, broadcast_on
+from braidflow._tensor.layout.regions import Window
 
 _MOST_IN_FLIGHT = 3
 """Each conversion in flight keeps both its source and its result alive."""
@@ -49,7 +48,7 @@ class Transfers:
         steps = boxing_plan.plan(after.spec.shape, source, after.layout)
         if not steps:
             if receives:
-                dense = functools.partial(in_order, order=after.spec.axis_order)
+                dense = functools.partial(dense_in_order, order=after.spec.axis_order)
                 out.apply(dense, [before], after, aliases=True)
             return
         if before in self._inputs and _only_slices(steps) and receives and local_spec(after).numel:
@@ -72,7 +71,7 @@ class Transfers:
             out.origin = made
         flight = Register()
         if sends or receives:
-            out.emit(starter(after.spec, source, after.layout), [shard, hands_over], flight)
+            out.emit(async_converter(after.spec, source, after.layout), [shard, hands_over], flight)
         out.origin = op.origin
 
         def finish() -> None:
@@ -151,7 +150,7 @@ def _only_slices(steps: tuple[boxing_plan.Step, ...]) -> bool:
 
 
 def _sliced(window: Window, order: Sequence[int] | None, shard: torch.Tensor) -> torch.Tensor:
-    return in_order(window.read(shard), order)
+    return dense_in_order(window.read(shard), order)
 
 
 def _finish(flight: Callable[[], torch.Tensor | None], sent: object) -> torch.Tensor | None:

@@ -6,9 +6,7 @@ import torch
 
 from braidflow._compiler.ir.job import Job, Op, ToLayout, Value
 from braidflow._compiler.ir.scope import Scope
-from braidflow._tensor.layout.kinds import Split
-from braidflow._tensor.layout.layout import Layout, moved
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, Placement, Split, moved
 
 OPTIMIZER = Scope("optimizer")
 """The scope of the ops that complete gradients and apply them."""

@@ -16,8 +16,8 @@ from braidflow._compiler.ir.options import Options
 from braidflow._compiler.passes.normalize import PureRecorder
 from braidflow._compiler.passes.weights import only_rearranges
 from braidflow._tensor.layout.calls import flattened
-from braidflow._tensor.layout.registry import base_name
-from braidflow._tensor.layout.rules.reductions import HALF_PRECISION, reduced_axes
+from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION, reduced_axes
+from braidflow._tensor.layout.signatures import base_name
 
 
 def widen_sums(job: Job, options: Options) -> Job:

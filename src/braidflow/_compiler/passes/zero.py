@@ -14,8 +14,7 @@ from braidflow._compiler.ir.options import Options, Zero
 from braidflow._compiler.passes.simplify import prune
 from braidflow._compiler.passes.weights import data_axes, only_rearranges
 from braidflow._tensor.conversion.relayout import boxed_spec
-from braidflow._tensor.layout.kinds import B, Split
-from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.layout import B, Layout, Split
 
 
 def shard_variables(job: Job, options: Options) -> Job:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from braidflow._compiler.runtime.matmul import Library
-from braidflow._tensor.layout.rules.losses import NO_REDUCTION
+from braidflow._tensor.layout.rules.layers import NO_REDUCTION
 
 _nll_loss = torch.ops.aten.nll_loss_forward.default
 

@@ -23,9 +23,9 @@ from braidflow._compiler.runtime.fusion.stretches import fuser
 from braidflow._compiler.runtime.memory import keep_freed_memory, overlap
 from braidflow._compiler.runtime.rewrites import rewrite
 from braidflow._compiler.runtime.tuning import tune
-from braidflow._tensor.comm.exchange import in_order
-from braidflow._tensor.comm.positions import explain_lines
-from braidflow._tensor.comm.purpose import Purpose
+from braidflow._tensor.comm.exchange import dense_in_order
+from braidflow._tensor.comm.health import explain_lines
+from braidflow._tensor.comm.transport import TransferTag
 from braidflow._tensor.deferred.deferred_tensor import prepare_feeds
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.local import tag
@@ -47,7 +47,7 @@ class Program:
         """
         self.job, self.source, self._wrap = job, "", wrap
         self._origins: dict[int, list[Origin]] = {}
-        self._purpose = Purpose(shared_text(job))
+        self._purpose = TransferTag(shared_text(job))
         self._fuse = fuser(job) if fused else None
         plan = lower(job)
         plan = rewrite(plan, dict(zip(plan.feeds[-2::-1], reversed(frozen), strict=False)))
@@ -138,5 +138,5 @@ def _output_maker(value: Value) -> Callable[[Any], torch.Tensor]:
         return tag
     spec, order = value.spec.resized(value.spec.shape), value.spec.axis_order
     return lambda shard: GlobalTensor._of(
-        None if shard is None else in_order(shard, order), spec, layout
+        None if shard is None else dense_in_order(shard, order), spec, layout
     )

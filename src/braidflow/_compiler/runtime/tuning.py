@@ -15,7 +15,7 @@ from braidflow._compiler.ir.plan import Instruction, Plan, Register
 from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.codegen import last_uses
 from braidflow._tensor.layout.calls import Operand
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.signatures import base_name
 
 aten = torch.ops.aten
 

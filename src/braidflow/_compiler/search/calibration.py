@@ -9,14 +9,12 @@ from collections.abc import Callable
 
 import torch
 
-from braidflow._compiler.search.cluster import Cluster, Link
+from braidflow._compiler.search.costs import Cluster, Link
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.exchange import converter
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.choice import bytes_sent
-from braidflow._tensor.layout.kinds import B, P, Split
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import B, Layout, P, Placement, Split
 
 
 def measure() -> Cluster:

@@ -14,13 +14,11 @@ from braidflow._base.errors import PlanningError
 from braidflow._compiler.ir.job import Feed, Job, Op, Planned
 from braidflow._compiler.ir.options import Options, Zero
 from braidflow._compiler.ir.scope import CHECKPOINTING, STAGE, Scope
-from braidflow._compiler.search import folding
-from braidflow._compiler.search.candidates import across_classes
+from braidflow._compiler.search import problem as folding
 from braidflow._compiler.search.files import VERSION, require_known_keys, whole_number
+from braidflow._compiler.search.problem import across_classes
 from braidflow._tensor.layout.choice import Choice, choose
-from braidflow._tensor.layout.kinds import B, P, Partial, Sbp, Split, short_name
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import B, Layout, P, Partial, Placement, Sbp, Split, short_name
 
 Sbps = tuple[Sbp, ...]
 _SPLIT = re.compile(r"S\((\d{1,2})(?::([1-9]\d{0,17})x_x([1-9]\d{0,17}))?\)")
@@ -100,7 +98,7 @@ def apply(
     named = {keys[feed]: feed for feed in job.feeds if feed.kind == "variable"}
     if unknown := found.variables.keys() - named.keys():
         raise PlanningError(f"the layout is for another model: this has no {min(unknown)}")
-    if unknown := found.stages.keys() - set(folding.layers(job)):
+    if unknown := found.stages.keys() - set(folding.layer_names(job)):
         raise PlanningError(f"the layout is for another model: this has no layer {min(unknown)}")
     variables = {}
     for feed in job.feeds:

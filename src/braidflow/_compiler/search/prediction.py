@@ -11,10 +11,15 @@ from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.aliasing import shares_memory
 from braidflow._compiler.ir.job import Job, Op, Section, Value
 from braidflow._compiler.runtime.tuning import may_overwrite
-from braidflow._compiler.search.cluster import Cluster
-from braidflow._compiler.search.collectives import traffic
-from braidflow._compiler.search.costs import layout_share, op_seconds, share, update_seconds
-from braidflow._tensor.layout.placement import Placement
+from braidflow._compiler.search.costs import (
+    Cluster,
+    layout_share,
+    op_seconds,
+    share,
+    traffic,
+    update_seconds,
+)
+from braidflow._tensor.layout.layout import Placement
 
 Instance = tuple[Value, int]
 """A value in one micro-batch."""
@@ -76,7 +81,7 @@ class Prediction:
                 for index, (old, new) in enumerate(zip(op.inputs, op.outputs, strict=True))
                 if new.layout is not None
             )
-        moved = 3 * _size(op.outputs[0]) if isinstance(op.action, ir.Accumulate) else 0
+        moved = 3 * _shard_bytes(op.outputs[0]) if isinstance(op.action, ir.Accumulate) else 0
         return cluster.op_seconds + moved / cluster.memory_bandwidth
 
     def _walk(self) -> None:
@@ -109,7 +114,7 @@ class Prediction:
         for variable, slots in self._slots.items():
             for lane in self._lanes_of(variable.layout and variable.layout.placement):
                 if variable in self._updated:
-                    lane.clock += update_seconds(_size(variable), slots, self._cluster)
+                    lane.clock += update_seconds(_shard_bytes(variable), slots, self._cluster)
 
     @functools.cached_property
     def _updated(self) -> set[Value]:
@@ -184,7 +189,7 @@ class Prediction:
             lane.hold(kind, copies * size)
 
     def _find_shards(self, value: Value) -> tuple[int, list[Lane]]:
-        return _size(value), self._lanes_of(value.layout and value.layout.placement)
+        return _shard_bytes(value), self._lanes_of(value.layout and value.layout.placement)
 
     def _find_lanes(self, placement: Placement | None) -> list[Lane]:
         return [
@@ -204,7 +209,7 @@ def _stage_placements(job: Job) -> list[Placement]:
     return sorted(least, key=lambda placement: placement._members)
 
 
-def _size(value: Value) -> int:
+def _shard_bytes(value: Value) -> int:
     return round(value.spec.nbytes * layout_share(value.spec, value.layout))
 
 

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Mapping
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.aliasing import shares_memory
 from braidflow._compiler.ir.job import Feed, Job, Op, Value
+from braidflow._compiler.ir.text import op_type
 from braidflow._compiler.passes.weights import only_rearranges
-from braidflow._compiler.search import costs, folding
-from braidflow._compiler.search.candidates import across_classes, candidates, combine, plainest
-from braidflow._compiler.search.cluster import Cluster
+from braidflow._compiler.search import costs
+from braidflow._compiler.search.costs import Cluster
 from braidflow._compiler.search.solver import Edge, Node, Problem
-from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.kinds import B, P, Partial, Sbp
-from braidflow._tensor.layout.placement import Placement
-from braidflow._tensor.layout.signatures import Signature
+from braidflow._tensor.layout.calls import Call, TensorSpec
+from braidflow._tensor.layout.choice import same_shards, signatures
+from braidflow._tensor.layout.layout import B, Layout, P, Partial, Placement, Sbp, Split, moved
+from braidflow._tensor.layout.signatures import Signature, base_name
 
 _GATHER_PENALTY = 20
 """A weight that is gathered stays whole until backward. Storing it split is for ZeRO to do."""
@@ -42,13 +43,13 @@ class Model:
     def __init__(
         self, job: Job, home: Placement, slots: Mapping[str, int], repeats: int, cluster: Cluster
     ) -> None:
-        self.job, self.home, self.keys = job, home, folding.keys(job)
+        self.job, self.home, self.keys = job, home, keys(job)
         self._slots, self._repeats, self._cluster = slots, repeats, cluster
         self._candidates = functools.cache(functools.partial(candidates, job, self.keys, home))
         self._members: dict[str, list[Op | Feed]] = {}
         for member, key in self.keys.items():
             self._members.setdefault(key, []).append(member)
-        self._layers = max(1, len(folding.layers(job)))
+        self._layers = max(1, len(layer_names(job)))
         self._variables, self._kept = _variables_and_views(job), _kept_for_backward(job)
         self._weights = self._variables | _gradient_terms(job)
 
@@ -129,7 +130,7 @@ class Model:
             return size if member.kind == "variable" else 0
         results = zip(member.outputs, shares[len(shares) - len(member.outputs) :], strict=True)
         size = sum(value.spec.nbytes * part for value, part in results if value in self._kept)
-        in_layer = savings.recompute and folding.layer_of(member.origin.scope.name)
+        in_layer = savings.recompute and layer_of(member.origin.scope.name)
         return size / self._layers if in_layer else size
 
     def _edges(self, numbers: Mapping[str, int], axis: int, others: Chosen) -> list[Edge]:
@@ -239,3 +240,157 @@ def _kept_for_backward(job: Job) -> set[Value]:
         if is_view or op.origin.phase == "backward":
             kept.difference_update(op.outputs)
     return kept
+
+
+Options = dict[Signature, None]
+
+
+def candidates(
+    job: Job, keys: Mapping[Op | Feed, str], home: Placement, axis: int
+) -> dict[str, list[Signature]]:
+    """Factored splits spread forward from the ops that make them, and back from those in need."""
+    ranks = home._mesh[axis]
+    found: dict[str, Options] = defaultdict(dict)
+    made_by: dict[Value, tuple[str, int]] = {}
+    wanted: dict[tuple[str, int], dict[Sbp, None]] = defaultdict(dict)
+    tried: set[tuple[str, int, Sbp]] = set()
+
+    def along(layout: Layout | None) -> Sbp:
+        return B if layout is None else moved(layout, home).sbp[axis]
+
+    def offer(key: str, call: Call, operand: int, sbp: Sbp) -> None:
+        if (key, operand, sbp) not in tried:
+            tried.add((key, operand, sbp))
+            present = [sbp if index == operand else B for index in range(len(call.inputs))]
+            specs = (*call.inputs, *call.outputs)
+            for each in (*signatures(call, present), *across_classes(call)):
+                if _fills(specs, (*each.inputs, *each.outputs), ranks):
+                    found[key][each] = None
+
+    free: dict[str, TensorSpec] = {}
+    for feed in (feed for feed in job.feeds if feed.value.layout):
+        sbp, spec = along(feed.value.layout), feed.value.spec
+        found[keys[feed]][Signature((sbp,), (sbp,))] = None
+        made_by[feed.value] = keys[feed], 0
+        if feed.kind == "variable" and sbp == B and feed.stored is None:
+            free[keys[feed]] = spec
+    ops = [op for op in job.ops if any(value.layout for value in (*op.inputs, *op.outputs))]
+    variables = {feed.name: keys[feed] for feed in job.feeds}
+    for op in ops:
+        if isinstance(op.action, ir.Gradient):  # It has the layout of its variable.
+            made_by[op.outputs[0]] = variables[op.action.variable], 0
+            continue
+        made_by.update({v: (keys[op], index) for index, v in enumerate(op.outputs) if v.layout})
+        if op.call is None:
+            ends = op.action.layout if isinstance(op.action, ir.ToLocal) else op.outputs[0].layout
+            sbp = B if isinstance(op.action, ir.Accumulate) else along(ends)
+            found[keys[op]][Signature((sbp,), (sbp,))] = None
+    calls = [(keys[op], op, op.call) for op in ops if op.call is not None]
+
+    def spread_forward() -> None:
+        for key, op, call in calls:
+            for operand, value in enumerate(op.inputs):
+                source, result = made_by.get(value, ("", 0))
+                for sbp in [each.outputs[result] for each in found.get(source, ())] or [B]:
+                    offer(key, call, operand, sbp if isinstance(sbp, Split) else B)
+
+    spread_forward()
+    for key, op, call in reversed(calls):
+        for result, spec in enumerate(call.outputs):
+            for split in _unusual(wanted[key, result], spec, ranks):
+                for operand, given in enumerate(call.inputs):
+                    for dim, length in enumerate(given.shape):
+                        if length == spec.shape[split.dim]:
+                            offer(key, call, operand, Split(dim, split.outer, split.inner))
+        for operand, value in enumerate(op.inputs):
+            if value in made_by:
+                wanted[made_by[value]].update({each.inputs[operand]: None for each in found[key]})
+    for key, spec in free.items():
+        for split in (*map(Split, range(spec.ndim)), *_unusual(wanted[key, 0], spec, ranks)):
+            if _fills([spec], [split], ranks):
+                found[key][Signature((split,), (split,))] = None
+    spread_forward()
+    return {key: list(options) for key, options in found.items()}
+
+
+def across_classes(call: Call) -> list[Signature]:
+    """A log-softmax has no rule for a split of its own axis, but the compiler takes it apart."""
+    if not base_name(call.op).startswith("_log_softmax") or not call.outputs[0].ndim:
+        return []
+    split = Split(call["dim"] % call.outputs[0].ndim)
+    return [Signature((split,) * len(call.inputs), (split,))]
+
+
+def plainest(spec: TensorSpec, sbp: Sbp, ranks: int) -> Sbp:
+    """Return one SBP for all those that give each rank the same elements."""
+    plain = Split(sbp.dim) if isinstance(sbp, Split) else sbp
+    return plain if same_shards(spec.shape, sbp, plain, ranks) else sbp
+
+
+def combine(spec: TensorSpec, sbp: Sbp, other: Sbp) -> bool:
+    """Tell whether two mesh axes can lay one tensor out so, and leave no rank without a part."""
+    if isinstance(sbp, Partial) and isinstance(other, Partial):
+        return sbp == other
+    if not (isinstance(sbp, Split) and isinstance(other, Split)) or sbp.dim != other.dim:
+        return True
+    first, second = sorted((sbp, other), key=lambda split: split.outer)
+    return sbp == other or second.outer % (spec.shape[sbp.dim] // first.inner) == 0
+
+
+def _unusual(sbps: Iterable[Sbp], spec: TensorSpec, ranks: int) -> list[Split]:
+    splits = [sbp for sbp in sbps if isinstance(sbp, Split)]
+    return [split for split in splits if plainest(spec, split, ranks) != Split(split.dim)]
+
+
+def _fills(specs: Iterable[TensorSpec], sbps: Iterable[Sbp], ranks: int) -> bool:
+    return all(
+        spec.shape[sbp.dim] >= sbp.outer * sbp.inner * ranks
+        for spec, sbp in zip(specs, sbps, strict=True)
+        if isinstance(sbp, Split)
+    )
+
+
+_NUMBERED = re.compile(r".*?\.\d+(?=\.|$)")
+_WORTH_FOLDING = 400
+"""A job with fewer ops is solved as it stands, so that its layers may differ."""
+
+
+def layer_of(name: str) -> str | None:
+    """Return the outermost numbered module that a name lies in, such as `model.layers.3`."""
+    return match[0] if (match := _NUMBERED.match(name)) else None
+
+
+def layer_names(job: Job) -> list[str]:
+    """Return the members of the job's numbered containers, in the order in which they run."""
+    names = (layer_of(op.origin.scope.name) for op in job.ops if op.origin.phase == "forward")
+    return [name for name in dict.fromkeys(names) if name is not None]
+
+
+def is_folded(names: Iterable[str]) -> bool:
+    return any(".*" in name for name in names)
+
+
+def keys(job: Job, fold: bool | None = None) -> dict[Op | Feed, str]:
+    """Name every feed and op. With `fold`, those that do the same in different layers are one."""
+    fold = len(job.ops) >= _WORTH_FOLDING if fold is None else fold
+    scopes = {op.origin.scope.name for op in job.ops}
+    # A bare Linear in a Sequential is no layer: its neighbour may want the opposite split.
+    composite = {layer for name in scopes if (layer := layer_of(name)) not in (None, name)}
+
+    def folded(name: str) -> str:
+        layer = layer_of(name)
+        if layer is None or layer not in composite or not fold:
+            return name
+        return f"{layer.rpartition('.')[0]}.*{name[len(layer) :]}"
+
+    found: dict[Op | Feed, str] = {f: f"{folded(f.name)} {f.value.spec}" for f in job.feeds}
+    seen: Counter[tuple[str, str]] = Counter()
+    for op in job.ops:
+        kind = op_type(op) if op.call is not None else f"to {[v.layout for v in op.outputs]}"
+        shapes = " ".join(
+            "x".join(map(str, v.spec.shape)) or "1" for v in (*op.inputs, *op.outputs)
+        )
+        text, scope = f"{op.origin.phase} {kind} {shapes}", op.origin.scope.name
+        seen[scope, text] += 1
+        found[op] = f"{folded(scope)} {text} #{seen[scope, text]}"
+    return found

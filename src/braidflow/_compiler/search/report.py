@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +16,10 @@ from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.flow import producers
 from braidflow._compiler.ir.job import Op, Value
 from braidflow._compiler.ir.text import op_type
-from braidflow._compiler.search.cluster import Cluster
-from braidflow._compiler.search.collectives import traffic
-from braidflow._compiler.search.page import as_page
+from braidflow._compiler.search.costs import Cluster, traffic
 from braidflow._compiler.search.prediction import Lane, Prediction
-from braidflow._compiler.search.tables import as_text
-from braidflow._tensor.layout.kinds import short_name
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
-from braidflow._tensor.layout.registry import rule_for
+from braidflow._tensor.layout.layout import Layout, Placement, short_name
+from braidflow._tensor.layout.signatures import rule_for
 
 _CURVE_POINTS = 400
 
@@ -153,3 +151,192 @@ def _tensor(value: Value) -> str:
 
 def _sbp(layout: Layout | None) -> str:
     return "local" if layout is None else ",".join(map(short_name, layout.plain().sbp))
+
+
+def as_text(data: dict[str, Any]) -> str:
+    modules = data["modules"].items()
+    layouts = [
+        [name, tensor, layout, module["source"]]
+        for name, module in modules
+        for tensor, layout in {**module["variables"], "(output)": module.get("output")}.items()
+        if layout is not None
+    ]
+    collectives = [
+        [
+            name,
+            c["phase"],
+            c["kind"],
+            size(c["bytes"]),
+            f"{c['tensor']} -> {c['to']}",
+            c["cause"],
+            c["source"],
+        ]
+        for name, module in modules
+        for c in module["collectives"]
+    ]
+    fallbacks = [[name, f["op"], f["source"]] for name, m in modules for f in m["fallbacks"]]
+    times: dict[str, float] = {}
+    for name, module in modules:
+        times[_folded(name)] = times.get(_folded(name), 0) + module["seconds"]
+    kinds = list(dict.fromkeys(kind for stage in data["stages"] for kind in stage["peak_by_kind"]))
+    memory = [
+        [s["ranks"], size(s["peak_bytes"]), *(size(s["peak_by_kind"].get(k, 0)) for k in kinds)]
+        for s in data["stages"]
+    ]
+    parts = [
+        _table("Layouts", ["module", "tensor", "layout", "source"], _once(layouts)),
+        _table(
+            "Collectives",
+            ["module", "phase", "kind", "sent", "tensor", "cause", "source"],
+            _once(collectives),
+        ),
+        _table(
+            "Ops without a rule, run on whole tensors", ["module", "op", "source"], _once(fallbacks)
+        ),
+        _table(
+            "Time", ["module", "its own ops"], [[n, duration(s)] for n, s in times.items() if s]
+        ),
+        _table("Peak memory of a rank", ["ranks", "total", *kinds], memory),
+    ]
+    return "\n\n".join([*filter(None, parts), headline(data)])
+
+
+def headline(data: dict[str, Any]) -> str:
+    settings = "".join(f"; {name} {value}" for name, value in data["settings"].items())
+    return (
+        f"{data['job']}: predicted {duration(data['predicted_seconds'])} a step and "
+        f"{size(data['peak_bytes'])} a rank{settings}"
+    )
+
+
+def size(count: float) -> str:
+    unit = next((u for u in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= u[0]), None)
+    return f"{count / unit[0]:.1f} {unit[1]}" if unit else f"{count:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"\.\d+(?=\.|$)", ".*", name)
+
+
+def _once(rows: list[list[str]]) -> list[list[str]]:
+    alike: dict[tuple[str, ...], list[list[str]]] = {}
+    for row in rows:
+        alike.setdefault(tuple(map(_folded, row)), []).append(row)
+    return [
+        same[0] if len(same) == 1 else [f"{key[0]} (x{len(same)})", *key[1:]]
+        for key, same in alike.items()
+    ]
+
+
+def _table(title: str, heads: Sequence[str], rows: list[list[str]]) -> str:
+    # Names are the user's, and must not steer the terminal.
+    cells = [[c if c.isprintable() else ascii(c)[1:-1] for c in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n".join([title, *lines]) if rows else ""
+
+
+_WIDTH, _LEFT, _ROW, _CHART = 900, 90, 26, 160
+_STYLE = """
+body { font: 14px system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em }
+details details { margin-left: 1.4em } summary { cursor: pointer; padding: 2px 0 }
+small, .source { color: #666 } li { overflow-wrap: anywhere } .fallback { color: #b3261e }
+svg { width: 100% } svg text { font-size: 11px } polyline { fill: none; stroke-width: 1.5 }
+rect { fill: #bbb; stroke: #fff } .forward { fill: #6aa6e0 } .backward { fill: #f0a35e }
+.weights { fill: #8fc98f } td, th { text-align: left; padding-right: 1.5em }
+"""
+_COLOURS = ("#1f6fb5", "#c8641b", "#2e8540", "#8a4fb5")
+
+
+def as_page(data: dict[str, Any]) -> str:
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{escape(data["job"])}</title><style>{_STYLE}</style>
+<h1>{escape(data["job"])}</h1><p>{escape(headline(data))}</p>
+<h2>Timeline</h2><p><small>Forward is blue, backward orange, weight gradients green, and the rest
+grey. Numbers are micro-batches.</small></p>{_timeline(data)}
+<h2>Memory over the step</h2>{_memory(data)}
+<h2>Modules</h2><div id="modules">{_tree(data["modules"])}</div></html>"""
+
+
+def _x(seconds: float, data: dict[str, Any]) -> float:
+    return round(_LEFT + (_WIDTH - _LEFT) * seconds / (data["predicted_seconds"] or 1), 1)
+
+
+def _timeline(data: dict[str, Any]) -> str:
+    shapes = []
+    for row, stage in enumerate(data["stages"]):
+        top = row * _ROW
+        shapes.append(f'<text y="{top + 16}">ranks {escape(stage["ranks"])}</text>')
+        for task in stage["tasks"]:
+            left, right = _x(task["start"], data), _x(task["end"], data)
+            label = (
+                f"{task['phase']} {task['micro_batch']}: {duration(task['end'] - task['start'])}"
+            )
+            shapes.append(
+                f'<rect class="{task["phase"]}" x="{left}" y="{top}" width="{right - left:.1f}" '
+                f'height="{_ROW - 2}"><title>{label}</title></rect>'
+            )
+            if right - left > 16 and task["phase"] in ("forward", "backward", "weights"):
+                shapes.append(f'<text x="{left + 3}" y="{top + 16}">{task["micro_batch"]}</text>')
+    height = len(data["stages"]) * _ROW
+    return f'<svg id="timeline" viewBox="0 0 {_WIDTH} {height}">{"".join(shapes)}</svg>'
+
+
+def _memory(data: dict[str, Any]) -> str:
+    peak, rows = data["peak_bytes"] or 1, []
+    shapes = [f'<text y="14">{size(peak)}</text><text y="{_CHART}">0</text>']
+    for index, stage in enumerate(data["stages"]):
+        colour = _COLOURS[index % len(_COLOURS)]
+        points = (
+            f"{_x(t, data)},{_CHART - (_CHART - 10) * n / peak:.1f}" for t, n in stage["memory"]
+        )
+        shapes.append(f'<polyline stroke="{colour}" points="{" ".join(points)}"/>')
+        kinds = ", ".join(f"{kind} {size(n)}" for kind, n in stage["peak_by_kind"].items())
+        rows.append(
+            f'<tr><td style="color: {colour}">{escape(stage["ranks"])}'
+            f"<td>{size(stage['peak_bytes'])}<td>{kinds}"
+        )
+    return (
+        f'<svg id="memory" viewBox="0 0 {_WIDTH} {_CHART + 4}">{"".join(shapes)}</svg>'
+        f"<table><tr><th>ranks<th>peak<th>made of{''.join(rows)}</table>"
+    )
+
+
+def _tree(modules: dict[str, Any]) -> str:
+    root: dict[str, Any] = {}
+    for name in modules:
+        branch = root
+        for part in name.split("."):
+            branch = branch.setdefault(part, {})
+
+    def show(path: str, name: str, children: dict[str, Any]) -> tuple[str, float]:
+        module = modules.get(path, {})
+        inner = [show(f"{path}.{part}", part, below) for part, below in children.items()]
+        seconds = module.get("seconds", 0) + sum(time for _, time in inner)
+        body = _facts(module) + "".join(text for text, _ in inner)
+        summary = f"<summary><b>{escape(name)}</b> <small>{duration(seconds)}</small></summary>"
+        return f"<details{' open' * (path == name)}>{summary}{body}</details>", seconds
+
+    return "".join(show(name, name, children)[0] for name, children in root.items())
+
+
+def _facts(module: dict[str, Any]) -> str:
+    lines = [("", f"{name}: {layout}", "") for name, layout in module.get("variables", {}).items()]
+    if "output" in module:
+        lines.append(("", f"output: {module['output']}", module["source"]))
+    for c in module.get("collectives", []):
+        text = f"{c['phase']} {c['kind']}, {size(c['bytes'])} x {c['times']}: {c['tensor']}"
+        lines.append(("", f"{text} to {c['to']}; {c['cause']}", c["source"]))
+    for entry in module.get("fallbacks", []):
+        lines.append(("fallback", f"{entry['op']} has no rule, and runs whole", entry["source"]))
+    items = (
+        f'<li class="{kind}">{escape(text)} <span class="source">{escape(source)}</span>'
+        for kind, text, source in lines
+    )
+    return f"<ul>{''.join(items)}</ul>" if lines else ""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -9,19 +11,23 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from braidflow._base.errors import PlanningError
-from braidflow._compiler.ir.job import Feed, Job, Op
+from braidflow._compiler.ir.job import Feed, Job, Op, ToLayout, Value
 from braidflow._compiler.ir.options import Options
+from braidflow._compiler.passes.decomposing import decomposed
 from braidflow._compiler.passes.driver import compile_job
+from braidflow._compiler.passes.normalize import normalize
+from braidflow._compiler.passes.simplify import simplify
 from braidflow._compiler.passes.stages import stage_placements
-from braidflow._compiler.search.cluster import Cluster, cluster_for
-from braidflow._compiler.search.cutting import cut_stages
+from braidflow._compiler.search import costs
+from braidflow._compiler.search import problem as folding
+from braidflow._compiler.search.costs import Cluster, cluster_for
 from braidflow._compiler.search.found import Found, apply, stage_homes
 from braidflow._compiler.search.prediction import Prediction
-from braidflow._compiler.search.preparing import searchable
 from braidflow._compiler.search.problem import Chosen, Model, Savings
+from braidflow._compiler.search.report import size
 from braidflow._compiler.search.solver import solve
-from braidflow._compiler.search.tables import size
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, Placement, Split
+from braidflow._tensor.layout.signatures import base_name
 
 _TIGHTENINGS = 2
 _NEARLY_FREE = 1.02
@@ -195,3 +201,81 @@ def _weighted(cluster: Cluster, request: Request) -> Cluster:
         memory_bandwidth=cluster.memory_bandwidth / slower,
         links=tuple(replace(k, latency=k.latency * request.latency_weight) for k in cluster.links),
     )
+
+
+def searchable(job: Job, ignores_user_sbp: bool) -> Job:
+    """Make the job pure, and take apart the means that have no rule for a split batch."""
+    job, ops, renamed = simplify(normalize(job)), list[Op](), dict[Value, Value]()
+    for recorded in job.ops:
+        op = recorded.reading(renamed)
+        if ignores_user_sbp and _only_changes_sbp(op):
+            renamed[op.outputs[0]] = op.inputs[0]
+        elif op.call is not None and _is_mean(op):
+            as_split = {value: _split_by_rows(value) for value in op.inputs}
+            parts = decomposed(op.call, [as_split[value] for value in op.inputs], op.origin)
+            originals = {new: old for old, new in as_split.items()}
+            ops += [part.reading(originals) for part in parts.ops] if parts else [op]
+            renamed.update(zip(op.outputs, parts.outputs if parts else op.outputs, strict=True))
+        else:
+            ops.append(op)
+    return simplify(job.rewritten(ops, renamed))
+
+
+def _is_mean(op: Op) -> bool:
+    assert op.call is not None
+    is_global = all(value.layout or value.uniform for value in op.inputs)
+    reduces = base_name(op.call.op) == "mean" or op.call.get("reduction") is not None
+    return reduces and is_global and any(value.layout for value in op.inputs)
+
+
+def _split_by_rows(value: Value) -> Value:
+    if value.layout is None or not value.spec.shape:
+        return value
+    return replace(value, layout=Layout(value.layout.placement, [Split(0)] * len(value.layout.sbp)))
+
+
+def _only_changes_sbp(op: Op) -> bool:
+    if not isinstance(op.action, ToLayout) or op.origin.phase == "prepare":
+        return False
+    before, after = op.inputs[0].layout, op.outputs[0].layout
+    return before is not None and after is not None and before.placement == after.placement
+
+
+def cut_stages(job: Job, stages: int, cluster: Cluster) -> dict[str, int]:
+    """Ops outside the layers, such as an output head, count with the layer that ran before."""
+    names = folding.layer_names(job)
+    if len(names) < stages:
+        raise PlanningError(
+            f"{job.name} has {len(names)} layers (members of a ModuleList or Sequential), which "
+            f"cannot fill {stages} stages"
+        )
+    seconds = dict.fromkeys(names, 0.0)
+    by_node: dict[int | None, str] = {}
+    latest = names[0]
+    for op in job.ops:
+        if op.origin.phase == "backward":
+            latest = by_node.get(op.origin.node, latest)
+        else:
+            latest = by_node[op.origin.node] = folding.layer_of(op.origin.scope.name) or latest
+        if (call := op.call) is not None:
+            whole = [1.0] * (len(call.inputs) + len(call.outputs))
+            seconds[latest] += costs.op_seconds(call, whole, 1.0, cluster)
+    starts = balanced_cuts([seconds[name] for name in names], stages)
+    return {name: sum(start <= index for start in starts) for index, name in enumerate(names)}
+
+
+def balanced_cuts(lengths: list[float], parts: int) -> tuple[int, ...]:
+    """Return where parts 1 and on start, so that the longest part is as short as can be."""
+    ends = [0, *itertools.accumulate(lengths)]
+
+    @functools.cache
+    def best(count: int, parts: int) -> tuple[float, tuple[int, ...]]:
+        if parts == 1:
+            return ends[count], ()
+        return min(
+            (max(longest, ends[count] - ends[start]), (*cuts, start))
+            for start in range(parts - 1, count)
+            for longest, cuts in [best(start, parts - 1)]
+        )
+
+    return best(len(lengths), parts)[1]

@@ -11,7 +11,7 @@ import numpy as np
 
 from braidflow._base.errors import PlanningError
 from braidflow._base.extras import require_extra
-from braidflow._tensor.layout.kinds import Sbp
+from braidflow._tensor.layout.layout import Sbp
 from braidflow._tensor.layout.signatures import Signature
 
 _EXACT_UP_TO = 5000

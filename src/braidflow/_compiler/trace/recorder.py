@@ -20,9 +20,8 @@ from braidflow._tensor import inference
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.layout.calls import Call, filled
 from braidflow._tensor.layout.choice import choose
-from braidflow._tensor.layout.layout import Layout, broadcast_on, moved
-from braidflow._tensor.layout.placement import Placement
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on, moved
+from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.wrapper import common_placement, mixed_error
 
 aten = torch.ops.aten

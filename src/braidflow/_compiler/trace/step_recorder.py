@@ -19,8 +19,7 @@ from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.recorder import map_tensors
 from braidflow._tensor.conversion.moving import layout_before_zero
 from braidflow._tensor.conversion.relayout import boxed_spec
-from braidflow._tensor.layout.layout import broadcast_on
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement, broadcast_on
 
 
 class StepRecorder(DrawRecorder):

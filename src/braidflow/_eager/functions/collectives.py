@@ -15,7 +15,7 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, CollectiveError, JobError
 from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.comm.reduction import all_reduced
+from braidflow._tensor.comm.groups import all_reduced
 from braidflow._tensor.layout.calls import dtype_name
 from braidflow._tensor.local import tag
 

@@ -18,8 +18,7 @@ from braidflow._oneflow.handbuilt.recorder import HandRecorder
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._tensor.comm import world
 from braidflow._tensor.conversion.relayout import boxed_spec, relayout
-from braidflow._tensor.layout.layout import moved
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement, moved
 
 
 class Blob(LazyTensor):

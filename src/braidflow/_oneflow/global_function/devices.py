@@ -11,9 +11,14 @@ from braidflow._compiler.ir.scope import Scope
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.conversion.relayout import from_pieces
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
-from braidflow._tensor.layout.kinds import Sbp, Split
-from braidflow._tensor.layout.layout import Layout, broadcast_on, checked_layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import (
+    Layout,
+    Placement,
+    Sbp,
+    Split,
+    broadcast_on,
+    checked_layout,
+)
 
 
 def has_real_ranks() -> bool:

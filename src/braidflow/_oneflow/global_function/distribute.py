@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from braidflow._base.errors import ArgumentError
-from braidflow._tensor.layout.kinds import B, Sbp, Split
+from braidflow._tensor.layout.layout import B, Sbp, Split
 
 __all__ = ["BroadcastDistribute", "SplitDistribute", "broadcast", "split"]
 

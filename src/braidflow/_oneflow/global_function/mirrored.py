@@ -17,9 +17,7 @@ from braidflow._oneflow.scopes.session import default_session
 from braidflow._tensor.comm import world
 from braidflow._tensor.conversion.relayout import from_pieces, relayout
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.kinds import P
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, P, Placement
 from braidflow._tensor.wrapper import layout_of
 
 _KEPT_SHAPES = 64

@@ -17,8 +17,7 @@ from braidflow._oneflow.global_function.parameters import Parameters
 from braidflow._oneflow.handbuilt.job import Job
 from braidflow._oneflow.scopes import lazy_mode
 from braidflow._oneflow.scopes.session import default_session
-from braidflow._tensor.layout.kinds import B, Split
-from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.layout import B, Layout, Split
 
 
 @dataclass

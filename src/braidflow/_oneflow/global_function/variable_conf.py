@@ -17,7 +17,7 @@ from braidflow._oneflow.initializer_confs import require_initializer
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.data_types import data_type_of
 from braidflow._oneflow.scopes import runtime_mode
-from braidflow._tensor.layout.kinds import B, Sbp, Split
+from braidflow._tensor.layout.layout import B, Sbp, Split
 
 
 def variable_op_conf(

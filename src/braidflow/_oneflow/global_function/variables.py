@@ -29,8 +29,7 @@ from braidflow._oneflow.initializer_confs import initialize
 from braidflow._oneflow.proto.data_types import DTYPES
 from braidflow._oneflow.scopes import lazy_mode
 from braidflow._tensor.conversion.relayout import from_first_rank, relayout
-from braidflow._tensor.layout.kinds import B, Split
-from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.layout import B, Layout, Split
 from braidflow._tensor.wrapper import layout_of, local_piece
 
 

@@ -22,9 +22,7 @@ from braidflow._compiler.ir import job
 from braidflow._compiler.ir.scope import Scope
 from braidflow._tensor.layout.calls import Operand, TensorSpec, dtype_name
 from braidflow._tensor.layout.choice import Choice
-from braidflow._tensor.layout.kinds import Broadcast, Partial, Sbp, Split
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Broadcast, Layout, Partial, Placement, Sbp, Split
 
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind

@@ -13,7 +13,7 @@ from braidflow._compiler.ir.text import op_type
 from braidflow._oneflow.proto import data, messages
 from braidflow._oneflow.proto.data_types import describe_blob
 from braidflow._oneflow.scopes.symbols import JobConfSymbol, Symbol
-from braidflow._tensor.layout.kinds import short_name
+from braidflow._tensor.layout.layout import short_name
 
 FORMAT_VERSION = 1
 DETAILS = [

@@ -15,7 +15,7 @@ from braidflow._base.errors import ScopeError
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.cfg import as_message, wrapped
 from braidflow._oneflow.scopes import symbols
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement
 
 _NAME = re.compile(r"(@?)([0-9]{1,5}):([0-9]{1,4})(?:-([0-9]{1,4}))?")
 

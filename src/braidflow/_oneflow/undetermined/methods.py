@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from braidflow._base.errors import ArgumentTypeError
-from braidflow._tensor.layout.kinds import Sbp
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement, Sbp
 
 
 @functools.cache

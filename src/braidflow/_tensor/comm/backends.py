@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 from braidflow._base import torch_internals
-from braidflow._tensor.comm import purpose, watch, world
+from braidflow._tensor.comm import health, transport, world
+from braidflow._tensor.comm.transport import Wait
 
-Wait = Callable[[], None]
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _HEADER = struct.Struct("qq")
 _HEADER_CHANNEL = 0
@@ -40,20 +40,20 @@ class BackendGroup:
         # Only NCCL's own limit sees a stall on a GPU, where a wait does not block the host.
         on_gpu = device_type == "cuda"
         limit = datetime.timedelta(seconds=world.timeout()) if on_gpu else world.backstop()
-        watch.start()
+        health.start()
         try:
-            with watch.Waiting(self._others):
+            with health.Waiting(self._others):
                 self._backend = torch_internals.process_group(
                     device_type, store, position, len(ranks), limit, world.loopback_address()
                 )
         except RuntimeError as error:
-            raise watch.lost(self._others, error) from None
+            raise health.lost(self._others, error) from None
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Wait:
         assert tensor.is_contiguous(), "gloo reduces a strided view wrongly, without an error"
         if self._device.type == "cpu":
             # Gloo reduces round a ring, so a rank's data reaches only its neighbours.
-            header = tensor.nbytes, purpose.of_reduction(tensor, reduction)
+            header = tensor.nbytes, transport.of_reduction(tensor, reduction)
             headers = dict.fromkeys(self._neighbours, header)
             self._started(list, headers, headers)()
         return self._reduce(tensor, reduction)
@@ -87,7 +87,7 @@ class BackendGroup:
                 [side.get(peer, nothing) for peer in self.ranks] for side in (incoming, outgoing)
             ]
             return self._started(lambda: [(self._others, self._backend.alltoall(*lists))], {}, {})
-        tag = purpose.of_exchange()
+        tag = transport.of_exchange()
         told = {peer: (t.nbytes, tag) for peer, t in outgoing.items()}
         expected = {peer: (t.nbytes, tag) for peer, t in incoming.items()}
         # Receives come first, since two facing sends would wait for each other.
@@ -122,14 +122,14 @@ class BackendGroup:
             ]
             transfers += start()
         except RuntimeError as error:
-            raise watch.lost(self._others, error) from None
+            raise health.lost(self._others, error) from None
 
         def wait() -> None:
             try:
                 while headers:
                     (peer,) = _finish_first(headers)
                     if (header := _HEADER.unpack(heard[peer])) != expected[peer]:
-                        raise watch.out_of_step(peer, expected[peer][0], header[0])
+                        raise health.out_of_step(peer, expected[peer][0], header[0])
                 while transfers:
                     _finish_first(transfers)
             finally:
@@ -141,10 +141,10 @@ class BackendGroup:
 def _finish_first(transfers: list[_Transfer]) -> Sequence[int]:
     peers, work = transfers.pop(0)
     try:
-        with watch.Waiting(peers):
+        with health.Waiting(peers):
             work.wait()
     except RuntimeError as error:
-        raise watch.lost(peers, error) from None
+        raise health.lost(peers, error) from None
     return peers
 
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.comm.purpose import Purpose
-from braidflow._tensor.comm.reduction import all_reduced
-from braidflow._tensor.comm.shards import Window
+from braidflow._tensor.comm.groups import all_reduced
+from braidflow._tensor.comm.transport import TransferTag
 from braidflow._tensor.layout import boxing_plan, regions
 from braidflow._tensor.layout.boxing_plan import AllReduce, Exchange
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.regions import Window
 
 Move = Callable[[torch.Tensor | None], torch.Tensor | None]
 """From a rank's shard to its next one. A rank outside a placement has None."""
@@ -22,45 +22,47 @@ Finish = Callable[[], torch.Tensor | None]
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def converter(spec: TensorSpec, source: Layout, target: Layout) -> Move:
+def converter(spec: TensorSpec, source: Layout, target: Layout, rank: int | None = None) -> Move:
     """Return the function that takes this rank's shard from one layout to the other.
 
     It never writes to its argument, and returns that very tensor if nothing has to move.
     """
-    moves, order = _moves(spec, source, target), spec.axis_order
+    moves, order = _moves(spec, source, target, rank), spec.axis_order
 
     def convert(shard: torch.Tensor | None) -> torch.Tensor | None:
         for move in moves:
             shard = move(shard)
         # Later kernels were chosen for the recorded memory order, and some rely on it.
-        return in_order(shard, order) if moves and order and shard is not None else shard
+        return dense_in_order(shard, order) if moves and order and shard is not None else shard
 
     return convert
 
 
-def starter(spec: TensorSpec, source: Layout, target: Layout) -> Callable[..., Finish]:
+def async_converter(
+    spec: TensorSpec, source: Layout, target: Layout, rank: int | None = None
+) -> Callable[..., Finish]:
     """As `converter`, for a plan that ends in an exchange: the function only starts that."""
-    (*moves, last), order = _moves(spec, source, target), spec.axis_order
+    (*moves, last), order = _moves(spec, source, target, rank), spec.axis_order
     assert isinstance(last, _Exchange)
 
     def start(shard: torch.Tensor | None, buffered: bool) -> Finish:
         for move in moves:
             shard = move(shard)
         finish = last.start(shard, buffered)
-        return lambda: None if (result := finish()) is None else in_order(result, order)
+        return lambda: None if (result := finish()) is None else dense_in_order(result, order)
 
     return start
 
 
-def _moves(spec: TensorSpec, source: Layout, target: Layout) -> list[Move]:
-    rank = world.get_rank()
+def _moves(spec: TensorSpec, source: Layout, target: Layout, rank: int | None) -> list[Move]:
+    rank = world.get_rank() if rank is None else rank
     return [
         _AllReduce(step, rank) if isinstance(step, AllReduce) else _Exchange(step, spec.dtype, rank)
         for step in boxing_plan.plan(spec.shape, source, target)
     ]
 
 
-def in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+def dense_in_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
     """Return the tensor dense, with its axes lying in memory in the given order."""
     if order is None:
         return tensor.contiguous()
@@ -99,7 +101,7 @@ class _Exchange:
         self._allocate = torch.empty if filled else torch.zeros
         members = (*source.members, *target.members)
         self._members = members if step.elements_moved and rank in members else ()
-        self._purpose = Purpose(tuple(step.shape), dtype, source, target)
+        self._purpose = TransferTag(tuple(step.shape), dtype, source, target)
         self._target_type = target.placement.type
         self._wire_type = (
             source.placement.type if source.placement.type == self._target_type else "cpu"

@@ -7,41 +7,21 @@ ranks outside a placement never wait, and a program may use `torch.distributed` 
 from __future__ import annotations
 
 import atexit
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from braidflow._base import rank_variables, torch_internals
-from braidflow._tensor.comm import shared_memory, world
+from braidflow._tensor.comm import groups, shared_memory, world
 from braidflow._tensor.comm.backends import BackendGroup
-from braidflow._tensor.comm.pretended import PretendedGroup
-from braidflow._tensor.comm.purpose import Purpose, no_purpose
+from braidflow._tensor.comm.transport import Group, PretendedGroup, TransferTag, untagged
+from braidflow._tensor.layout.calls import TensorSpec
 
-Wait = Callable[[], None]
-"""Blocks until a transfer that has been started is over."""
-
-
-class Group(Protocol):
-    ranks: tuple[int, ...]
-
-    def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Wait:
-        """Start reducing a contiguous tensor in place."""
-
-    def exchange(
-        self,
-        sends: Mapping[int, torch.Tensor],
-        receives: Mapping[int, torch.Tensor],
-        buffered: bool = False,
-    ) -> Wait:
-        """Start sending and receiving contiguous tensors, by peer. Every member must call.
-
-        With `buffered`, the sender is about to compute, and the tensors should arrive meanwhile.
-        """
-
-
-_VALUES = Purpose("values")
+_VALUES = TransferTag("values")
 _GROUPS: dict[tuple[tuple[int, ...], str], Group] = {}
 # Gloo's threads must stop while the interpreter can still serve them.
 atexit.register(_GROUPS.clear)
@@ -54,7 +34,7 @@ def group(ranks: Sequence[int], device_type: str = "cpu") -> Group:
         return PretendedGroup(key[0])
     if key not in _GROUPS:
         # The members may come from different operations, which their first transfer reports.
-        with torch_internals.real_tensors(), no_purpose():
+        with torch_internals.real_tensors(), untagged():
             shared = shared_memory.join(key[0]) if device_type == "cpu" else None
         _GROUPS[key] = shared or BackendGroup(*key)
     return _GROUPS[key]
@@ -79,3 +59,51 @@ def gather_values(value: Any, ranks: Sequence[int] | None = None) -> dict[int, A
             group(members).exchange(dict.fromkeys(peers, data), buffers)()
             texts |= {peer: buffer.numpy().tobytes().decode() for peer, buffer in buffers.items()}
     return {rank: json.loads(texts[rank]) for rank in members}
+
+
+_CARRIERS = {
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.int64,
+    torch.float8_e4m3fn: torch.float32,
+    torch.float8_e5m2: torch.float32,
+}
+
+
+def all_reduced(term: torch.Tensor, ranks: Sequence[int], reduction: str = "sum") -> torch.Tensor:
+    """Return the reduction of the ranks' terms, as a new contiguous tensor."""
+    carrier = _CARRIERS.get(term.dtype, term.dtype)
+    total = term.to(carrier, copy=True, memory_format=torch.contiguous_format)
+    if total.numel() and len(ranks) > 1:
+        buffer = torch.view_as_real(total) if total.is_complex() else total
+        groups.group(ranks, total.device.type).all_reduce(buffer, reduction)()
+    return total.to(term.dtype)
+
+
+_ALIGNMENT = 64
+
+
+class BucketLayout:
+    """Where each member lies in the flat buffer."""
+
+    def __init__(self, members: Sequence[TensorSpec], ranks: Sequence[int], reduction: str) -> None:
+        self._members, self._ranks, self._reduction = members, ranks, reduction
+        self._dtype, self._device = members[0].dtype, members[0].device
+        step = max(1, _ALIGNMENT // self._dtype.itemsize)
+        sizes = [math.ceil(member.numel / step) * step for member in members]
+        *self._offsets, self._size = 0, *itertools.accumulate(sizes)
+        self.nbytes = self._size * self._dtype.itemsize
+
+    def allocate(self) -> torch.Tensor:
+        return torch.empty(self._size, dtype=self._dtype, device=self._device)
+
+    def geometry(self, index: int) -> tuple[Sequence[int], Sequence[int], int]:
+        """Return the arguments of `as_strided` that give a member's part of the buffer."""
+        member = self._members[index]
+        return member.shape, member.stride, self._offsets[index]
+
+    def start(self, buffer: torch.Tensor) -> groups.Wait:
+        if not self._size:
+            return lambda: None
+        return groups.group(self._ranks, self._device.type).all_reduce(buffer, self._reduction)

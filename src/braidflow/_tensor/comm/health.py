@@ -1,24 +1,296 @@
-"""What ranks tell each other about their health, through the store.
+"""End the run when a rank has failed, or has been waited for too long, and say where each rank is.
 
-No call here waits for another rank, and none raises when the store is gone.
+A rank only notes that it waits. One thread does the rest, and ends the process itself, since
+nothing can interrupt a wait inside gloo or the store.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
+import json
+import linecache
 import os
-from collections.abc import Callable
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from types import FrameType
+from typing import NoReturn, TypeVar
 
+import torch
+
+from braidflow._base.errors import RankError
+from braidflow._base.source_lines import PACKAGE
 from braidflow._tensor.comm import world
+
+_TICK_SECONDS = 0.25
+_ANSWER_SECONDS = 2
+_PATIENCE_SECONDS = 3
+"""What a rank sent before it ended may still be arriving, and others may be raising its error."""
+_SAME_CALLS = (
+    "\nEvery rank must make the same calls on global tensors: keep item(), print and save out of "
+    "`if rank ==`"
+)
+_SAME_STEPS = (
+    "\nEvery rank must make the same calls of the same graphs, with the same hyperparameters and "
+    "the same Python values: skip a batch, or catch an error and go on, on all ranks or on none"
+)
+_MOST_DIFFERENCES = 4
+NEWS = "news"
+"""The name of a fact that is told as it is, since it leaves a rank with no others to compare."""
+
+
+class Waiting:
+    """Wraps each place where a rank blocks on others."""
+
+    __slots__ = ("peers", "since")
+
+    def __init__(self, peers: Sequence[int]) -> None:
+        self.peers, self.since = peers, time.monotonic()
+
+    def __enter__(self) -> None:
+        _waits[threading.get_ident()] = self
+
+    def __exit__(self, *_: object) -> None:
+        del _waits[threading.get_ident()]
+
+
+class SharedFacts:
+    """Wraps a graph's call, with facts that all ranks should share, to explain a mismatch by."""
+
+    __slots__ = ("_facts",)
+
+    def __init__(self, facts: Mapping[str, object]) -> None:
+        self._facts = facts
+
+    def __enter__(self) -> None:
+        global _facts
+        _facts = self._facts
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        global _facts
+        if kind is not RankError:  # Otherwise the peer may have yet to ask for them.
+            _facts = {}
+
+
+class _Watcher:
+    def __init__(self, report: Callable[[str], None] | None) -> None:
+        self._report, self._rank, self._process = report, world.get_rank(), os.getpid()
+        self._timeout = world.timeout()
+        self._board = StatusBoard()
+        self._news, self._failure = 0, ""
+        self._first_seen: dict[object, float] = {}
+        self._ending, self._stopped = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="braidflow-watch", daemon=True)
+        self._thread.start()
+
+    def leave(self) -> None:
+        if os.getpid() != self._process:  # A child that the rank forked.
+            return
+        self._stopped.set()
+        self._thread.join(2 * _ANSWER_SECONDS)
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if error is None:
+            self._board.post(fate_key(self._rank), EXITED)
+            return
+        fate = f"raised {type(error).__name__}: {error}".splitlines()[0].rstrip(": ")
+        self._board.post(fate_key(self._rank), fate)
+        self._board.claim("failure", f"rank {self._rank} {fate}")
+        self._board.news(1)
+        self._let_others_read()
+
+    def fates(self, peers: Iterable[int]) -> list[str]:
+        return [f"rank {peer} {fate}" for peer in peers if (fate := self._board.fate(peer))]
+
+    def obey_verdict(self) -> None:
+        if verdict := self._board.read("verdict"):
+            self._exit(verdict)
+
+    def roll_call(self) -> str:
+        """Ask every rank where it is, and return a line for each answer."""
+        call, deadline = self._board.news(1), time.monotonic() + _ANSWER_SECONDS
+        answers = {self._rank: self._answer(call)}
+        ranks = range(world.get_world_size())
+        while True:
+            self.obey_verdict()  # A rank that called at the same time may end the store first.
+            for rank in set(ranks) - answers.keys():
+                number, _, position = self._board.read(f"position/{rank}").partition(" ")
+                if answer := position if number and int(number) >= call else self._board.fate(rank):
+                    answers[rank] = answer
+            if len(answers) == len(ranks) or self._board.is_gone or time.monotonic() > deadline:
+                break
+            time.sleep(_TICK_SECONDS / 5)
+        silent = "does not answer: it is frozen, cut off, or yet to reach its first collective"
+        alike: dict[str, list[int]] = {}
+        for rank in ranks:
+            alike.setdefault(answers.get(rank, silent), []).append(rank)
+        return "".join(f"\n  {_named(group)}: {answer}" for answer, group in alike.items())
+
+    def differences(self) -> str:
+        """After a roll call, say on which facts the ranks differ."""
+        told = {r: self._board.read(f"facts/{r}") for r in range(world.get_world_size())}
+        stated = {rank: facts for rank, text in told.items() if (facts := json.loads(text or "{}"))}
+        lines = [f"rank {rank} {facts[NEWS]}" for rank, facts in stated.items() if NEWS in facts]
+        stated = {rank: facts for rank, facts in stated.items() if NEWS not in facts}
+        return "; ".join(filter(None, [*lines[:_MOST_DIFFERENCES], describe_differences(stated)]))
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(_TICK_SECONDS):
+            if (news := self._board.news()) > self._news:
+                self._news = news
+                self._answer(news)
+                self.obey_verdict()
+                self._failure = self._board.read("failure")
+            if self._failure and self._has_lasted(self._failure):
+                self._end(self._failure)
+            waits = list(_waits.values())
+            for wait in waits:
+                self._judge(wait)
+            if not (waits or self._failure):
+                self._first_seen.clear()
+
+    def _judge(self, wait: Waiting) -> None:
+        waited = time.monotonic() - wait.since
+        if waited > self._timeout:
+            self._end(
+                f"rank {self._rank} has waited {self._timeout:g} s for {_named(wait.peers)} "
+                f"(--timeout or {world.TIMEOUT_VARIABLE} sets this limit){self.roll_call()}"
+            )
+        if waited > 1 and (ended := self.fates(wait.peers)) and self._has_lasted(wait):
+            advice = _SAME_CALLS if ended[0].endswith(EXITED) else ""
+            self._end(f"{ended[0]}, while rank {self._rank} needs it{self.roll_call()}{advice}")
+
+    def _has_lasted(self, trouble: object) -> bool:
+        now = time.monotonic()
+        return now - self._first_seen.setdefault(trouble, now) > _PATIENCE_SECONDS
+
+    def _answer(self, call: int) -> str:
+        thread, wait = next(iter(_waits.copy().items()), (threading.main_thread().ident or 0, None))
+        state = "running" if wait is None else f"waiting for {_named(wait.peers)}"
+        position = f"{state} {describe_stack(sys._current_frames().get(thread))}"
+        self._board.post(f"facts/{self._rank}", json.dumps(_facts))
+        self._board.post(f"position/{self._rank}", f"{call} {position}")
+        return position
+
+    def _end(self, reason: str) -> NoReturn:
+        verdict = self._board.claim("verdict", f"{self._rank} {reason}")
+        self._board.news(1)
+        self._exit(verdict)
+
+    def _exit(self, verdict: str) -> NoReturn:
+        self._ending.acquire()  # Never released: a second thread has nothing to add.
+        judge, _, reason = verdict.partition(" ")
+        try:
+            if self._report is not None:
+                self._report(f"braidflow: {reason}")
+            elif int(judge) == self._rank:
+                os.write(2, f"braidflow: {reason}\n".encode())
+            else:
+                os.write(2, f"braidflow: rank {self._rank} stops; rank {judge} says why\n".encode())
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            self._let_others_read()
+        finally:
+            os._exit(1)
+
+    def _let_others_read(self) -> None:
+        if self._rank == 0 and not world.launcher_has_store():
+            time.sleep(4 * _TICK_SECONDS)
+
+
+_waits: dict[int, Waiting] = {}
+_facts: Mapping[str, object] = {}
+_watcher: _Watcher | None = None
+
+
+def start(report: Callable[[str], None] | None = None) -> _Watcher:
+    """Start watching, once. `report` takes the reason for ending, instead of standard error."""
+    global _watcher
+    if _watcher is None:
+        world.store()
+        _watcher = _Watcher(report)
+    return _watcher
+
+
+@atexit.register  # On import, so that it runs after the program's handlers, which may communicate.
+def _leave() -> None:
+    if _watcher is not None:
+        _watcher.leave()
+
+
+def tell(key: str, text: str) -> None:
+    """Leave a text in the store for another rank to `hear`."""
+    start()
+    try:
+        world.store().set(key, text)
+    except RuntimeError as error:
+        raise lost([0], error) from None
+
+
+def hear(key: str, peer: int) -> str:
+    try:
+        with Waiting([peer]):
+            return world.store().get(key).decode()
+    except RuntimeError as error:
+        raise lost(sorted({0, peer} - {world.get_rank()}), error) from None
+
+
+def lost(peers: Sequence[int], detail: object = "") -> RankError:
+    """Return the error for a broken connection, with how the rank at its other end has ended."""
+    watcher, me = start(), world.get_rank()
+    deadline = time.monotonic() + 1  # A process closes its files just before it is seen to end.
+    while not (ended := watcher.fates(peers)) and time.monotonic() < deadline:
+        time.sleep(_TICK_SECONDS / 5)
+    watcher.obey_verdict()
+    if ended:
+        advice = _SAME_CALLS if ended[0].endswith(EXITED) else ""
+        return RankError(f"{' and '.join(ended)}, while rank {me} needs it{advice}")
+    if detail:
+        return RankError(f"rank {me} lost contact with {_named(peers)}: {detail}")
+    return RankError(f"{_named(peers)} has ended, while rank {me} needs it")
+
+
+def out_of_step(peer: int, expected: int, sent: int) -> RankError:
+    """Return the error for a message that is not the expected one, given both sizes in bytes."""
+    difference = (
+        f"expects {expected} bytes, and rank {peer} sends {sent}"
+        if expected != sent
+        else f"and rank {peer} differ in their operation, graph, shape, dtype or layout"
+    )
+    with Waiting([peer]):
+        positions = start().roll_call()
+    transfer = f"rank {world.get_rank()} {difference}{positions}"
+    if known := start().differences():
+        return RankError(f"the ranks are out of step: {known}\n  so {transfer}{_SAME_STEPS}")
+    return RankError(f"the ranks are out of step: {transfer}{_SAME_CALLS}")
+
+
+def describe_differences(stated: Mapping[int, Mapping[str, object]]) -> str:
+    """Given each rank's facts by name, say which differ, and what each rank has."""
+    lines = []
+    for name in dict.fromkeys(name for facts in stated.values() for name in facts):
+        holders: dict[str, list[int]] = {}
+        for rank, facts in stated.items():
+            holders.setdefault(str(facts.get(name, "absent")), []).append(rank)
+        if len(holders) > 1:
+            values = (f"{value} on {_named(ranks)}" for value, ranks in holders.items())
+            lines.append(f"{name} is {' and '.join(values)}")
+    return "; ".join(lines[:_MOST_DIFFERENCES])
+
+
+def _named(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+
 
 EXITED = "has exited"
 T = TypeVar("T")
 
 
-class Noticeboard:
+class StatusBoard:
     def __init__(self) -> None:
         # The rank's first connection is busy for as long as it waits for a key.
         self._store = world.connect()
@@ -83,3 +355,41 @@ def _is_running(process: int) -> bool:
     except ProcessLookupError:
         return False
     return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+_FRAMEWORKS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    PACKAGE,
+)
+_PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_EXPLAINER = "__explain_line__"
+
+
+def explain_lines(generated: Callable[..., object], explain: Callable[[int], str]) -> None:
+    """Have `explain` say what each line of a generated function does."""
+    generated.__globals__[_EXPLAINER] = explain
+
+
+def describe_stack(frame: FrameType | None) -> str:
+    """Describe the stack that ends in `frame`."""
+    in_graph = op = entry = ""
+    while frame is not None:
+        code = frame.f_code
+        if explain := frame.f_globals.get(_EXPLAINER):
+            in_graph = in_graph or explain(frame.f_lineno)
+        elif code.co_filename.startswith(_FRAMEWORKS):
+            if not code.co_name.startswith("<"):
+                entry = code.co_qualname.rpartition("<locals>.")[2]
+            if code.co_name in ("__torch_dispatch__", "__torch_function__"):
+                op = getattr(frame.f_locals.get("func"), "__name__", op)
+        elif "site-packages" in code.co_filename or not code.co_filename.startswith(_PYTHON):
+            break
+        frame = frame.f_back
+    parts = [f"in {operation}"] if (operation := in_graph or op or entry) else []
+    if frame is not None:
+        file, line = frame.f_code.co_filename, frame.f_lineno
+        parts.append(f"at {file}:{line}: {linecache.getline(file, line).strip()}".rstrip(": "))
+    return ", ".join(parts) or "outside the program"
+
+
+describe = describe_stack

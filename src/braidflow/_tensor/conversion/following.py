@@ -19,8 +19,7 @@ from braidflow._tensor.eager import shortcuts
 from braidflow._tensor.eager.views import CopiedView
 from braidflow._tensor.global_tensor import GlobalTensor, is_local_twin
 from braidflow._tensor.layout.calls import Call, TensorSpec
-from braidflow._tensor.layout.layout import Layout, moved
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Layout, Placement, moved
 from braidflow._tensor.wrapper import local_piece
 
 aten = torch.ops.aten

@@ -7,8 +7,7 @@ import torch
 from braidflow._base.errors import LayoutError
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.layout.calls import TensorSpec, dtype_name
-from braidflow._tensor.layout.kinds import B, Split
-from braidflow._tensor.layout.layout import Layout, checked_layout
+from braidflow._tensor.layout.layout import B, Layout, Split, checked_layout
 
 
 def require_one_layout(asked: dict[int, str]) -> None:

@@ -10,7 +10,7 @@ from braidflow._base import torch_internals
 from braidflow._compiler.ir.job import FromLocal, ToLayout, ToLocal, Value
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._tensor.comm import world
-from braidflow._tensor.comm.exchange import in_order
+from braidflow._tensor.comm.exchange import dense_in_order
 from braidflow._tensor.conversion.pieces import adopt_piece, whole_description
 from braidflow._tensor.deferred.deferred_global import (
     agreed_formula,
@@ -20,8 +20,7 @@ from braidflow._tensor.deferred.deferred_global import (
 from braidflow._tensor.deferred.formulas import Formula
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.kinds import B, P
-from braidflow._tensor.layout.layout import Layout, broadcast_on
+from braidflow._tensor.layout.layout import B, Layout, P, broadcast_on
 from braidflow._tensor.local import tag
 from braidflow._tensor.wrapper import layout_of, spec_of
 
@@ -79,7 +78,7 @@ class _Relayout(torch.autograd.Function):
             return deferred_global(formula, layout)
         shard = x._shard(layout)
         if shard is x._local:
-            shard = in_order(shard.clone(), spec.axis_order)
+            shard = dense_in_order(shard.clone(), spec.axis_order)
         return GlobalTensor._of(shard, spec, layout)
 
     @staticmethod

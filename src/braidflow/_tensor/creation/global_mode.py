@@ -8,9 +8,7 @@ import torch
 
 from braidflow._base.context import this_thread
 from braidflow._base.errors import MissingLayoutError
-from braidflow._tensor.layout.kinds import Sbp
-from braidflow._tensor.layout.layout import checked_layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import Placement, Sbp, checked_layout
 
 
 class GlobalMode(NamedTuple):

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from braidflow._tensor.comm.shards import indices_of
 from braidflow._tensor.layout.calls import Call
-from braidflow._tensor.layout.registry import rule
-from braidflow._tensor.layout.signatures import Dims, Kernel, Shard
+from braidflow._tensor.layout.regions import indices_of
+from braidflow._tensor.layout.signatures import Dims, Kernel, Shard, rule
 
 SHUFFLE_ROUNDS = 12
 _MIXERS = (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85)

@@ -19,8 +19,7 @@ from braidflow._tensor.creation.positions import SHUFFLE_ROUNDS, positions, shuf
 from braidflow._tensor.creation.sequences import SEQUENCES
 from braidflow._tensor.deferred.deferred_global import deferred_global
 from braidflow._tensor.deferred.formulas import Filled
-from braidflow._tensor.layout.kinds import B, Split
-from braidflow._tensor.layout.layout import Layout, broadcast_on, checked_layout
+from braidflow._tensor.layout.layout import B, Layout, Split, broadcast_on, checked_layout
 from braidflow._tensor.layout.regions import Shape
 from braidflow._tensor.wrapper import layout_of, spec_of
 

@@ -10,7 +10,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import ShapeError
 from braidflow._tensor.decompositions.table import decomposes
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.wrapper import layout_of
 
 aten = torch.ops.aten

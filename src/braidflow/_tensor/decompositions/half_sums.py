@@ -15,7 +15,7 @@ from torch import Tensor
 from braidflow._base import torch_internals
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._tensor.decompositions.table import decomposes, is_split_along, widened
-from braidflow._tensor.layout.rules.reductions import HALF_PRECISION
+from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION
 from braidflow._tensor.wrapper import layout_of
 
 aten = torch.ops.aten

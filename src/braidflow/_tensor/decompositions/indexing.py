@@ -14,7 +14,7 @@ from torch import Tensor
 from braidflow._compiler.ir.job import Value
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._tensor.decompositions.table import decomposes
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.signatures import base_name
 
 aten = torch.ops.aten
 _KEEP_ORDER = ("alias", "detach", "expand", "slice", "unsqueeze", "view", "_to_copy")

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._tensor.decompositions.table import decomposes, split_dims, widened
-from braidflow._tensor.layout.rules.losses import (
+from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION
+from braidflow._tensor.layout.rules.layers import (
     ELEMENT_LOSS_GRADIENTS,
     ELEMENT_LOSSES,
     MARGIN_LOSS_GRADIENTS,
@@ -19,7 +20,6 @@ from braidflow._tensor.layout.rules.losses import (
     NO_REDUCTION,
     SUM,
 )
-from braidflow._tensor.layout.rules.reductions import HALF_PRECISION
 
 aten = torch.ops.aten
 

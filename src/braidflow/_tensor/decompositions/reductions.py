@@ -16,7 +16,7 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._tensor.decompositions.table import count_along, decomposes, is_split_along, widened
-from braidflow._tensor.layout.rules.reductions import reduced_axes
+from braidflow._tensor.layout.rules.arithmetic import reduced_axes
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from braidflow._base import torch_internals
-from braidflow._tensor.layout.rules.reductions import HALF_PRECISION, reduced_axes
+from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION, reduced_axes
 from braidflow._tensor.wrapper import layout_of
 
 DECOMPOSITIONS: dict[torch_internals.OpOverload, Callable[..., Any]] = {}

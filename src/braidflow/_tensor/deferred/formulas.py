@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._tensor.comm.shards import Window
 from braidflow._tensor.layout import regions
-from braidflow._tensor.layout.regions import Region, Shape
+from braidflow._tensor.layout.regions import Region, Shape, Window
 from braidflow._tensor.random.noise import noise, standard_normal
 
 _BLOCK = 1 << 19

@@ -12,7 +12,7 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError
 from braidflow._tensor import inference
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.comm.exchange import converter, in_order
+from braidflow._tensor.comm.exchange import converter, dense_in_order
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.eager.kernels import rank_kernel
 from braidflow._tensor.eager.views import (
@@ -33,8 +33,7 @@ from braidflow._tensor.layout.calls import (
 )
 from braidflow._tensor.layout.choice import Choice, choose
 from braidflow._tensor.layout.layout import Layout, broadcast_on
-from braidflow._tensor.layout.registry import base_name
-from braidflow._tensor.layout.signatures import Kernel
+from braidflow._tensor.layout.signatures import Kernel, base_name
 from braidflow._tensor.wrapper import common_placement, layout_of, mixed_error
 
 aten = torch.ops.aten
@@ -80,7 +79,7 @@ def dispatch(op: torch_internals.OpOverload, args: Any, kwargs: dict[str, Any]) 
         if choice.produced[index] is not choice.outputs[index]:
             shard = converter(spec, choice.produced[index], choice.outputs[index])(shard)
         if shard is not None and not op.is_view:
-            shard = in_order(shard, decision.orders[index])
+            shard = dense_in_order(shard, decision.orders[index])
         output = GlobalTensor._of(shard, spec, choice.outputs[index])
         if op.is_view:
             output._writes = operands[0]._writes

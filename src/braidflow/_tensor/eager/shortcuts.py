@@ -22,7 +22,7 @@ from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import Operand, TensorSpec
 from braidflow._tensor.layout.choice import choose
 from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.registry import ON_NEW_RULE, base_name
+from braidflow._tensor.layout.signatures import ON_NEW_RULE, base_name
 
 _CACHE_SIZE = 1 << 13
 _CONSTANTS = frozenset({int, float, bool, str, type(None)})

@@ -13,7 +13,7 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError
-from braidflow._tensor.comm.exchange import converter, in_order
+from braidflow._tensor.comm.exchange import converter, dense_in_order
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import Call, TensorSpec, filled, flattened
 from braidflow._tensor.layout.layout import broadcast_on
@@ -55,7 +55,7 @@ class CopiedView:
         self._seen = self._state()
         new, whole = view._shard(everywhere), root._shard(everywhere)
         if new is not None and whole is not None:
-            whole = in_order(whole, root._spec.axis_order).clone()
+            whole = dense_in_order(whole, root._spec.axis_order).clone()
             take(whole).copy_(new)
             root._local.copy_(converter(root._spec, everywhere, root._layout)(whole))  # type: ignore[arg-type]
             self._seen = self._state()
@@ -95,7 +95,7 @@ def with_logical_strides(x: GlobalTensor, shard: torch.Tensor | None, moved: boo
     # A copy has the same addresses only if the tensor fills its memory from the start.
     if spec.offset or spec.reach > max(spec.numel, 1) or _overlaps(spec):
         raise LayoutError("as_strided of a split or partial view: clone the view first")
-    return None if shard is None else in_order(shard, spec.axis_order).clone()
+    return None if shard is None else dense_in_order(shard, spec.axis_order).clone()
 
 
 def _overlaps(spec: TensorSpec) -> bool:

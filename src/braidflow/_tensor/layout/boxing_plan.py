@@ -14,8 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from braidflow._tensor.layout import regions
-from braidflow._tensor.layout.kinds import B, Partial, Split
-from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.layout import B, Layout, Partial, Split
 from braidflow._tensor.layout.regions import Region, Shape
 
 

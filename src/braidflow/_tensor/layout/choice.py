@@ -8,17 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from braidflow._tensor.layout import (
-    regions,
-    rules,  # noqa: F401  (importing the rules registers them)
-)
+from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.calls import Call, filled
-from braidflow._tensor.layout.kinds import B, P, Partial, Sbp, Split
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import B, Layout, P, Partial, Placement, Sbp, Split
 from braidflow._tensor.layout.regions import Shape
-from braidflow._tensor.layout.registry import rule_for
-from braidflow._tensor.layout.signatures import Dims, Kernel, Shard, Signature
+from braidflow._tensor.layout.rules import arithmetic, indexing, layers, views  # noqa: F401
+from braidflow._tensor.layout.signatures import Dims, Kernel, Shard, Signature, rule_for
 
 # Costs are in bytes sent by one rank. A local step is nearly free, and breaks ties.
 _LOCAL_STEP = 1e-3
@@ -67,7 +62,7 @@ def choose(
     return Choice(
         tuple(Layout(placement, sbp) for sbp in inputs),
         tuple(Layout(home, sbp) for sbp in outputs),
-        tuple(Layout(home, (B if is_extreme(s) else s for s in sbp)) for sbp in outputs),
+        tuple(Layout(home, (B if is_partial_max_or_min(s) else s for s in sbp)) for sbp in outputs),
     )
 
 
@@ -143,12 +138,13 @@ def same_shards(shape: Shape, source: Sbp, target: Sbp, ranks: int) -> bool:
         return False
     length = shape[source.dim]
     return all(
-        regions.share(length, source, [(ranks, i)]) == regions.share(length, target, [(ranks, i)])
+        regions.share(length, source.outer, source.inner, [(ranks, i)])
+        == regions.share(length, target.outer, target.inner, [(ranks, i)])
         for i in range(ranks)
     )
 
 
-def is_extreme(sbp: Sbp) -> bool:
+def is_partial_max_or_min(sbp: Sbp) -> bool:
     return isinstance(sbp, Partial) and sbp != P
 
 
@@ -167,7 +163,7 @@ def _neutral(call: Call, choice: Choice, shapes: Sequence[Shape]) -> object:
 
 
 def _identity(layout: Layout, dtype: torch.dtype) -> float:
-    extreme = next((sbp for sbp in layout.sbp if is_extreme(sbp)), None)
+    extreme = next((sbp for sbp in layout.sbp if is_partial_max_or_min(sbp)), None)
     if extreme is None:
         return 0
     highest = extreme == Partial("min")

@@ -11,8 +11,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, ArgumentTypeError, LayoutError
 from braidflow._tensor.layout.calls import Call, TensorSpec
-from braidflow._tensor.layout.registry import full_name, rule
-from braidflow._tensor.layout.signatures import Dims, Labels
+from braidflow._tensor.layout.signatures import Dims, Labels, full_name, rule
 
 _ANY, _WHOLE = "...", "_"
 _Term = tuple[str, ...]

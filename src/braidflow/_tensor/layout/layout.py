@@ -1,19 +1,169 @@
-"""A placement together with one SBP per mesh axis."""
+"""How a tensor is laid out along one axis of a mesh: split, broadcast or partial."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any
+import operator
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
 
 from braidflow._base import rank_variables
 from braidflow._base.errors import ArgumentTypeError, LayoutError
 from braidflow._tensor.layout import regions
-from braidflow._tensor.layout.kinds import B, Partial, Sbp, Split, short_name
-from braidflow._tensor.layout.placement import Placement
 from braidflow._tensor.layout.regions import Region, Shape
+
+
+class Sbp:
+    """The base of `split(dim)`, `broadcast` and `partial_sum`."""
+
+    def __call__(self) -> Self:
+        return self
+
+
+@dataclass(frozen=True, repr=False)
+class Split(Sbp):
+    """Each rank holds some indices of axis `dim`.
+
+    The axis is read as three factors (outer, parts, inner), and the middle one is shared out.
+    Users only see outer = inner = 1. The others follow a split through reshapes: 3 + 2 rows of
+    8 flatten to 24 + 16 elements (inner = 8), where a plain split would give 20 + 20.
+    """
+
+    dim: int
+    outer: int = 1
+    inner: int = 1
+
+    def __repr__(self) -> str:
+        return f"oneflow.sbp.split(dim={self.dim})"
+
+
+@dataclass(frozen=True, repr=False)
+class Broadcast(Sbp):
+    """Each rank holds the whole tensor."""
+
+    def __repr__(self) -> str:
+        return "oneflow.sbp.broadcast"
+
+
+@dataclass(frozen=True, repr=False)
+class Partial(Sbp):
+    """Each rank holds a full-shaped term. Only sums outlive the op that made them."""
+
+    reduction: Literal["sum", "max", "min"] = "sum"
+
+    def __repr__(self) -> str:
+        return f"oneflow.sbp.partial_{self.reduction}"
+
+
+B = Broadcast()
+P = Partial()
+
+
+def split(dim: int | None = None, *, axis: int | None = None) -> Split:
+    """Give each rank a consecutive slice along `dim`; earlier ranks get the longer ones."""
+    if axis is not None and dim is None:
+        warnings.warn("split(axis=...) is now split(dim=...)", DeprecationWarning, stacklevel=2)
+        dim, axis = axis, None
+    if dim is None or axis is not None:
+        raise ArgumentTypeError("split() takes exactly one dimension")
+    if operator.index(dim) < 0:
+        raise LayoutError(f"split({dim}): the dimension must not be negative")
+    return Split(operator.index(dim))
+
+
+def short_name(sbp: Sbp) -> str:
+    """Spell an SBP as jobs and plans print it: `S(0)`, `B` or `P`."""
+    if isinstance(sbp, Split):
+        factors = "" if sbp == Split(sbp.dim) else f":{sbp.outer}x_x{sbp.inner}"
+        return f"S({sbp.dim}{factors})"
+    if isinstance(sbp, Partial):
+        return "P" if sbp == P else f"P({sbp.reduction})"
+    return "B"
+
+
+class Placement:
+    """A mesh of ranks, each with one device of the given type. Immutable; compared by value."""
+
+    __slots__ = ("_coordinates", "_hash", "_members", "_mesh", "_type")
+
+    def __init__(self, type: str, ranks: Any, hierarchy: Sequence[int] | None = None) -> None:
+        self._type = "cuda" if type == "gpu" else type
+        if self._type not in ("cpu", "cuda"):
+            raise LayoutError(f'a placement\'s type is "cpu" or "cuda", not {type!r}')
+        mesh = _mesh_of(ranks, hierarchy)
+        self._mesh: tuple[int, ...] = mesh.shape
+        self._members: tuple[int, ...] = tuple(mesh.ravel().tolist())
+        positions = itertools.product(*map(range, self._mesh))
+        self._coordinates = dict(zip(self._members, positions, strict=True))
+        if len(self._coordinates) != len(self._members):
+            raise LayoutError(f"a rank is repeated in the placement {mesh.tolist()}")
+        self._hash = hash((self._type, self._mesh, self._members))
+
+    @classmethod
+    def all(cls, type: str) -> Placement:
+        """Return the placement that holds every rank, in order."""
+        return cls(type, range(rank_variables.get_world_size()))
+
+    @property
+    def type(self) -> str:
+        """`"cpu"` or `"cuda"`."""
+        return self._type
+
+    device_type = type
+
+    @property
+    def ranks(self) -> np.ndarray:
+        """The ranks, as an array of the mesh's shape."""
+        return np.array(self._members, dtype=np.int64).reshape(self._mesh)
+
+    @property
+    def hierarchy(self) -> torch.Size:
+        """The shape of the mesh."""
+        return torch.Size(self._mesh)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Placement)
+            and (self._members, self._mesh, self._type)
+            == (other._members, other._mesh, other._type)
+        )
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Placement, (self._type, self.ranks.tolist())
+
+    def __repr__(self) -> str:
+        return f'oneflow.placement(type="{self._type}", ranks={self.ranks.tolist()})'
+
+
+def _mesh_of(ranks: Any, hierarchy: Sequence[int] | None) -> np.ndarray:
+    if isinstance(ranks, Mapping):
+        per_node = rank_variables.get_world_size() // rank_variables.get_node_size()
+        ranks = [
+            node * per_node + device
+            for node, devices in ranks.items()
+            for device in (devices if isinstance(devices, Iterable) else [devices])
+        ]
+    try:
+        mesh = np.asarray(ranks)
+    except ValueError:
+        raise LayoutError(f"the rows of the placement {ranks} differ in length") from None
+    if mesh.ndim == 0 or mesh.size == 0 or mesh.dtype.kind not in "iu" or (mesh < 0).any():
+        raise LayoutError(f"a placement's ranks are a non-empty list of ranks, not {ranks!r}")
+    if hierarchy is None:
+        return mesh
+    if np.prod(hierarchy) != mesh.size:
+        raise LayoutError(f"the hierarchy {tuple(hierarchy)} does not fit {mesh.size} ranks")
+    return mesh.reshape(tuple(hierarchy))
 
 
 class Layout:
@@ -172,6 +322,6 @@ def _region(layout: Layout, shape: Shape, rank: int) -> Region:
             cuts.setdefault(sbp, []).append((parts, index))
     region = [regions.whole(length) for length in shape]
     for split, sequence in cuts.items():
-        held = regions.share(shape[split.dim], split, sequence)
+        held = regions.share(shape[split.dim], split.outer, split.inner, sequence)
         region[split.dim] = regions.common(region[split.dim], held)
     return tuple(region)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Iterable
+from typing import Any
 
-from braidflow._tensor.layout.kinds import Split
+import torch
+
+from braidflow._tensor.layout import regions
 
 Shape = tuple[int, ...]
 Runs = tuple[tuple[int, int], ...]
@@ -27,16 +31,15 @@ def balanced(length: int, parts: int, index: int) -> tuple[int, int]:
     return start, start + size + (index < longer)
 
 
-def share(length: int, split: Split, cuts: Iterable[tuple[int, int]]) -> Runs:
+def share(length: int, outer: int, inner: int, cuts: Iterable[tuple[int, int]]) -> Runs:
     """Cut the split's middle factor by each (parts, index) in turn, and return what is left."""
-    middle = length // (split.outer * split.inner)
+    middle = length // (outer * inner)
     start, stop = 0, middle
     for parts, index in cuts:
         low, high = balanced(stop - start, parts, index)
         start, stop = start + low, start + high
     return _joined(
-        ((row * middle + start) * split.inner, (row * middle + stop) * split.inner)
-        for row in range(split.outer)
+        ((row * middle + start) * inner, (row * middle + stop) * inner) for row in range(outer)
     )
 
 
@@ -86,3 +89,94 @@ def _joined(ranges: Iterable[tuple[int, int]]) -> Runs:
         else:
             runs.append((start, stop))
     return tuple(runs)
+
+
+COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+def indices_of(runs: Runs, device: torch.device) -> torch.Tensor:
+    ranges = [torch.arange(start, stop, device=device) for start, stop in runs or [(0, 0)]]
+    return torch.cat(ranges)
+
+
+class Window:
+    """The position of `part` within a shard that stores `held`."""
+
+    def __init__(self, held: Region, part: Region) -> None:
+        self.shape = regions.shape_of(part)
+        self._slices: list[tuple[int, int, int]] = []
+        self._scattered: list[tuple[int, Runs]] = []
+        for axis, (holder, wanted) in enumerate(zip(held, part, strict=True)):
+            runs = regions.positions_in(holder, wanted) if holder != wanted else ()
+            if len(runs) == 1:
+                self._slices.append((axis, runs[0][0], runs[0][1] - runs[0][0]))
+            elif runs:
+                self._scattered.append((axis, runs))
+
+    def view(self, shard: torch.Tensor) -> torch.Tensor | None:
+        """Return the part as a view of the shard, if it is one block."""
+        return None if self._scattered else self._narrowed(shard)
+
+    def read(self, shard: torch.Tensor) -> torch.Tensor:
+        part = self._narrowed(shard)
+        for axis, runs in self._scattered:
+            part = part.index_select(axis, indices_of(runs, shard.device))
+        return part
+
+    def write(self, shard: torch.Tensor, part: torch.Tensor, reduction: str | None = None) -> None:
+        """Store the part, or reduce it into what is there."""
+        if (view := self.view(shard)) is None:
+            if reduction is not None:
+                part = COMBINE[reduction](self.read(shard), part)
+            _scatter(self._narrowed(shard), part, self._scattered)
+        elif reduction is None:
+            view.copy_(part)
+        else:
+            COMBINE[reduction](view, part, out=view)
+
+    def _narrowed(self, shard: torch.Tensor) -> torch.Tensor:
+        for axis, start, length in self._slices:
+            shard = shard.narrow(axis, start, length)
+        return shard
+
+
+def _scatter(target: torch.Tensor, part: torch.Tensor, scattered: list[tuple[int, Runs]]) -> None:
+    (axis, runs), *rest = scattered
+    index = indices_of(runs, target.device)
+    if rest:
+        rows = target.index_select(axis, index)
+        _scatter(rows, part, rest)
+        part = rows
+    target.index_copy_(axis, index, part)
+
+
+ELSEWHERE = -1
+"""The position of an index that another rank holds."""
+
+
+class Positions:
+    """The part of an axis of `length` indices that a rank holds."""
+
+    def __init__(self, length: int, held: Runs) -> None:
+        self._length, self._held = length, held
+        self.count = regions.shape_of((held,))[0]
+        self.is_whole = self.count == length
+
+    def of(self, indices: torch.Tensor) -> torch.Tensor:
+        """Return each index's position in the shard. One outside the whole axis raises."""
+        table = _table(self._length, self._held, indices.device)
+        return table.index_select(0, indices.reshape(-1)).view(indices.shape)
+
+    def before(self, index: int) -> int:
+        """Count the held indices below `index`."""
+        return sum(max(0, min(stop, index) - start) for start, stop in self._held)
+
+
+@functools.lru_cache(maxsize=64)
+def _table(length: int, held: Runs, device: torch.device) -> torch.Tensor:
+    table = torch.full((length,), ELSEWHERE, dtype=torch.int64, device=device)
+    position = 0
+    for start, stop in held:
+        table[start:stop] = torch.arange(position, position + stop - start, device=device)
+        position += stop - start
+    return table

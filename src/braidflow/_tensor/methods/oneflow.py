@@ -12,8 +12,7 @@ from torch.nn import functional
 
 from braidflow._oneflow.undetermined.methods import DeferredMethods
 from braidflow._tensor.creation.sources import create, read_data
-from braidflow._tensor.layout.kinds import B
-from braidflow._tensor.layout.placement import Placement
+from braidflow._tensor.layout.layout import B, Placement
 from braidflow._tensor.methods import initializers, ranking
 
 

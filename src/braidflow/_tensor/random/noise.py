@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from braidflow._tensor.comm.shards import indices_of
-from braidflow._tensor.layout.regions import Region, Shape, shape_of
+from braidflow._tensor.layout.regions import Region, Shape, indices_of, shape_of
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 """From float64 values, uniform between 0 and 1 and never either, to the wanted distribution."""

@@ -10,13 +10,12 @@ import torch
 
 from braidflow._base.errors import LayoutError
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.comm.exchange import in_order
-from braidflow._tensor.comm.shards import Window
+from braidflow._tensor.comm.exchange import dense_in_order
 from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.calls import Call, filled
 from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.regions import Region, Shape
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.regions import Region, Shape, Window
+from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.random.noise import Transform, noise, standard_normal
 from braidflow._tensor.random.seeding import draw_seed, generator_at
 
@@ -80,7 +79,7 @@ def positional(
 
         def random(transform: Transform, dtype: torch.dtype = spec.dtype) -> torch.Tensor:
             values = noise(seed, shape, held, transform, dtype, spec.device, first)
-            return in_order(values, spec.axis_order)
+            return dense_in_order(values, spec.axis_order)
 
         if name == "native_dropout":
             keep = 1 - call["p"]

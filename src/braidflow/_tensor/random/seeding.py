@@ -10,8 +10,7 @@ import torch
 
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.layout.calls import Call
-from braidflow._tensor.layout.kinds import Split
-from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.layout import Layout, Split
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 

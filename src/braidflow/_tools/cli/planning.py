@@ -32,7 +32,7 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
     """Compile a script's first graph call for N ranks, in this process and with no weights."""
-    from braidflow._compiler.search.cluster import cluster_for
+    from braidflow._compiler.search.costs import cluster_for
 
     program = Program(script, tuple(arguments or ()))
     program.check()

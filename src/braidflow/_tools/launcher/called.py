@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from braidflow._tensor.comm import positions, world
+from braidflow._tensor.comm import health, world
 from braidflow._tools.launcher.parcels import Parcels
 
 FLAG = "_BRAIDFLOW_LAUNCHED"
@@ -22,7 +22,7 @@ def _main(parcels: Parcels, deadline: float) -> None:
         while (left := deadline - time.time()) > 0:
             time.sleep(min(left, 60))
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        parcels.write_position(rank, positions.describe(frame))
+        parcels.write_position(rank, health.describe(frame))
 
     threading.Thread(target=say_where, name="braidflow-deadline", daemon=True).start()
     try:

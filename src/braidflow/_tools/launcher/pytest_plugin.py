@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import pytest
 from _pytest.runner import runtestprotocol
 
-from braidflow._tensor.comm import watch, world
+from braidflow._tensor.comm import health, world
 
 _POLL_SECONDS = 0.005
 _ROLL_CALL_SECONDS = 1
@@ -102,9 +102,9 @@ class _Together:
         """Return each rank's value. With `trouble`, give up if the others can never come."""
         meeting, store = next(self._meetings), world.store()
         keys = [f"pytest/{meeting}/{rank}" for rank in range(world.get_world_size())]
-        watch.tell(keys[world.get_rank()], json.dumps(value))
+        health.tell(keys[world.get_rank()], json.dumps(value))
         stuck, since = 0, time.monotonic()
-        with watch.Waiting([rank for rank, key in enumerate(keys) if not store.check([key])]):
+        with health.Waiting([rank for rank, key in enumerate(keys) if not store.check([key])]):
             while not store.check(keys):
                 if stuck == _STUCK_ROLL_CALLS:
                     earlier = "".join(f"\nFAILED {test}" for test in self._failed_tests)
@@ -114,7 +114,7 @@ class _Together:
                     )
                 time.sleep(_POLL_SECONDS)
                 if trouble and time.monotonic() - since > _ROLL_CALL_SECONDS:
-                    stuck = 0 if _NOT_WAITING.search(watch.start().roll_call()) else stuck + 1
+                    stuck = 0 if _NOT_WAITING.search(health.start().roll_call()) else stuck + 1
                     since = time.monotonic()
         return [json.loads(text) for text in store.multi_get(keys)]
 

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from braidflow._base.errors import RankError
-from braidflow._tensor.comm import watch
+from braidflow._tensor.comm import health
 from braidflow._tools.launcher.failures import Failure
 from braidflow._tools.launcher.program import Program
 from braidflow._tools.launcher.topology import Address
@@ -63,7 +63,7 @@ def _main() -> None:
 
     try:
         if int(os.environ["WORLD_SIZE"]) > 1:
-            watch.start(report)  # So that even a rank that never communicates says where it is.
+            health.start(report)  # So that even a rank that never communicates says where it is.
         Program(name, tuple(arguments), is_module=kind == "module").run()
     except BaseException as error:
         succeeded = isinstance(error, SystemExit) and error.code in (None, 0)

@@ -12,7 +12,7 @@ from braidflow._base.errors import SavedModelError
 from braidflow._compiler.ir.aliasing import RESHAPES
 from braidflow._compiler.ir.job import Op, Value
 from braidflow._tensor.layout.calls import Call, TensorSpec
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.signatures import base_name
 from braidflow._tools.serving.replay import ADDRESSING
 
 aten = torch.ops.aten

@@ -17,7 +17,7 @@ from braidflow._compiler.ir.scope import Scope
 from braidflow._compiler.ir.text import op_type
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.layout.calls import Call, TensorSpec, filled, flattened
-from braidflow._tensor.layout.kinds import B
+from braidflow._tensor.layout.layout import B
 
 aten = torch.ops.aten
 ADDRESSING = (aten.as_strided.default, aten.as_strided_scatter.default)

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from braidflow._compiler.ir.job import Op, Value
 from braidflow._tensor.layout.choice import choose, kernel
-from braidflow._tensor.layout.kinds import B, Split
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.placement import Placement
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.layout import B, Layout, Placement, Split
+from braidflow._tensor.layout.signatures import base_name
 from braidflow._tools.serving import slopes as _slopes
 from braidflow._tools.serving.model import Model
 

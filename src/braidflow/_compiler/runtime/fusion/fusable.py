@@ -9,7 +9,7 @@ from braidflow._compiler.ir.plan import Instruction, Register
 from braidflow._compiler.passes import plan_calls
 from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.dataflow import spec_of
-from braidflow._tensor.layout.registry import base_name
+from braidflow._tensor.layout.signatures import base_name
 
 
 def _names(text: str) -> set[str]:

@@ -19,7 +19,7 @@ from braidflow._compiler.runtime.fusion.updates import FusedUpdate
 from braidflow._compiler.runtime.memory import overlap
 from braidflow._compiler.runtime.tuning import tune
 from braidflow._tensor.layout.calls import filled, flattened
-from braidflow._tensor.layout.rules.losses import MEAN
+from braidflow._tensor.layout.rules.layers import MEAN
 
 _stride, _address = Tensor.stride, Tensor.data_ptr
 

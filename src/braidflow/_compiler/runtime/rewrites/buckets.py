@@ -9,7 +9,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._compiler.ir.plan import Plan, Register
 from braidflow._compiler.runtime.rewrites.constants import LARGEST_CONSTANT
-from braidflow._tensor.comm.buckets import BucketLayout
+from braidflow._tensor.comm.groups import BucketLayout
 
 
 def keep_small_buckets(plan: Plan) -> Plan:

@@ -13,7 +13,7 @@ from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.cross_entropy import logits_gradient, per_label, projected_loss
 from braidflow._compiler.runtime.dataflow import Dataflow, spec_of
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.rules.losses import MEAN, NO_REDUCTION
+from braidflow._tensor.layout.rules.layers import MEAN, NO_REDUCTION
 
 aten = torch.ops.aten
 Changes = dict[Instruction, list[Instruction]]

@@ -1,13 +1,156 @@
-"""Advanced indexing and writes by index. The indexed axes stay whole."""
+"""Lookups along one axis, and the sums by index that are their gradients.
+
+The table may be split along that axis, as a vocabulary is. Each rank then answers for the rows
+it holds and gives zeros for the others, so a lookup is a partial sum and the table never moves.
+"""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from braidflow._tensor.layout.calls import Call
-from braidflow._tensor.layout.registry import rule
-from braidflow._tensor.layout.rules.lookups import labels_beside_dim
-from braidflow._tensor.layout.signatures import Dims, Labels, aligned, axes
+from braidflow._tensor.layout.regions import ELSEWHERE, Positions
+from braidflow._tensor.layout.signatures import (
+    Dims,
+    Kernel,
+    Labels,
+    Localize,
+    Shard,
+    aligned,
+    axes,
+    rule,
+)
+
+
+def labels_beside_dim(call: Call) -> Labels | None:
+    """Name the axes that the operands of a gather or scatter share."""
+    shapes = [spec.shape for spec in call.inputs]
+    if len({len(shape) for shape in shapes}) != 1:
+        return None
+    # Along the other axes an index may cover only a corner, and then the shards would differ.
+    uneven = [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
+    return axes(len(shapes[0]), call["dim"], *uneven)
+
+
+def _naming(call: Call, labels: Labels, name: str) -> Labels:
+    return [name if axis == call["dim"] % len(labels) else n for axis, n in enumerate(labels)]
+
+
+def _on_held_rows(function: Callable[..., Tensor], table_is_result: bool = False) -> Localize:
+    """Run `function(rows, op, *args)` in place of the op on a rank that lacks some rows."""
+
+    def localize(call: Call, shard: Shard) -> Kernel:
+        specs, held = (
+            (call.outputs, shard.outputs) if table_is_result else (call.inputs, shard.inputs)
+        )
+        dim = call.get("dim", 0)
+        rows = Positions(specs[0].shape[dim], held[0][dim])
+        if rows.is_whole:
+            return Kernel(call.op, call.args, call.kwargs)
+        return Kernel(functools.partial(function, rows, call.op), call.args, call.kwargs)
+
+    return localize
+
+
+def _viewed_along(mask: Tensor, dim: int, ndim: int) -> Tensor:
+    return mask.view([-1 if axis == dim % ndim else 1 for axis in range(ndim)])
+
+
+def _embed(rows: Positions, op: Any, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    positions = rows.of(indices)
+    return op(table, positions.clamp(min=0)).masked_fill_((positions == ELSEWHERE)[..., None], 0)
+
+
+@rule("embedding", _on_held_rows(_embed))
+def embedding(call: Call) -> Dims:
+    indices = axes(call.spec("indices").ndim)
+    return Dims([["rows", "width"], indices], [[*indices, "width"]], linear=[[0]])
+
+
+def _embed_backward(
+    rows: Positions, op: Any, grad: Tensor, indices: Tensor, _: int, padding: int, by_count: bool
+) -> Tensor:
+    positions = rows.of(indices)
+    # What this rank skips goes to a padding row past its last one.
+    positions.masked_fill_((positions == ELSEWHERE) | (indices == padding), rows.count)
+    return op(grad, positions, rows.count + 1, rows.count, by_count)[: rows.count]
+
+
+@rule("embedding_dense_backward", _on_held_rows(_embed_backward, table_is_result=True))
+def embedding_backward(call: Call) -> Dims:
+    ndim = call.spec("indices").ndim
+    indices: Labels = [None] * ndim if call["scale_grad_by_freq"] else axes(ndim)
+    return Dims([[*indices, "width"], indices], [["rows", "width"]], linear=[[0]])
+
+
+def _select(rows: Positions, op: Any, table: Tensor, dim: int, index: Tensor) -> Tensor:
+    positions = rows.of(index)
+    absent = _viewed_along(positions == ELSEWHERE, dim, table.ndim)
+    return op(table, dim, positions.clamp(min=0)).masked_fill_(absent, 0)
+
+
+@rule("index_select", _on_held_rows(_select))
+def index_select(call: Call) -> Dims | None:
+    if not (labels := axes(call.inputs[0].ndim)) or call.inputs[1].ndim != 1:
+        return None
+    table, picked = _naming(call, labels, "rows"), _naming(call, labels, "picked")
+    return Dims([table, ["picked"]], [picked], linear=[[0]])
+
+
+def _add_slices(
+    rows: Positions, op: Any, table: Tensor, dim: int, index: Tensor, source: Tensor, **alpha: Any
+) -> Tensor:
+    positions = rows.of(index)
+    if not table.numel():
+        return table.clone()
+    source = source.masked_fill(_viewed_along(positions == ELSEWHERE, dim, table.ndim), 0)
+    return op(table, dim, positions.clamp(min=0), source, **alpha)
+
+
+@rule("index_add", _on_held_rows(_add_slices))
+def index_add(call: Call) -> Dims | None:
+    if not (labels := axes(call.inputs[0].ndim)) or call.inputs[1].ndim != 1:
+        return None
+    table, picked = _naming(call, labels, "rows"), _naming(call, labels, "picked")
+    return Dims([table, ["picked"], picked], [table], linear=[[0, 2]], added=[0])
+
+
+def _gather(rows: Positions, op: Any, table: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
+    positions = rows.of(index)
+    return op(table, dim, positions.clamp(min=0)).masked_fill_(positions == ELSEWHERE, 0)
+
+
+@rule("gather", _on_held_rows(_gather))
+def gather(call: Call) -> Dims | None:
+    if not (labels := labels_beside_dim(call)):
+        return None
+    picked = _naming(call, labels, "picked")
+    return Dims([_naming(call, labels, "rows"), picked], [picked], linear=[[0]])
+
+
+def _add_elements(
+    rows: Positions, op: Any, table: Tensor, dim: int, index: Tensor, source: Tensor
+) -> Tensor:
+    positions = rows.of(index)
+    if not table.numel():
+        return table.clone()
+    source = source[tuple(map(slice, index.shape))].masked_fill(positions == ELSEWHERE, 0)
+    return op(table, dim, positions.clamp(min=0), source)
+
+
+@rule("scatter_add", _on_held_rows(_add_elements))
+def scatter_add(call: Call) -> Dims | None:
+    if not (labels := labels_beside_dim(call)):
+        return None
+    table, (_, index, source) = _naming(call, labels, "rows"), call.inputs
+    if index.shape[call["dim"]] == source.shape[call["dim"]]:
+        labels = _naming(call, labels, "picked")
+    return Dims([table, labels, labels], [table], linear=[[0, 2]], added=[0])
 
 
 @rule("scatter scatter_reduce")

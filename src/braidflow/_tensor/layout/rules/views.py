@@ -2,9 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
 from braidflow._tensor.layout.calls import Call, TensorSpec
-from braidflow._tensor.layout.registry import base_name, rule, sized
-from braidflow._tensor.layout.signatures import Dims, Labels, aligned, axes
+from braidflow._tensor.layout.layout import P, Sbp, Split
+from braidflow._tensor.layout.regions import Positions, Shape, shape_of
+from braidflow._tensor.layout.signatures import (
+    Dims,
+    Kernel,
+    Labels,
+    Shard,
+    Signature,
+    aligned,
+    axes,
+    base_name,
+    rule,
+    sized,
+)
 
 
 def _moving(call: Call, inputs: list[Labels], output: Labels) -> Dims:
@@ -124,3 +143,129 @@ def diagonal(call: Call) -> Dims:
 def onto_diagonal(call: Call) -> Dims:
     matrices, diagonals = _diagonal_labels(call, call.outputs[0])
     return _moving(call, [matrices, diagonals][-len(call.inputs) :], matrices)
+
+
+class _Reshape:
+    def signatures(self, call: Call, present: Sequence[Sbp]) -> Iterator[Signature]:
+        before, after = call.inputs[0].shape, call.outputs[0].shape
+        yield Signature((P,), (P,))
+        if not math.prod(before):
+            return
+        factors = list(_common_factors(before, after))
+        if isinstance(split := present[0], Split):
+            outer = math.prod(before[: split.dim]) * split.outer
+            size = before[split.dim] // (split.outer * split.inner)
+            if target := placed(after, outer, size):
+                yield Signature((split,), (target,))
+        for outer, size in factors:
+            source, target = placed(before, outer, size), placed(after, outer, size)
+            if source and target:
+                yield Signature((source,), (target,))
+
+
+def _common_factors(before: Shape, after: Shape) -> Iterator[tuple[int, int]]:
+    """Yield (elements outside, size) for the largest factor that starts at each axis border."""
+    borders = [{math.prod(shape[:n]) for n in range(len(shape) + 1)} for shape in (before, after)]
+    for start in sorted(borders[0] | borders[1])[:-1]:
+        ends = [min(border for border in side if border > start) for side in borders]
+        if all(end % start == 0 for end in ends) and (size := math.gcd(*ends) // start) > 1:
+            yield start, size
+
+
+def placed(shape: Shape, outer: int, size: int) -> Split | None:
+    """Find the axis of `shape` that holds a factor of `size` with `outer` elements outside."""
+    for dim, length in enumerate(shape):
+        start = math.prod(shape[:dim])
+        if outer % start == 0 and (start * length) % (outer * size) == 0:
+            return Split(dim, outer // start, start * length // (outer * size))
+    return None
+
+
+def _reshape_kernel(call: Call, shard: Shard) -> Kernel:
+    # Not the op itself: `squeeze` would also drop an axis of which this rank has one index.
+    return Kernel(torch.ops.aten.reshape.default, (call.args[0], list(shard.output_shapes[0])), {})
+
+
+@rule("view.default _unsafe_view _reshape_alias squeeze unsqueeze", _reshape_kernel)
+def reshape(call: Call) -> _Reshape:
+    return _Reshape()
+
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _Cut:
+    others: Dims
+    """The signatures that keep the axis whole."""
+    dim: int
+    borders: Sequence[int]
+    """Where the pieces start and end, beside the lengths of the tensors themselves."""
+
+    def signatures(self, call: Call, present: Sequence[Sbp]) -> Iterator[Signature]:
+        yield from self.others.signatures(call, present)
+        specs = (*call.inputs, *call.outputs)
+        if not all(spec.numel for spec in specs):
+            return
+        lengths = [spec.shape[self.dim] for spec in specs]
+        for length, sbp in dict.fromkeys(zip(lengths, present, strict=False)):
+            if isinstance(sbp, Split) and sbp.dim == self.dim:
+                block = length // sbp.outer
+                if all(border % block == 0 for border in (*lengths, *self.borders)):
+                    splits = tuple(Split(self.dim, n // block, sbp.inner) for n in lengths)
+                    yield Signature(splits[: len(present)], splits[len(present) :])
+
+
+def _keeping_whole(call: Call, *whole: int) -> Dims:
+    ndim = call.outputs[0].ndim
+    labels = axes(ndim, *whole)
+    # An empty vector may be joined to tensors of any rank.
+    inputs = [labels if spec.ndim == ndim else [None] for spec in call.inputs]
+    return Dims(inputs, [labels] * len(call.outputs), linear=[range(len(inputs))])
+
+
+def _cut(call: Call, *borders: int) -> _Cut:
+    return _Cut(_keeping_whole(call, call["dim"]), call["dim"] % call.outputs[0].ndim, borders)
+
+
+@rule("cat")
+def cat(call: Call) -> _Cut:
+    return _cut(call)
+
+
+def _split_kernel(call: Call, shard: Shard) -> Kernel:
+    sizes = [shape[call["dim"]] for shape in shard.output_shapes]
+    return Kernel(aten.split_with_sizes.default, (call["self"], sizes, call["dim"]), {})
+
+
+@rule("split split_with_sizes unsafe_split unsafe_split_with_sizes", _split_kernel)
+def split(call: Call) -> _Cut:
+    return _cut(call, *itertools.accumulate(spec.shape[call["dim"]] for spec in call.outputs))
+
+
+def _is_backward(call: Call) -> bool:
+    return base_name(call.op) == "slice_backward"
+
+
+def _bounds(call: Call) -> tuple[int, int, int]:
+    """Return where a slice starts and ends, and the length of the axis that it is cut from."""
+    length = (call.outputs if _is_backward(call) else call.inputs)[0].shape[call["dim"]]
+    start, end, _ = slice(call["start"], call["end"]).indices(length)
+    return start, end, length
+
+
+def _slice_kernel(call: Call, shard: Shard) -> Kernel:
+    start, end, length = _bounds(call)
+    region = (shard.outputs if _is_backward(call) else shard.inputs)[0]
+    held = Positions(length, region[call["dim"]])
+    sizes = {"input_sizes": list(shape_of(region))} if _is_backward(call) else {}
+    return Kernel(call.op, *call.replacing(start=held.before(start), end=held.before(end), **sizes))
+
+
+@rule("slice slice_scatter slice_backward", _slice_kernel)
+def slice_(call: Call) -> Dims | _Cut:
+    start, end, length = _bounds(call)
+    if call["step"] != 1:
+        return _keeping_whole(call, call["dim"])
+    # `x[:, 0]` slices all of axis 0 first, which must not cost its split.
+    return _keeping_whole(call) if (start, end) == (0, length) else _cut(call, start, end)
