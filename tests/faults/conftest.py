@@ -6,7 +6,7 @@ from user_shell import free_port
 PRELUDE = """\
 import ctypes, os, signal, sys, time, torch
 import braidflow as flow
-from braidflow.comm import groups
+from braidflow._tensor.comm import groups
 rank, attempt = flow.env.get_rank(), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 everywhere = flow.placement.all("cpu")
 def split(*shape):

@@ -95,7 +95,7 @@ def test_a_mismatch_is_an_error_at_once_with_both_positions(runs, transport):
         for line, _ in MISMATCHES.values()
     )
     runs.write(f"""
-        from braidflow.comm import links, shared_memory, world
+        from braidflow._tensor.comm import shared_memory, world
         kept = []
         def start_afresh():
             kept.append(dict(groups._GROUPS))

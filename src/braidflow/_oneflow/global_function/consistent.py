@@ -6,8 +6,8 @@ from typing import Any
 
 from braidflow._compiler.graph.training import Trainer
 from braidflow._oneflow.global_function.function_config import FunctionDesc
-from braidflow._oneflow.global_function.parameters import Parameters
 from braidflow._oneflow.global_function.recording import record
+from braidflow._oneflow.global_function.typing import Parameters
 from braidflow._oneflow.handbuilt.job import Job
 
 

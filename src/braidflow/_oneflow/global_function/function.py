@@ -12,7 +12,7 @@ from braidflow._oneflow.global_function.consistent import ConsistentStep
 from braidflow._oneflow.global_function.function_config import FunctionConfig, FunctionDesc
 from braidflow._oneflow.global_function.interpreting import default_devices_of
 from braidflow._oneflow.global_function.mirrored import MirroredStep
-from braidflow._oneflow.global_function.parameters import Parameters
+from braidflow._oneflow.global_function.typing import Parameters
 from braidflow._oneflow.handbuilt.job import Job
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._oneflow.scopes.session import default_session

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError
-from braidflow._oneflow.global_function import arrays, nn, windows
+from braidflow._oneflow.global_function import arrays, nn
 from braidflow._oneflow.global_function.body import is_training, named
 from braidflow._oneflow.global_function.distribute import BroadcastDistribute
 from braidflow._oneflow.global_function.variables import get_variable, overwrite
@@ -54,11 +54,11 @@ def dense(
 def conv2d(
     inputs: Tensor,
     filters: int,
-    kernel_size: windows.Sizes = 1,
-    strides: windows.Sizes = 1,
+    kernel_size: nn.Sizes = 1,
+    strides: nn.Sizes = 1,
     padding: Any = "VALID",
     data_format: str = "NCHW",
-    dilation_rate: windows.Sizes | None = None,
+    dilation_rate: nn.Sizes | None = None,
     groups: int = 1,
     activation: _Activation = None,
     use_bias: bool = True,
@@ -70,12 +70,12 @@ def conv2d(
     name: str = "Conv2d",
 ) -> Tensor:
     """The weight has the shape `(out, in / groups, h, w)`; for NHWC, `(out, h, w, in / groups)`."""
-    new, kernel = _maker(inputs, trainable), windows.pair("kernel_size", kernel_size)
-    channels = windows.channels_first(inputs, data_format).shape[1]
+    new, kernel = _maker(inputs, trainable), nn.pair("kernel_size", kernel_size)
+    channels = nn.channels_first(inputs, data_format).shape[1]
     if groups < 1 or channels % groups or filters % groups:
         raise ArgumentError(f"{groups} groups must divide {channels} and {filters}")
     shape = (filters, channels // groups, *kernel)
-    if windows.is_channels_last(data_format):
+    if nn.is_channels_last(data_format):
         shape = (filters, *kernel, channels // groups)
     data_format = data_format.upper()
     with namespace(name):

@@ -10,8 +10,8 @@ import torch
 from braidflow._compiler.graph.training import Trainer
 from braidflow._oneflow.global_function import devices, state, variables
 from braidflow._oneflow.global_function.function_config import FunctionDesc
-from braidflow._oneflow.global_function.parameters import Parameters
 from braidflow._oneflow.global_function.recording import Recording, record
+from braidflow._oneflow.global_function.typing import Parameters
 from braidflow._oneflow.handbuilt.job import Job
 from braidflow._oneflow.scopes.session import default_session
 from braidflow._tensor.comm import world

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,10 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError
-from braidflow._oneflow.global_function import windows
 from braidflow._oneflow.global_function.arrays import checked_axis, require_integers
 from braidflow._oneflow.global_function.body import is_training, named
-from braidflow._oneflow.global_function.windows import Sizes
 
 
 def conv2d(
@@ -27,19 +26,19 @@ def conv2d(
     name: str | None = None,
 ) -> Tensor:
     """Convolve. `padding` is "VALID", "SAME", "SAME_UPPER", or an int or a pair for each axis."""
-    x, weight = (windows.channels_first(each, data_format) for each in (input, filters))
+    x, weight = (channels_first(each, data_format) for each in (input, filters))
     if groups < 1 or x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ArgumentError(
             f"filters {tuple(filters.shape)} in {groups} group(s) "
             f"do not suit the {data_format} input {tuple(input.shape)}"
         )
-    steps, gaps = windows.pair("strides", strides), windows.pair("dilations", dilations)
+    steps, gaps = pair("strides", strides), pair("dilations", dilations)
     spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
-    cells = windows.margins(x, padding, spans, steps, data_format)
+    cells = margins(x, padding, spans, steps, data_format)
     if any(before != after for before, after in cells):
-        x, cells = windows.padded(x, cells), [(0, 0), (0, 0)]
+        x, cells = padded(x, cells), [(0, 0), (0, 0)]
     y = F.conv2d(x, weight, None, steps, (cells[0][0], cells[1][0]), gaps, groups)
-    return named(windows.in_format(y, data_format), name)
+    return named(in_format(y, data_format), name)
 
 
 def max_pool2d(
@@ -53,9 +52,9 @@ def max_pool2d(
 ) -> Tensor:
     """Take each window's largest element. `padding` is as for `conv2d`."""
     x, spans, steps, cells, own = _pooling(input, ksize, strides, padding, data_format)
-    x = x if own else windows.padded(x, cells, -math.inf)
+    x = x if own else padded(x, cells, -math.inf)
     y = F.max_pool2d(x, spans, steps, own or 0, ceil_mode=ceil_mode)
-    return named(windows.in_format(y, data_format), name)
+    return named(in_format(y, data_format), name)
 
 
 def avg_pool2d(
@@ -74,18 +73,17 @@ def avg_pool2d(
     else:
         ones = torch.ones((1, 1, *x.shape[2:]), dtype=x.dtype, device=x.device)
         total, share = (
-            F.avg_pool2d(windows.padded(each, cells), spans, steps, 0, ceil_mode)
-            for each in (x, ones)
+            F.avg_pool2d(padded(each, cells), spans, steps, 0, ceil_mode) for each in (x, ones)
         )
         y = total / share
-    return named(windows.in_format(y, data_format), name)
+    return named(in_format(y, data_format), name)
 
 
 def _pooling(input: Tensor, ksize: Sizes, strides: Sizes, padding: Any, data_format: str) -> Any:
     """The last result is the padding that PyTorch's kernel can add itself, if it can."""
-    x = windows.channels_first(input, data_format)
-    spans, steps = windows.pair("ksize", ksize), windows.pair("strides", strides)
-    cells = windows.margins(x, padding, spans, steps, data_format)
+    x = channels_first(input, data_format)
+    spans, steps = pair("ksize", ksize), pair("strides", strides)
+    cells = margins(x, padding, spans, steps, data_format)
     fits = all(a == b <= span // 2 for (a, b), span in zip(cells, spans, strict=True))
     return x, spans, steps, cells, (cells[0][0], cells[1][0]) if fits else None
 
@@ -157,3 +155,67 @@ def _require_shape(labels: Tensor, shape: torch.Size) -> None:
         raise ArgumentError(
             f"labels come first, and need shape {tuple(shape)}, not {tuple(labels.shape)}"
         )
+
+
+Sizes = int | Sequence[int]
+Margins = list[tuple[int, int]]
+
+
+def is_channels_last(data_format: str) -> bool:
+    if str(data_format).upper() not in ("NCHW", "NHWC"):
+        raise ArgumentError(f'data_format is "NCHW" or "NHWC", not {data_format!r}')
+    return data_format.upper() == "NHWC"
+
+
+def channels_first(x: Tensor, data_format: str) -> Tensor:
+    if x.ndim != 4:
+        raise ArgumentError(f"expected the 4 axes {data_format}, not {tuple(x.shape)}")
+    return x.permute(0, 3, 1, 2) if is_channels_last(data_format) else x
+
+
+def in_format(x: Tensor, data_format: str) -> Tensor:
+    return x.permute(0, 2, 3, 1) if is_channels_last(data_format) else x
+
+
+def pair(what: str, sizes: Sizes | None) -> tuple[int, int]:
+    found = [1] if sizes is None else list(sizes) if isinstance(sizes, Sequence) else [sizes]
+    if len(found) not in (1, 2) or min(found) < 1:
+        raise ArgumentError(f"{what} is a positive int or a pair of them, not {sizes!r}")
+    return found[0], found[-1]
+
+
+def margins(
+    x: Tensor, padding: Any, spans: Sequence[int], strides: Sequence[int], data_format: str
+) -> Margins:
+    """Return the cells before and after the height and the width of `x`, which is NCHW."""
+    if not isinstance(padding, str):
+        return _listed_margins(padding, data_format)
+    if (kind := padding.upper()) == "VALID":
+        return [(0, 0), (0, 0)]
+    if kind not in ("SAME", "SAME_LOWER", "SAME_UPPER"):
+        raise ArgumentError(f'padding is "VALID", "SAME" or "SAME_UPPER", not {padding!r}')
+    found = []
+    for size, span, stride in zip(x.shape[2:], spans, strides, strict=True):
+        total = max((size - 1) // stride * stride + span - size, 0)
+        before = total // 2 if kind == "SAME_UPPER" else total - total // 2
+        found.append((before, total - before))
+    return found
+
+
+def padded(x: Tensor, cells: Margins, value: float = 0) -> Tensor:
+    return F.pad(x, (*cells[1], *cells[0]), value=value)
+
+
+def _listed_margins(padding: Any, data_format: str) -> Margins:
+    listed = padding if isinstance(padding, Sequence) else ()
+    pairs: list[Any] = [
+        tuple(each) if isinstance(each, Sequence) else (each,) * 2 for each in listed
+    ]
+    if len(pairs) == 4 and all(len(each) == 2 and min(each) >= 0 for each in pairs):
+        outer = [pairs.pop(3 if is_channels_last(data_format) else 1), pairs.pop(0)]
+        if outer == [(0, 0), (0, 0)]:
+            return pairs
+    raise ArgumentError(
+        f"padding has an int or a pair for each axis of {data_format}, "
+        f"with 0 for N and C, not {padding!r}"
+    )

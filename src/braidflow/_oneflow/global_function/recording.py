@@ -13,7 +13,7 @@ from braidflow._oneflow.global_function import devices, results, state
 from braidflow._oneflow.global_function.body import BodyRecorder, body, is_training
 from braidflow._oneflow.global_function.function_config import FunctionDesc
 from braidflow._oneflow.global_function.interpreting import interpret_scope
-from braidflow._oneflow.global_function.parameters import Parameters
+from braidflow._oneflow.global_function.typing import Parameters
 from braidflow._oneflow.handbuilt.job import Job
 from braidflow._oneflow.scopes import lazy_mode
 from braidflow._oneflow.scopes.session import default_session

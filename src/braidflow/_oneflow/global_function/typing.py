@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Generic, TypeVar, get_args, get_origin
 
+import numpy as np
 import torch
 
-from braidflow._base.errors import ArgumentError
+from braidflow._base.errors import AnnotationError, ArgumentError
 from braidflow._oneflow.proto.data_types import DATA_TYPES
 
 __all__ = ["Bundle", "Callback", "ListNumpy", "Numpy"]
@@ -15,7 +18,7 @@ __all__ = ["Bundle", "Callback", "ListNumpy", "Numpy"]
 _T = TypeVar("_T")
 
 
-class _Placeholder:
+class BasePlaceholder:
     """Each placeholder is a class, so that `Tuple[...]` accepts it."""
 
     shape: ClassVar[tuple[int, ...]]
@@ -39,7 +42,7 @@ class _Arrays:
                 raise ArgumentError(f"batch_axis {batch_axis} is outside the shape {shape}")
             batch_axis %= len(shape)
         members = {"shape": tuple(map(int, shape)), "dtype": dtype, "batch_axis": batch_axis}
-        return type("Placeholder", (_Placeholder,), {**members, "is_list": cls is ListNumpy})
+        return type("Placeholder", (BasePlaceholder,), {**members, "is_list": cls is ListNumpy})
 
 
 class Numpy(_Arrays):
@@ -60,3 +63,99 @@ class Bundle(Generic[_T]):
 
 def _is_size(size: Any) -> bool:
     return hasattr(size, "__index__") and size > 0
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name, self._signature = function.__name__, _signature(function)
+        self.returns = self._signature.return_annotation
+        self._declared = {
+            name: self._declaration(parameter)
+            for name, parameter in self._signature.parameters.items()
+        }
+        self.placeholders = [leaf for each in self._declared.values() for leaf in _leaves(each)]
+
+    def call(self, function: Callable[..., Any], blobs: list[torch.Tensor]) -> Any:
+        remaining = iter(blobs)
+        return function(**{name: _filled(each, remaining) for name, each in self._declared.items()})
+
+    def checked(self, args: Any, kwargs: Any, devices: int) -> list[Any]:
+        """Return what the call gives for each placeholder."""
+        try:
+            given = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise ArgumentError(f"{self._name} takes {list(self._declared)}: {error}") from None
+        return [
+            array
+            for name, declared in self._declared.items()
+            for array in _checked(f"{name} of {self._name}", declared, given.get(name), devices)
+        ]
+
+    def _declaration(self, parameter: inspect.Parameter) -> Any:
+        def parsed(annotation: Any) -> Any:
+            if get_origin(annotation) is tuple:
+                return tuple(map(parsed, get_args(annotation)))
+            if isinstance(annotation, type) and issubclass(annotation, BasePlaceholder):
+                return annotation
+            raise AnnotationError(
+                f"annotate {parameter.name} of {self._name} with Numpy.Placeholder(...), "
+                "ListNumpy.Placeholder(...) or a Tuple of them"
+            )
+
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise AnnotationError(f"{self._name} takes only named parameters, not {parameter}")
+        # The oldest programs give the placeholder as the default, and annotate nothing.
+        annotated = any(p.annotation is not p.empty for p in self._signature.parameters.values())
+        return parsed(parameter.annotation if annotated else parameter.default)
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function, eval_str=True)
+    except NameError as error:
+        raise AnnotationError(
+            f"the annotations of {function.__name__} are strings that need a local name ({error}): "
+            "remove `from __future__ import annotations`"
+        ) from None
+
+
+def _leaves(declared: Any) -> list[Any]:
+    if isinstance(declared, tuple):
+        return [leaf for each in declared for leaf in _leaves(each)]
+    return [declared]
+
+
+def _filled(declared: Any, blobs: Iterator[torch.Tensor]) -> Any:
+    if isinstance(declared, tuple):
+        return tuple([_filled(each, blobs) for each in declared])
+    return next(blobs)
+
+
+def _checked(what: str, declared: Any, given: Any, devices: int) -> Iterator[Any]:
+    if isinstance(declared, tuple):
+        _require_sequence(what, given, len(declared), "as in its annotation")
+        for index, pair in enumerate(zip(declared, given, strict=True)):
+            yield from _checked(f"item {index} of {what}", *pair, devices)
+        return
+    if declared.is_list:
+        _require_sequence(what, given, devices, "one for each device")
+    dtype, shape = np.dtype(str(declared.dtype).partition(".")[2]), declared.shape
+    for array in given if declared.is_list else [given]:
+        if not isinstance(array, np.ndarray):
+            raise ArgumentError(f"{what} must be an ndarray, not {type(array).__name__}")
+        if array.dtype != dtype:
+            raise ArgumentError(f"{what} must have dtype {dtype}, not {array.dtype}")
+        if not declared.is_list and array.shape != shape:
+            raise ArgumentError(f"{what} must have shape {shape}, not {array.shape}")
+        if array.ndim != len(shape) or array.size > math.prod(shape):
+            raise ArgumentError(
+                f"{what} must have {len(shape)} axes and no more elements than {shape}, "
+                f"not shape {array.shape}"
+            )
+    yield given
+
+
+def _require_sequence(what: str, given: Any, count: int, why: str) -> None:
+    if not isinstance(given, (list, tuple)) or len(given) != count:
+        found = len(given) if isinstance(given, (list, tuple)) else type(given).__name__
+        raise ArgumentError(f"{what} must be a list or tuple of {count}, {why}, not {found}")

@@ -1,14 +1,141 @@
-"""The optimizers. All also take `grad_clipping`, `loss_scale_*` and `variables`."""
+"""What all optimizers of a train function do: record the gradients, and set up the update."""
 
 from __future__ import annotations
 
+import functools
+import re
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
+from braidflow._base import torch_internals
+from braidflow._base.errors import ArgumentError, FunctionError, VariableError
+from braidflow._base.missing_names import FixedAttributes
+from braidflow._compiler.graph.scaling import LossScale
 from braidflow._eager.optim import standard
-from braidflow._oneflow.global_function.optimizer.minimizing import Optimizer, Patterns
-from braidflow._oneflow.global_function.optimizer.schedulers import Scheduler
-from braidflow._oneflow.global_function.optimizer.velocity import VelocitySGD
+from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
+from braidflow._eager.optim.standard import StandardOptimizer
+from braidflow._eager.optim.updates import Algorithm, Options, Slots, Tensors
+from braidflow._oneflow.global_function import state
+from braidflow._oneflow.global_function.body import BodyRecorder, body, is_training
+from braidflow._oneflow.global_function.optimizer.grad_clipping import by_global_norm
+from braidflow._oneflow.global_function.optimizer.schedulers import Schedule, Scheduler
+from braidflow._oneflow.scopes import lazy_mode
+from braidflow._tensor.clipping import beside, clip_coefficient
+
+Patterns = str | Sequence[str] | None
+
+
+class Optimizer(FixedAttributes):
+    def __init__(
+        self,
+        make: Callable[[list[dict[str, Any]]], torch.optim.Optimizer],
+        lr_scheduler: Scheduler,
+        *,
+        grad_clipping: by_global_norm | None = None,
+        loss_scale_factor: float | None = None,
+        loss_scale_policy: GradScaler | StaticGradScaler | None = None,
+        variables: Sequence[str] | Callable[[], Sequence[str]] | None = None,
+    ) -> None:
+        if not isinstance(lr_scheduler, Scheduler):
+            raise ArgumentError(
+                f"an optimizer takes a scheduler, not {lr_scheduler!r}; "
+                "a fixed rate is PiecewiseConstantScheduler([], [rate])"
+            )
+        if not isinstance(grad_clipping, by_global_norm | None):
+            raise ArgumentError(f"grad_clipping is a by_global_norm(), not {grad_clipping!r}")
+        if not isinstance(loss_scale_policy, GradScaler | StaticGradScaler | None):
+            raise ArgumentError(f"expected a policy of loss_scale, not {loss_scale_policy!r}")
+        if loss_scale_factor is not None:
+            if loss_scale_policy is not None:
+                raise ArgumentError("give loss_scale_factor or loss_scale_policy, not both")
+            loss_scale_policy = StaticGradScaler(loss_scale_factor)
+        self._make, self._scheduler, self._clipping = make, lr_scheduler, grad_clipping
+        self._policy, self._variables = loss_scale_policy, variables
+        self._decay_of: Callable[[str], float] = lambda name: 0.0
+
+    def minimize(self, loss: torch.Tensor | Sequence[torch.Tensor]) -> None:
+        """Have each call take one step on the mean of the loss, or the sum of the losses' means."""
+        recorder = body("minimize()")
+        if not is_training():
+            raise FunctionError('minimize() needs global_function(type="train")')
+        losses: list[Any] = list(loss) if isinstance(loss, (list, tuple)) else [loss]
+        if not losses or not all(isinstance(each, torch.Tensor) for each in losses):
+            raise ArgumentError(f"minimize() takes a blob or a list of them, not {loss!r}")
+        names = self._names(recorder)
+        blobs = [recorder.fed_variables[name] for name in names]
+        total = functools.reduce(torch.add, [_mean(each) for each in losses])
+        if (scale := self._scale(recorder)) is not None:
+            total = total * scale
+            for blob in blobs:
+                blob.register_hook(lambda gradient: gradient / scale)
+        if blobs and total.requires_grad:
+            total.backward(retain_graph=True, inputs=blobs)
+        if all(blob.grad is None for blob in blobs):
+            raise FunctionError("the loss depends on no variable that is to be trained")
+        recorder.minimized.append((self, names))
+
+    def _decay(self, weight_decay: float | None, includes: Patterns, excludes: Patterns) -> None:
+        if includes is not None and excludes is not None:
+            raise ArgumentError("give weight_decay_includes or weight_decay_excludes, not both")
+        given = excludes if includes is None else includes
+        try:
+            patterns = list(map(re.compile, [given] if isinstance(given, str) else given or []))
+        except re.error as error:
+            raise ArgumentError(f"{given!r} is not a regular expression: {error}") from None
+
+        def decay_of(name: str) -> float:
+            matches = any(pattern.search(name) for pattern in patterns)
+            return (weight_decay or 0.0) if matches == (includes is not None) else 0.0
+
+        self._decay_of = decay_of
+
+    def _names(self, recorder: BodyRecorder) -> list[str]:
+        chosen = self._variables() if callable(self._variables) else self._variables
+        names = list(dict.fromkeys(recorder.trainable if chosen is None else chosen))
+        if unknown := [name for name in names if name not in recorder.variables]:
+            raise VariableError(f"{recorder.name} has no variables {unknown}")
+        names = [name for name in names if name in recorder.trainable]
+        if taken := [name for _, others in recorder.minimized for name in others if name in names]:
+            raise VariableError(f"two optimizers would update {taken}: give variables=")
+        return names
+
+    def _scale(self, recorder: BodyRecorder) -> Any:
+        if not isinstance(self._policy, GradScaler):
+            return self._policy and self._policy.scale_factor
+        if recorder.loss_scale is None:
+            with lazy_mode.guard(False):
+                recorder.loss_scale = LossScale(self._policy, recorder.name)
+        elif recorder.loss_scale._dynamic != self._policy:
+            raise FunctionError("a function has only one dynamic loss scale")
+        return recorder._capture(recorder.loss_scale.tensor, "constant")
+
+    def _build(self, names: list[str], in_job: bool) -> tuple[torch.optim.Optimizer, Schedule]:
+        by_decay: dict[float, list[torch.Tensor]] = {}
+        for name in names:
+            by_decay.setdefault(self._decay_of(name), []).append(state.program().variables[name])
+        optimizer = self._make([{"params": p, "weight_decay": d} for d, p in by_decay.items()])
+        if self._clipping is not None and in_job and len(by_decay) == 1:
+            limit = self._clipping.clip_norm
+            optimizer.param_groups[0].update(clip_grad_max_norm=limit, clip_grad_norm_type=2.0)
+        elif self._clipping is not None:
+            optimizer.register_step_pre_hook(functools.partial(_clip, self._clipping.clip_norm))
+        return optimizer, Schedule(self._scheduler, optimizer)
+
+
+def _mean(loss: torch.Tensor) -> torch.Tensor:
+    return loss.to(torch.promote_types(loss.dtype, torch.float32)).mean()
+
+
+@torch.no_grad()
+def _clip(limit: float, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    """One norm covers all groups, whereas a compiled update would clip each alone."""
+    params = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    _, factor = clip_coefficient([param.grad for param in params], limit, 2.0)
+    for param in params:
+        param.grad = param.grad * beside(factor, param.grad)
 
 
 class SGD(Optimizer):
@@ -124,3 +251,27 @@ class LARS(Optimizer):
         )
         super().__init__(make, lr_scheduler, **shared)
         self._decay(weight_decay, weight_decay_includes, weight_decay_excludes)
+
+
+def _update(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
+    if not params:
+        return
+    if decay := options["weight_decay"]:
+        torch_internals.foreach_mul_(params, 1 - options["lr"] * decay)
+    if not options["momentum"]:
+        torch_internals.foreach_add_(params, grads, alpha=-options["lr"])
+        return
+    torch_internals.foreach_mul_(slots["velocity"], options["momentum"])
+    torch_internals.foreach_add_(slots["velocity"], grads, alpha=-options["lr"])
+    torch_internals.foreach_add_(params, slots["velocity"])
+
+
+def _slots(options: Options) -> dict[str, float]:
+    return {"velocity": 0.0} if options["momentum"] else {}
+
+
+class VelocitySGD(StandardOptimizer):
+    _algorithm = Algorithm("velocity_sgd", _update, _slots, elementwise=True)
+
+    def __init__(self, params: Any, momentum: float) -> None:
+        super().__init__(params, {"lr": 0.0, "momentum": momentum, "weight_decay": 0.0})
