@@ -430,6 +430,20 @@ def has_own_loading(module: torch.nn.Module) -> bool:
     )
 
 
+def is_module_state_dict(state: object) -> bool:
+    """Whether this is what `Module.state_dict()` returned, and not a dict of the user's own."""
+    return hasattr(state, "_metadata")
+
+
+def has_loader_iterator(loader: torch.utils.data.DataLoader) -> bool:
+    """Whether the loader's persistent workers are running."""
+    return loader._iterator is not None
+
+
+def drop_loader_iterator(loader: torch.utils.data.DataLoader) -> None:
+    loader._iterator = None
+
+
 # Kernel fusion
 _KEY = torch._C.DispatchKey
 # Spelled out, since braidflow may be imported under any mode. `no_autocast` does the excluding.
