@@ -26,7 +26,7 @@ from training import (
 )
 
 import braidflow as flow
-from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.ir.job import op_type
 from braidflow.errors import GraphSetupError
 from braidflow.parallel import lay_out, set_layout_independent_random
 

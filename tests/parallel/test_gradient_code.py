@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from training import S, assert_same_state, op_types, sgd, whole
 
 import braidflow as flow
-from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.ir.job import op_type
 from braidflow.errors import GraphSetupError
 from braidflow.parallel import lay_out
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from training import B, assert_same_state, sgd, spread, whole
 
 import braidflow as flow
-from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.ir.job import op_type
 from braidflow.errors import GraphSetupError
 from braidflow.nn.graph import GraphModule
 from braidflow.parallel import Mesh, set_stages

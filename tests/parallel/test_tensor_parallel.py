@@ -10,7 +10,7 @@ from layouts import PATTERNS, Settings, Transformer, train_both
 from training import B, P, S
 
 import braidflow as flow
-from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.ir.job import op_type
 from braidflow.errors import LayoutError
 from braidflow.parallel import Mesh, lay_out, split_in_units
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from training import B, S, assert_same_state, train_plain, whole
 
 import braidflow as flow
-from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.ir.job import op_type
 from braidflow.parallel import lay_out
 
 pytestmark = on_every_device

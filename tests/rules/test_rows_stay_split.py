@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from training import B, S, Train, assert_same_state, everyone, sgd, spread, train_plain, whole
 
 import braidflow as flow
-from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.ir.job import op_type
 
 
 class Scaled(nn.Module):

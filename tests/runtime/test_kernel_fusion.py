@@ -23,7 +23,7 @@ from training import (
 
 import braidflow as flow
 from braidflow._base import torch_internals
-from braidflow._compiler.runtime.fusion import cache, cuda_graphs, inductor
+from braidflow._compiler.runtime.fusion import cuda_graphs, inductor
 from braidflow.parallel import Mesh, lay_out, set_stages
 
 pytestmark = [
@@ -173,14 +173,14 @@ def test_the_cache_rebuilds_what_is_damaged_and_does_without_a_folder(monkeypatc
         return str(path)
 
     monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path / "cache"))
-    stored = cache.library("one", build)
-    assert cache.library("one", build) == stored != cache.library("two", build)
+    stored = inductor.library("one", build)
+    assert inductor.library("one", build) == stored != inductor.library("two", build)
     (tmp_path / stored).write_bytes(b"co")
-    assert (tmp_path / cache.library("one", build)).read_bytes() == b"code" and len(builds) == 3
-    monkeypatch.setattr(cache, "_surroundings", lambda: "another CPU")
-    assert cache.library("one", build) != stored
+    assert (tmp_path / inductor.library("one", build)).read_bytes() == b"code" and len(builds) == 3
+    monkeypatch.setattr(inductor, "_surroundings", lambda: "another CPU")
+    assert inductor.library("one", build) != stored
     monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(builds[0]))
-    assert cache.library("one", build) == str(builds[4])
+    assert inductor.library("one", build) == str(builds[4])
 
 
 def warnings_of_training():

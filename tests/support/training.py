@@ -100,7 +100,7 @@ def assert_trains_like_pytorch(
 
 def op_types(graph):
     """What each op of the compiled job does, in order."""
-    from braidflow._compiler.ir.text import op_type
+    from braidflow._compiler.ir.job import op_type
 
     return [op_type(op) for op in graph._compiled_job.ops]
 

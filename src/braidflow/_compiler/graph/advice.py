@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from braidflow._base.source_lines import advise
 from braidflow._compiler.graph.step import Step
-from braidflow._compiler.passes.agreement import ranks_of
+from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._tensor.comm import world
 
 

@@ -16,7 +16,7 @@ from braidflow._compiler.graph.lockstep import Calls
 from braidflow._compiler.graph.modes import Modes
 from braidflow._compiler.graph.step import Recipe, Step
 from braidflow._compiler.graph.variables import Variables, first_places, traits, variable_traits
-from braidflow._compiler.passes.agreement import ranks_of
+from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._tensor.comm import groups, health, world
 from braidflow._tensor.creation.global_mode import current_global_mode
 from braidflow._tensor.random import positional_draws

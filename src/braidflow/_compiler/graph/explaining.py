@@ -9,7 +9,7 @@ import torch
 
 from braidflow._base.errors import SimulatedCall
 from braidflow._compiler.graph.step import Recipe, Step
-from braidflow._compiler.passes.agreement import ranks_of
+from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.runtime.program import Program
 from braidflow._compiler.search.costs import cluster_for
 from braidflow._compiler.search.prediction import Prediction

@@ -14,7 +14,7 @@ from braidflow._compiler.graph.building import taking_footprint
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
 from braidflow._compiler.graph.modes import Modes
 from braidflow._compiler.graph.step import Recipe, Step
-from braidflow._compiler.passes.agreement import require_agreement
+from braidflow._compiler.runtime.agreement import require_agreement
 
 
 class GuardedStep(Step):

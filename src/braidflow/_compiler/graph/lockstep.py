@@ -15,8 +15,9 @@ import torch
 
 from braidflow._base.errors import RankError
 from braidflow._compiler.graph.training import Trainer
+from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Bucket, Job
-from braidflow._compiler.passes.agreement import ranks_of, shared_digest
+from braidflow._compiler.runtime.agreement import shared_digest
 from braidflow._tensor import hyperparameters
 from braidflow._tensor.comm import groups, health, world
 from braidflow._tensor.comm.transport import TransferTag

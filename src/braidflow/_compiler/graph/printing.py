@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from braidflow._compiler.ir.job import Job, Value
-from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.ir.job import Job, Value, op_type
 from braidflow._tensor.layout.calls import dtype_name
 from braidflow._tensor.layout.layout import short_name
 

@@ -29,8 +29,8 @@ from braidflow._compiler.ir import scope
 from braidflow._compiler.ir.job import Job
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.passes.accumulation import cut_batch
-from braidflow._compiler.passes.agreement import require_agreement
 from braidflow._compiler.passes.driver import compile_job
+from braidflow._compiler.runtime.agreement import require_agreement
 from braidflow._compiler.runtime.program import Program
 from braidflow._compiler.trace.lazy_tensor import summary
 from braidflow._compiler.trace.step_recorder import StepRecorder

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
+import torch
+
+from braidflow._base.errors import JobError
 from braidflow._compiler.ir.scope import Scope
-from braidflow._tensor.layout.calls import Call, TensorSpec
+from braidflow._tensor.layout import boxing_plan
+from braidflow._tensor.layout.calls import Call, Operand, TensorSpec
 from braidflow._tensor.layout.choice import Choice
-from braidflow._tensor.layout.layout import Layout, Placement, shifted
+from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on, shifted
+from braidflow._tensor.layout.signatures import base_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +181,15 @@ class Origin:
         return replace(self, phase=phase)
 
     @property
+    def line(self) -> str:
+        """The line of the user's code, such as "model.py:41", or "" if none is known."""
+        return self.source[0] if self.source else ""
+
+    def with_line(self, message: str) -> str:
+        """Put the line of the user's code in front of an error message."""
+        return f"{self.line}: {message}" if self.source else message
+
+    @property
     def is_repeated(self) -> bool:
         return self.phase not in ONCE_A_STEP
 
@@ -227,6 +241,12 @@ class Job:
     """Empty if the ops just run once, as they stand."""
 
     @property
+    def values(self) -> tuple[Value, ...]:
+        """Every value, in the order of definition: the feeds, then the ops' outputs."""
+        computed = (value for op in self.ops for value in op.outputs)
+        return (*(feed.value for feed in self.feeds), *computed)
+
+    @property
     def results(self) -> tuple[Value, ...]:
         return (*self.outputs, *self.gradients.values(), *self.writes.values())
 
@@ -252,6 +272,95 @@ class Job:
         )
 
     def __str__(self) -> str:
-        from braidflow._compiler.ir.text import job_text
-
         return job_text(self)
+
+
+def op_type(op: Op) -> str:
+    """Name what an op does. A change of layout is named by its collectives."""
+    match op.action:
+        case ToLayout():
+            (before,), (after,) = op.inputs, op.outputs
+            assert after.layout is not None
+            source = before.layout or broadcast_on(after.layout.placement)
+            steps = boxing_plan.plan(after.spec.shape, source, after.layout)
+            return "+".join(step.kind for step in steps) or "to_global"
+        case FromLocal():
+            return "local_to_global"
+        case ToLocal():
+            return "to_local"
+        case Bucket():
+            return "all_reduce"
+        case Update(algorithm=algorithm):
+            return f"{algorithm}_update"
+        case Gradient():
+            return "whole_gradient"
+        case Cut() | Join() | Accumulate():
+            return f"{type(op.action).__name__.lower()}_micro_batches"
+    assert op.call is not None
+    return base_name(op.call.op) + "_" * bool(op.call.written)
+
+
+def value_names(job: Job) -> dict[Value, str]:
+    return {value: f"%{number}" for number, value in enumerate(job.values)}
+
+
+def arguments_text(op: Op, names: Mapping[Value, str]) -> str:
+    operands = [names.get(value, "%?") for value in op.inputs]
+    if (call := op.call) is None:
+        return ", ".join(operands)
+    keywords = [f"{key}={_argument(value, operands)}" for key, value in call.kwargs.items()]
+    return ", ".join([*(_argument(arg, operands) for arg in call.args), *keywords])
+
+
+def op_text(op: Op, names: Mapping[Value, str]) -> str:
+    results = ", ".join(_declared(value, names) for value in op.outputs)
+    return f"{results}{' = ' * bool(results)}{op_type(op)}({arguments_text(op, names)})"
+
+
+def job_text(job: Job) -> str:
+    names = value_names(job)
+    lines = [f"{_declared(feed.value, names)} = {feed.kind} {feed.name!r}" for feed in job.feeds]
+    lines += [f"{op_text(op, names)}  # {op.origin.scope.name} {op.origin.phase}" for op in job.ops]
+    for word, pairs in (("gradient", job.gradients), ("write", job.writes)):
+        lines += [f"{word} {names[key]} <- {names.get(value)}" for key, value in pairs.items()]
+    lines.append(f"return {', '.join(names.get(value, '%?') for value in job.outputs)}")
+    return "\n  ".join([f"job {job.name}:", *lines])
+
+
+def _declared(value: Value, names: Mapping[Value, str]) -> str:
+    return f"{names[value]}: {value.spec}" + (f" {value.layout}" if value.layout else "")
+
+
+def _argument(argument: Any, operands: list[str]) -> str:
+    if isinstance(argument, Operand):
+        return operands[argument.index]
+    if isinstance(argument, (list, tuple)):
+        return f"[{', '.join(_argument(item, operands) for item in argument)}]"
+    # These would otherwise read differently on each rank.
+    if isinstance(argument, torch.device):
+        return argument.type
+    return "generator" if isinstance(argument, torch.Generator) else repr(argument)
+
+
+def verify(job: Job) -> None:
+    defined = {feed.value for feed in job.feeds}
+    for op in job.ops:
+        if not defined.issuperset(op.inputs):
+            raise _fault(job, op, "reads a value before it is made")
+        if not defined.isdisjoint(op.outputs):
+            raise _fault(job, op, "makes a value a second time")
+        defined.update(op.outputs)
+        if (call := op.call) is not None:
+            expected = [(spec.shape, spec.dtype) for spec in call.inputs]
+            if [(value.spec.shape, value.spec.dtype) for value in op.inputs] != expected:
+                raise _fault(job, op, "reads values of another shape or dtype than it was made for")
+        if isinstance(op.action, Sharded):
+            for value, layout in zip(op.inputs, op.action.choice.inputs, strict=True):
+                if value.layout is not layout and not value.uniform:
+                    raise _fault(job, op, f"needs {layout} but reads {value.layout}")
+    if not defined.issuperset(job.results):
+        raise JobError(f"job {job.name} returns a value that no op makes")
+
+
+def _fault(job: Job, op: Op, what: str) -> JobError:
+    return JobError(f"in job {job.name}, `{op_text(op, value_names(job))}` {what}")

@@ -5,27 +5,37 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from braidflow._base.source_lines import advise
-from braidflow._compiler.ir import flow
-from braidflow._compiler.ir.job import FromLocal, Gradient, Job, Op, Value
+from braidflow._compiler.ir import analysis
+from braidflow._compiler.ir.analysis import shares_memory
+from braidflow._compiler.ir.job import (
+    FromLocal,
+    Gradient,
+    Job,
+    Op,
+    ToLayout,
+    ToLocal,
+    Value,
+    op_type,
+)
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.ir.text import op_type
-from braidflow._compiler.passes.batch_outputs import loss_outputs, output_kinds, reported
-from braidflow._compiler.passes.draws import number_draws
 from braidflow._compiler.passes.gradients import UPDATE, from_whole_gradients, with_gradient_ops
-from braidflow._compiler.passes.normalize import normalize
-from braidflow._compiler.passes.row_rewrites import RewrittenRows
-from braidflow._compiler.passes.rows import EACH, Content, Rows, is_global, refusal
-from braidflow._compiler.passes.simplify import prune, simplify
+from braidflow._compiler.passes.normalize import normalize, number_draws, prune, simplify
+from braidflow._compiler.passes.rows import EACH, Content, RewrittenRows, Rows, is_global, refusal
 from braidflow._compiler.passes.sweeps import count_levels, in_sweeps
+from braidflow._tensor.conversion.relayout import relayout
 from braidflow._tensor.inference import uses_batch_statistics
-from braidflow._tensor.layout.layout import B
+from braidflow._tensor.layout.calls import Call, Operand, filled
+from braidflow._tensor.layout.layout import B, P, Partial
+from braidflow._tensor.layout.signatures import base_name
+from braidflow._tensor.wrapper import layout_of
 
 MOST_LEVELS = 4
 """Each level runs the model again. A step that needs more runs on the whole batch instead."""
@@ -78,7 +88,7 @@ def _best_cut(job: Job, options: Options) -> _Cut:
 def _batches(job: Job) -> Iterator[Value]:
     """Yield the inputs that may be batches. A global model's may be made global in `build`."""
     inputs = [feed.value for feed in job.feeds if feed.kind == "input"]
-    fed = flow.descendants(job.ops, inputs)
+    fed = analysis.descendants(job.ops, inputs)
     inputs += [op.outputs[0] for op in job.ops if isinstance(op.action, FromLocal)]
     for value in inputs:
         has_rows = value in fed and value.spec.shape and value.spec.numel
@@ -177,3 +187,128 @@ def _without_plain_gradient_ops(job: Job) -> Job:
         if op.outputs[0] not in read and op.inputs[0] not in whole
     }
     return prune(job.rewritten(job.ops, terms))
+
+
+Kind = Literal["whole", "sum", "mean"]
+
+_SUMS = ("sum", "nansum", "count_nonzero")
+_ADDITIVE = ("add", "sub", "rsub", "neg", "clone", "_to_copy")
+
+
+def loss_outputs(job: Job, losses: Collection[Value]) -> set[int]:
+    """Return the numbers of the outputs that are made from a loss, or from one of its addends."""
+    addends = set(losses)
+    for op in reversed(job.ops):
+        name = base_name(op.call.op) if op.call else "clone"
+        scales = name in ("mul", "view", "detach", "alias") and len(op.inputs) == 1
+        if (scales or name in _ADDITIVE) and not addends.isdisjoint(op.outputs):
+            addends.update(op.inputs)
+    made = analysis.descendants(job.ops, addends)
+    return {number for number, value in enumerate(job.outputs) if value in made}
+
+
+def output_kinds(rows: Rows, returned: int, losses: Collection[int]) -> list[Kind]:
+    backward = (value for op in rows.ops if op.origin.phase == "backward" for value in op.outputs)
+    sums, from_gradients = _plain_sums(rows), analysis.descendants(rows.ops, backward)
+
+    def kind(number: int, value: Value) -> Kind:
+        is_reduction = rows.facts[value].content is Content.SUMS and value not in from_gradients
+        if number >= returned or (value.spec.shape and not is_reduction):
+            return "whole"
+        return "sum" if value in sums and number not in losses else "mean"
+
+    return [kind(number, value) for number, value in enumerate(rows.job.outputs)]
+
+
+def reported(rows: Rows, kinds: Sequence[Kind], count: int) -> Job:
+    """Return the job of `rows`, with `count` entries in each output that is not whole."""
+    producers, outputs = analysis.producers(rows.ops), []
+    for value, kind in zip(rows.job.outputs, kinds, strict=True):
+        if kind != "whole":
+            parts = _entries(rows, value, kind, producers) if len(rows.sizes) == count else None
+            origin = replace(producers[value].origin, node=None) if value in producers else UPDATE
+            origin = origin.during("update")
+            if parts is None:
+                (parts,) = rows.record(functools.partial(_spread, kind, count), [value], origin)
+            (value,) = rows.record(lambda x: x.flatten(0, 1) if x.ndim > 1 else x, [parts], origin)
+        outputs.append(value)
+    return replace(rows.job, outputs=tuple(outputs))
+
+
+def _plain_sums(rows: Rows) -> set[Value]:
+    """Return the sums over rows, and what is made of them without scaling."""
+    found: set[Value] = set()
+    for op, signature in rows.signatures.items():
+        name = base_name(op.call.op) if op.call else ""
+        varying = [value for value in op.inputs if not rows.facts[value].is_fixed]
+        reads_rows = any(rows.facts[value].content is Content.ROWS for value in varying)
+        for value, sbp in zip(op.outputs, signature.outputs, strict=True):
+            if reads_rows:
+                is_sum = sbp == P or (name in _SUMS and not value.spec.shape)
+            else:
+                keeps = name in (*_ADDITIVE, *_SUMS, "stack", "cat")
+                keeps |= (
+                    name == "mul" and len(varying) == 1 and not value.spec.dtype.is_floating_point
+                )
+                keeps |= (
+                    shares_memory(op.call)
+                    if op.call
+                    else isinstance(op.action, (ToLayout, ToLocal))
+                )
+                is_sum = keeps and bool(varying) and found.issuperset(varying)
+            found.update([value] * is_sum)
+    return found
+
+
+def _entries(rows: Rows, output: Value, kind: Kind, producers: dict[Value, Op]) -> Value | None:
+    """Return the micro-batches' own shares of an output, if it is affine in their terms."""
+    if kind == "sum":
+        is_partial = rows.facts[output].sbp == P
+        return rows.stacked(output, producers[output].origin) if is_partial else None
+    chain, pending = set(), [output]
+    while pending:
+        op = producers.get(value := pending.pop())
+        if op is not None and op not in chain and rows.facts[value].content is Content.SUMS:
+            chain.add(op)
+            pending += [] if isinstance(rows.facts[value].sbp, Partial) else _affine_operands(op)
+    count, entries = len(rows.sizes), dict[Value, Value]()
+    for op in [op for op in rows.ops if op in chain]:
+        origin = replace(op.origin, phase="update", node=None)
+        shares = [value for value in _affine_operands(op) if value in entries]
+        for value in op.outputs:
+            if rows.facts[value].sbp == P:
+                terms = rows.stacked(value, op.origin)
+                (entries[value],) = rows.record(lambda x: x * count, [terms], origin)
+            elif shares and op.call is not None:
+                # A product is affine in one factor at a time.
+                used = shares if base_name(op.call.op) in _ADDITIVE else shares[:1]
+                places = [op.inputs.index(v) for v in used] if len(used) < 2 else range(2)
+                operands = [entries[v] if n in places else v for n, v in enumerate(op.inputs)]
+                (entries[value],) = rows.record(
+                    functools.partial(_on_entries, op.call), operands, origin
+                )
+    return entries.get(output)
+
+
+def _affine_operands(op: Op) -> list[Value]:
+    call = op.call
+    if call is None or len(op.outputs) != 1 or not op.outputs[0].spec.dtype.is_floating_point:
+        return []
+    name, operands = base_name(call.op), op.inputs
+    if name == "div" and not call.get("rounding_mode"):
+        operands = operands[:1] if isinstance(call.args[0], Operand) else ()
+    elif name not in (*_ADDITIVE, "mul"):
+        return []
+    return [value for value in operands if value.spec.shape == op.outputs[0].spec.shape]
+
+
+def _on_entries(call: Call, *operands: Tensor) -> Tensor:
+    result = call.op(*filled(call.args, operands), **filled(call.kwargs, operands))
+    return result.to(call.outputs[0].dtype)
+
+
+def _spread(kind: Kind, count: int, whole: Tensor) -> Tensor:
+    rest = whole if kind == "mean" else torch.zeros_like(whole)
+    entries = torch.stack([whole, *[rest] * (count - 1)])
+    # A reduced loss can be read by one rank alone.
+    return relayout(entries, layout.reduced()) if (layout := layout_of(entries)) else entries

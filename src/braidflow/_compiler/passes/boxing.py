@@ -10,6 +10,12 @@ from dataclasses import replace
 import torch
 
 from braidflow._base.errors import LayoutError
+from braidflow._compiler.ir.analysis import (
+    adopted_values,
+    data_axes,
+    gradient_layouts,
+    only_rearranges,
+)
 from braidflow._compiler.ir.job import (
     Accumulate,
     Cut,
@@ -26,8 +32,7 @@ from braidflow._compiler.ir.job import (
 )
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.ir.scope import Scope
-from braidflow._compiler.passes.decomposing import decomposed
-from braidflow._compiler.passes.weights import data_axes, gradient_layouts, only_rearranges
+from braidflow._compiler.passes.normalize import decomposed
 from braidflow._compiler.trace.recorder import infer_values, operand_layouts
 from braidflow._tensor.conversion.relayout import boxed_spec
 from braidflow._tensor.layout.calls import Call
@@ -306,12 +311,3 @@ def _with_shared_draws(ops: list[Op]) -> list[Op]:
             op = replace(op, action=Sharded(op.action, choice))
         result.append(op)
     return result
-
-
-def adopted_values(ops: Sequence[Op]) -> set[Value]:
-    """Return the local values that flow into global ones, and so must agree between ranks."""
-    adopted: set[Value] = set()
-    for op in reversed(ops):
-        if isinstance(op.action, (Sharded, ToLayout)) or not adopted.isdisjoint(op.outputs):
-            adopted.update(value for value in op.inputs if value.layout is None)
-    return adopted

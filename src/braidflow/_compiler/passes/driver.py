@@ -6,21 +6,20 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from braidflow._compiler.ir.job import Job
+from braidflow._compiler.ir.job import Job, verify
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.ir.verify import verify
 from braidflow._compiler.passes.boxing import insert_boxing
-from braidflow._compiler.passes.bucketing import bucket_all_reduces
-from braidflow._compiler.passes.draws import number_draws
-from braidflow._compiler.passes.gradients import collect_gradients, place_gradient_code
-from braidflow._compiler.passes.normalize import normalize
-from braidflow._compiler.passes.optimizer import add_updates
-from braidflow._compiler.passes.prefetch import prefetch
+from braidflow._compiler.passes.gradients import (
+    add_updates,
+    collect_gradients,
+    place_gradient_code,
+    widen_sums,
+)
+from braidflow._compiler.passes.normalize import normalize, number_draws, prune, simplify
+from braidflow._compiler.passes.overlap import bucket_all_reduces, prefetch
 from braidflow._compiler.passes.recompute import recompute
-from braidflow._compiler.passes.sections import sort_sections
-from braidflow._compiler.passes.simplify import prune, simplify
+from braidflow._compiler.passes.schedules import sort_sections
 from braidflow._compiler.passes.stages import assign_stages
-from braidflow._compiler.passes.wide_sums import widen_sums
 from braidflow._compiler.passes.zero import shard_variables
 
 Observer = Callable[[str, float, Job], None]

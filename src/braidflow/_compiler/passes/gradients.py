@@ -1,4 +1,8 @@
-"""Collect each variable's gradient: over micro-batches, stages and ranks, in its own layout."""
+"""Take backward's half-precision sums over split rows in float32, as the recorder does forward's.
+
+A sum that is only a term of a weight's gradient stays in float32, and joins the step's one
+reduction. Any other is reduced and rounded where it stands.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphSetupError
-from braidflow._compiler.ir import flow
+from braidflow._compiler.ir import analysis
+from braidflow._compiler.ir.analysis import OPTIMIZER, from_whole_gradients, only_rearranges
 from braidflow._compiler.ir.job import (
     Accumulate,
     Cut,
@@ -20,24 +25,77 @@ from braidflow._compiler.ir.job import (
     Op,
     Origin,
     ToLayout,
+    Update,
     Value,
+    op_type,
 )
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.ir.text import op_type
-from braidflow._compiler.passes.weights import OPTIMIZER
+from braidflow._compiler.passes.normalize import PureRecorder
 from braidflow._compiler.trace.recorder import Recorder
-from braidflow._tensor.clipping import sum_over_placements
-from braidflow._tensor.conversion.relayout import boxed_spec
-from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.clipping import beside, clip_coefficient, sum_over_placements
+from braidflow._tensor.conversion.relayout import boxed_spec, relayout
+from braidflow._tensor.layout.calls import TensorSpec, flattened
 from braidflow._tensor.layout.layout import Layout, Placement, moved
+from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION, reduced_axes
+from braidflow._tensor.layout.signatures import base_name
+
+
+def widen_sums(job: Job, options: Options) -> Job:
+    sums = {op for op in job.ops if _is_half_sum(op)}
+    terms = _gradient_terms(job) if sums else set()
+    accumulated = terms if options.micro_batches > 1 else set()
+    sums = {op for op in sums if _crosses_ranks(op) or op.outputs[0] in accumulated}
+    if not sums:
+        return job
+    recorder, renamed, wide = PureRecorder(job), dict[Value, Value](), set[Value]()
+    with recorder, torch.no_grad(), torch_internals.no_autocast():
+        for recorded in job.ops:
+            op, call = recorded.reading(renamed), recorded.call
+            if call is None or (recorded not in sums and wide.isdisjoint(recorded.inputs)):
+                recorder.ops.append(op)
+                continue
+            if recorded in sums:
+                call = replace(call, kwargs={**call.kwargs, "dtype": torch.float32})
+            with recorder.at(op.origin):
+                (result,) = flattened(recorder.replay(call, list(map(recorder.tensor, op.inputs))))
+                if (old := op.outputs[0]) not in terms:
+                    result = result.to(old.spec.dtype)
+            renamed[old] = recorder.lazy(result)._value
+            if result.dtype != old.spec.dtype:
+                wide.add(old)
+    return job.rewritten(recorder.ops, renamed)
+
+
+def _is_half_sum(op: Op) -> bool:
+    if op.call is None or base_name(op.call.op) != "sum" or op.origin.phase != "backward":
+        return False
+    return op.inputs[0].spec.dtype == op.outputs[0].spec.dtype in HALF_PRECISION
+
+
+def _crosses_ranks(op: Op) -> bool:
+    (x,), call = op.inputs, op.call
+    assert call is not None
+    axes = reduced_axes(x.spec.ndim, call.get("dim"))
+    return x.layout is not None and not x.layout.split_dims.isdisjoint(axes)
+
+
+def _gradient_terms(job: Job) -> set[Value]:
+    """Return the values that are only reshaped, cast and added on their way to a gradient."""
+    reaching, otherwise_read = set(job.gradients.values()), {*job.outputs, *job.writes.values()}
+    for op in reversed(job.ops):
+        carries = only_rearranges(op) or (op.call and base_name(op.call.op) in ("add", "clone"))
+        is_term = len(op.outputs) == 1 and op.outputs[0] in reaching
+        if isinstance(op.action, Gradient) or (
+            carries and is_term and op.outputs[0] not in otherwise_read
+        ):
+            reaching.update(op.inputs)
+        else:
+            otherwise_read.update(op.inputs)
+    return reaching - otherwise_read
+
 
 aten = torch.ops.aten
 UPDATE = Origin(OPTIMIZER, phase="update")
-
-
-def from_whole_gradients(job: Job) -> set[Value]:
-    """Return the step's gradients that the program reads, and all that it computes from them."""
-    return flow.descendants(job.ops, (op.outputs[0] for op in job.ops if _is_gradient(op)))
 
 
 def with_gradient_ops(job: Job) -> Job:
@@ -58,10 +116,10 @@ def place_gradient_code(job: Job, options: Options) -> Job:
         return job
     if options.micro_batches == 1:  # Another backward pass may follow, and keeps its stages.
         terms = [op.inputs[0] for op in job.ops if _is_gradient(op)]
-        staged, parts = flow.ancestors(job.ops, terms), set[Value]()
+        staged, parts = analysis.ancestors(job.ops, terms), set[Value]()
     else:
         cuts = [op.outputs[0] for op in job.ops if isinstance(op.action, Cut)]
-        staged, parts = set(), flow.descendants(job.ops, cuts) - whole
+        staged, parts = set(), analysis.descendants(job.ops, cuts) - whole
         parts |= {op.inputs[0] for op in job.ops if _is_gradient(op)}
     recorder, renamed = Recorder(job.name), dict[Value, Value]()
     with recorder, torch_internals.no_autocast():
@@ -96,7 +154,7 @@ class _Collector:
         self._job, self._options = job, options
         self._named = {feed.name: feed.value for feed in job.feeds}
         self._gathered = {op.inputs[0] for op in job.ops if isinstance(op.action, ToLayout)}
-        self._producers = flow.producers(job.ops)
+        self._producers = analysis.producers(job.ops)
         self._early: list[Op] = []
         self._recorder = Recorder(job.name, moves_operands=True)
         self._renamed: dict[Value, Value] = {}
@@ -120,7 +178,7 @@ class _Collector:
                 final.add((self._named[op.action.variable], whole._value))
             with recorder.at(UPDATE):
                 flags = [_all_finite(checked)._value] if options.skips_overflow else []
-        job = job.rewritten(flow.inserted_early(recorder.ops, self._early), self._renamed)
+        job = job.rewritten(analysis.inserted_early(recorder.ops, self._early), self._renamed)
         ops = list(job.ops)
         gradients = {
             variable: value
@@ -195,3 +253,29 @@ def accumulator(term: Value) -> TensorSpec:
     dtype = term.spec.dtype
     dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     return term.spec.resized(term.spec.shape)._replace(dtype=dtype)
+
+
+def add_updates(job: Job, options: Options) -> Job:
+    recorder, named = Recorder(job.name), {feed.name: feed.value for feed in job.feeds}
+    handed_out: list[Value] = []
+    with recorder, recorder.at(UPDATE), torch_internals.no_autocast():
+        gradients = {v: recorder.tensor(gradient) for v, gradient in job.gradients.items()}
+        groups = [[named[name] for name in group.variables] for group in options.groups]
+        guard = [recorder.tensor(job.outputs[-1])] if options.skips_overflow else []
+        for number, (group, variables) in enumerate(zip(options.groups, groups, strict=True)):
+            grads: list[Any] = [gradients[variable] for variable in variables]
+            if group.clipping is not None:
+                _, factor = clip_coefficient(grads, *group.clipping)
+                grads = [grad * beside(factor, grad) for grad in grads]
+            grads = list(map(_aligned, grads, variables))
+            if group.algorithm is None:
+                handed_out += [grad._value for grad in grads]
+            else:
+                update = Update(group.algorithm, number, guarded=bool(guard))
+                recorder.append(update, [*map(recorder.tensor, variables), *grads, *guard], [])
+    outputs = (*job.outputs, *handed_out)
+    return replace(job, ops=(*job.ops, *recorder.ops), outputs=outputs, gradients={})
+
+
+def _aligned(grad: Any, variable: Value) -> Any:
+    return grad if variable.layout is None else relayout(grad, variable.layout)

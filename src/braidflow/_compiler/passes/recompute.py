@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from braidflow._compiler.ir.job import Job, Op, Value
-from braidflow._compiler.passes.simplify import prune
+from braidflow._compiler.passes.normalize import prune
 
 
 def recompute(job: Job) -> Job:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from braidflow._compiler.ir.analysis import only_rearranges
 from braidflow._compiler.ir.job import Accumulate, Cut, Gradient, Job, Op, ToLayout, Value
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.ir.scope import STAGE
-from braidflow._compiler.passes.weights import only_rearranges
 from braidflow._tensor.layout.layout import Placement, moved
 
 

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from braidflow._base import torch_internals
-from braidflow._compiler.ir import flow
+from braidflow._compiler.ir import analysis
+from braidflow._compiler.ir.analysis import only_rearranges
 from braidflow._compiler.ir.job import (
     Accumulate,
     Cut,
@@ -35,7 +36,6 @@ from braidflow._compiler.ir.scope import Scope
 from braidflow._compiler.passes.gradients import accumulator
 from braidflow._compiler.passes.normalize import PureRecorder
 from braidflow._compiler.passes.rows import EACH, Rows
-from braidflow._compiler.passes.weights import only_rearranges
 from braidflow._tensor.conversion.relayout import boxed_spec, relayout
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.layout.calls import TensorSpec, filled, flattened
@@ -94,7 +94,7 @@ class _Demands:
         self.whole = dict.fromkeys(job.results, self.levels)
         """The values that are needed whole, and before which level."""
         self._parts: dict[Value, dict[tuple[int, Sbp], None]] = defaultdict(dict)
-        self._rows, self._producers = rows, flow.producers(job.ops)
+        self._rows, self._producers = rows, analysis.producers(job.ops)
         for op in reversed(job.ops):
             self._settle(op)
 

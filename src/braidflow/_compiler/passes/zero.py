@@ -9,10 +9,10 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+from braidflow._compiler.ir.analysis import data_axes, only_rearranges
 from braidflow._compiler.ir.job import Job, Op, Origin, ToLayout, Value
 from braidflow._compiler.ir.options import Options, Zero
-from braidflow._compiler.passes.simplify import prune
-from braidflow._compiler.passes.weights import data_axes, only_rearranges
+from braidflow._compiler.passes.normalize import prune
 from braidflow._tensor.conversion.relayout import boxed_spec
 from braidflow._tensor.layout.layout import B, Layout, Split
 

@@ -14,15 +14,14 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
 from braidflow._compiler.ir.job import Job, Origin, Update, Value
 from braidflow._compiler.ir.plan import Instruction, Plan
-from braidflow._compiler.passes.agreement import shared_text
 from braidflow._compiler.passes.lowering import lower
-from braidflow._compiler.passes.unrolling import unroll
-from braidflow._compiler.runtime.codegen import Source
+from braidflow._compiler.runtime.agreement import shared_text
+from braidflow._compiler.runtime.binding import tune
+from braidflow._compiler.runtime.codegen import Source, unroll
 from braidflow._compiler.runtime.fusion.cuda_graphs import replayed
-from braidflow._compiler.runtime.fusion.stretches import fuser
+from braidflow._compiler.runtime.fusion.fused_regions import fuser
 from braidflow._compiler.runtime.memory import keep_freed_memory, overlap
 from braidflow._compiler.runtime.rewrites import rewrite
-from braidflow._compiler.runtime.tuning import tune
 from braidflow._tensor.comm.exchange import dense_in_order
 from braidflow._tensor.comm.health import explain_lines
 from braidflow._tensor.comm.transport import TransferTag

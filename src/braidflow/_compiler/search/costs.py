@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from braidflow._base.errors import PlanningError
-from braidflow._compiler.ir.aliasing import shares_memory
+from braidflow._compiler.ir.analysis import shares_memory
 from braidflow._compiler.search.files import read_json, require_known_keys, whole_number, write_json
 from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.choice import bytes_sent, same_shards

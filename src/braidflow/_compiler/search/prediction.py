@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from braidflow._compiler.ir import job as ir
-from braidflow._compiler.ir.aliasing import shares_memory
+from braidflow._compiler.ir.analysis import shares_memory
 from braidflow._compiler.ir.job import Job, Op, Section, Value
-from braidflow._compiler.runtime.tuning import may_overwrite
+from braidflow._compiler.runtime.binding import may_overwrite
 from braidflow._compiler.search.costs import (
     Cluster,
     layout_share,

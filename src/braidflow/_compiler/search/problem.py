@@ -10,10 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from braidflow._compiler.ir import job as ir
-from braidflow._compiler.ir.aliasing import shares_memory
-from braidflow._compiler.ir.job import Feed, Job, Op, Value
-from braidflow._compiler.ir.text import op_type
-from braidflow._compiler.passes.weights import only_rearranges
+from braidflow._compiler.ir.analysis import only_rearranges, shares_memory
+from braidflow._compiler.ir.job import Feed, Job, Op, Value, op_type
 from braidflow._compiler.search import costs
 from braidflow._compiler.search.costs import Cluster
 from braidflow._compiler.search.solver import Edge, Node, Problem

@@ -13,9 +13,8 @@ from typing import Any
 
 from braidflow._base.errors import PlanningError
 from braidflow._compiler.ir import job as ir
-from braidflow._compiler.ir.flow import producers
-from braidflow._compiler.ir.job import Op, Value
-from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.ir.analysis import producers
+from braidflow._compiler.ir.job import Op, Value, op_type
 from braidflow._compiler.search.costs import Cluster, traffic
 from braidflow._compiler.search.prediction import Lane, Prediction
 from braidflow._tensor.layout.layout import Layout, Placement, short_name

@@ -13,10 +13,8 @@ from typing import NamedTuple
 from braidflow._base.errors import PlanningError
 from braidflow._compiler.ir.job import Feed, Job, Op, ToLayout, Value
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.passes.decomposing import decomposed
 from braidflow._compiler.passes.driver import compile_job
-from braidflow._compiler.passes.normalize import normalize
-from braidflow._compiler.passes.simplify import simplify
+from braidflow._compiler.passes.normalize import decomposed, normalize, simplify
 from braidflow._compiler.passes.stages import stage_placements
 from braidflow._compiler.search import costs
 from braidflow._compiler.search import problem as folding

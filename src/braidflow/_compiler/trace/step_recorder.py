@@ -11,9 +11,9 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
 from braidflow._compiler.graph.scaling import LossScale
+from braidflow._compiler.ir.analysis import from_whole_gradients
 from braidflow._compiler.ir.job import Feed, Gradient, Job, Op, Origin, Value
 from braidflow._compiler.ir.scope import current_scope
-from braidflow._compiler.passes.gradients import from_whole_gradients
 from braidflow._compiler.trace.draws import DrawRecorder
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.recorder import map_tensors

@@ -15,8 +15,8 @@ from braidflow._compiler.graph.training import Trainer, Updates, require_own_par
 from braidflow._compiler.graph.variables import variable_traits
 from braidflow._compiler.ir.job import Feed, Job
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.passes.agreement import require_agreement
 from braidflow._compiler.passes.driver import compile_job
+from braidflow._compiler.runtime.agreement import require_agreement
 from braidflow._compiler.runtime.program import Program
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._oneflow.scopes.session import default_session

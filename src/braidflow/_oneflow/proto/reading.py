@@ -10,10 +10,18 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import MessageError
-from braidflow._compiler.ir.job import Action, Feed, Job, Op, Origin, Sharded, Value
+from braidflow._compiler.ir.job import (
+    Action,
+    Feed,
+    Job,
+    Op,
+    Origin,
+    Sharded,
+    Value,
+    op_type,
+    verify,
+)
 from braidflow._compiler.ir.scope import Scope, scope_symbol
-from braidflow._compiler.ir.text import op_type
-from braidflow._compiler.ir.verify import verify
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.cfg import as_message
 from braidflow._oneflow.proto.data import Reader, fits, hints_of

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from braidflow._base.errors import MessageError
-from braidflow._compiler.ir.job import Feed, Job, Op, Value
+from braidflow._compiler.ir.job import Feed, Job, Op, Value, op_type
 from braidflow._compiler.ir.scope import Scope
-from braidflow._compiler.ir.text import op_type
 from braidflow._oneflow.proto import data, messages
 from braidflow._oneflow.proto.data_types import describe_blob
 from braidflow._oneflow.scopes.symbols import JobConfSymbol, Symbol

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from braidflow._base.errors import SavedModelError
-from braidflow._compiler.ir.aliasing import RESHAPES
+from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.job import Op, Value
 from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.signatures import base_name

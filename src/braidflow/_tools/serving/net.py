@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from braidflow._base.errors import SavedModelError
-from braidflow._compiler.ir.flow import ancestors, producers
+from braidflow._compiler.ir.analysis import ancestors, producers
 from braidflow._compiler.ir.job import Feed, Job, Op, Value
 from braidflow._compiler.passes.normalize import normalize
 from braidflow._oneflow.proto.reading import job_from_ops

@@ -15,7 +15,7 @@ from braidflow._base.errors import SavedModelError
 from braidflow._base.extras import require_extra
 from braidflow._checkpoint.together import on_first_rank
 from braidflow._compiler.graph.graph import Graph
-from braidflow._compiler.ir.aliasing import RESHAPES
+from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.job import Job, Value
 from braidflow._tensor.layout.calls import filled, flattened
 from braidflow._tools.serving import files

@@ -11,10 +11,19 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import SavedModelError
-from braidflow._compiler.ir.aliasing import RESHAPES
-from braidflow._compiler.ir.job import Feed, FromLocal, Job, Op, Origin, ToLayout, ToLocal, Value
+from braidflow._compiler.ir.analysis import RESHAPES
+from braidflow._compiler.ir.job import (
+    Feed,
+    FromLocal,
+    Job,
+    Op,
+    Origin,
+    ToLayout,
+    ToLocal,
+    Value,
+    op_type,
+)
 from braidflow._compiler.ir.scope import Scope
-from braidflow._compiler.ir.text import op_type
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.layout.calls import Call, TensorSpec, filled, flattened
 from braidflow._tensor.layout.layout import B

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._compiler.ir.aliasing import RESHAPES
-from braidflow._compiler.ir.job import Job, Op, Value
-from braidflow._compiler.ir.text import op_type
+from braidflow._compiler.ir.analysis import RESHAPES
+from braidflow._compiler.ir.job import Job, Op, Value, op_type
 from braidflow._tensor.layout.calls import Call
 from braidflow._tools.serving.replay import ADDRESSING, addresses
 

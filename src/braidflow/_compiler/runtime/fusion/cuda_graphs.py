@@ -12,8 +12,7 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._compiler.ir.plan import Instruction, Plan, Register
-from braidflow._compiler.passes import plan_calls
-from braidflow._compiler.runtime import cross_entropy
+from braidflow._compiler.runtime import binding, kernels
 from braidflow._compiler.runtime.fusion.inductor import warn_once
 from braidflow._tensor.layout.calls import Operand
 
@@ -22,15 +21,15 @@ Recording = tuple[Callable[[], None], list[Any]]
 """A function that repeats a call on the same memory, and the tensors in which its results land."""
 
 _ON_THE_DEVICE = (
-    *(Tensor.copy_, Tensor.contiguous, torch.clone, plan_calls.restride),
-    *(cross_entropy.projected_loss, cross_entropy.logits_gradient, cross_entropy.per_label),
+    *(Tensor.copy_, Tensor.contiguous, torch.clone, binding.restride),
+    *(kernels.projected_loss, kernels.logits_gradient, kernels.per_label),
 )
 _latest: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def replayed(plan: Plan, inputs: set[Register], function_of: Callable[[Plan], Function]) -> Plan:
     """Put one call in the place of the instructions before the update, if a graph can hold them."""
-    updates = [each for each in plan.instructions if each.function is plan_calls.update]
+    updates = [each for each in plan.instructions if each.function is binding.update]
     body = plan.instructions[: len(plan.instructions) - len(updates)]
     writes_input = any(each.function is Tensor.copy_ and each.inputs[0] in inputs for each in body)
     if plan.order or not body or writes_input or not all(map(_can_be_recorded, body)):

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import functools
+import hashlib
 import os
+import platform
+import re
 import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from braidflow._base import torch_internals
-from braidflow._compiler.runtime.fusion import cache
 from braidflow._tensor.comm import world
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -65,7 +70,7 @@ def _load(description: str, compiled: Callable[..., object], operands: list[Tens
     if any(tensor.is_cuda for tensor in operands):
         on_gpu: Callable[..., list[Tensor]] = compiled(torch_internals.inductor_kernel)  # type: ignore[assignment]
         return lambda tensors: on_gpu(*tensors)
-    path = cache.library(description, lambda: str(compiled(torch_internals.inductor_library)))
+    path = library(description, lambda: str(compiled(torch_internals.inductor_library)))
     return torch_internals.load_inductor_library(path)
 
 
@@ -106,3 +111,74 @@ def warn_once(problem: str, error: Exception | None = None) -> None:
         _warned.add(problem)
         cause = error and "".join(f": {type(error).__name__}: {error}".splitlines()[:1])
         warnings.warn(f"{problem}{cause or ''}", RuntimeWarning, stacklevel=1)
+
+
+def library(description: str, build: Callable[[], str]) -> str:
+    """Return the path of the library that `build` makes, calling it only if there is none."""
+    key = hashlib.sha256(f"{_surroundings()}\n{description}".encode()).hexdigest()
+    folder = _folder()
+    if (found := _intact(folder / key)) is not None:
+        return found
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (folder / key).mkdir(exist_ok=True)
+            # Ranks with the same stretch wait here for the first, instead of compiling as well.
+            fcntl.flock(stack.enter_context(open(folder / key / "lock", "w")), fcntl.LOCK_EX)
+        except OSError:
+            return build()
+        return _intact(folder / key) or _stored(build(), folder / key)
+
+
+def _folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("BRAIDFLOW_CACHE_DIR") or Path(caches, "braidflow"), "kernels")
+
+
+def _intact(entry: Path) -> str | None:
+    """A library is named by its checksum, since loading a damaged one may crash the process."""
+    return next((str(path) for path in entry.glob("*.so") if path.stem == _checksum(path)), None)
+
+
+def _stored(built: str, entry: Path) -> str:
+    try:
+        copy = Path(shutil.copyfile(built, entry / "incomplete"))
+        return str(copy.replace(entry / f"{_checksum(copy)}.so"))
+    except OSError:
+        return built
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+
+
+@functools.cache
+def _surroundings() -> str:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else platform.processor()
+    cpu = sorted(set(re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", text, re.M)))
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(torch_internals.__file__)]
+    versions = torch.__version__, torch.version.git_version, sys.version, platform.libc_ver()
+    chip = platform.machine(), cpu or text, torch.backends.cpu.get_cpu_capability()
+    return repr((versions, chip, [_checksum(source) for source in sources]))
+
+
+class Progress:
+    def __init__(self, job: str) -> None:
+        self._job, self._count = job, 0
+
+    def add(self) -> int:
+        """Count a stretch, and return its number."""
+        self._count += 1
+        return self._count
+
+    @contextlib.contextmanager
+    def compiling(self, number: int) -> Iterator[None]:
+        line = f"braidflow: compiling fused kernel {number} of {self._count} for {self._job}"
+        on_terminal = sys.stderr.isatty()
+        print(line, end="\r" if on_terminal else "\n", file=sys.stderr, flush=True)
+        try:
+            yield
+        finally:
+            if on_terminal:
+                print(" " * len(line), end="\r", file=sys.stderr, flush=True)

@@ -10,8 +10,8 @@ import torch
 
 from braidflow._compiler.ir.plan import Instruction, Plan, Register
 from braidflow._compiler.runtime import matmul
-from braidflow._compiler.runtime.cross_entropy import logits_gradient, per_label, projected_loss
 from braidflow._compiler.runtime.dataflow import Dataflow, spec_of
+from braidflow._compiler.runtime.kernels import logits_gradient, per_label, projected_loss
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.rules.layers import MEAN, NO_REDUCTION
 

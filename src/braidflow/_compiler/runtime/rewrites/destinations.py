@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from braidflow._compiler.ir.plan import Instruction, Plan, Register
-from braidflow._compiler.passes import plan_calls
-from braidflow._compiler.runtime import matmul
+from braidflow._compiler.runtime import binding, matmul
 from braidflow._compiler.runtime.dataflow import Dataflow, spec_of
 from braidflow._tensor.layout.calls import TensorSpec
 
@@ -24,7 +23,7 @@ SMALLEST_BYTES = 1 << 16
 def write_to_destinations(plan: Plan) -> Plan:
     flow, changes = Dataflow(plan), {}
     for reader in plan.instructions:
-        if reader.function in (Tensor.copy_, plan_calls.accumulate):
+        if reader.function in (Tensor.copy_, binding.accumulate):
             call = _stored(reader, flow)
         else:
             call = _tied(reader, flow) if reader.function is aten.add.Tensor else None

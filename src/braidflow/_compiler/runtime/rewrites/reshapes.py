@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from braidflow._compiler.ir.aliasing import RESHAPES
+from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.plan import Instruction, Plan, Register
 from braidflow._compiler.runtime.dataflow import Dataflow, spec_of
 

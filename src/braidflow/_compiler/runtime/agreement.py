@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from braidflow._base.errors import RankError
-from braidflow._compiler.ir.job import Job, Value
-from braidflow._compiler.ir.text import arguments_text, op_type
-from braidflow._compiler.passes.boxing import adopted_values
+from braidflow._compiler.ir.analysis import adopted_values, ranks_of
+from braidflow._compiler.ir.job import Job, Value, arguments_text, op_type
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.transport import TransferTag
 from braidflow._tensor.creation.sharded import checksum
@@ -18,12 +17,6 @@ from braidflow._tensor.creation.sharded import checksum
 _AGREEMENT = TransferTag("agreement")
 _agreed: set[tuple[str, str]] = set()
 """One rank may compile such a job again while the others run the plan that they have kept."""
-
-
-def ranks_of(job: Job) -> list[int]:
-    values = [*(feed.value for feed in job.feeds), *(v for op in job.ops for v in op.outputs)]
-    layouts = {value.layout for value in values if value.layout is not None}
-    return sorted({rank for layout in layouts for rank in layout.members})
 
 
 def require_agreement(job: Job, bound: Sequence[Any]) -> None:
