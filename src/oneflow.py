@@ -8,8 +8,8 @@ take precedence over, an installed `oneflow` package.
 import importlib
 import sys
 
-from braidflow._oneflow.alias import alias
+from braidflow._oneflow.alias import finder
 
 del sys.modules["oneflow"]
-alias.install()
+finder.install()
 importlib.import_module("oneflow")

@@ -1,24 +1,16 @@
 """OneFlow's table of raw ops. A name that is not its own is looked up in the public API."""
 
-from __future__ import annotations
+import braidflow
+from braidflow._base.namespaces import facade, reexport
+from braidflow._eager import raw_ops
+from braidflow._oneflow.handbuilt.op_exprs import (
+    dispatch_feed_input,
+    dispatch_feed_variable,
+    dispatch_fetch_output,
+)
 
-import sys
-from typing import Any
+__all__ = ["dispatch_feed_input", "dispatch_feed_variable", "dispatch_fetch_output"]
 
-from braidflow._base.namespaces import reexport
-from braidflow._eager.functions import fused, raw
-from braidflow._eager.functions.losses import combined_margin_loss
-from braidflow._eager.functions.neural import dropout
-from braidflow.nn import functional
-
-__all__ = ["combined_margin_loss", "dropout"]
-
-reexport(globals(), fused, raw)
-
-
-def __getattr__(name: str) -> Any:
-    # `nn.functional` comes first: under its names, `torch` has kernels with other arguments.
-    for namespace in (functional, sys.modules["braidflow"]):
-        if name in namespace.__all__:
-            return getattr(namespace, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+reexport(__name__, raw_ops)
+# `nn.functional` comes first: under its names, `torch` has kernels with other arguments.
+__getattr__ = facade(__name__, forward=[braidflow.nn.functional, braidflow])

@@ -2,6 +2,9 @@
 
 from torch import autocast
 
+from braidflow._base.namespaces import facade
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 
 __all__ = ["GradScaler", "StaticGradScaler", "autocast"]
+
+facade(__name__)

@@ -4,7 +4,7 @@ It is for notebooks and other processes that `braidflow run` did not start, and 
 the real OneFlow is installed.
 """
 
-from braidflow._oneflow.alias import alias as _alias
+from braidflow._oneflow.alias import finder as _alias
 
 __all__: list[str] = []
 

@@ -1,3 +1,15 @@
-"""Save and load: braidflow's own format, and the files of OneFlow, PyTorch and Hugging Face."""
+"""The result of a background save, and the snapshots of global functions (`get` and `save`)."""
 
-__all__: list[str] = []  # `flow.checkpoint.get` and `save` come from `legacy/`, at first use.
+from typing import TYPE_CHECKING
+
+from braidflow._base.namespaces import facade
+from braidflow._oneflow import late_names
+
+if TYPE_CHECKING:
+    from braidflow._checkpoint.background import BackgroundSave
+
+__all__ = ["BackgroundSave"]
+
+_LATE = {"BackgroundSave": "braidflow._checkpoint.background:BackgroundSave"}
+
+__getattr__ = facade(__name__, late=_LATE | late_names.CHECKPOINT)

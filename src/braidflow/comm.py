@@ -1,6 +1,7 @@
 """Collectives on local tensors, over all ranks. Reductions are sums."""
 
-from braidflow._eager.functions.collectives import (
+from braidflow._base.namespaces import facade
+from braidflow._eager.collectives import (
     all_gather,
     all_gather_into_tensor,
     all_reduce,
@@ -31,3 +32,5 @@ __all__ = [
     "scatter",
     "send",
 ]
+
+facade(__name__)

@@ -37,6 +37,7 @@ from braidflow._base.errors import (
     UnsupportedError,
     VariableError,
 )
+from braidflow._base.namespaces import facade
 
 __all__ = [
     "AnnotationError",
@@ -75,3 +76,5 @@ __all__ = [
     "UnsupportedError",
     "VariableError",
 ]
+
+facade(__name__)

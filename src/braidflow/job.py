@@ -1,9 +1,8 @@
 """Jobs that a program opens, fills and closes itself."""
 
+from braidflow._base.namespaces import facade
 from braidflow._oneflow.handbuilt.job import Job, build, current, load
 
 __all__ = ["Job", "build", "current", "load"]
 
-
-def __dir__() -> list[str]:
-    return __all__
+facade(__name__)

@@ -2,6 +2,6 @@
 
 import torch
 
-from braidflow._base.namespaces import forward
+from braidflow._base.namespaces import facade
 
-__getattr__ = forward(globals(), torch.linalg)
+__getattr__ = facade(__name__, forward=[torch.linalg])

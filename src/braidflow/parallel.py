@@ -1,5 +1,6 @@
 """Short ways to lay a model and its batches out over a mesh with named axes."""
 
+from braidflow._base.namespaces import facade
 from braidflow._compiler.mesh.layouts import lay_out, split_in_units
 from braidflow._compiler.mesh.mesh import Mesh
 from braidflow._compiler.mesh.simulation import simulate
@@ -14,3 +15,5 @@ __all__ = [
     "simulate",
     "split_in_units",
 ]
+
+facade(__name__)

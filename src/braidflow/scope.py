@@ -1,5 +1,6 @@
 """Contexts that change the scope under which a job's ops are recorded."""
 
+from braidflow._base.namespaces import facade
 from braidflow._oneflow.scopes.contexts import (
     config,
     consistent_view_enabled,
@@ -15,6 +16,4 @@ __all__ = [
     "mirrored_view_enabled", "namespace", "placement",
 ]  # fmt: skip
 
-
-def __dir__() -> list[str]:
-    return __all__
+facade(__name__)

@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ import torch
 from training import B, S, everyone
 
 import braidflow as flow
-from braidflow._oneflow.alias.framework import tensor as inner
+from braidflow._oneflow.alias.names import MODULES
 from braidflow._oneflow.undetermined.pending import WAITING
+
+inner = SimpleNamespace(**MODULES["framework.tensor"])
 
 LARGE = (4096, 4096)
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import braidflow as flow
-from braidflow._eager.optim.stepping import describe
+from braidflow._eager.optim.standard import describe
 from braidflow._tensor import hyperparameters
 from braidflow._tensor.comm import groups, shared_memory, world
 from braidflow.errors import RankError

@@ -9,7 +9,7 @@ from devices import on_every_device
 from torch.testing import assert_close
 
 from braidflow import optim
-from braidflow._eager.optim.stepping import describe
+from braidflow._eager.optim.standard import describe
 
 pytestmark = on_every_device
 

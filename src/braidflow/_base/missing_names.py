@@ -90,19 +90,13 @@ def refuse(module: ModuleType, name: str, asker: FrameType) -> NoReturn:
     if name.startswith("__"):
         raise AttributeError(f"module {owner!r} has no attribute {name!r}")
     is_file = PathFinder.find_spec(full_name, vars(module).get("__path__", [])) is not None
-    reason = f"import {full_name} first" if is_file else absence(full_name, _names_in(module))
+    reason = f"import {full_name} first" if is_file else absence(full_name, dir(module))
     # `from module import name` would replace an AttributeError's words with its own.
     instruction = opcode.opname[asker.f_code.co_code[asker.f_lasti]]
     if instruction == "IMPORT_FROM" and full_name not in sys.modules:
         raise ImportError(f"cannot import name {name!r} from {owner!r}: {reason}", name=owner)
     # With `name` and no `obj`, Python adds no guess of its own.
     raise AttributeError(f"module {owner!r} has no attribute {name!r}: {reason}", name=name)
-
-
-def _names_in(module: ModuleType) -> list[str]:
-    if module.__name__ == "braidflow._C":  # It falls back on the public functions.
-        return [*dir(module), *dir(sys.modules["braidflow"]), *dir(module.functional)]
-    return dir(module)
 
 
 def explain_absences(module: ModuleType) -> None:

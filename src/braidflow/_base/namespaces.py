@@ -1,7 +1,8 @@
-"""Namespaces that are PyTorch's own, apart from the few names that braidflow replaces."""
+"""Build the public modules, which define nothing and only gather names from elsewhere."""
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from importlib.machinery import ModuleSpec
@@ -11,43 +12,85 @@ from typing import Any
 from braidflow._base.missing_names import explain_absences
 
 
-def forward(
-    namespace: dict[str, Any], source: ModuleType, names: Iterable[str] | None = None
+def facade(
+    module_name: str, *, forward: Iterable[ModuleType] = (), late: Mapping[str, str] | None = None
 ) -> Callable[[str], Any]:
-    """Add `source`'s public names to a module's `__all__`, and return its `__getattr__`."""
-    forwarded = set(_public_names(source) if names is None else names)
-    namespace["__all__"] = sorted({*namespace.get("__all__", ()), *forwarded})
-    namespace["__dir__"] = lambda: namespace["__all__"]
+    """Finish a public module: `dir` lists its public names, and a missing name gets advice.
 
-    def look_up(name: str) -> Any:
-        if name not in forwarded:
-            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
-        namespace[name] = getattr(source, name)
+    The public names of the modules in `forward` join `__all__`; the module's own come first, then
+    those of each in order. `late` maps names to what `load` imports at their first use.
+
+    Returns the module's `__getattr__`. Assigning that tells type checkers that the module has
+    names which they cannot see.
+    """
+    module, places = sys.modules[module_name], late or {}
+    namespace = vars(module)
+    sources = {name: each for each in reversed([*forward]) for name in _public_names(each)}
+    namespace["__all__"] = sorted({*namespace.get("__all__", ()), *sources})
+
+    def look_up(name: str) -> object:
+        if name in places:
+            namespace[name] = load(places[name])
+        elif name in sources:
+            namespace[name] = getattr(sources[name], name)
+        else:
+            raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
         return namespace[name]
 
-    return look_up
+    def listed() -> list[str]:
+        dunders = (name for name in namespace if name.startswith("__"))
+        submodules = (n for n in namespace if n[0] != "_" and f"{module_name}.{n}" in sys.modules)
+        return [*{*namespace["__all__"], *places, *dunders, *submodules}]
+
+    namespace.update(__getattr__=look_up, __dir__=listed)
+    explain_absences(module)
+    return namespace["__getattr__"]
 
 
-def reexport(namespace: dict[str, Any], *modules: ModuleType) -> None:
-    """`from module import *` for each, extending `__all__`. The first to define a name wins."""
+def reexport(module_name: str, *sources: ModuleType | Mapping[str, object]) -> None:
+    """Add each module's `__all__`, or each table of names. The first to define a name wins."""
+    namespace = vars(sys.modules[module_name])
     exported = set(namespace.get("__all__", ()))
-    for module in modules:
-        namespace.update({n: getattr(module, n) for n in module.__all__ if n not in exported})
-        exported.update(module.__all__)
+    for source in sources:
+        if isinstance(source, ModuleType):
+            source = {name: getattr(source, name) for name in source.__all__}
+        namespace.update({name: value for name, value in source.items() if name not in exported})
+        exported.update(source)
     namespace["__all__"] = sorted(exported)
 
 
-def mirror_submodule(package: str, source: ModuleType, replacements: Mapping[str, Any]) -> None:
-    """Make `source` importable under `package`, with `replacements` in place of its own names."""
-    leaf = source.__name__.rpartition(".")[2]
-    mirror = ModuleType(f"{package}.{leaf}", f"`{source.__name__}` with braidflow's classes.")
-    mirror.__spec__ = ModuleSpec(mirror.__name__, loader=None)
-    for name, value in vars(source).items():
-        if not name.startswith("__"):
-            setattr(mirror, name, replacements.get(name, value))
-    explain_absences(mirror)
-    sys.modules[mirror.__name__] = mirror
-    setattr(sys.modules[package], leaf, mirror)
+def add_submodule(package: str, name: str, members: Mapping[str, object]) -> ModuleType:
+    """Make `package.name` importable, with no file of its own."""
+    submodule = ModuleType(f"{package}.{name}")
+    vars(submodule).update(members, __spec__=ModuleSpec(submodule.__name__, loader=None))
+    explain_absences(submodule)
+    return register_submodule(package, name, submodule)
+
+
+def mirror_submodule(
+    package: str, source: ModuleType, replacements: Mapping[str, object]
+) -> ModuleType:
+    """Make a copy of PyTorch's `source` importable under `package`, with some names replaced."""
+    members = {n: replacements.get(n, v) for n, v in vars(source).items() if n[:2] != "__"}
+    members["__doc__"] = f"`{source.__name__}` with braidflow's classes."
+    return add_submodule(package, source.__name__.rpartition(".")[2], members)
+
+
+def register_submodule(package: str, name: str, module: ModuleType) -> ModuleType:
+    """Make an existing module importable as `package.name`, even if `package` is a single file."""
+    vars(sys.modules[package]).setdefault("__path__", [])
+    vars(sys.modules[package])[name] = sys.modules[f"{package}.{name}"] = module
+    return module
+
+
+def load(place: str) -> Any:
+    """Import `"package.module"` or `"package.module:name"`, and return the module or the object."""
+    path, _, name = place.partition(":")
+    module = importlib.import_module(path)
+    if name:
+        return getattr(module, name)
+    explain_absences(module)
+    return module
 
 
 def _public_names(source: ModuleType) -> Iterable[str]:

@@ -18,8 +18,7 @@ from braidflow._checkpoint.formats import with_tensors
 from braidflow._checkpoint.pieced import Pieced
 from braidflow._checkpoint.plain_state import load_scheduler, merged, plain, scheduler_state
 from braidflow._checkpoint.shares import Divider
-from braidflow._eager.optim.later_groups import LaterGroups
-from braidflow._eager.optim.optimizer import Optimizer
+from braidflow._eager.optim.optimizer import LaterGroups, Optimizer
 from braidflow._eager.optim.slots import COUNTERS, following, home_of, is_stock
 from braidflow._tensor.conversion.moving import laid_out
 from braidflow._tensor.deferred.deferred_global import deferred_global

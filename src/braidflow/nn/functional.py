@@ -1,15 +1,12 @@
 """`torch.nn.functional`, with OneFlow's arguments and additions."""
 
-from __future__ import annotations
-
 import torch
 
-from braidflow._base.namespaces import forward, reexport
-from braidflow._eager.functions import losses, neural
-from braidflow._eager.functions.ops import log_softmax, softmax
-from braidflow._eager.functions.vision import deform_conv2d
+from braidflow._base.namespaces import facade, reexport
+from braidflow._eager import functional as _functional
+from braidflow._eager.ops import log_softmax, softmax
 
-__all__ = ["deform_conv2d", "log_softmax", "softmax"]
+__all__ = ["log_softmax", "softmax"]
 
-reexport(globals(), losses, neural)
-__getattr__ = forward(globals(), torch.nn.functional)
+reexport(__name__, _functional)
+__getattr__ = facade(__name__, forward=[torch.nn.functional])

@@ -1,6 +1,15 @@
-"""`nn.Graph`, its blocks and its config."""
+"""`nn.Graph`, its blocks, its config and the report that `explain` returns."""
 
+from typing import TYPE_CHECKING
+
+from braidflow._base.namespaces import facade
+from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.graph import Graph
 from braidflow._compiler.graph.settings import GraphBlockType, GraphModule, GraphTensor
 
-__all__ = ["Graph", "GraphBlockType", "GraphModule", "GraphTensor"]
+if TYPE_CHECKING:
+    from braidflow._compiler.search.report import Report
+
+__all__ = ["Graph", "GraphBlockType", "GraphConfig", "GraphModule", "GraphTensor", "Report"]
+
+facade(__name__, late={"Report": "braidflow._compiler.search.report:Report"})

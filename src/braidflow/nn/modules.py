@@ -1,20 +1,21 @@
 """The layers under PyTorch's inner paths, such as `nn.modules.batchnorm.BatchNorm2d`."""
 
-from __future__ import annotations
-
 from types import ModuleType
 
 import torch
 
-from braidflow._base.namespaces import mirror_submodule, reexport
-from braidflow._eager.modules import extras, layers, module, variants
+from braidflow._base.namespaces import facade, mirror_submodule, reexport
+from braidflow._eager.nn import layers
+from braidflow._eager.nn.module import TORCH_LAYERS, Module
 from braidflow._tensor.local import Parameter
 
-__path__: list[str] = []  # Makes this a package, whose submodules are the mirrors below.
+__all__ = ["Module"]
 
-reexport(globals(), module, extras, variants, layers)
+reexport(__name__, layers, TORCH_LAYERS)
 
+_CLASSES = {"Parameter": Parameter, **{name: globals()[name] for name in __all__}}
 for _source in vars(torch.nn.modules).values():
     if isinstance(_source, ModuleType) and _source.__package__ == "torch.nn.modules":
-        _classes = {name: globals()[name] for name in globals()["__all__"]}
-        mirror_submodule(__name__, _source, {**_classes, "Parameter": Parameter})
+        mirror_submodule(__name__, _source, _CLASSES)
+
+__getattr__ = facade(__name__)

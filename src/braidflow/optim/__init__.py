@@ -1,6 +1,7 @@
 """Optimizers and learning rate schedulers, with OneFlow's defaults and formulas."""
 
-from braidflow._eager.optim.optimizer import Optimizer
+from braidflow._base.namespaces import add_submodule, facade
+from braidflow._eager.optim.optimizer import Optimizer, ParamGroup
 from braidflow._eager.optim.standard import LAMB, LARS, SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop
 from braidflow.optim import lr_scheduler
 
@@ -16,3 +17,7 @@ __all__ = [
     "RMSprop",
     "lr_scheduler",
 ]
+
+# The file in which OneFlow defines them.
+add_submodule(__name__, "optimizer", {"Optimizer": Optimizer, "ParamGroup": ParamGroup})
+facade(__name__)

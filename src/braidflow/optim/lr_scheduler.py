@@ -1,8 +1,8 @@
 """Learning rate schedulers. They work on `flow.optim` and `torch.optim` optimizers alike."""
 
-from braidflow._eager.schedulers.base import LRScheduler
-from braidflow._eager.schedulers.composite import ChainedScheduler, SequentialLR, WarmupLR
-from braidflow._eager.schedulers.curves import (
+from braidflow._base.namespaces import facade
+from braidflow._eager.optim.schedulers import (
+    ChainedScheduler,
     ConstantLR,
     CosineAnnealingLR,
     CosineAnnealingWarmRestarts,
@@ -10,11 +10,14 @@ from braidflow._eager.schedulers.curves import (
     ExponentialLR,
     LambdaLR,
     LinearLR,
+    LRScheduler,
     MultiStepLR,
     PolynomialLR,
+    ReduceLROnPlateau,
+    SequentialLR,
     StepLR,
+    WarmupLR,
 )
-from braidflow._eager.schedulers.plateau import ReduceLROnPlateau
 
 WarmUpLR = WarmupLR
 _LRScheduler = LRScheduler  # the name under which OneFlow programs subclass it
@@ -37,3 +40,5 @@ __all__ = [
     "WarmUpLR",
     "WarmupLR",
 ]
+
+facade(__name__)

@@ -1,5 +1,8 @@
 """Data loading, activation checkpointing, nests of global tensors and exchange with PyTorch."""
 
+from braidflow._base.namespaces import facade
 from braidflow.utils import checkpoint, data, global_view, tensor
 
 __all__ = ["checkpoint", "data", "global_view", "tensor"]
+
+facade(__name__)

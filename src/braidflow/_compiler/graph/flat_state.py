@@ -13,8 +13,8 @@ from braidflow._checkpoint.plain_state import load_scheduler, plain
 from braidflow._checkpoint.restoring import Plan
 from braidflow._compiler.graph.training import Trainer, needs_metric
 from braidflow._eager.optim.optimizer import Optimizer
+from braidflow._eager.optim.schedulers import LRScheduler
 from braidflow._eager.optim.slots import is_stock
-from braidflow._eager.schedulers.base import LRScheduler
 
 TRAIN_STEP = "System-Train-TrainStep"
 _PLATEAU = "System-Train-Scheduler-"

@@ -34,7 +34,7 @@ from braidflow._compiler.graph.training import Trainer
 from braidflow._compiler.ir.job import Job
 from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
-from braidflow._eager.optim.later_groups import LaterGroups
+from braidflow._eager.optim.optimizer import LaterGroups
 from braidflow._oneflow.proto.writing import job_to_message
 from braidflow._oneflow.scopes.session import default_session
 from braidflow._tensor.comm import world

@@ -20,10 +20,9 @@ from braidflow._compiler.graph import flat_state
 from braidflow._compiler.graph.flat_state import SAVED_AS, TRAIN_STEP
 from braidflow._compiler.graph.scaling import LossScale
 from braidflow._compiler.graph.training import Trainer, require_own_parameters
-from braidflow._eager.optim.later_groups import LaterGroups
-from braidflow._eager.optim.optimizer import Optimizer
+from braidflow._eager.optim.optimizer import LaterGroups, Optimizer
+from braidflow._eager.optim.schedulers import LRScheduler
 from braidflow._eager.optim.slots import COUNTERS, follow_parameters
-from braidflow._eager.schedulers.base import LRScheduler
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
 from braidflow._tensor.layout.layout import broadcast_on
 from braidflow._tensor.local import tag

@@ -14,9 +14,9 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import GraphSetupError
 from braidflow._compiler.graph.scaling import LossScale
 from braidflow._compiler.ir.options import Group
-from braidflow._eager.optim.groups import clip_settings, refuse_misspelt_options
+from braidflow._eager.optim.optimizer import clip_settings, refuse_misspelt_options
 from braidflow._eager.optim.slots import follow_parameters
-from braidflow._eager.optim.stepping import Stepper, describe
+from braidflow._eager.optim.standard import Stepper, describe
 from braidflow._eager.optim.updates import GroupUpdate, count_steps
 from braidflow._tensor.comm import world
 from braidflow._tensor.comm.transport import untagged

@@ -11,7 +11,7 @@ import numpy as np
 from braidflow._base.errors import LayoutError
 from braidflow._base.missing_names import FixedAttributes
 from braidflow._compiler.mesh.batches import Batches
-from braidflow._eager.functions.creation import tensor
+from braidflow._eager.creation import tensor
 from braidflow._tensor.comm import world
 from braidflow._tensor.layout.layout import B, Placement, Sbp, Split, checked_layout
 

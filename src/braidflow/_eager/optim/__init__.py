@@ -1,1 +1,1 @@
-"""Optimizers and their update formulas."""
+"""Optimizers, their update rules and their schedulers."""

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import copy
+import difflib
 import warnings
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from braidflow._base import torch_internals
-from braidflow._base.errors import ArgumentError, OptimizerError
-from braidflow._eager.optim.groups import ParamGroup, clip_settings, parse_group
+from braidflow._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    OptimizerError,
+    UnsuitableCheckpointError,
+)
 from braidflow._eager.optim.slots import laid_out_like
 from braidflow._tensor.clipping import beside, clip_coefficient
 from braidflow._tensor.local import tag
-
-__all__ = ["Optimizer"]
 
 # OneFlow saves these beside the options, though they follow from the step count.
 _DERIVED_OPTIONS = ("bias_correction1", "bias_correction2")
@@ -215,3 +218,170 @@ class _StateWithStep(MutableMapping[Any, Any]):
 
 def _is_step(key: Any) -> bool:
     return isinstance(key, str) and key == "step"
+
+
+class ParamGroup(dict[str, Any]):
+    """Some parameters, under the key `"params"`, and the options that apply to them."""
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self["params"]
+
+    @property
+    def options(self) -> MutableMapping[str, Any]:
+        """Every entry but the parameters. Writing to it changes the group."""
+        return _Options(self)
+
+
+class _Options(MutableMapping[str, Any]):
+    def __init__(self, group: ParamGroup) -> None:
+        self._group = group
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "params":
+            raise KeyError(key)
+        return self._group[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._group[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._group[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._group if key != "params")
+
+    def __len__(self) -> int:
+        return len(self._group) - 1
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def clip_settings(group: Mapping[str, Any]) -> tuple[float, float] | None:
+    """The group's `(max_norm, norm_type)`, if it is clipped."""
+    if (largest := group.get("clip_grad_max_norm")) is None:
+        return None
+    order = group.get("clip_grad_norm_type")
+    return float(largest), 2.0 if order is None else float(order)
+
+
+def refuse_misspelt_options(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """A group may hold keys of the program's own, but none that is an option but for a letter."""
+    known = [*defaults, "params", "clip_grad_max_norm", "clip_grad_norm_type"]
+    for key in (key for key in group if isinstance(key, str) and key not in known):
+        alike = [name for name in known if abs(len(name) - len(key)) < 2 and name not in key]
+        if near := difflib.get_close_matches(key, alike, 1, 0.84):
+            raise ArgumentError(f"a parameter group has no option {key!r}: write {near[0]!r}")
+    if "clip_grad_norm_type" in group and "clip_grad_max_norm" not in group:
+        raise ArgumentError("clip_grad_norm_type clips nothing without clip_grad_max_norm")
+
+
+def parse_group(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> ParamGroup:
+    """Make a group from the user's dict, which is left as it is."""
+    if not isinstance(given, Mapping):
+        raise ArgumentTypeError(f"a parameter group must be a dict, not {type(given).__name__}")
+    if "params" not in given:
+        raise ArgumentError(f"a parameter group needs the key 'params'; it has {list(given)}")
+    refuse_misspelt_options(given, defaults)
+    entries = given["params"]
+    if isinstance(entries, set | frozenset):
+        raise ArgumentTypeError(
+            "pass parameters in a list: a set's order differs between runs and ranks"
+        )
+    entries = [entries] if isinstance(_unwrap(entries), Tensor) else list(entries)
+    # A tied weight may be listed twice, and must still be updated once.
+    params = {id(param): param for param in map(_parameter, entries)}
+    return ParamGroup({**defaults, **given, "params": list(params.values())})
+
+
+def _unwrap(entry: Any) -> Any:
+    """A graph's block stands for its `origin`."""
+    return entry if isinstance(entry, Tensor) else getattr(entry, "origin", entry)
+
+
+def _parameter(entry: Any) -> Tensor:
+    if isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str):
+        entry = entry[1]  # from named_parameters()
+    param = _unwrap(entry)
+    if not isinstance(param, Tensor):
+        raise ArgumentTypeError(f"an optimizer updates tensors, not {type(param).__name__}")
+    if not param.is_leaf:
+        raise ArgumentError("an optimizer updates leaf tensors, not the results of other ops")
+    return param
+
+
+_METHOD = "add_param_group"
+
+
+class LaterGroups:
+    """Stands in for one optimizer's `add_param_group`, which gives such a group its saved state.
+
+    A program that adds the group at a step that is now past never calls it, so a graph's next
+    step adds what is still missing.
+    """
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, first: int, frozen: Iterable[torch.Tensor]
+    ) -> None:
+        """Take the loaded groups from `first` on out of the optimizer."""
+        earlier = self.of(optimizer)
+        self._optimizer, self._frozen = optimizer, set(map(id, frozen))
+        self._groups = optimizer.param_groups[first:]
+        del optimizer.param_groups[first:]
+        self.waiting = list(self._groups)
+        params = [param for group in self._groups for param in group["params"]]
+        self._slots = {p: optimizer.state.pop(p) for p in params if p in optimizer.state}
+        self._first = first
+        self._options = self._present_options()
+        self.when_complete: dict[int, Callable[[], None]] = earlier.when_complete if earlier else {}
+        """What has to be loaded once all groups exist, by the id of its target."""
+        vars(optimizer)[_METHOD] = self
+
+    @staticmethod
+    def of(optimizer: torch.optim.Optimizer) -> LaterGroups | None:
+        found = vars(optimizer).get(_METHOD)
+        return found if isinstance(found, LaterGroups) else None
+
+    def __call__(self, param_group: dict[str, Any]) -> None:
+        given = param_group["params"]
+        given = given if isinstance(given, (torch.Tensor, set)) else list(given)
+        params = set(map(id, parse_group({"params": given}, {}).parameters))
+        for group in self._groups:
+            if params == set(map(id, group["params"])):
+                self._groups = [other for other in self._groups if other is not group]
+                while any(other is group for other in self.waiting):
+                    self._add_next()
+                return
+        if self.waiting:
+            raise UnsuitableCheckpointError(
+                f"the loaded state has {len(self.waiting)} more parameter groups, and this one "
+                "is none of them: add those first"
+            )
+        type(self._optimizer).add_param_group(self._optimizer, {**param_group, "params": given})
+
+    def complete(self, is_stepping: bool) -> None:
+        """Add the groups that the program has not."""
+        if is_stepping and self.waiting and self._present_options() != self._options:
+            raise UnsuitableCheckpointError(
+                "the program has changed the optimizer's options since loading, while the "
+                f"saved parameter group {len(self._optimizer.param_groups)} did not exist: "
+                "call add_param_group for it first"
+            )
+        while self.waiting:
+            self._add_next()
+        while self.when_complete:
+            self.when_complete.popitem()[1]()
+
+    def discard(self) -> None:
+        del vars(self._optimizer)[_METHOD]
+
+    def _add_next(self) -> None:
+        self._optimizer.param_groups.append(group := self.waiting.pop(0))
+        for param in group["params"]:
+            param.requires_grad_(id(param) not in self._frozen)
+            if param in self._slots:
+                self._optimizer.state[param] = self._slots.pop(param)
+
+    def _present_options(self) -> list[str]:
+        return [repr({**g, "params": None}) for g in self._optimizer.param_groups[: self._first]]

@@ -11,12 +11,9 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError, OptimizerError
 from braidflow._eager.optim.updates import Algorithm, Options, Slots
 from braidflow._tensor.conversion.moving import laid_out
-from braidflow._tensor.layout.layout import Layout, broadcast_on
+from braidflow._tensor.layout.layout import B, Layout, P, broadcast_on
 from braidflow._tensor.local import tag
 from braidflow._tensor.wrapper import layout_of, local_piece
-from braidflow.sbp import broadcast, partial_sum
-
-__all__ = ["follow_parameters", "following", "is_stock", "laid_out_like", "whole_slots"]
 
 COUNTERS = ("step", "mu_product", "eta", "mu")
 """PyTorch's optimizers keep these as local numbers, whatever the parameter is."""
@@ -33,7 +30,7 @@ def whole_slots(
     slots: Slots = {name: [] for name in fills}
     with torch.no_grad(), torch_internals.no_subclass_functions():
         for param in params:
-            if _is_global(param) and partial_sum in param.sbp:  # type: ignore[attr-defined]
+            if _is_global(param) and P in param.sbp:  # type: ignore[attr-defined]
                 raise LayoutError("a parameter cannot be a partial sum; make it broadcast or split")
             state = optimizer.state[param]
             for name, fill in fills.items():
@@ -61,7 +58,7 @@ def laid_out_like(tensor: Any, param: Any) -> Tensor:
         tensor = tensor.to(param.dtype)
     if not _is_global(param):
         if _is_global(tensor):
-            tensor = local_piece(tensor.to_global(sbp=[broadcast] * len(tensor.sbp)))
+            tensor = local_piece(tensor.to_global(sbp=[B] * len(tensor.sbp)))
         return tensor if tensor.device == param.device else tensor.to(param.device)
     if layout_of(tensor) is param._layout:
         return tensor

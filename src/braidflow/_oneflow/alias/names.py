@@ -1,14 +1,15 @@
-"""OneFlow's inner modules, each with the objects that it holds. To add a module, add an entry."""
+"""OneFlow's inner modules and what they hold, by path under `oneflow`. To add one, add an entry."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
-from braidflow import scope as scope_contexts
+from braidflow._compiler.graph.block import ModuleBlock
+from braidflow._compiler.graph.block_base import Block
+from braidflow._compiler.graph.settings import GraphBlockType
+from braidflow._compiler.graph.tensor_block import TensorBlock
 from braidflow._compiler.ir import scope
-from braidflow._oneflow.alias import adapters, tools
+from braidflow._oneflow.alias import adapters
 from braidflow._oneflow.handbuilt import context, op_exprs
 from braidflow._oneflow.handbuilt.job import close_job, open_job
 from braidflow._oneflow.proto import messages
@@ -26,6 +27,14 @@ from braidflow._oneflow.scopes import (
     symbols,
     views,
 )
+from braidflow._oneflow.undetermined.description import UndeterminedTensor
+from braidflow._oneflow.undetermined.determining import (
+    _default_initializer_for_determining,
+    _initialized_job,
+    _input_args_is_numpy,
+    _input_args_is_tuple_or_list,
+    _numpy_initializer_for_determining,
+)
 from braidflow._tensor.local import Tensor
 
 ONEFLOW_VERSION = "0.9.0"
@@ -42,21 +51,54 @@ MOVED = {
     **{f"nn.optimizer.{name}": "braidflow.optim.lr_scheduler" for name in _SCHEDULERS.split()},
     **{f"nn.optimizer.{name}": "braidflow.optim" for name in _OPTIMIZERS.split()},
     "nn.optimizer": "braidflow.optim",
+    "nn.module": "braidflow.nn",
+    "nn.graph.graph": "braidflow.nn.graph",
     "nn.graph.graph_block": "braidflow.nn.graph",
-    "nn.graph.graph": "braidflow._compiler.graph.graph",
-    "nn.graph.block": "braidflow._compiler.graph.block",
-    "nn.module": "braidflow._eager.modules.module",
-    "nn.optimizer.optimizer": "braidflow.optim",
-    "optim.optimizer": "braidflow.optim",
-    "nn.graph.graph_config": "braidflow._compiler.graph.config",
+    "nn.graph.graph_config": "braidflow.nn.graph",
     "amp.autocast_mode": "braidflow.amp",
     "amp.grad_scaler": "braidflow.amp",
     "autograd.autograd": "braidflow.autograd",
     "autograd.autograd_function": "braidflow.autograd",
     "autograd.autograd_mode": "braidflow.autograd",
     "comm.comm_ops": "braidflow.comm",
-    "framework.dtype": "braidflow._eager.functions.types",
+    "experimental.scope": "braidflow.scope",
+    "framework.dtype": "oneflow",
     "framework.unittest": "braidflow.unittest",
+    # OneFlow 0.5 keeps the `global_function` API here.
+    "compatible.single_client": "oneflow",
+    # Up to OneFlow 0.4, the Python sources were under `python`.
+    **{f"python.{name}": f"oneflow.{name}" for name in ("eager", "framework", "ops", "serving")},
+}
+
+# Names of the `global_function` API in inner modules, which are imported at their first use.
+LATE = {
+    **{
+        f"_oneflow_internal.distribute.{name}": (
+            f"braidflow._oneflow.global_function.distribute:{name}"
+        )
+        for name in ("BroadcastDistribute", "SplitDistribute", "broadcast", "split")
+    },
+    "experimental.interface_op_read_and_write.sync_default_session_if_normal": (
+        "braidflow._oneflow.global_function.state:sync_default_session_if_normal"
+    ),
+    "framework.check_point_v2.sync_default_session_if_normal": (
+        "braidflow._oneflow.global_function.state:sync_default_session_if_normal"
+    ),
+    "framework.compile_context.GetCurJobConfigProto": (
+        "braidflow._oneflow.global_function.interpreting:current_job_conf"
+    ),
+    "framework.compiler.InterpretScope": (
+        "braidflow._oneflow.global_function.interpreting:interpret_scope"
+    ),
+    "framework.compiler._JobBuildAndInferCtx": (
+        "braidflow._oneflow.global_function.interpreting:job_context"
+    ),
+    "framework.function_util.global_function_or_identity": (
+        "braidflow._oneflow.global_function.function:global_function_or_identity"
+    ),
+    "ops.get_variable.GenerateVariableOpConf": (
+        "braidflow._oneflow.global_function.variable_conf:variable_op_conf"
+    ),
 }
 
 _MESSAGES = {
@@ -83,7 +125,7 @@ _MESSAGES = {
     "serving.saved_model": "SavedModel GraphDef",
 }
 
-MODULES: dict[str, dict[str, Any]] = {
+MODULES: dict[str, dict[str, object]] = {
     "_oneflow_internal": {
         "Size": torch.Size,
         "Tensor": Tensor,
@@ -98,7 +140,7 @@ MODULES: dict[str, dict[str, Any]] = {
         "CurJobBuildAndInferCtx_Complete": context.complete_job,
         "MutableCfgAttrMap": dict,
     },
-    "_oneflow_internal.eager": {"Sync": tools.synchronize},
+    "_oneflow_internal.eager": {"Sync": adapters.synchronize},
     "_oneflow_internal.one": {
         "FeedInputOpExpr": op_exprs.FeedInputOpExpr,
         "FeedVariableOpExpr": op_exprs.FeedVariableOpExpr,
@@ -111,23 +153,23 @@ MODULES: dict[str, dict[str, Any]] = {
         "InstructionsBuilder": builder.InstructionsBuilder,
     },
     "jit": {
-        "script": tools.script,
-        "ignore": tools.ignore,
-        "unused": tools.script,
-        "_script_if_tracing": tools.script,
+        "script": adapters.script,
+        "ignore": adapters.ignore,
+        "unused": adapters.script,
+        "_script_if_tracing": adapters.script,
         "is_scripting": torch.jit.is_scripting,
         "is_tracing": torch.jit.is_tracing,
     },
     "profiler": {
         "ProfilerActivity": torch.profiler.ProfilerActivity,
         "record_function": torch.profiler.record_function,
-        "profile": tools.profile,
-        "range_push": tools.range_push,
-        "range_pop": tools.range_pop,
+        "profile": adapters.profile,
+        "range_push": adapters.range_push,
+        "range_pop": adapters.range_pop,
     },
     "support.env_var_util": {
-        "parse_boolean_from_env": tools.parse_boolean_from_env,
-        "string_to_bool": tools.string_to_bool,
+        "parse_boolean_from_env": adapters.parse_boolean_from_env,
+        "string_to_bool": adapters.string_to_bool,
     },
     "sysconfig": {
         "with_cuda": torch.backends.cuda.is_built,
@@ -135,9 +177,14 @@ MODULES: dict[str, dict[str, Any]] = {
         "with_rdma": lambda: False,
     },
     "version": {"__version__": ONEFLOW_VERSION},
-    "compatible": {},
-    "experimental": {"scope": scope_contexts},
-    "ops": {},
+    "nn.graph.block": {
+        "Block": Block,
+        "ModuleBlock": ModuleBlock,
+        "TensorBlock": TensorBlock,
+        "BlockType": GraphBlockType,
+        "ProxyModule": ModuleBlock,
+        "ProxyTensor": TensorBlock,
+    },
     "eager.interpreter_callback": {
         "AddScopeToStorage": scope_texts.add_scope,
         "MakeScopeSymbol": adapters.make_scope_symbol,
@@ -203,6 +250,15 @@ MODULES: dict[str, dict[str, Any]] = {
         "MakeInitialScope": adapters.make_initial_scope,
     },
     "framework.session_context": {"GetDefaultSession": session.default_session},
+    "framework.tensor": {
+        "Tensor": Tensor,
+        "UndeterminedTensor": UndeterminedTensor,
+        "_default_initializer_for_determining": _default_initializer_for_determining,
+        "_initialized_job": _initialized_job,
+        "_input_args_is_numpy": _input_args_is_numpy,
+        "_input_args_is_tuple_or_list": _input_args_is_tuple_or_list,
+        "_numpy_initializer_for_determining": _numpy_initializer_for_determining,
+    },
 }
 
 for _path, _names in _MESSAGES.items():
@@ -211,3 +267,9 @@ for _path, _names in _MESSAGES.items():
         name: cfg_class(value) if isinstance(value, type) else value
         for name, value in _held.items()
     }
+
+# The modules of `MODULES` and `LATE`, and the packages above them that braidflow does not have.
+_leaves = [*MODULES, *(path.rpartition(".")[0] for path in LATE), "compatible", "python"]
+INNER_PATHS = {
+    path.rsplit(".", levels)[0] for path in _leaves for levels in range(path.count(".") + 1)
+} - {"nn", "nn.graph"}

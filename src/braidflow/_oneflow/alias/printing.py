@@ -19,7 +19,6 @@ from typing import Any
 
 import torch
 
-import braidflow
 from braidflow._base.rank_variables import get_local_rank
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
@@ -84,6 +83,7 @@ def _imported_oneflow(namespace: dict[str, Any]) -> bool:
         return True
     # `from oneflow import nn` gives the same object as `from braidflow import nn`. Take it for
     # the first unless the module also imported braidflow by name.
+    braidflow = sys.modules["braidflow"]
     return all(value is not braidflow for value in values) and any(map(_is_ours, values))
 
 

@@ -17,7 +17,7 @@ from types import ModuleType
 
 from braidflow._base.errors import LaunchError
 from braidflow._base.rank_variables import get_world_size
-from braidflow._oneflow.alias import alias
+from braidflow._oneflow.alias import finder
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Program:
 
     def run(self) -> None:
         """Become the program: it takes over `__main__`, `sys.argv` and the head of `sys.path`."""
-        alias.install()
+        finder.install()
         sys.argv = [self.name, *self.arguments]
         if not sys.flags.safe_path:
             del sys.path[0]  # Python put the launcher's own folder there.

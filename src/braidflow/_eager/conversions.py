@@ -1,0 +1,126 @@
+"""Convert nested containers of tensors, and run code for one device on global tensors."""
+
+from __future__ import annotations
+
+import base64
+import copy as copying
+import pickle
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from braidflow._base.errors import LayoutError, TensorKindError
+from braidflow._base.torch_internals import make_subclass
+from braidflow._tensor.comm import groups, world
+from braidflow._tensor.conversion import convert
+from braidflow._tensor.global_tensor import GlobalTensor
+from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.layout.layout import Layout, Placement
+from braidflow._tensor.local import Tensor
+from braidflow._tensor.wrapper import layout_of, spec_of
+
+
+def to_global(
+    input: Any,
+    placement: Any = None,
+    sbp: Any = None,
+    warn_on_non_tensor_leaf: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """`to_global` for each tensor in dicts, lists and tuples. Ranks outside may pass None."""
+    if isinstance(placement, Placement):
+        input = _completed(input, placement)
+
+    def converted(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return convert.to_global(leaf, placement, sbp, **kwargs)
+        others.add(type(leaf).__name__)
+        return leaf
+
+    others: set[str] = set()
+    result = _mapped(converted, input, {})
+    if others and warn_on_non_tensor_leaf:
+        warnings.warn(f"to_global leaves values of type {sorted(others)} as they are", stacklevel=2)
+    return result
+
+
+def to_local(input: Any, *, copy: bool = False) -> Any:
+    """`to_local` for each global tensor in dicts, lists and tuples."""
+    return _mapped(lambda x: convert.to_local(x, copy=copy) if layout_of(x) else x, input, {})
+
+
+def _mapped(function: Callable[[Any], Any], nest: Any, done: dict[int, Any]) -> Any:
+    """Rebuild the nest from `function` of each leaf. A leaf that occurs twice stays one."""
+    if isinstance(nest, dict):
+        mapping = copying.copy(nest)  # A state dict has attributes.
+        for key, value in nest.items():
+            mapping[key] = _mapped(function, value, done)
+        return mapping
+    if isinstance(nest, (list, tuple)):
+        items = [_mapped(function, item, done) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    if id(nest) not in done:
+        done[id(nest)] = function(nest)
+    return done[id(nest)]
+
+
+@dataclass
+class _Absent:
+    """A tensor of which a rank holds nothing."""
+
+    spec: TensorSpec
+    layout: Layout | None
+    requires_grad: bool
+
+    def stand_in(self) -> torch.Tensor:
+        if self.layout is None:
+            return torch.empty(0)
+        spec = self.spec._replace(device=world.device_for(self.layout.placement.type))
+        return GlobalTensor._of(None, spec, self.layout).requires_grad_(self.requires_grad)
+
+
+def _completed(nest: Any, placement: Placement) -> Any:
+    """Give the ranks that passed None a nest like that of the first rank that did not."""
+    passed_none = groups.gather_values(nest is None)
+    lacking = [rank for rank, is_none in passed_none.items() if is_none]
+    if len(lacking) in (0, len(passed_none)):
+        return nest
+    donor = next(rank for rank, is_none in passed_none.items() if not is_none)
+    needed: set[int] = set()
+
+    def outlined(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        layout = layout_of(leaf)
+        needed.update((layout.placement if layout else placement).ranks.ravel().tolist())
+        return _Absent(spec_of(leaf), layout, leaf.requires_grad)
+
+    outline = pickle.dumps(_mapped(outlined, nest, {})) if world.get_rank() == donor else b""
+    text, holders = groups.gather_values([base64.b64encode(outline).decode(), [*needed]])[donor]
+    if missing := sorted({*holders} & {*lacking}):
+        raise LayoutError(f"to_global: ranks {missing} passed None, but must give their pieces")
+    if nest is not None:
+        return nest
+    outline = pickle.loads(base64.b64decode(text))
+    return _mapped(lambda x: x.stand_in() if isinstance(x, _Absent) else x, outline, {})
+
+
+def from_torch(torch_tensor: torch.Tensor) -> Tensor:
+    """A braidflow tensor on the same memory."""
+    return make_subclass(Tensor, _local(torch_tensor))
+
+
+def to_torch(flow_tensor: torch.Tensor) -> torch.Tensor:
+    """A plain `torch.Tensor` on the same memory."""
+    return make_subclass(torch.Tensor, _local(flow_tensor))
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+    if isinstance(tensor, Tensor) and (tensor.is_global or tensor.is_lazy):
+        raise TensorKindError("only an eager local tensor has memory to share")
+    return tensor

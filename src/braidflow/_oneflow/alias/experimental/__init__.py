@@ -1,1 +1,0 @@
-"""Each file here is the module of the same name under `oneflow.experimental`."""

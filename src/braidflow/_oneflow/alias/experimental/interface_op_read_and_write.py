@@ -1,5 +1,0 @@
-"""`oneflow.experimental.interface_op_read_and_write`."""
-
-from braidflow._oneflow.global_function.state import sync_default_session_if_normal
-
-__all__ = ["sync_default_session_if_normal"]
