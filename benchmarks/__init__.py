@@ -2,8 +2,9 @@
 
 `race` starts `worker` processes, each of which times one step function from `steps`. `results`
 holds the figures, `targets` judges them, and `report` and `chart` show them. Workers also run under
-OneFlow's interpreter, which is Python 3.10 without PyTorch, so `works`, `models`, `contestants`,
-`resident` and `worker` import no framework.
+OneFlow's interpreter, which is Python 3.10 without PyTorch, so `workloads`, `models`,
+`contestants`, `resident` and `worker` import no framework.
 
-To add a layout, name it in `works.RANKS`, lay it out in `steps` and give it peers in `contestants`.
+To add a layout, name it in `workloads.RANKS`, lay it out in `steps` and give it peers in
+`contestants`.
 """

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from benchmarks import report, results
 from benchmarks.contestants import CONTESTANTS, ONEFLOW
-from benchmarks.processes import library_rates
+from benchmarks.processes import backend_rates
 from benchmarks.race import Race
 from benchmarks.results import Result
-from benchmarks.works import DEFAULT_WORKS, WORKS
+from benchmarks.workloads import DEFAULT_WORKLOADS, WORKLOADS
 
 _README_CHART = Path(__file__).resolve().parent.parent / "docs" / "speed.svg"
 _CACHES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "braidflow-benchmark")
@@ -29,16 +29,17 @@ def _parser() -> argparse.ArgumentParser:
         epilog="\n".join(["contestants:", *listing]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    others = [name for name in WORKS if name not in DEFAULT_WORKS]
+    others = [name for name in WORKLOADS if name not in DEFAULT_WORKLOADS]
     extras = [name for name, each in CONTESTANTS.items() if not each.by_default]
     add = parser.add_argument
     add(
+        "--workloads",
         "--works",
         nargs="+",
-        choices=WORKS,
-        default=DEFAULT_WORKS,
-        metavar="WORK",
-        help=f"default: {', '.join(DEFAULT_WORKS)}; there are also {', '.join(others)}",
+        choices=WORKLOADS,
+        default=DEFAULT_WORKLOADS,
+        metavar="WORKLOAD",
+        help=f"default: {', '.join(DEFAULT_WORKLOADS)}; there are also {', '.join(others)}",
     )
     add(
         "--contestants",
@@ -66,20 +67,20 @@ def _parser() -> argparse.ArgumentParser:
         "--json",
         type=Path,
         metavar="FILE",
-        help="where the figures go after each work (default: a new file beside the caches)",
+        help="where the figures go after each workload (default: a new file beside the caches)",
     )
     add(
         "--redraw",
         type=Path,
         nargs="+",
         metavar="FILE",
-        help="run nothing, and show these files' figures; later files replace earlier works",
+        help="run nothing, and show these files' figures; later files replace earlier workloads",
     )
     add(
         "--chart",
         type=Path,
         metavar="FILE",
-        help="the SVG to draw (default: docs/speed.svg, if all default works have their ratios)",
+        help="the SVG to draw (default: docs/speed.svg, after a run of all default workloads)",
     )
     return parser
 
@@ -103,7 +104,7 @@ def _gpu(parser: argparse.ArgumentParser) -> str:
     import torch
 
     if not torch.cuda.is_available():
-        parser.error("a work on cuda needs a GPU, and PyTorch finds none")
+        parser.error("a workload on cuda needs a GPU, and PyTorch finds none")
     return torch.cuda.get_device_name()
 
 
@@ -114,11 +115,15 @@ def _race(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> lis
     if arguments.oneflow and not oneflow:
         parser.error(f"--oneflow: {arguments.oneflow} is not an executable")
     names = _contestants(parser, arguments)
-    works = [WORKS[name] for name in dict.fromkeys(arguments.works)]
-    works = [work for work in works if any(CONTESTANTS[name].runs(work) for name in names)]
-    if not works:
-        parser.error("none of these contestants runs any of these works")
-    gpu = _gpu(parser) if any(work.on_gpu for work in works) else None
+    workloads = [WORKLOADS[name] for name in dict.fromkeys(arguments.workloads)]
+    workloads = [
+        workload
+        for workload in workloads
+        if any(CONTESTANTS[name].runs(workload) for name in names)
+    ]
+    if not workloads:
+        parser.error("none of these contestants runs any of these workloads")
+    gpu = _gpu(parser) if any(workload.on_gpu for workload in workloads) else None
     caches = arguments.caches.resolve()
     try:
         caches.mkdir(parents=True, exist_ok=True)
@@ -131,10 +136,10 @@ def _race(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> lis
     race = Race(
         names, arguments.rounds, caches, arguments.warm, oneflow and os.path.abspath(oneflow)
     )
-    rates, done = library_rates(), []
-    for work in works:
-        machine = f"{gpu}, {report.machine()}" if work.on_gpu else report.machine()
-        done.append(Result(work.name, machine, rates, race.on(work)))
+    rates, done = backend_rates(), []
+    for workload in workloads:
+        machine = f"{gpu}, {report.machine()}" if workload.on_gpu else report.machine()
+        done.append(Result(workload.name, machine, rates, race.on(workload)))
         results.save(done, path)
         print(report.details(done[-1]), end="\n\n", flush=True)
     return done
@@ -149,7 +154,7 @@ def _reload(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> l
     except ValueError as error:
         parser.error(f"--redraw: {error}")
     if not done:
-        parser.error("--redraw: these files hold no work")
+        parser.error("--redraw: these files hold no workload")
     if arguments.json:
         results.save(done, arguments.json)
     print(*map(report.details, done), sep="\n\n", end="\n\n")
@@ -162,10 +167,10 @@ def _draw(done: list[Result], path: Path | None) -> None:
     if path is None:
         # A partial race must not replace the README's chart.
         complete = {each.work: each for each in done if chart.has_every_bar(each)}
-        if missing := [name for name in DEFAULT_WORKS if name not in complete]:
+        if missing := [name for name in DEFAULT_WORKLOADS if name not in complete]:
             print(f"No chart without {', '.join(missing)}; --chart draws one", file=sys.stderr)
             return
-        done, path = [complete[name] for name in DEFAULT_WORKS], _README_CHART
+        done, path = [complete[name] for name in DEFAULT_WORKLOADS], _README_CHART
     chart.draw(done, path)
     print(f"The chart is in {path}", file=sys.stderr)
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.works import Work
+from benchmarks.workloads import Workload
 
 DEFAULT_TIER, FUSED, FUSED_ATEN = "braidflow", "braidflow-fused", "braidflow-fused-aten"
-PRODUCTS, ONEFLOW = "products", "oneflow"
+MATMULS, ONEFLOW = "products", "oneflow"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 # The uncompiled PyTorch contestant of each layout.
 EAGER = {"1": "eager", "dp": "ddp", "zero": "fsdp2", "tp": "dtensor", "pp": "pipelining"}
@@ -22,7 +22,7 @@ class Contestant:
     about: str
     steps: str
     """The module of `benchmarks.steps` that makes its step function."""
-    runs: Callable[[Work], bool] = lambda work: True
+    runs: Callable[[Workload], bool] = lambda workload: True
     options: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     is_peer: bool = False
@@ -38,7 +38,7 @@ class Contestant:
 
 def _eager(layout: str, about: str) -> Contestant:
     return Contestant(
-        EAGER[layout], about, "pytorch", lambda work: work.layout == layout, is_peer=True
+        EAGER[layout], about, "pytorch", lambda workload: workload.layout == layout, is_peer=True
     )
 
 
@@ -47,14 +47,14 @@ def _compiled(name: str, layout: str) -> Contestant:
         name,
         f"{EAGER[layout]} under torch.compile",
         "pytorch",
-        lambda work: work.layout == layout and not work.model.from_transformers,
+        lambda workload: workload.layout == layout and not workload.model.from_transformers,
         {"compile_mode": "default"},
         is_peer=True,
     )
 
 
-def _has_large_products(work: Work) -> bool:
-    return work.model.name in ("ffn", "gpt")
+def _has_large_matmuls(workload: Workload) -> bool:
+    return workload.model.name in ("ffn", "gpt")
 
 
 _ATEN = {"BRAIDFLOW_MATMUL": "aten"}
@@ -77,22 +77,22 @@ CONTESTANTS = {
             "reduce-overhead",
             "eager under torch.compile with CUDA graphs",
             "pytorch",
-            lambda work: work.on_gpu,
+            lambda workload: workload.on_gpu,
             {"compile_mode": "reduce-overhead"},
             is_peer=True,
         ),
         Contestant(
-            PRODUCTS,
-            "a step's matrix products alone, each in its fastest library",
-            "products",
-            lambda work: work.name == "gpt-1",
+            MATMULS,
+            "a step's matmuls alone, each in its fastest backend",
+            "matmuls",
+            lambda workload: workload.name == "gpt-1",
             environment=KEEP_FREED_MEMORY,
         ),
         Contestant(
             FUSED_ATEN,
-            "braidflow-fused on the same matrix library as PyTorch",
+            "braidflow-fused on the same matmul backend as PyTorch",
             "graph",
-            _has_large_products,
+            _has_large_matmuls,
             {"fused": True},
             _ATEN,
         ),
@@ -101,16 +101,16 @@ CONTESTANTS = {
             "OneFlow's nn.Graph",
             "oneflow",
             # Its ZeRO stage 3 aborts on CPU ranks, in a check of its own.
-            lambda work: not work.model.from_transformers and work.layout != "zero",
+            lambda workload: not workload.model.from_transformers and workload.layout != "zero",
             is_peer=True,
             by_default=False,
             most_timed_steps=500,  # It crashes in longer runs of `mlp-1`.
         ),
         Contestant(
             "braidflow-aten",
-            "braidflow on the same matrix library as PyTorch",
+            "braidflow on the same matmul backend as PyTorch",
             "graph",
-            _has_large_products,
+            _has_large_matmuls,
             environment=_ATEN,
             by_default=False,
         ),
@@ -118,7 +118,7 @@ CONTESTANTS = {
             "pytorch-malloc",
             "uncompiled PyTorch, with glibc told to keep freed memory",
             "pytorch",
-            lambda work: not work.on_gpu,
+            lambda workload: not workload.on_gpu,
             environment=KEEP_FREED_MEMORY,
             by_default=False,
         ),

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.works import Model
+from benchmarks.workloads import Model
 
 # Enough that the small model does not memorize its data: denormal gradients would skew timings.
 _MOST_BATCHES = 64
@@ -44,7 +44,7 @@ def loss(library: Any, logits: Any, labels: Any) -> Any:
 
 
 def pipeline_cut(model: Model) -> int:
-    """How many parts of `network` the first of two stages takes, so that the products balance."""
+    """How many parts of `network` the first of two stages takes, so that the matmuls balance."""
     work = [2 * model.width * model.hidden] * model.layers  # multiplications for one row
     if model.heads:
         attention = 4 * model.width**2 + 2 * model.width * model.labels[1]

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import loopback, resident
 from benchmarks.contestants import KEEP_FREED_MEMORY, ONEFLOW, Contestant
 from benchmarks.results import Run
-from benchmarks.works import Work
+from benchmarks.workloads import Workload
 
 _ROOT = Path(__file__).resolve().parent.parent
 _RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK", "LOCAL_RANK")
@@ -26,10 +26,12 @@ class RunError(Exception):
     """A contestant that crashed or hung."""
 
 
-def run(work: Work, contestant: Contestant, python: str, cache: Path, timed: bool = True) -> Run:
+def run(
+    workload: Workload, contestant: Contestant, python: str, cache: Path, timed: bool = True
+) -> Run:
     """`cache` is the folder for its compiled kernels."""
     mode = "time" if timed else "check"
-    command = [python, "-m", "benchmarks.worker", work.name, contestant.name, mode]
+    command = [python, "-m", "benchmarks.worker", workload.name, contestant.name, mode]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="braidflow-race-")))
         shared = _environment() | contestant.environment
@@ -38,7 +40,7 @@ def run(work: Work, contestant: Contestant, python: str, cache: Path, timed: boo
             "BRAIDFLOW_CACHE_DIR": str(cache / "braidflow"),
             "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         }
-        if not work.on_gpu:
+        if not workload.on_gpu:
             shared["CUDA_VISIBLE_DEVICES"] = ""
         if contestant.name == ONEFLOW:
             shared["LD_LIBRARY_PATH"] = _cuda_libraries(python)
@@ -49,9 +51,9 @@ def run(work: Work, contestant: Contestant, python: str, cache: Path, timed: boo
                     f"not started, since it would open ports to others: {error}"
                 ) from error
         processes, port, started = [], _free_port(), time.time()
-        for rank in range(work.ranks):
-            values = map(str, ("127.0.0.1", port, work.ranks, rank, rank))
-            own = dict(zip(_RANK_VARIABLES, values, strict=True)) if work.ranks > 1 else {}
+        for rank in range(workload.ranks):
+            values = map(str, ("127.0.0.1", port, workload.ranks, rank, rank))
+            own = dict(zip(_RANK_VARIABLES, values, strict=True)) if workload.ranks > 1 else {}
             with open(folder / f"{rank}.log", "w") as log:
                 process = subprocess.Popen(
                     command, cwd=folder, env=shared | own, stdout=log, stderr=log
@@ -60,7 +62,9 @@ def run(work: Work, contestant: Contestant, python: str, cache: Path, timed: boo
             stack.callback(process.kill)
             processes.append(process)
         sampled_peak = _watch(processes, folder)
-        ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(work.ranks)]
+        ranks = [
+            json.loads((folder / f"{rank}.json").read_text()) for rank in range(workload.ranks)
+        ]
     return Run(
         step_seconds=max(rank["step_seconds"] for rank in ranks),
         first_step_seconds=max(rank["first_step_at"] for rank in ranks) - started,
@@ -69,9 +73,9 @@ def run(work: Work, contestant: Contestant, python: str, cache: Path, timed: boo
     )
 
 
-def library_rates() -> dict[str, float]:
-    """GFLOP/s of each matrix library, on one thread."""
-    command = [sys.executable, "-m", "benchmarks.libraries"]
+def backend_rates() -> dict[str, float]:
+    """GFLOP/s of each matmul backend, on one thread."""
+    command = [sys.executable, "-m", "benchmarks.backends"]
     return json.loads(subprocess.check_output(command, env=_environment() | KEEP_FREED_MEMORY))
 
 

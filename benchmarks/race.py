@@ -1,4 +1,4 @@
-"""Race the contestants on one work after another."""
+"""Race the contestants on one workload after another."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.contestants import CONTESTANTS, EAGER, ONEFLOW
 from benchmarks.processes import RunError, run
 from benchmarks.results import Entry, Run
-from benchmarks.works import Model, Work
+from benchmarks.workloads import Model, Workload
 
 
 @dataclass
@@ -22,46 +22,52 @@ class Race:
     """OneFlow's interpreter."""
     _eager_losses: dict[Model, float | None] = field(default_factory=dict, init=False)
 
-    def on(self, work: Work) -> list[Entry]:
+    def on(self, workload: Workload) -> list[Entry]:
         """Alternate the contestants, so that a slow spell of the machine falls on all of them."""
-        entries = [Entry(name) for name in self.contestants if CONTESTANTS[name].runs(work)]
+        entries = [Entry(name) for name in self.contestants if CONTESTANTS[name].runs(workload)]
         for entry in entries:
             if CONTESTANTS[entry.name].compiles and not self.caches_are_warm:
-                self._take_turn(work, entry, "warming the cache", timed=False)
+                self._take_turn(workload, entry, "warming the cache", timed=False)
         for number in range(self.rounds):
             for entry in entries if number % 2 == 0 else reversed(entries):
                 if not entry.failure:
-                    self._take_turn(work, entry, f"round {number + 1} of {self.rounds}", timed=True)
+                    self._take_turn(
+                        workload, entry, f"round {number + 1} of {self.rounds}", timed=True
+                    )
         return entries
 
-    def _take_turn(self, work: Work, entry: Entry, occasion: str, timed: bool) -> None:
-        print(f"{work.name}: {occasion}, {entry.name}", file=sys.stderr, flush=True)
-        cold = CONTESTANTS[entry.name].compiles and not self._cache(work, entry.name).exists()
+    def _take_turn(self, workload: Workload, entry: Entry, occasion: str, timed: bool) -> None:
+        print(f"{workload.name}: {occasion}, {entry.name}", file=sys.stderr, flush=True)
+        cold = CONTESTANTS[entry.name].compiles and not self._cache(workload, entry.name).exists()
         try:
-            result = self._run(work, entry.name, timed)
+            result = self._run(workload, entry.name, timed)
             if cold:
                 entry.cold_first_step_seconds = result.first_step_seconds
             if timed:
-                entry.add(result, self._eager_loss(work.model), work.model.loss_tolerance)
+                entry.add(result, self._eager_loss(workload.model), workload.model.loss_tolerance)
         except RunError as error:
             entry.failure = str(error)
 
-    def _run(self, work: Work, name: str, timed: bool) -> Run:
+    def _run(self, workload: Workload, name: str, timed: bool) -> Run:
         python = self.oneflow if self.oneflow and name == ONEFLOW else sys.executable
-        result = run(work, CONTESTANTS[name], python, self._cache(work, name), timed)
+        result = run(workload, CONTESTANTS[name], python, self._cache(workload, name), timed)
         if name == EAGER["1"]:
-            self._eager_losses.setdefault(work.model, result.loss)
+            self._eager_losses.setdefault(workload.model, result.loss)
         return result
 
-    def _cache(self, work: Work, name: str) -> Path:
+    def _cache(self, workload: Workload, name: str) -> Path:
         """braidflow's variants share a folder, since they share most kernels."""
         contestant = CONTESTANTS[name]
-        return self.caches / work.name / (contestant.steps if contestant.compiles else "uncompiled")
+        return (
+            self.caches
+            / workload.name
+            / (contestant.steps if contestant.compiles else "uncompiled")
+        )
 
     def _eager_loss(self, model: Model) -> float:
         """Every layout answers to eager PyTorch in one process."""
         if model not in self._eager_losses:
-            self._run(Work(model, "1"), EAGER["1"], timed=False)
+            self._run(Workload(model, "1"), EAGER["1"], timed=False)
         loss = self._eager_losses[model]
         assert loss is not None
         return loss

@@ -12,11 +12,11 @@ from pathlib import Path
 from benchmarks import targets
 from benchmarks.contestants import DEFAULT_TIER, EAGER, FUSED, FUSED_ATEN
 from benchmarks.results import Entry, Result
-from benchmarks.works import WORKS
+from benchmarks.workloads import WORKLOADS
 
 _LEGEND = """\
 - A ratio is the fastest peer's median step over ours, with its range over the rounds.
-- The fused tier has two targets: for a CPU on which PyTorch's matrix library is fast, and for one
+- The fused tier has two targets: for a CPU on which PyTorch's matmul backend is fast, and for one
   on which it is slow. The one in bold counts in the verdict.
 - The first step counts from the start of the process, with warm caches. Eager is the layout's
   uncompiled PyTorch.
@@ -36,7 +36,7 @@ def machine() -> str:
 
 
 def details(result: Result) -> str:
-    """Every contestant and every target of one work."""
+    """Every contestant and every target of one workload."""
     header = ["contestant", "step (ms)", "ratio", "first step (s)", "memory (MB)", "loss"]
     rows = [_contestant_row(result, entry) for entry in result.entries if not entry.failure]
     lines = [f"### {result.work}", "", _table(header, rows), ""]
@@ -55,13 +55,13 @@ def details(result: Result) -> str:
 
 
 def summary(results: list[Result]) -> str:
-    """One row a work, and where they were measured."""
+    """One row a workload, and where they were measured."""
     header = [
-        "work",
+        "workload",
         "fastest peer",
         "default",
         "fused",
-        "fused, PyTorch's matrix library",
+        "fused, PyTorch's matmul backend",
         "target",
         "first step (s): default, fused, eager",
         "memory (MB): default, fused, leanest peer",
@@ -69,26 +69,26 @@ def summary(results: list[Result]) -> str:
     ]
     settings: dict[str, list[str]] = {}
     for result in results:
-        settings.setdefault(f"{result.machine}. {_libraries(result.rates)}", []).append(result.work)
+        settings.setdefault(f"{result.machine}. {_backends(result.rates)}", []).append(result.work)
     where = [
-        setting if len(settings) == 1 else f"{', '.join(works)}: {setting}"
-        for setting, works in settings.items()
+        setting if len(settings) == 1 else f"{', '.join(workloads)}: {setting}"
+        for setting, workloads in settings.items()
     ]
-    return "\n\n".join([_table(header, list(map(_work_row, results))), _LEGEND, *where])
+    return "\n\n".join([_table(header, list(map(_workload_row, results))), _LEGEND, *where])
 
 
-def _libraries(rates: dict[str, float]) -> str:
-    each = ", ".join(f"{library} {rate:.0f}" for library, rate in rates.items())
+def _backends(rates: dict[str, float]) -> str:
+    each = ", ".join(f"{backend} {rate:.0f}" for backend, rate in rates.items())
     return (
-        f"Matrix products in GFLOP/s: {each}. The fastest is {targets.library_gap(rates):.2f}x "
-        f"PyTorch's own (ATen), which counts as slow from {targets.SLOW_LIBRARY_FROM}x, so the "
+        f"Matmuls in GFLOP/s: {each}. The fastest is {targets.backend_gap(rates):.2f}x "
+        f"PyTorch's own (ATen), which counts as slow from {targets.SLOW_BACKEND_FROM}x, so the "
         f'"{targets.column(rates)}" targets apply.'
     )
 
 
-def _work_row(result: Result) -> list[str]:
+def _workload_row(result: Result) -> list[str]:
     peer, tiers = result.fastest_peer, [result.counted(DEFAULT_TIER), result.counted(FUSED)]
-    eager = result.counted(EAGER[WORKS[result.work].layout])
+    eager = result.counted(EAGER[WORKLOADS[result.work].layout])
     return [
         f"`{result.work}`",
         f"{peer.name}, {1000 * peer.step_seconds:.4g} ms" if peer else _NONE,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.contestants import CONTESTANTS
-from benchmarks.works import WORKS
+from benchmarks.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Run:
     """From the start of the process, so imports are included."""
     peak_bytes: int
     loss: float | None
-    """After three updates; None for the products alone."""
+    """After three updates; None for the matmuls alone."""
 
 
 @dataclass
 class Entry:
-    """One contestant's runs on one work, a run for each round. Its figures are their medians."""
+    """One contestant's runs on one workload, one per round. Its figures are their medians."""
 
     name: str
     runs: list[Run] = field(default_factory=list)
@@ -75,12 +75,13 @@ def speedup(entry: Entry, other: Entry) -> Ratio:
 
 @dataclass
 class Result:
-    """The race on one work."""
+    """The race on one workload."""
 
     work: str
+    """The name of the workload."""
     machine: str
     rates: dict[str, float]
-    """GFLOP/s of each matrix library on that machine's CPU."""
+    """GFLOP/s of each matmul backend on that machine's CPU."""
     entries: list[Entry]
 
     def counted(self, name: str) -> Entry | None:
@@ -109,7 +110,7 @@ def save(results: list[Result], path: Path) -> None:
 
 
 def load(paths: Iterable[Path]) -> list[Result]:
-    """A work in a later file replaces that work in an earlier one."""
+    """A workload in a later file replaces that workload in an earlier one."""
     results = {}
     for path in paths:
         try:
@@ -121,6 +122,6 @@ def load(paths: Iterable[Path]) -> list[Result]:
 
 def _result(work: str, entries: list[dict[str, Any]], **rest: Any) -> Result:
     loaded = [Entry(**each | {"runs": [Run(**run) for run in each["runs"]]}) for each in entries]
-    if unknown := ({work} - WORKS.keys()) | ({e.name for e in loaded} - CONTESTANTS.keys()):
+    if unknown := ({work} - WORKLOADS.keys()) | ({e.name for e in loaded} - CONTESTANTS.keys()):
         raise ValueError(f"unknown: {', '.join(sorted(unknown))}")
     return Result(work, entries=loaded, **rest)

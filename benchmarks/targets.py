@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.contestants import CONTESTANTS, DEFAULT_TIER, EAGER, FUSED, PRODUCTS
+from benchmarks.contestants import CONTESTANTS, DEFAULT_TIER, EAGER, FUSED, MATMULS
 from benchmarks.results import Entry, Result, speedup
-from benchmarks.works import WORKS
+from benchmarks.workloads import WORKLOADS
 
-# The fused tier over the fastest peer: where PyTorch's matrix library is as fast as any, as on
+# The fused tier over the fastest peer: where PyTorch's matmul backend is as fast as any, as on
 # Intel's CPUs, and where it is slow, as on AMD's with AVX-512.
-COLUMNS = ("fast library", "slow library")
+COLUMNS = ("fast backend", "slow backend")
 _SPEEDUPS = {
     "mlp-1": (3, 3),
     "mlp-dp": (10, 10),
@@ -21,9 +21,9 @@ _SPEEDUPS = {
     "gpt-pp": (1.4, 2.2),
     "ffn-tp": (1.25, 2),
 }
-SLOW_LIBRARY_FROM = 1.5  # Midway between the two columns' premises: a tie, and half the rate.
+SLOW_BACKEND_FROM = 1.5  # Midway between the two columns' premises: a tie, and half the rate.
 _GPU_SPEEDUP = 1.15
-_MOST_OVER_PRODUCTS = 1.25
+_MOST_OVER_MATMULS = 1.25
 _FIRST_STEP_DELAY_SECONDS = 5
 _TIERS = {"default": DEFAULT_TIER, "fused": FUSED}
 
@@ -45,28 +45,28 @@ class Verdict:
         return f"{self.topic}, {self.target}: {self.outcome} ({self.evidence}{aside})"
 
 
-def library_gap(rates: dict[str, float]) -> float:
-    """The rate of the fastest library over that of PyTorch's own."""
+def backend_gap(rates: dict[str, float]) -> float:
+    """The rate of the fastest backend over that of PyTorch's own."""
     return max(rates.values()) / rates["ATen"]
 
 
 def column(rates: dict[str, float]) -> str:
-    return COLUMNS[library_gap(rates) >= SLOW_LIBRARY_FROM]
+    return COLUMNS[backend_gap(rates) >= SLOW_BACKEND_FROM]
 
 
-def speed_goals(work: str) -> dict[str, float]:
-    """By column; empty for a work that the table lacks."""
-    return dict(zip(COLUMNS, _SPEEDUPS.get(work, ()), strict=False))
+def speed_goals(workload: str) -> dict[str, float]:
+    """By column; empty for a workload that the table lacks."""
+    return dict(zip(COLUMNS, _SPEEDUPS.get(workload, ()), strict=False))
 
 
 def verdicts(result: Result) -> list[Verdict]:
-    return list(_gpu_verdicts(result) if WORKS[result.work].on_gpu else _cpu_verdicts(result))
+    return list(_gpu_verdicts(result) if WORKLOADS[result.work].on_gpu else _cpu_verdicts(result))
 
 
 def absent_peers(result: Result) -> list[str]:
-    """Those that can run the work and have no result, so that no verdict speaks of them."""
-    work = WORKS[result.work]
-    able = [name for name, each in CONTESTANTS.items() if each.is_peer and each.runs(work)]
+    """Those that can run the workload and have no result, so that no verdict speaks of them."""
+    workload = WORKLOADS[result.work]
+    able = [name for name, each in CONTESTANTS.items() if each.is_peer and each.runs(workload)]
     return [name for name in able if not result.counted(name)]
 
 
@@ -76,22 +76,22 @@ def _gpu_verdicts(result: Result) -> Iterator[Verdict]:
 
 
 def _cpu_verdicts(result: Result) -> Iterator[Verdict]:
-    work, fastest = WORKS[result.work], result.fastest_peer
-    eager = result.counted(EAGER[work.layout])
-    for name, goal in speed_goals(work.name).items():
+    workload, fastest = WORKLOADS[result.work], result.fastest_peer
+    eager = result.counted(EAGER[workload.layout])
+    for name, goal in speed_goals(workload.name).items():
         outcome = _compare(result, FUSED, fastest, _at_least(goal))
         applies = name == column(result.rates)
         yield Verdict("speed", f"{goal}x the fastest peer ({name})", *outcome, applies)
-    if work.model.from_transformers:
+    if workload.model.from_transformers:
         for tier, name in _TIERS.items():
             outcome = _compare(result, name, eager, _at_least(1))
             yield Verdict(f"{tier} speed", "no slower than eager", *outcome)
     else:
         outcome = _compare(result, DEFAULT_TIER, fastest, _ahead)
         yield Verdict("default speed", "ahead of every peer", *outcome)
-    if CONTESTANTS[PRODUCTS].runs(work):
-        outcome = _compare(result, FUSED, result.counted(PRODUCTS), _near_products)
-        yield Verdict("products", f"within {_MOST_OVER_PRODUCTS}x their time", *outcome)
+    if CONTESTANTS[MATMULS].runs(workload):
+        outcome = _compare(result, FUSED, result.counted(MATMULS), _near_matmuls)
+        yield Verdict("matmuls", f"within {_MOST_OVER_MATMULS}x their time", *outcome)
     for tier, name in _TIERS.items():
         outcome = _compare(result, name, result.leanest_peer, _as_lean)
         yield Verdict(f"{tier} memory", "no more than the leanest peer", *outcome)
@@ -123,10 +123,10 @@ def _ahead(ours: Entry, peer: Entry) -> tuple[bool, str]:
     return ratio.median > 1, f"{ratio} over {peer.name}"
 
 
-def _near_products(ours: Entry, products: Entry) -> tuple[bool, str]:
-    ratio = speedup(products, ours)
-    evidence = f"{ratio} their {1000 * products.step_seconds:.0f} ms"
-    return ratio.median <= _MOST_OVER_PRODUCTS, evidence
+def _near_matmuls(ours: Entry, matmuls: Entry) -> tuple[bool, str]:
+    ratio = speedup(matmuls, ours)
+    evidence = f"{ratio} their {1000 * matmuls.step_seconds:.0f} ms"
+    return ratio.median <= _MOST_OVER_MATMULS, evidence
 
 
 def _as_lean(ours: Entry, peer: Entry) -> tuple[bool, str]:

@@ -1,4 +1,4 @@
-"""One rank of one contestant: `python -m benchmarks.worker WORK CONTESTANT time|check`."""
+"""One rank of one contestant: `python -m benchmarks.worker WORKLOAD CONTESTANT time|check`."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from typing import Any
 from benchmarks import models, resident
 from benchmarks.contestants import CONTESTANTS, Contestant
 from benchmarks.steps import Trainer
-from benchmarks.works import WORKS, Work
+from benchmarks.workloads import WORKLOADS, Workload
 
 _CHECKED_UPDATES = 3
 
 
-def measure(work: Work, contestant: Contestant, timed: bool) -> dict[str, Any]:
+def measure(workload: Workload, contestant: Contestant, timed: bool) -> dict[str, Any]:
     steps = importlib.import_module(f"benchmarks.steps.{contestant.steps}")
-    trainer: Trainer = steps.prepare(work, **contestant.options)
-    step = _synchronized(trainer.step) if work.on_gpu else trainer.step
-    batches = [tuple(map(trainer.place, batch)) for batch in models.batches(work.model)]
+    trainer: Trainer = steps.prepare(workload, **contestant.options)
+    step = _synchronized(trainer.step) if workload.on_gpu else trainer.step
+    batches = [tuple(map(trainer.place, batch)) for batch in models.batches(workload.model)]
 
     result: dict[str, Any] = {}
-    seconds, warm = [], work.model.warm_steps
-    timed_steps = min(work.model.timed_steps, contestant.most_timed_steps)
+    seconds, warm = [], workload.model.warm_steps
+    timed_steps = min(workload.model.timed_steps, contestant.most_timed_steps)
     for number in range(warm + timed_steps if timed else _CHECKED_UPDATES + 1):
         # One batch at first: on fresh random labels the loss would hardly depend on the updates.
         inputs, labels = batches[max(0, number - _CHECKED_UPDATES) % len(batches)]
@@ -58,9 +58,9 @@ def _synchronized(step: Any) -> Any:
 
 
 def main() -> None:
-    work, contestant, mode = sys.argv[1:]
+    workload, contestant, mode = sys.argv[1:]
     rank = os.environ.get("RANK", "0")  # read first: importing OneFlow rewrites it
-    result = measure(WORKS[work], CONTESTANTS[contestant], timed=mode == "time")
+    result = measure(WORKLOADS[workload], CONTESTANTS[contestant], timed=mode == "time")
     Path(os.environ["BENCHMARK_FOLDER"], f"{rank}.json").write_text(json.dumps(result))
     gc.freeze()  # Collecting PyTorch's modules at exit would take a second in every run.
 

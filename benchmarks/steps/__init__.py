@@ -1,4 +1,4 @@
-"""Step functions. Each module but `shared` has `prepare(work, **options) -> Trainer`."""
+"""Step functions. Each module but `shared` has `prepare(workload, **options) -> Trainer`."""
 
 from __future__ import annotations
 

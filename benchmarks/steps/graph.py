@@ -11,22 +11,22 @@ import braidflow as flow
 from benchmarks import models
 from benchmarks.steps import Trainer
 from benchmarks.steps.shared import SPLIT_AXES, mean_loss, training_graph
-from benchmarks.works import Work
+from benchmarks.workloads import Workload
 
 _MESH_AXES = {"dp": "data", "zero": "data", "tp": "tensor", "pp": "pipeline"}
 
 
-def prepare(work: Work, fused: bool = False) -> Trainer:
+def prepare(workload: Workload, fused: bool = False) -> Trainer:
     torch.set_num_threads(1)
-    module = models.build(torch, work.model).to(work.model.device)
-    if work.ranks == 1:
-        place = functools.partial(flow.tensor, device=work.model.device)
-        graph = training_graph(flow, module, work)
+    module = models.build(torch, workload.model).to(workload.model.device)
+    if workload.ranks == 1:
+        place = functools.partial(flow.tensor, device=workload.model.device)
+        graph = training_graph(flow, module, workload)
     else:
-        mesh = flow.parallel.Mesh("cpu", **{_MESH_AXES[work.layout]: -1})
-        flow.parallel.lay_out(module, mesh, _patterns() if work.layout == "tp" else None)
-        place, graph = mesh.batch, training_graph(flow, module, work, mesh.stage)
-    if work.model.bfloat16:
+        mesh = flow.parallel.Mesh("cpu", **{_MESH_AXES[workload.layout]: -1})
+        flow.parallel.lay_out(module, mesh, _patterns() if workload.layout == "tp" else None)
+        place, graph = mesh.batch, training_graph(flow, module, workload, mesh.stage)
+    if workload.model.bfloat16:
         graph.config.enable_amp(dtype=torch.bfloat16)
     if fused:
         graph.config.enable_kernel_fusion(True)

@@ -9,16 +9,16 @@ import oneflow as flow
 from benchmarks import models
 from benchmarks.steps import Trainer
 from benchmarks.steps.shared import SPLIT_AXES, mean_loss, training_graph
-from benchmarks.works import Work
+from benchmarks.workloads import Workload
 
 
-def prepare(work: Work) -> Trainer:
+def prepare(workload: Workload) -> Trainer:
     flow.set_num_threads(1)
-    module = models.build(flow, work.model)
-    if work.layout == "pp":
-        module = _TwoStages(module.network, models.pipeline_cut(work.model))
-    place = flow.tensor if work.ranks == 1 else _lay_out(module, work)
-    graph = training_graph(flow, module, work, _stage)
+    module = models.build(flow, workload.model)
+    if workload.layout == "pp":
+        module = _TwoStages(module.network, models.pipeline_cut(workload.model))
+    place = flow.tensor if workload.ranks == 1 else _lay_out(module, workload)
+    graph = training_graph(flow, module, workload, _stage)
     graph.config.allow_fuse_model_update_ops(True)
     graph.config.allow_fuse_add_to_output(True)
     graph.config.allow_fuse_cast_scale(True)
@@ -32,13 +32,13 @@ def prepare(work: Work) -> Trainer:
     return Trainer(place, step, functools.partial(mean_loss, flow))
 
 
-def _lay_out(module: Any, work: Work) -> Any:
+def _lay_out(module: Any, workload: Workload) -> Any:
     """Lay the module out, unless it is in stages, and return the function that lays a batch out."""
     everyone, whole = flow.placement.all("cpu"), flow.sbp.broadcast
-    if work.layout == "pp":
+    if workload.layout == "pp":
         return functools.partial(flow.tensor, placement=_stage(0), sbp=whole)
     module.to_global(everyone, whole)
-    if work.layout != "tp":
+    if workload.layout != "tp":
         return functools.partial(flow.tensor, placement=everyone, sbp=flow.sbp.split(0))
     for layer in module.network:
         for name, axis in SPLIT_AXES.items():

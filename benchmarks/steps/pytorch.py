@@ -12,24 +12,24 @@ import torch.distributed as dist
 
 from benchmarks import models
 from benchmarks.steps import Trainer
-from benchmarks.works import MICRO_BATCHES, Model, Work
+from benchmarks.workloads import MICRO_BATCHES, Model, Workload
 
 
-def prepare(work: Work, compile_mode: str | None = None) -> Trainer:
+def prepare(workload: Workload, compile_mode: str | None = None) -> Trainer:
     torch.set_num_threads(1)
-    model = work.model
+    model = workload.model
     module = models.build(torch, model).to(model.device)
-    if work.ranks == 1:
+    if workload.ranks == 1:
         place = functools.partial(torch.as_tensor, device=model.device)
         return Trainer(place, _step(module, model, compile_mode), torch.Tensor.item)
     # A file, because PyTorch's TCP store listens on every interface.
     store = f"file://{os.environ['BENCHMARK_FOLDER']}/store"
-    dist.init_process_group("gloo", store, rank=int(os.environ["RANK"]), world_size=work.ranks)
-    if work.layout == "pp":
+    dist.init_process_group("gloo", store, rank=int(os.environ["RANK"]), world_size=workload.ranks)
+    if workload.layout == "pp":
         step = _pipeline_step(module.network, model)
         return Trainer(torch.from_numpy, step, _last_stages_mean, dist.destroy_process_group)
-    wrap = {"dp": _replicated, "zero": _fully_sharded, "tp": _columns_then_rows}[work.layout]
-    place = torch.from_numpy if work.layout == "tp" else _own_rows
+    wrap = {"dp": _replicated, "zero": _fully_sharded, "tp": _columns_then_rows}[workload.layout]
+    place = torch.from_numpy if workload.layout == "tp" else _own_rows
     step = _step(wrap(module), model, compile_mode)
     return Trainer(place, step, _mean_over_ranks, dist.destroy_process_group)
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from benchmarks import models
-from benchmarks.works import MICRO_BATCHES, Work
+from benchmarks.workloads import MICRO_BATCHES, Workload
 
 SPLIT_AXES = {"0.weight": 0, "0.bias": 0, "2.weight": 1}  # in each layer: columns, then rows
 
 
-def training_graph(flow: Any, module: Any, work: Work, placement_of_stage: Any = None) -> Any:
+def training_graph(
+    flow: Any, module: Any, workload: Workload, placement_of_stage: Any = None
+) -> Any:
     class Step(flow.nn.Graph):  # type: ignore[name-defined]
         def __init__(self) -> None:
             super().__init__()
             self.module = module
-            self.add_optimizer(flow.optim.AdamW(module.parameters(), **work.model.adamw))
+            self.add_optimizer(flow.optim.AdamW(module.parameters(), **workload.model.adamw))
 
         def build(self, inputs: Any, labels: Any) -> Any:
             loss = self.module(inputs, labels)
@@ -23,12 +25,12 @@ def training_graph(flow: Any, module: Any, work: Work, placement_of_stage: Any =
             return loss
 
     graph = Step()
-    if work.layout == "zero":
+    if workload.layout == "zero":
         graph.config.enable_zero(True, stage=3)
-    if work.layout == "pp":
+    if workload.layout == "pp":
         graph.config.set_gradient_accumulation_steps(MICRO_BATCHES)
         for index, part in enumerate(graph.module.network):
-            stage = int(index >= models.pipeline_cut(work.model))
+            stage = int(index >= models.pipeline_cut(workload.model))
             part.to(flow.nn.graph.GraphModule).set_stage(stage, placement_of_stage(stage))
     return graph
 

@@ -13,31 +13,31 @@ from torch.utils.flop_counter import FlopCounterMode
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks import libraries, models, race, resident  # noqa: E402
+from benchmarks import backends, models, race, resident  # noqa: E402
 from benchmarks.results import Run  # noqa: E402
-from benchmarks.works import MODELS, WORKS  # noqa: E402
+from benchmarks.workloads import MODELS, WORKLOADS  # noqa: E402
 
 TINY = dataclasses.replace(MODELS["gpt"], width=8, hidden=20, heads=2, classes=11, labels=(3, 5))
 
 
-def test_the_products_alone_are_all_that_a_step_computes():
+def test_the_matmuls_alone_are_all_that_a_step_computes():
     module = models.build(torch, TINY)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         module(*map(torch.from_numpy, models.batches(TINY)[0])).backward()
-    listed = sum(count * product.flops for product, count in libraries.products(TINY).items())
+    listed = sum(count * matmul.flops for matmul, count in backends.matmuls(TINY).items())
     assert listed == counter.get_total_flops()
 
 
-def test_every_library_computes_the_same_product():
-    for product in libraries.products(TINY):
-        calls = libraries.calls(product)
+def test_every_backend_computes_the_same_matmul():
+    for matmul in backends.matmuls(TINY):
+        calls = backends.calls(matmul)
         expected = calls["ATen"]().clone()
         for call in calls.values():
             calls["ATen"]().zero_()  # All write to one result.
             torch.testing.assert_close(torch.as_tensor(call()), expected)
 
 
-def test_the_pipeline_is_cut_by_products_and_not_by_layers():
+def test_the_pipeline_is_cut_by_matmuls_and_not_by_layers():
     assert models.pipeline_cut(MODELS["ffn"]) == 2
     assert models.pipeline_cut(MODELS["gpt"]) == 1 + 3  # The head weighs 2.5 layers.
 
@@ -45,22 +45,22 @@ def test_the_pipeline_is_cut_by_products_and_not_by_layers():
 def test_compilers_warm_up_untimed_and_only_an_empty_cache_is_cold(tmp_path, monkeypatch):
     turns = []
 
-    def run(work, contestant, python, cache, timed):
+    def run(workload, contestant, python, cache, timed):
         turns.append((contestant.name, timed))
         cache.mkdir(parents=True, exist_ok=True)
         return Run(1.0, 5.0 if timed else 60.0, 1, 2.0)
 
     monkeypatch.setattr(race, "run", run)
-    names, work = ["eager", "compile", "ddp"], WORKS["mlp-1"]
-    eager, compiled = race.Race(names, 2, tmp_path).on(work)
+    names, workload = ["eager", "compile", "ddp"], WORKLOADS["mlp-1"]
+    eager, compiled = race.Race(names, 2, tmp_path).on(workload)
     rounds = [("eager", True), ("compile", True), ("compile", True), ("eager", True)]
     assert turns == [("compile", False), *rounds]
     assert (compiled.cold_first_step_seconds, compiled.first_step_seconds) == (60, 5)
     assert eager.cold_first_step_seconds is None
-    assert race.Race(names, 2, tmp_path).on(work)[1].cold_first_step_seconds is None
+    assert race.Race(names, 2, tmp_path).on(workload)[1].cold_first_step_seconds is None
 
     turns.clear()
-    race.Race(names, 2, tmp_path, caches_are_warm=True).on(work)
+    race.Race(names, 2, tmp_path, caches_are_warm=True).on(workload)
     assert turns == rounds
 
 

@@ -12,7 +12,7 @@ from benchmarks import __main__ as command
 from benchmarks import report, results
 from benchmarks.results import Entry, Result, Run, speedup
 from benchmarks.targets import verdicts
-from benchmarks.works import DEFAULT_WORKS
+from benchmarks.workloads import DEFAULT_WORKLOADS
 
 TIED = {"ATen": 60, "NumPy": 66, "oneDNN": 58}
 SLOW = {"ATen": 80, "NumPy": 120, "oneDNN": 160}
@@ -25,8 +25,8 @@ def entry(name, *seconds, loss=2.0, first_step=4.0, megabytes=100):
     return made
 
 
-def result(work, *entries, rates=TIED):
-    return Result(work, "Some CPU, 2 logical cores", rates, list(entries))
+def result(workload, *entries, rates=TIED):
+    return Result(workload, "Some CPU, 2 logical cores", rates, list(entries))
 
 
 def outcomes(*arguments, **options):
@@ -65,7 +65,7 @@ def test_each_target_is_held_against_its_own_contestant():
     ) == {
         "speed": "met",
         "default speed": "MISSED",
-        "products": "MISSED",
+        "matmuls": "MISSED",
         "default memory": "met",
         "fused memory": "MISSED",
         "default first step": "met",
@@ -91,12 +91,14 @@ def test_a_wrong_loss_misses_at_any_speed_and_an_absent_tier_meets_nothing():
     assert (found["speed"], found["default speed"]) == ("MISSED", "not measured")
 
 
-def test_redrawing_takes_each_work_from_its_last_file(tmp_path, capsys, monkeypatch):
+def test_redrawing_takes_each_workload_from_its_last_file(tmp_path, capsys, monkeypatch):
     pytest.importorskip("matplotlib")
     whole, rerun, chart = tmp_path / "whole.json", tmp_path / "rerun.json", tmp_path / "speed.svg"
     monkeypatch.setattr(command, "_README_CHART", chart)
     ours = entry("braidflow", 2), entry("braidflow-fused", 1)
-    results.save([result(work, *ours, entry("eager", 3)) for work in DEFAULT_WORKS], whole)
+    results.save(
+        [result(workload, *ours, entry("eager", 3)) for workload in DEFAULT_WORKLOADS], whole
+    )
     results.save([result("gpt-1", *ours, entry("eager", 7))], rerun)
 
     assert command.main(["--redraw", str(rerun)]) == 0
@@ -105,8 +107,10 @@ def test_redrawing_takes_each_work_from_its_last_file(tmp_path, capsys, monkeypa
 
     assert command.main(["--redraw", str(whole), str(rerun)]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| `")]
-    assert [row.split("`")[1] for row in rows] == list(DEFAULT_WORKS)
-    assert ["7.00x" in row for row in rows] == [work == "gpt-1" for work in DEFAULT_WORKS]
+    assert [row.split("`")[1] for row in rows] == list(DEFAULT_WORKLOADS)
+    assert ["7.00x" in row for row in rows] == [
+        workload == "gpt-1" for workload in DEFAULT_WORKLOADS
+    ]
     assert "7.00\N{MULTIPLICATION SIGN}" in ElementTree.parse(chart).getroot().itertext()
 
 

@@ -1,19 +1,19 @@
-"""The floor under a step: its matrix products and nothing else."""
+"""The floor under a step: its matmuls and nothing else."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from benchmarks import libraries
+from benchmarks import backends
 from benchmarks.steps import Trainer
-from benchmarks.works import Work
+from benchmarks.workloads import Workload
 
 
-def prepare(work: Work) -> Trainer:
+def prepare(workload: Workload) -> Trainer:
     fastest = []
-    for product, count in libraries.products(work.model).items():
-        calls = libraries.calls(product)
-        seconds = libraries.seconds(calls, repeats=3)
+    for matmul, count in backends.matmuls(workload.model).items():
+        calls = backends.calls(matmul)
+        seconds = backends.seconds(calls, repeats=3)
         fastest += [calls[min(seconds, key=seconds.__getitem__)]] * count
 
     def step(inputs: Any, labels: Any) -> None:

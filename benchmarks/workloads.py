@@ -1,4 +1,4 @@
-"""The works: a model trained in a layout, as in `gpt-dp`."""
+"""The workloads: a model trained in a layout, as in `gpt-dp`."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ MODELS = {
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     model: Model
     layout: str
 
@@ -86,11 +86,13 @@ def _layouts(model: Model) -> list[str]:
     return [layout for layout in RANKS if not (layout == "tp" and model.heads)]
 
 
-WORKS = {
-    work.name: work
-    for work in (Work(model, layout) for model in MODELS.values() for layout in _layouts(model))
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload(model, layout) for model in MODELS.values() for layout in _layouts(model)
+    )
 }
-DEFAULT_WORKS = (
+DEFAULT_WORKLOADS = (
     "mlp-1",
     "mlp-dp",
     "gpt-1",
