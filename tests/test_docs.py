@@ -21,8 +21,7 @@ from manual import PAGES, ROOT, Script, blocks, examples
 from rank_pool import RankPool
 
 import braidflow as flow
-from braidflow._tools.cli import main
-from braidflow._tools.cli.app import _app
+from braidflow._tools.cli.app import _app, main
 from braidflow.demo.options import parse_options
 
 RUN_HERE = {"checkpoint", "explain"}

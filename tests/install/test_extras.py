@@ -52,6 +52,6 @@ def test_the_command_suits_a_bare_checkout_in_an_environment_of_uv(monkeypatch):
 
 
 def test_naming_the_command_leaves_setuptools_importable_for_inductor():
-    code = "from braidflow import _extras; _extras.install_command('hf'); import setuptools"
+    code = "from braidflow._base import extras; extras.install_command('hf'); import setuptools"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
