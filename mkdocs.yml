@@ -73,7 +73,9 @@ nav:
       - Optimizers: optimizers.md
       - Global functions: global-function.md
       - Scopes and jobs: scopes-and-jobs.md
+      - Environment variables: environment.md
       - Benchmarks: benchmarks.md
   - Inside:
+      - Contributing: contributing.md
       - Architecture: architecture.md
       - Rules, passes and schedules: extending.md
