@@ -14,6 +14,12 @@ from braidflow._oneflow import late_names
 hook = runpy.run_path(str(ROOT / "docs" / "api_hook.py"))
 LISTED = hook["listed"](PAGES["api.md"])
 
+LATE = {
+    "braidflow": late_names.TOP_LEVEL,
+    "braidflow.checkpoint": late_names.CHECKPOINT,
+    "braidflow.env": late_names.ENV,
+    "braidflow.nn": late_names.NN,
+}
 LOADED_LATE = ("saved_model", "serving", "testing")
 DOCUMENTED_ELSEWHERE = {
     "flow._C": "eager.md",
@@ -27,7 +33,7 @@ OUR_OWN_NAMES = {"flow.save", "flow.load", "flow.Tensor"}
 
 def surface(name, module, counterpart):
     """Yield the public names under a namespace, less those that mean what they do in PyTorch."""
-    late = late_names._NAMES.get(module.__name__, ())
+    late = LATE.get(module.__name__, ())
     for member in {*public_names(module), *late, *(LOADED_LATE if module is flow else ())}:
         path = f"{name}.{member}"
         value, theirs = hook["look_up"](path), getattr(counterpart, member, None)

@@ -1,5 +1,6 @@
 """What keeps `import braidflow` quick is what it leaves unimported."""
 
+import importlib.util
 import json
 import sys
 
@@ -10,7 +11,10 @@ PROBE = """
     print(json.dumps([sorted(sys.modules.keys() - before), gc.isenabled()]))
 """
 ALLOWED = ("braidflow", "google", "xxhash")
-LATE = ("cli", "compat", "demo", "distributed", "legacy", "planning", "serving", "testing")
+LATE = (
+    *("_compiler.search", "_oneflow.alias", "_oneflow.global_function", "_tools"),
+    *("demo", "distributed", "serving", "testing"),
+)
 
 
 def test_import_adds_no_heavy_module_to_pytorchs(shell):
@@ -19,5 +23,6 @@ def test_import_adds_no_heavy_module_to_pytorchs(shell):
     packages = {name.partition(".")[0] for name in added if not name.startswith("_")}
     # So none of PyTorch's late modules either: Dynamo alone takes seconds.
     assert packages - sys.stdlib_module_names <= set(ALLOWED)
+    assert all(importlib.util.find_spec(f"braidflow.{name}") for name in LATE)
     assert [name for name in LATE if f"braidflow.{name}" in added] == []
     assert collects_garbage
