@@ -1,5 +1,7 @@
 """The optimizers' formulas, against torch.optim where they agree and by hand where they differ."""
 
+from unittest import mock
+
 import pytest
 import torch
 from devices import device_type, on_every_device
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from braidflow import optim
-from braidflow._eager.optim.updates import ALGORITHMS
+from braidflow._eager.optim.updates import ALGORITHMS, FORMULAS
 
 pytestmark = on_every_device
 
@@ -158,3 +160,44 @@ def run_kernel(algorithm, rows):
 def test_strides_and_mixed_dtypes_change_nothing(name, rows):
     plain = [(height, dtype, ["contiguous"] * 3) for height, dtype, _ in rows]
     assert_close(run_kernel(ALGORITHMS[name], rows), run_kernel(ALGORITHMS[name], plain))
+
+
+SWITCHES = ("nesterov", "maximize", "amsgrad", "do_bias_correction", "decoupled_weight_decay")
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    st.fixed_dictionaries(
+        {
+            **dict.fromkeys(SWITCHES, st.booleans()),
+            **dict.fromkeys(("momentum", "dampening", "weight_decay"), st.sampled_from([0, 0.3])),
+        }
+    )
+)
+def test_pytorchs_fused_kernel_agrees_with_the_formula(name, chosen):
+    options = OPTIONS | chosen
+
+    def updated(run):
+        generator = torch.Generator(device_type()).manual_seed(2)
+
+        def draw():
+            return [torch.rand(s, generator=generator, dtype=torch.float64) for s in SHAPES]
+
+        params, slots = draw(), {slot: draw() for slot in ALGORITHMS[name].slots(options)}
+        for step in (1, 2, 3):
+            if "step" in slots:  # Each parameter has a count of its own.
+                slots["step"] = [torch.tensor(float(step + i)) for i in range(len(SHAPES))]
+            run(params, [grad - 0.5 for grad in draw()], slots, options, step)
+        return params, slots
+
+    assert_close(updated(FORMULAS[name].run_fast), updated(FORMULAS[name].run_plain))
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam])
+def test_a_device_without_fused_kernels_gets_the_formula(kind):
+    param = torch.ones(3, device="meta", requires_grad=True)
+    param.grad = torch.ones_like(param)
+    with mock.patch.object(type(kind._algorithm.kernel), "apply") as apply:
+        kind([param]).step()
+    assert apply.call_args.args[0] is param

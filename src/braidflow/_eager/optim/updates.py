@@ -1,4 +1,4 @@
-"""The update rules of the optimizers, shared by eager `step()` and compiled graphs.
+"""The update rules of the optimizers, shared by eager `step()`, graphs and fused kernels.
 
 A kernel changes parameters and slots in place and only reads gradients. Call it under `no_grad`
 with subclass `__torch_function__` off. `options` is the live parameter group, and `step` counts
@@ -8,6 +8,7 @@ from 1.
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -20,13 +21,25 @@ from torch import Tensor
 from braidflow._base import torch_internals
 
 Options = Mapping[str, Any]
-Slots = dict[str, list[Tensor]]
 Tensors = list[Tensor]
+Slots = dict[str, Tensors]
+"""The optimizer's state: under each name, one tensor for each parameter."""
+Coefficients = tuple[float, ...]
+
+COEFFICIENT_COUNT = 8
+"""The length of every formula's coefficients."""
+
+_CPU = torch.device("cpu")
+_ONE = torch.ones((), dtype=torch.float32, device=_CPU)
+# Fused SGD on the CPU skips most elements of a half-precision tensor, so those get float32 copies.
+_FULL_PRECISION = {torch.float32, torch.float64}
+_is_contiguous = Tensor.is_contiguous
+_device, _dtype, _is_cpu = attrgetter("device"), attrgetter("dtype"), attrgetter("is_cpu")
 
 
 @dataclass(frozen=True)
 class Algorithm:
-    """One update rule."""
+    """One update rule, and the state that it needs."""
 
     name: str
     kernel: Callable[[Tensors, Tensors, Slots, Options, int], None]
@@ -37,7 +50,7 @@ class Algorithm:
 
 
 class GroupUpdate:
-    """The coming update of one parameter group, as a plan calls it."""
+    """The next update of one parameter group. A plan calls it with the group's tensors."""
 
     algorithm: Algorithm
     slots: Slots
@@ -48,57 +61,151 @@ class GroupUpdate:
         self.algorithm.kernel(list(params), list(grads), self.slots, self.options, self.step)
 
 
-def _sgd_slots(options: Options) -> dict[str, float]:
-    return {"momentum_buf": 0.0} if options["momentum"] else {}
+class Formula(ABC):
+    """A kernel that is defined by elementwise ops, for which PyTorch also has a fused kernel.
+
+    `apply` is the definition. Kernel fusion traces it, and since the options reach it as tensors,
+    a new learning rate compiles nothing. Eager steps and unfused graphs call the formula itself,
+    which takes PyTorch's kernel as a fast path on the CPU and CUDA. Tests hold the two equal.
+    """
+
+    def __call__(
+        self, params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int
+    ) -> None:
+        if not params:
+            return
+        count_steps(slots.get("step", []))
+        for batch in _batches(params, grads, slots):
+            first = batch[0][0]
+            run = self.run_fast if first.is_cpu or first.is_cuda else self.run_plain
+            run(*batch, options, step)
+
+    @abstractmethod
+    def coefficients(self, slots: Slots, options: Options, step: int) -> list[Coefficients]:
+        """Return this step's arguments of `apply`: one row for all parameters, or one for each."""
+
+    @abstractmethod
+    def apply(
+        self, param: Tensor, grad: Tensor, slots: Mapping[str, Tensor], *coefficients: Tensor
+    ) -> None:
+        """Update one parameter and its slots in place."""
+
+    @abstractmethod
+    def run_fast(
+        self, params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int
+    ) -> None:
+        """Update one of `_batches` with PyTorch's fused kernel."""
+
+    def run_plain(
+        self, params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int
+    ) -> None:
+        """Update the parameters one by one with `apply`."""
+        rows = self.coefficients(slots, options, step)
+        for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            row = torch.tensor(rows[index % len(rows)], dtype=param.dtype, device=param.device)
+            self.apply(param, grad, {name: slots[name][index] for name in slots}, *row)
 
 
-def _sgd(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
-    momentum, lr = options["momentum"], float(options["lr"])
-    columns = [params, grads, slots["momentum_buf"]] if momentum else [params, grads]
-    for batch in fusable_batches(columns, []):
+def count_steps(steps: Tensors) -> None:
+    """Add 1 to each of the step counts that `torch.optim` keeps beside the slots."""
+    if steps:
+        # On the CPU a Python 1 would be wrapped in a new tensor for every parameter.
+        torch_internals.foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
+
+
+class _Sgd(Formula):
+    """OneFlow's SGD. The momentum buffer starts at zero, so the first step is dampened too."""
+
+    def coefficients(self, slots: Slots, options: Options, step: int) -> list[Coefficients]:
+        momentum, undampened = options["momentum"], 1 - options["dampening"]
+        shares = (1, momentum) if options["nesterov"] else (0, 1)
+        return [(self._lr(options), options["weight_decay"], momentum, undampened, *shares, 0, 0)]
+
+    def apply(
+        self, param: Tensor, grad: Tensor, slots: Mapping[str, Tensor], *coefficients: Tensor
+    ) -> None:
+        lr, l2, momentum, undampened, grad_share, velocity_share, *_ = coefficients
+        grad = grad + _l2_gradient(param, l2)
+        if (velocity := slots.get("momentum_buf")) is not None:
+            velocity.copy_(velocity * momentum + grad * undampened)
+            grad = grad * grad_share + velocity * velocity_share
+        param -= lr * grad
+
+    def run_fast(
+        self, params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int
+    ) -> None:
+        momentum = options["momentum"]
         torch_internals.fused_sgd_(
-            batch[0],
-            batch[1],
-            batch[2] if momentum else [],
+            params,
+            grads,
+            slots["momentum_buf"] if momentum else [],
             weight_decay=options["weight_decay"],
             momentum=momentum,
-            # OneFlow reverses the whole update, decay included, not just the gradient.
-            lr=-lr if options["maximize"] else lr,
+            lr=self._lr(options),
             dampening=options["dampening"],
             nesterov=bool(momentum and options["nesterov"]),
             maximize=False,
-            is_first_step=False,  # the buffer starts at zero, so the first step is dampened too
+            is_first_step=False,
         )
 
+    @staticmethod
+    def _lr(options: Options) -> float:
+        """OneFlow's `maximize` reverses the whole update, decay included, not just the gradient."""
+        return -float(options["lr"]) if options["maximize"] else float(options["lr"])
 
-def _adam_slots(options: Options) -> dict[str, float]:
-    if options["amsgrad"]:
-        return {"exp_avg": 0.0, "exp_avg_sq": 0.0, "max_exp_avg_sq": 0.0}
-    return {"exp_avg": 0.0, "exp_avg_sq": 0.0}
 
+@dataclass(frozen=True)
+class _Adam(Formula):
+    """Adam and AdamW: OneFlow's, or with `decoupled=None`, those of `torch.optim`.
 
-def _run_adam(
-    fused: Callable[..., None],
-    params: Tensors,
-    grads: Tensors,
-    slots: Slots,
-    steps: Tensors,
-    options: Options,
-    maximize: bool = False,
-) -> None:
-    amsgrad = bool(options["amsgrad"])
-    beta1, beta2 = options["betas"]
-    columns = [params, grads, slots["exp_avg"], slots["exp_avg_sq"]]
-    if amsgrad:
-        columns.append(slots["max_exp_avg_sq"])
-    for batch in fusable_batches(columns, steps):
-        counts = batch[-1]
-        if batch[0][0].is_cuda and not counts[0].is_cuda:
-            counts = list(torch.stack(counts).to(batch[0][0].device, non_blocking=True).unbind())
-        fused(
-            *batch[:4],
-            batch[4] if amsgrad else [],
-            counts,
+    PyTorch's have more options, and each parameter counts its own steps in the slot "step".
+    """
+
+    decoupled: bool | None
+
+    def coefficients(self, slots: Slots, options: Options, step: int) -> list[Coefficients]:
+        lr, decay, (beta1, beta2) = float(options["lr"]), options["weight_decay"], options["betas"]
+        decoupled, maximize = self._switches(options)
+        shrink, l2 = (1 - lr * decay, 0) if decoupled else (1, decay)
+        shared = -1 if maximize else 1, l2, shrink, 1 - beta1, 1 - beta2, options["eps"]
+        if "step" in slots:
+            steps = list(map(Tensor.item, slots["step"]))
+            if steps.count(steps[0]) == len(steps):
+                del steps[1:]
+        else:
+            steps = [_bias_correction_step(options, step)]
+        return [(*shared, lr / (1 - beta1**n), (1 - beta2**n) ** -0.5) for n in steps]
+
+    def apply(
+        self, param: Tensor, grad: Tensor, slots: Mapping[str, Tensor], *coefficients: Tensor
+    ) -> None:
+        sign, l2, shrink, mean_rate, square_rate, eps, step_size, correction = coefficients
+        grad = grad * sign + _l2_gradient(param, l2)
+        mean, square = slots["exp_avg"], slots["exp_avg_sq"]
+        mean += (grad - mean) * mean_rate
+        square.copy_(square * (1 - square_rate) + grad * grad * square_rate)
+        if (largest := slots.get("max_exp_avg_sq")) is not None:
+            square = largest.copy_(torch.maximum(largest, square))
+        param.copy_(param * shrink - step_size * mean / (square.sqrt() * correction + eps))
+
+    def run_fast(
+        self, params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int
+    ) -> None:
+        if (steps := slots.get("step")) is None:
+            count = _bias_correction_step(options, step)
+            steps = [torch.scalar_tensor(count, dtype=torch.float32, device=_CPU)] * len(params)
+        if params[0].is_cuda and not steps[0].is_cuda:
+            steps = list(torch.stack(steps).to(params[0].device, non_blocking=True).unbind())
+        decoupled, maximize = self._switches(options)
+        amsgrad, (beta1, beta2) = bool(options["amsgrad"]), options["betas"]
+        kernel = torch_internals.fused_adamw_ if decoupled else torch_internals.fused_adam_
+        kernel(
+            params,
+            grads,
+            slots["exp_avg"],
+            slots["exp_avg_sq"],
+            slots["max_exp_avg_sq"] if amsgrad else [],
+            steps,
             lr=float(options["lr"]),
             beta1=beta1,
             beta2=beta2,
@@ -108,46 +215,35 @@ def _run_adam(
             maximize=maximize,
         )
 
+    def _switches(self, options: Options) -> tuple[bool, bool]:
+        """Return whether the decay is decoupled from the gradient, and whether to maximize."""
+        if self.decoupled is None:
+            return bool(options["decoupled_weight_decay"]), bool(options["maximize"])
+        return self.decoupled, False
 
-def _shared_steps(params: Tensors, options: Options, step: int) -> Tensors:
+
+def _bias_correction_step(options: Options, step: int) -> float:
     # After infinitely many steps both corrections, 1 - beta**step, are exactly 1.
-    count = step if options["do_bias_correction"] else math.inf
-    return [torch.scalar_tensor(count, dtype=torch.float32, device=_CPU)] * len(params)
+    return step if options["do_bias_correction"] else math.inf
 
 
-def _adam(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
-    steps = _shared_steps(params, options, step)
-    _run_adam(torch_internals.fused_adam_, params, grads, slots, steps, options)
+def _l2_gradient(param: Tensor, l2: Tensor) -> Tensor:
+    """`l2 * param`, but 0 and not NaN where `l2` is 0 and an entry, such as a mask, is infinite."""
+    return torch.where(l2 != 0, param, 0) * l2
 
 
-def _adamw(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
-    steps = _shared_steps(params, options, step)
-    _run_adam(torch_internals.fused_adamw_, params, grads, slots, steps, options)
+def _sgd_slots(options: Options) -> dict[str, float]:
+    return {"momentum_buf": 0.0} if options["momentum"] else {}
+
+
+def _adam_slots(options: Options) -> dict[str, float]:
+    if options["amsgrad"]:
+        return {"exp_avg": 0.0, "exp_avg_sq": 0.0, "max_exp_avg_sq": 0.0}
+    return {"exp_avg": 0.0, "exp_avg_sq": 0.0}
 
 
 def _torch_adam_slots(options: Options) -> dict[str, float]:
     return {"step": 0.0, **_adam_slots(options)}
-
-
-def count_steps(steps: Tensors) -> None:
-    # On the CPU a Python 1 would be wrapped in a new tensor for every parameter.
-    if steps[0].is_cpu:
-        torch_internals.foreach_add_(steps, [_ONE] * len(steps))
-    else:
-        torch_internals.foreach_add_(steps, 1)
-
-
-def _torch_adam(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
-    """`torch.optim.Adam` and `AdamW`, where each parameter counts its own steps."""
-    if not params:
-        return
-    count_steps(steps := slots["step"])
-    fused = (
-        torch_internals.fused_adamw_
-        if options["decoupled_weight_decay"]
-        else torch_internals.fused_adam_
-    )
-    _run_adam(fused, params, grads, slots, steps, options, bool(options["maximize"]))
 
 
 def _with_decay(grads: Tensors, params: Tensors, options: Options) -> Tensors:
@@ -222,7 +318,7 @@ def _lamb(params: Tensors, grads: Tensors, slots: Slots, options: Options, step:
     """Ordinary ops only, since the norms need whole tensors, which may be global."""
     beta1, beta2 = options["betas"]
     decay, decoupled = options["weight_decay"], options["adam_w_mode"]
-    count = step if options["do_bias_correction"] else math.inf
+    count = _bias_correction_step(options, step)
     for param, grad, mean, square in zip(
         params, grads, slots["exp_avg"], slots["exp_avg_sq"], strict=True
     ):
@@ -232,8 +328,9 @@ def _lamb(params: Tensors, grads: Tensors, slots: Slots, options: Options, step:
         square.mul_(beta2).add_(grad * grad, alpha=1 - beta2)
         root = (square / (1 - beta2**count)).sqrt() + options["eps"]
         direction = mean / (1 - beta1**count) / root
-        size, length = torch.linalg.vector_norm(param), torch.linalg.vector_norm(direction)
-        trust = (size / length).masked_fill((size == 0) | (length == 0), 1.0)
+        param_norm = torch.linalg.vector_norm(param)
+        update_norm = torch.linalg.vector_norm(direction)
+        trust = (param_norm / update_norm).masked_fill((param_norm == 0) | (update_norm == 0), 1.0)
         if decay and decoupled:
             direction = direction.add(param, alpha=decay)
         param.sub_(direction * trust, alpha=float(options["lr"]))
@@ -242,24 +339,23 @@ def _lamb(params: Tensors, grads: Tensors, slots: Slots, options: Options, step:
 def _lars(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
     decay = options["weight_decay"]
     for param, grad, velocity in zip(params, grads, slots["momentum_buf"], strict=True):
-        size, length = torch.linalg.vector_norm(param), torch.linalg.vector_norm(grad)
-        trust = options["lars_coefficient"] * size / (length + decay * size + options["eps"])
-        trust = trust.masked_fill((size == 0) | (length == 0), 1.0)
+        param_norm = torch.linalg.vector_norm(param)
+        update_norm = torch.linalg.vector_norm(grad)
+        divisor = update_norm + decay * param_norm + options["eps"]
+        trust = options["lars_coefficient"] * param_norm / divisor
+        trust = trust.masked_fill((param_norm == 0) | (update_norm == 0), 1.0)
         velocity.mul_(options["momentum"])
         velocity.add_(grad.add(param, alpha=decay) * trust, alpha=float(options["lr"]))
         param.sub_(velocity)
 
 
-_CPU = torch.device("cpu")
-_ONE = torch.ones((), dtype=torch.float32, device=_CPU)
-
 ALGORITHMS: dict[str, Algorithm] = {
     algorithm.name: algorithm
     for algorithm in (
-        Algorithm("sgd", _sgd, _sgd_slots, elementwise=True),
-        Algorithm("adam", _adam, _adam_slots, elementwise=True),
-        Algorithm("adamw", _adamw, _adam_slots, elementwise=True),
-        Algorithm("torch_adam", _torch_adam, _torch_adam_slots, elementwise=True),
+        Algorithm("sgd", _Sgd(), _sgd_slots, elementwise=True),
+        Algorithm("adam", _Adam(decoupled=False), _adam_slots, elementwise=True),
+        Algorithm("adamw", _Adam(decoupled=True), _adam_slots, elementwise=True),
+        Algorithm("torch_adam", _Adam(decoupled=None), _torch_adam_slots, elementwise=True),
         Algorithm("rmsprop", _rmsprop, _rmsprop_slots, elementwise=True),
         Algorithm("adagrad", _adagrad, _adagrad_slots, elementwise=True),
         Algorithm("adadelta", _adadelta, _adadelta_slots, elementwise=True),
@@ -267,58 +363,60 @@ ALGORITHMS: dict[str, Algorithm] = {
         Algorithm("lars", _lars, lambda options: {"momentum_buf": 0.0}, elementwise=False),
     )
 }
-
-Columns = list[list[Tensor]]
-
-_is_contiguous = Tensor.is_contiguous
-_device, _dtype, _is_cpu = attrgetter("device"), attrgetter("dtype"), attrgetter("is_cpu")
-# Fused SGD on the CPU skips most elements of a half-precision tensor, so those get float32 copies.
-_CPU_DTYPES = {torch.float32, torch.float64}
+FORMULAS = {
+    name: each.kernel for name, each in ALGORITHMS.items() if isinstance(each.kernel, Formula)
+}
+"""The algorithms that kernel fusion can take, by name."""
 
 
-def fusable_batches(columns: Columns, steps: list[Tensor]) -> Iterator[Columns]:
-    """Yield `[params, grads, *slots, steps]` in batches that are safe for one fused call.
+def _batches(
+    params: Tensors, grads: Tensors, slots: Slots
+) -> Iterator[tuple[Tensors, Tensors, Slots]]:
+    """Yield the operands in batches that are safe for one call of a fused kernel.
 
-    `columns` is `[params, grads, *slots]`; `steps` holds a scalar for each parameter, or is
-    empty. Operands have their parameter's dtype and device.
+    The CPU kernels walk every operand as flat memory and check no strides, so a transposed
+    gradient would update the wrong elements without any error. The GPU kernels take one device and
+    dtype a call.
 
-    An operand in another form is replaced by a copy. Copies of parameters and slots are
-    written back once the caller has asked for the next batch, so exhaust the iterator.
+    An operand in another form is replaced by a copy. Copies of parameters and slots are written
+    back once the caller has asked for the next batch, so exhaust the iterator.
     """
-    params = columns[0]
-    if not params:
-        return
-    if _ready_together(params) and all(map(_is_contiguous, chain(*columns))):
-        yield [*columns, steps]
+    columns = [column for name, column in slots.items() if name != "step"]
+    if _share_one_call(params) and all(map(_is_contiguous, chain(params, grads, *columns))):
+        yield params, grads, slots
         return
 
     rows_by_form: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for row, param in enumerate(params):
-        rows_by_form.setdefault(_working_form(param), []).append(row)
-    for form, rows in rows_by_form.items():
-        originals = [[column[row] for row in rows] for column in columns]
-        models = [_dense(param.to(*form)) for param in originals[0]]
-        batch = [models, *(list(map(_like, column, models)) for column in originals[1:])]
-        yield [*batch, [steps[row] for row in rows] if steps else []]
-        del originals[1], batch[1]  # gradients are only read
-        for original, used in zip(chain(*originals), chain(*batch), strict=True):
-            if used is not original:
-                original.copy_(used)
+        rows_by_form.setdefault((param.device, _working_dtype(param)), []).append(row)
+    for (_, dtype), rows in rows_by_form.items():
+        own_params = [params[row] for row in rows]
+        own_slots = {name: [column[row] for row in rows] for name, column in slots.items()}
+        dense = [_dense(param.to(dtype)) for param in own_params]
+        dense_slots = {
+            name: column if name == "step" else list(map(_like, column, dense))
+            for name, column in own_slots.items()
+        }
+        yield dense, list(map(_like, (grads[row] for row in rows), dense)), dense_slots
+        originals, used = (
+            chain(own_params, *own_slots.values()),
+            chain(dense, *dense_slots.values()),
+        )
+        for original, updated in zip(originals, used, strict=True):
+            if updated is not original:
+                original.copy_(updated)
 
 
-def _ready_together(params: list[Tensor]) -> bool:
+def _share_one_call(params: list[Tensor]) -> bool:
     """Whether one call can take all these parameters where they are. This runs on every step."""
     dtypes = set(map(_dtype, params))
     if all(map(_is_cpu, params)):
-        return dtypes <= _CPU_DTYPES
+        return dtypes <= _FULL_PRECISION
     return params[0].is_cuda and len(dtypes) == 1 == len(set(map(_device, params)))
 
 
-def _working_form(param: Tensor) -> tuple[torch.device, torch.dtype]:
-    """The device and dtype in which the fused kernels can be trusted with this parameter."""
-    if param.is_cuda:
-        return param.device, param.dtype
-    return torch.device("cpu"), param.dtype if param.dtype in _CPU_DTYPES else torch.float32
+def _working_dtype(param: Tensor) -> torch.dtype:
+    return param.dtype if param.is_cuda or param.dtype in _FULL_PRECISION else torch.float32
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -329,11 +427,11 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.permute(order).is_contiguous() else tensor.contiguous()
 
 
-def _like(tensor: Tensor, model: Tensor) -> Tensor:
-    if (tensor.stride(), tensor.dtype, tensor.device) == (
-        model.stride(),
-        model.dtype,
-        model.device,
-    ):
-        return tensor
-    return torch.empty_like(model).copy_(tensor)
+def _like(tensor: Tensor, param: Tensor) -> Tensor:
+    """The tensor itself if it has the parameter's strides, dtype and device, else such a copy."""
+    is_alike = tensor.stride() == param.stride() and tensor.dtype == param.dtype
+    return (
+        tensor
+        if is_alike and tensor.device == param.device
+        else torch.empty_like(param).copy_(tensor)
+    )

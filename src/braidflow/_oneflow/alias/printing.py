@@ -1,6 +1,6 @@
-"""OneFlow's spelling of dtypes, sizes and devices, for the code that imported `oneflow`.
+"""OneFlow's spelling of dtypes, sizes, devices and errors, for the code that imported `oneflow`.
 
-These objects are PyTorch's own, so that PyTorch modules keep working. But OneFlow programs
+The first three are PyTorch's objects, so that PyTorch modules keep working. But OneFlow programs
 compare `str(x.dtype)` with "oneflow.float32", while torch, transformers and safetensors parse
 "torch.float32". Both can hold only if the text depends on who asks, so the methods installed
 here look at the calling frame. They are installed by `import oneflow`, never by
@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from braidflow._base import errors
 from braidflow._base.rank_variables import get_local_rank
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
@@ -28,7 +29,8 @@ _FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
 
 @functools.cache
 def install() -> None:
-    """Replace the printing methods of the three types, once."""
+    """Replace the printing methods of the three types, and rename the errors, once."""
+    _use_builtin_error_names()
     if any(_flags(cls).value != cls.__flags__ for cls in (torch.dtype, torch.Size, torch.device)):
         warnings.warn("on this Python, dtypes, sizes and devices print as PyTorch's", stacklevel=2)
         return
@@ -37,6 +39,22 @@ def install() -> None:
     _respell(torch.Size, "__repr__", _renamed)
     _respell(torch.device, "__repr__", _indexed)
     _respell(torch.device, "__str__", _indexed)
+
+
+def _use_builtin_error_names() -> None:
+    """Rename each error class after the first built-in error that it derives from.
+
+    OneFlow raises built-in errors, and its programs compare `type(error).__name__`. Tracebacks
+    show the qualified name, which stays.
+    """
+    for kind in vars(errors).values():
+        is_error = isinstance(kind, type) and issubclass(kind, errors.BraidflowError)
+        if is_error and kind not in (errors.BraidflowError, errors.BackwardError):
+            kind.__name__ = next(
+                base.__name__
+                for base in kind.__mro__
+                if base.__module__ == "builtins" and base is not Exception
+            )
 
 
 def _renamed(spell: Callable[[Any], str], value: object) -> str:
