@@ -238,9 +238,9 @@ def test_another_free_tensor_reuses_the_program():
     graph = graph_of(lambda x: x + shift)
     graph.config.allow_recompile(False)
     graph(X)
-    program, shift = graph._latest.program, torch.arange(3.0)
+    program, shift = graph._latest.executable.program, torch.arange(3.0)
     assert_close(graph(X), X + shift)
-    assert graph._latest.program is program
+    assert graph._latest.executable.program is program
 
 
 class Counting(nn.Module):
@@ -620,7 +620,7 @@ def test_the_cause_is_told_once_and_equal_jobs_share_a_program():
         warnings.simplefilter("always")
         for _ in range(20):
             graph(X)
-            programs.add(graph._latest.program)
+            programs.add(graph._latest.executable.program)
     (warning,) = caught
     assert "`build` draws from random" in str(warning.message) and len(programs) == 2
 

@@ -110,7 +110,7 @@ def test_a_scope_attribute_makes_backward_recompute(name):
             y.sum().backward()
         job.add_optimizer(sgd([w]))
         job()
-        counts.append(str(job._runner.program.job).count("exp("))
+        counts.append(str(job._executable.job).count("exp("))
     assert counts == [1, 2] and "# block forward" in str(job)
 
 

@@ -30,10 +30,10 @@ def assert_trains_alike_after_a_round_trip(make_graph, *batch):
     read._compile(*batch)
     step = read._latest
     round_trip(step.recorded)
-    step.program = Program(round_trip(step.program.job))
+    step.executable.program = Program(round_trip(step.job))
     for _ in range(2):
         assert_close(whole(read(*batch)), whole(plain(*batch)), rtol=0, atol=0)
-    return str(step.program.job)
+    return str(step.executable.program.job)
 
 
 def test_a_transformer_survives():

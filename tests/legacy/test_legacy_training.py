@@ -197,7 +197,7 @@ def check_shards():
         return weight("w", (5, 3), distribute=split(0), random_seed=3)
 
     close(job(), torch.empty(5, 3).normal_(generator=torch.Generator().manual_seed(3)))
-    tensor = job._compiled().tensors["w"]
+    tensor = job._recording().job.tensors["w"]
     return (tensor.to_local() if getattr(tensor, "is_global", False) else tensor).shape[0]
 
 

@@ -73,13 +73,13 @@ def largest_value(graph):
 @pytest.mark.parametrize("loss_of", INDEPENDENT)
 def test_independent_rows_take_one_sweep_at_any_batch_size(loss_of):
     graph = compare(loss_of, Settings(accumulate=3), rows=(1, 2, 7, 6))
-    assert graph._latest.options.sweeps == (3,)
+    assert graph._latest.executable.options.sweeps == (3,)
 
 
 @pytest.mark.parametrize("loss_of", COUPLED)
 def test_coupled_rows_take_further_sweeps(loss_of):
     graph = compare(loss_of, Settings(accumulate=3), rows=(2, 7, 6))
-    assert len(graph._latest.options.sweeps) > 1
+    assert len(graph._latest.executable.options.sweeps) > 1
 
 
 @pytest.mark.parametrize("loss_of", [step_losses.mean, step_losses.chosen_against_rejected])
@@ -136,7 +136,7 @@ def from_own_rows():
     own = [x.chunk(2)[flow.env.get_rank()] for x in batch]
     assert_close(whole(graph(*own)).mean(), expected)
     assert_same_state(model, reference)
-    assert graph._latest.options.sweeps == (2,)
+    assert graph._latest.executable.options.sweeps == (2,)
 
 
 def with_other_inputs(model, class_weights, tokens, labels, temperature):
@@ -356,7 +356,7 @@ def test_a_padded_transformer_builds_its_masks_for_one_micro_batch_at_a_time(kin
     labels = tokens.masked_fill(mask == 0, -100) if "Causal" in kind else torch.randint(2, (8,))
     model, batch = getattr(transformers, kind)(config), (tokens, mask, labels)
     graph = compare(labelled_loss, Settings(accumulate=8), model=model, batches=[batch])
-    assert graph._latest.options.sweeps == (8,) and largest_value(graph) == 40 * 40
+    assert graph._latest.executable.options.sweeps == (8,) and largest_value(graph) == 40 * 40
 
 
 def test_low_precision_sums_add_up_in_float32():

@@ -57,7 +57,7 @@ def adamw(parameters):
 
 def train(parallel=False):
     graph = assert_trains_like_pytorch(network(), class_loss, batches(), adamw, parallel, fuse)
-    return graph._latest.program.source
+    return graph._latest.executable.program.source
 
 
 def test_a_small_step_is_two_kernels_with_the_update_inside(device):

@@ -39,7 +39,7 @@ WORDS = 11
 
 
 def source(graph):
-    return graph._latest.program.source
+    return graph._latest.executable.program.source
 
 
 class Head(nn.Module):

@@ -21,7 +21,7 @@ from braidflow._compiler.graph.guards import Guards, Place, refill, same
 from braidflow._compiler.graph.tensor_block import TensorTable
 from braidflow._compiler.graph.watching import Usage, Watch
 from braidflow._compiler.ir.job import Value
-from braidflow._compiler.trace.capture import ProgramRecorder
+from braidflow._compiler.trace.capture import Recorder
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._tensor.layout.signatures import base_name
 
@@ -119,7 +119,7 @@ class Build:
                     found.append((block._block_origin, name, buffer))
         return found
 
-    def write_rebound_buffers(self, recorder: ProgramRecorder) -> list[Any]:
+    def write_rebound_buffers(self, recorder: Recorder) -> list[Any]:
         """Turn rebinding into writing in place, which the next micro-batch sees. None remain."""
         # Collected terms of a loss are spent by their backward, and no later one can use them.
         self.carried = [p for p in self.carried if p.key is not None or not _has_history(p.get())]
@@ -138,7 +138,7 @@ class Build:
                 recorder.lazy(old).copy_(new)
         return []
 
-    def find_carried_tensors(self, recorder: ProgramRecorder) -> None:
+    def find_carried_tensors(self, recorder: Recorder) -> None:
         """Find the places that pass a tensor to the next step, and refuse those that cannot."""
         usages = [u for u in self._watch.usages() if u.use & Use.READ and u.place.has_changed()]
         for place in (usage.place for usage in usages):
@@ -253,7 +253,7 @@ def _tensors_in(values: object) -> list[torch.Tensor]:
     return [x for x in torch_internals.tree_flatten(values)[0] if isinstance(x, torch.Tensor)]
 
 
-def _differs_by_step(value: object, recorder: ProgramRecorder) -> bool:
+def _differs_by_step(value: object, recorder: Recorder) -> bool:
     """Tell whether it holds a tensor made from the data, or a detached one from what is trained."""
     if not (tensors := [x for x in stand_ins(value) if isinstance(x, LazyTensor)]):
         return False
@@ -264,7 +264,7 @@ def _differs_by_step(value: object, recorder: ProgramRecorder) -> bool:
     return bool(detached and _dependents(set(recorder.gradients()), recorder) & detached)
 
 
-def _dependents(sources: set[Value], recorder: ProgramRecorder) -> set[Value]:
+def _dependents(sources: set[Value], recorder: Recorder) -> set[Value]:
     """Return the values that change with the sources, and those that are random."""
     found = set(sources)
     for op in recorder.ops:

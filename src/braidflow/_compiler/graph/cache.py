@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import logging
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from braidflow._base import rank_variables, torch_internals
-from braidflow._base.errors import GraphArgumentError, RecompileError
-from braidflow._compiler.graph import advice, nest
-from braidflow._compiler.graph.guarded_step import GuardedStep
+from braidflow._base.errors import GraphArgumentError, RecompileError, SimulatedCall
+from braidflow._base.source_lines import advise
+from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.lockstep import Calls
 from braidflow._compiler.graph.modes import Modes
-from braidflow._compiler.graph.step import Recipe, Step
-from braidflow._compiler.graph.variables import Variables, first_places, traits, variable_traits
-from braidflow._compiler.ir.analysis import ranks_of
+from braidflow._compiler.graph.step import GraphSpec, Step, Variables, first_positions
+from braidflow._compiler.runtime.agreement import ranks_of
+from braidflow._compiler.runtime.executable import Traits, VariableTraits, traits, variable_traits
+from braidflow._compiler.runtime.optimizers import TrainerTraits
 from braidflow._tensor.comm import groups, health, world
-from braidflow._tensor.creation.global_mode import current_global_mode
+from braidflow._tensor.creation.global_mode import GlobalMode, current_global_mode
 from braidflow._tensor.random import positional_draws
 
 _log = logging.getLogger("braidflow.graph")
@@ -26,31 +28,40 @@ _FEW_PLANS = 16
 
 
 class Signature(NamedTuple):
-    arguments: Any
-    inputs: tuple[Any, ...]
-    variables: tuple[Any, ...]
-    ties: Any
-    optimizers: tuple[Any, ...]
+    """What a step assumes about its call, apart from the Python state that `build` reads."""
+
+    arguments: nest.Container
+    inputs: tuple[Traits, ...]
+    variables: tuple[VariableTraits | None, ...]
+    ties: tuple[int, ...] | None
+    """Which variables are one tensor, if any are."""
+    optimizers: tuple[TrainerTraits, ...]
     hooks: tuple[int, ...]
-    autocast: Any
+    autocast: object
     positional_draws: bool
-    global_mode: Any
-    other_ranks: Any = None
+    global_mode: GlobalMode
+    other_ranks: tuple[int, ...] | None = None
+    """A digest of each rank's arguments, where local inputs meet global tensors."""
 
 
 class StepCache:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self._config = recipe, recipe.config
-        self.latest: GuardedStep | None = None
+    """Finds the step that fits a call, and compiles one when none does."""
+
+    def __init__(self, spec: GraphSpec) -> None:
+        self.spec, self._config = spec, spec.config
+        self.latest: Step | None = None
         self._latest_signature: Signature | None = None
-        self._steps: dict[GuardedStep, Signature] = {}
+        self._steps: dict[Step, Signature] = {}
         """The one used last is last. Steps of one signature differ in their Python state."""
-        self._variables = self._find_variables()
+        self._variables = Variables(self.spec.blocks)
+        self.recipe = spec
         self._modes, self._calls = Modes(), Calls()
         self._mixes_local_inputs = self._has_recorded_again = self._has_advised = False
         self._compilations = 1
 
-    def prepare(self, args: Any, kwargs: Any) -> tuple[Step, list[torch.Tensor], list[Any]]:
+    def prepare(
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[Step, list[torch.Tensor], list[torch.Tensor | None]]:
         """Return the step for a call, compiled if need be, with the tensors to run it on."""
         self._calls.begun += 1
         inputs: list[torch.Tensor] = []
@@ -58,18 +69,18 @@ class StepCache:
         if (variables := self._variables.tensors()) is None:
             self._allow("a module or a parameter was replaced")
             self._steps.clear()
-            self._variables, self._latest_signature = self._find_variables(), None
+            self._variables, self._latest_signature = Variables(self.spec.blocks), None
             variables = self._variables.tensors() or []
         with torch_internals.no_torch_functions():
-            if self.recipe.trainers and (trainable := [x for x in inputs if x.requires_grad]):
+            if self.spec.trainers and (trainable := [x for x in inputs if x.requires_grad]):
                 self._refuse_parameters(trainable, variables)
             distinct = len(set(map(id, variables))) == len(variables)
             signature = Signature(
                 arguments,
                 tuple(map(traits, inputs)),
                 variable_traits(variables),
-                None if distinct else tuple(first_places(variables).values()),
-                tuple([trainer.traits() for trainer in self.recipe.trainers]),
+                None if distinct else tuple(first_positions(variables).values()),
+                tuple([trainer.traits() for trainer in self.spec.trainers]),
                 self._variables.hooks(),
                 torch_internals.any_autocast() and _autocast_state(),
                 positional_draws.is_enabled(),
@@ -81,7 +92,7 @@ class StepCache:
             if step is not None and signature == self._latest_signature and step.fits():
                 return step, inputs, variables
             alike = [s for s, other in reversed(self._steps.items()) if other == signature]
-            step = next(filter(GuardedStep.fits, alike), None)
+            step = next(filter(Step.fits, alike), None)
         if step is None:
             signature, step = self._compile(signature, inputs, variables, alike)
         self._steps.pop(step, None)
@@ -91,22 +102,22 @@ class StepCache:
             del self._steps[next(iter(self._steps))]
         return step, inputs, variables
 
-    def unready_step(self, args: Any, kwargs: Any) -> Step:
+    def unready_step(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Step:
         """Compile a step only to look at it. The graph and its variables stay as they are."""
         inputs: list[torch.Tensor] = []
-        arguments, variables = nest.flatten((args, kwargs), inputs), self._find_variables()
+        arguments, variables = nest.flatten((args, kwargs), inputs), Variables(self.spec.blocks)
         tensors = variables.tensors() or []
-        return GuardedStep(self.recipe, arguments, inputs, tensors, variables.names, self._modes)
+        return Step(self.spec, arguments, inputs, tensors, variables.names, self._modes)
 
     def _compile(
         self,
         signature: Signature,
         inputs: list[torch.Tensor],
-        variables: list[Any],
-        alike: list[GuardedStep],
-    ) -> tuple[Signature, GuardedStep]:
+        variables: list[torch.Tensor | None],
+        alike: list[Step],
+    ) -> tuple[Signature, Step]:
         """`alike` has the steps of this signature, none of which fits."""
-        names, debug = self._variables.names, self.recipe.debug
+        names, debug = self._variables.names, self.spec.debug
         nearest = alike[0] if alike else next(reversed(self._steps), None)
         change = state = _listed(nearest.changes()) if nearest else ""
         if alike:
@@ -114,36 +125,35 @@ class StepCache:
         elif self._latest_signature is not None:
             self._allow(change := _difference(self._latest_signature, signature, names))
         with debug.reporting("building graph got error."):
-            step = GuardedStep(
-                self.recipe, signature.arguments, inputs, variables, names, self._modes
-            )
+            step = Step(self.spec, signature.arguments, inputs, variables, names, self._modes)
         if rank_variables.is_pretending():
-            from braidflow._compiler.graph.explaining import refuse_call
-
-            refuse_call(step, self.recipe)
+            error = SimulatedCall(
+                f"{self.spec.name} cannot run on simulated ranks: call its explain()"
+            )
+            error.report = step.explain()
+            raise error
         twin = next((other for other in alike if other.fingerprint == step.fingerprint), None)
         if twin is not None:
-            _log.info("recording %s again: %s", self.recipe.name, change)
+            _log.info("recording %s again: %s", self.spec.name, change)
         elif alike:
             self._allow(change)
-        news = {health.NEWS: f"is compiling {self.recipe.name} again, because {change}"}
+        news = {health.NEWS: f"is compiling {self.spec.name} again, because {change}"}
         with (
             debug.reporting("building graph got error."),
             health.SharedFacts(news if change else {}),
         ):
-            step.start(self._calls, twin)
+            step.load(self._calls, twin)
         if self.latest is None:
-            advice.review_first_plan(step)
+            _advise_on_unused_zero(step)
             step.note_first_modes()
         elif state:
             self._note_recording_again(state, is_new=twin is None)
         self._config._compiled = True
-        with (
-            torch_internals.no_torch_functions()
-        ):  # Compiling may have moved or split the variables.
+        with torch_internals.no_torch_functions():
+            # Loading may have moved or split the variables.
             signature = signature._replace(variables=variable_traits(variables))
         # A local input may change shape on one rank alone, and then all must compile anew.
-        job = step.program.job
+        job = step.job
         local_inputs = any(f.kind == "input" and f.value.layout is None for f in job.feeds)
         if (
             local_inputs
@@ -158,34 +168,52 @@ class StepCache:
         # A cache that the first run has filled costs one more recording, and no more.
         if (is_new or self._has_recorded_again) and not self._has_advised:
             self._has_advised = True
-            advice.note_recording_again(self.recipe.name, change)
+            advise(
+                f"{self.spec.name} runs `build` again, because {change}. That is right but slow, "
+                "and happens whenever such state has a value that no kept plan was made for. Pass "
+                "a value that changes often as a tensor, keep a counter in a buffer, and draw with "
+                "torch"
+            )
         self._has_recorded_again = True
 
-    def _refuse_parameters(self, inputs: list[torch.Tensor], variables: list[Any]) -> None:
-        places = first_places(variables)
-        for place in (places[id(x)] for x in inputs if id(x) in places):
+    def _refuse_parameters(
+        self, inputs: list[torch.Tensor], variables: list[torch.Tensor | None]
+    ) -> None:
+        positions = first_positions(variables)
+        for position in (positions[id(x)] for x in inputs if id(x) in positions):
             raise GraphArgumentError(
-                f"{self._variables.names[place]} is passed as an input, and inputs get no "
+                f"{self._variables.names[position]} is passed as an input, and inputs get no "
                 "gradient: read it from its module in `build`"
             )
 
     def _allow(self, change: str) -> None:
+        """Report that a change forces another compilation, or refuse it if the config says so."""
         if self.latest is None:
             return
         if not self._config._recompile:
-            raise RecompileError(f"{self.recipe.name} may not be compiled again, but {change}")
-        message = f"compiling {self.recipe.name} again: {change}"
+            raise RecompileError(f"{self.spec.name} may not be compiled again, but {change}")
+        message = f"compiling {self.spec.name} again: {change}"
         _log.info("%s", message)
-        self.recipe.debug.say(0, message)
+        self.spec.debug.say(0, message)
         self._compilations += 1
         if self._compilations == max(self._config._plans, _FEW_PLANS) + 1 and not self._has_advised:
-            advice.note_constant_recompiling(self.recipe.name, self._compilations, change)
+            advise(
+                f"{self.spec.name} has been compiled {self._compilations} times, which is slow; "
+                f"this time {change}. Pass a number that changes as a tensor and pad batches to a "
+                "few shapes, or else raise config.set_plan_cache_size()"
+            )
 
-    def _find_variables(self) -> Variables:
-        return Variables({b._block_settings.name: b._block_origin for b in self.recipe.blocks})
+
+def _advise_on_unused_zero(step: Step) -> None:
+    if step.executable.options.zero and world.get_world_size() > 1 and not ranks_of(step.job):
+        advise(
+            f"enable_zero() splits nothing, since {step.job.name} has only local tensors: each "
+            "rank trains a copy of its own. Call flow.parallel.lay_out(model, mesh), and pass "
+            "mesh.batch(data)"
+        )
 
 
-def _autocast_state() -> Any:
+def _autocast_state() -> tuple[torch.dtype | bool, ...]:
     return tuple(
         torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
     )
@@ -212,7 +240,7 @@ def _listed(changes: list[str]) -> str:
 
 
 def _facts(signature: Signature, variable_names: list[str]) -> dict[str, str]:
-    def tensor(shape: Any, dtype: Any, place: Any, requires_grad: bool) -> str:
+    def tensor(shape: Sequence[int], dtype: torch.dtype, place: object, requires_grad: bool) -> str:
         kind = f"{str(dtype).partition('.')[2]}[{','.join(map(str, shape))}]"
         return f"{kind} on {place}" + " requiring grad" * requires_grad
 

@@ -11,7 +11,7 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import GraphSetupError
 from braidflow._checkpoint.plain_state import load_scheduler, plain
 from braidflow._checkpoint.restoring import Plan
-from braidflow._compiler.graph.training import Trainer, needs_metric
+from braidflow._compiler.runtime.optimizers import Trainer, needs_metric
 from braidflow._eager.optim.optimizer import Optimizer
 from braidflow._eager.optim.schedulers import LRScheduler
 from braidflow._eager.optim.slots import is_stock

@@ -28,10 +28,9 @@ from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.misuse import Absent, only_on_modules
 from braidflow._compiler.graph.printing import graph_text
-from braidflow._compiler.graph.scaling import LossScale
-from braidflow._compiler.graph.step import Recipe, Step
-from braidflow._compiler.graph.training import Trainer
+from braidflow._compiler.graph.step import GraphSpec, Step
 from braidflow._compiler.ir.job import Job
+from braidflow._compiler.runtime.optimizers import LossScale, Trainer
 from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._eager.optim.optimizer import LaterGroups
@@ -263,7 +262,7 @@ class Graph:
             if self.config.proto.job_name != self._name:  # Reading it applies its other edits.
                 raise GraphSetupError(f"the job of {self._name} cannot have another name")
             blocks = list(self._blocks.values())
-            recipe = Recipe(
+            recipe = GraphSpec(
                 self._name,
                 self.build,
                 blocks,

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._compiler.graph.variables import traits
+from braidflow._compiler.runtime.executable import traits
 
 CONTAINERS = (list, dict, set, collections.deque, bytearray)
 _EQUAL_BY_VALUE = (int, str, bytes, range, set, frozenset, torch.device, torch.Size)

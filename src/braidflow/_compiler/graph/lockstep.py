@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import collections
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from braidflow._base.errors import RankError
-from braidflow._compiler.graph.training import Trainer
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Bucket, Job
 from braidflow._compiler.runtime.agreement import shared_digest
+from braidflow._compiler.runtime.executable import Executable
+from braidflow._compiler.runtime.optimizers import Trainer
 from braidflow._tensor import hyperparameters
 from braidflow._tensor.comm import groups, health, world
 from braidflow._tensor.comm.transport import TransferTag
@@ -38,7 +38,7 @@ class Lockstep:
     """What the ranks of one plan must agree on."""
 
     def __init__(
-        self, job: Job, bound: Sequence[Any], trainers: list[Trainer], calls: Calls
+        self, job: Job, bound: Sequence[torch.Tensor | None], trainers: list[Trainer], calls: Calls
     ) -> None:
         """`bound` has each feed's tensor, of which the constants are compared."""
         self._calls, self._ranks = calls, tuple(ranks_of(job))
@@ -63,12 +63,13 @@ class Lockstep:
         self._changes_state = bool(trainers or job.writes)
 
     def run(
-        self, step: Callable[..., Any], inputs: list[torch.Tensor], variables: list[Any]
-    ) -> Any:
+        self, executable: Executable, feeds: list[torch.Tensor], inputs: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Run the executable on `feeds`, of which `inputs` may carry the number of their batch."""
         calls = self._calls
         begun, calls.begun = calls.begun, 0
         if self._is_alone:
-            return step(inputs, variables)
+            return executable.run(feeds)
         number = calls.counts[self._ranks] = calls.counts[self._ranks] + begun
         batch = [mark for x in inputs if (mark := vars(x).get("_batch_number"))]
         facts = {
@@ -86,13 +87,13 @@ class Lockstep:
             hyperparameters.already_compared(),
         ):
             if not self._sends:
-                return step(inputs, variables)
+                return executable.run(feeds)
             wait = groups.group(self._ranks).exchange(self._sends, self._receives)
             if self._changes_state:
                 wait()
-                return step(inputs, variables)
+                return executable.run(feeds)
             try:  # The first stage of an inference pipeline may start while the next is busy.
-                result = step(inputs, variables)
+                result = executable.run(feeds)
             except Exception as error:
                 if not isinstance(error, RankError):
                     wait()

@@ -18,8 +18,7 @@ from braidflow._checkpoint.plain_state import scheduler_state
 from braidflow._checkpoint.restoring import Plan, optimizer_state, resume_scheduler
 from braidflow._compiler.graph import flat_state
 from braidflow._compiler.graph.flat_state import SAVED_AS, TRAIN_STEP
-from braidflow._compiler.graph.scaling import LossScale
-from braidflow._compiler.graph.training import Trainer, require_own_parameters
+from braidflow._compiler.runtime.optimizers import LossScale, Trainer, require_own_parameters
 from braidflow._eager.optim.optimizer import LaterGroups, Optimizer
 from braidflow._eager.optim.schedulers import LRScheduler
 from braidflow._eager.optim.slots import COUNTERS, follow_parameters

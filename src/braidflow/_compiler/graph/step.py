@@ -1,186 +1,384 @@
-"""One compiled step of a graph, for one signature of inputs."""
+"""One step of a graph: record `build` for one signature of inputs, compile it, and run it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
+from operator import is_
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.context import this_thread
 from braidflow._base.errors import GraphSetupError
 from braidflow._compiler.graph import nest
-from braidflow._compiler.graph.block import ModuleBlock
-from braidflow._compiler.graph.building import building
+from braidflow._compiler.graph.block import ModuleBlock, blocks_in
+from braidflow._compiler.graph.building import building, taking_footprint
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
-from braidflow._compiler.graph.micro_batches import MicroBatches
-from braidflow._compiler.graph.scaling import LossScale
-from braidflow._compiler.graph.stages import find_stages
-from braidflow._compiler.graph.training import (
+from braidflow._compiler.graph.lockstep import Calls, Lockstep
+from braidflow._compiler.graph.modes import Modes
+from braidflow._compiler.ir import scope
+from braidflow._compiler.ir.job import Job, Value
+from braidflow._compiler.ir.options import Options
+from braidflow._compiler.passes.accumulation import cut_batch
+from braidflow._compiler.runtime.executable import Executable, Preparation, variable_traits
+from braidflow._compiler.runtime.optimizers import (
+    LossScale,
     Trainer,
-    Updates,
     require_own_parameters,
     steps_refused,
 )
-from braidflow._compiler.graph.variables import first_places, variable_traits
-from braidflow._compiler.ir import scope
-from braidflow._compiler.ir.job import Job
-from braidflow._compiler.ir.options import Options
-from braidflow._compiler.passes.accumulation import cut_batch
-from braidflow._compiler.passes.driver import compile_job
-from braidflow._compiler.runtime.agreement import require_agreement
 from braidflow._compiler.runtime.program import Program
+from braidflow._compiler.trace.capture import Capture
 from braidflow._compiler.trace.lazy_tensor import summary
-from braidflow._compiler.trace.step_recorder import StepRecorder
-from braidflow._tensor.conversion.moving import move_in_place
-from braidflow._tensor.random import positional_draws
+from braidflow._compiler.trace.micro_batches import MicroBatches
+from braidflow._compiler.trace.recorder import Recorder
+from braidflow._tensor.layout.layout import Placement
 from braidflow._tensor.wrapper import layout_of
+
+if TYPE_CHECKING:
+    from braidflow._compiler.search.report import Report
 
 
 @dataclass
-class Recipe:
-    """What a graph is made of."""
+class GraphSpec:
+    """The parts of a graph from which its steps are made."""
 
     name: str
-    build: Callable[..., Any]
+    build: Callable[..., object]
     blocks: Sequence[ModuleBlock]
     trainers: list[Trainer]
     scale: LossScale | None
     config: GraphConfig
     debug: Debug
 
+    @property
+    def micro_batches(self) -> int:
+        return self.config._options.micro_batches if self.trainers else 1
+
+    @property
+    def compiler_cuts_batch(self) -> bool:
+        """Whether `build` is recorded on the whole batch, although the step accumulates."""
+        return self.micro_batches > 1 and self.config._is_exact
+
+
+class Variables:
+    """Every attribute of a graph's modules that holds a parameter or a buffer, in a fixed order."""
+
+    def __init__(self, blocks: Sequence[ModuleBlock]) -> None:
+        self.names: list[str] = []
+        # Live views of the modules' dicts, which are read at every call.
+        self._tables: list[Iterable[torch.Tensor | None]] = []
+        self._structure: list[Iterable[object]] = []
+        self._hook_tables: list[Mapping[int, object]] = []
+        for block in blocks:
+            for prefix, module in block._block_origin.named_modules(
+                prefix=block._block_settings.name
+            ):
+                self._structure += [module._modules.values(), module._parameters.values()]
+                self._hook_tables += torch_internals.module_hook_tables(module)
+                for table in (module._parameters, module._buffers):
+                    self._tables.append(table.values())
+                    self.names += [f"{prefix}.{name}" for name in table]
+        self._members = [*chain(*self._structure)]
+        for name, tensor in zip(self.names, chain(*self._tables), strict=True):
+            if tensor is not None and torch.nn.parameter.is_lazy(tensor):
+                raise GraphSetupError(f"{name} has no shape yet: call its module once, eagerly")
+
+    def hooks(self) -> tuple[int, ...]:
+        """Return the ids of the modules' hooks."""
+        return tuple(chain.from_iterable(filter(None, self._hook_tables)))
+
+    def tensors(self) -> list[torch.Tensor | None] | None:
+        """Return what each attribute holds now; None if a module or a parameter was replaced."""
+        members, tensors = [*chain(*self._structure)], [*chain(*self._tables)]
+        if len(members) != len(self._members) or len(tensors) != len(self.names):
+            return None
+        return tensors if all(map(is_, members, self._members)) else None
+
+
+class Recording(NamedTuple):
+    """What one run of `build` has made."""
+
+    job: Job
+    bound: list[torch.Tensor | None]
+    """The real tensor of each feed, or None for an input."""
+    result: Any
+    """The structure of what `build` returns. Its tensors are the job's first outputs."""
+    returned: int
+    """How many those are."""
+    rebound: list[tuple[Any, str, Any]]
+    """The attributes that each call assigns, with the structures of the other outputs."""
+    losses: list[Value]
+    loss_scale_feed: str | None
+    output_summaries: list[str]
+
+
+def record(
+    spec: GraphSpec,
+    arguments: nest.Container,
+    inputs: Mapping[str, torch.Tensor],
+    variable_names: Mapping[int, str],
+) -> Recording:
+    """Call `build` on lazy tensors. `inputs` are the tensors that were taken out of `arguments`."""
+    config = spec.config
+    stages = find_stages(spec.blocks, any(map(layout_of, inputs.values())))
+    if config._automatic is not None:
+        stages = stages or config._automatic.stages
+    recorder = Recorder(
+        spec.name,
+        variables=variable_names,
+        stages=stages,
+        source=spec.debug.source,
+        keeps_batch_norm=spec.compiler_cuts_batch,
+    )
+    batches = None
+    if spec.micro_batches > 1 and not spec.compiler_cuts_batch:
+        batches = MicroBatches(recorder, spec.micro_batches, inputs, config._cuts_by_shard)
+    with (
+        building(spec.blocks) as build,
+        steps_refused(spec.trainers),
+        scope.entered(scope.job_scope(config.proto)),
+        this_thread.using(lazy_mode=True),
+        Capture(recorder, spec.scale.tensor if spec.scale else None) as capture,
+        torch.enable_grad(),
+    ):
+        fed = [capture.feed_input(name, tensor) for name, tensor in inputs.items()]
+        args, kwargs = nest.rebuild(arguments, map(batches.cut, fed) if batches else iter(fed))
+        with capture.autocast(config._amp_dtype):
+            value = spec.build(*args, **kwargs)
+        build.find_carried_tensors(recorder)
+        assigned = build.write_rebound_buffers(recorder) if batches else build.rebound_buffers()
+        outputs: list[torch.Tensor] = []
+        result = nest.flatten(value, outputs)
+        returned = len(outputs)
+        rebound = [(owner, name, nest.flatten(new, outputs)) for owner, name, new in assigned]
+        outputs = list(map(batches.join, outputs)) if batches else outputs
+        summaries = list(map(summary, outputs))
+        job = capture.finish(outputs)
+    bound = [recorder.bound.get(feed.value) for feed in job.feeds]
+    return Recording(
+        job, bound, result, returned, rebound, capture.losses, capture.loss_scale_feed, summaries
+    )
+
 
 class Step:
+    """An executable, with the Python state for which it is right and the changes to that state.
+
+    Making one only records and compiles. `load` readies it to `run`.
+    """
+
     def __init__(
         self,
-        recipe: Recipe,
-        arguments: Any,
+        spec: GraphSpec,
+        arguments: nest.Container,
         inputs: list[torch.Tensor],
-        variables: list[Any],
+        variables: list[torch.Tensor | None],
         variable_names: list[str],
+        modes: Modes,
     ) -> None:
-        places = first_places(variables)
-        names = {key: variable_names[place] for key, place in places.items()}
-        require_own_parameters(recipe.trainers, names, recipe.name)
-        options = recipe.config._options
-        if not recipe.trainers:
-            options = replace(options, micro_batches=1)
-        stages = find_stages(recipe.blocks, any(map(layout_of, inputs)))
-        if recipe.config._automatic is not None:
-            stages = stages or recipe.config._automatic.stages
-        recorder = StepRecorder(recipe.name, recipe.debug.source, names, stages, recipe.scale)
-        # An exact step is recorded on the whole batch, and the compiler cuts it.
-        self._is_exact = recorder.keeps_batch_norm = (
-            options.micro_batches > 1 and recipe.config._is_exact
-        )
-        count = 1 if self._is_exact else options.micro_batches
-        with recipe.debug.phase("record"):
-            self.recorded = self._record(recipe, recorder, arguments, inputs, count)
-        recipe.debug.show_blocks(recipe.blocks)
-        _require_backward_with_optimizer(recipe, self.recorded)
-        bound = self._bound = [recorder.bound.get(feed.value) for feed in self.recorded.feeds]
-        job = self.job = self._compile(recipe, recorder, options)
-        # A call's tensors are its inputs, then the variables, then this step's free tensors.
-        kinds = [feed.kind for feed in job.feeds]
-        self._free = [
-            t for t, kind in zip(bound, kinds, strict=True) if kind in ("free", "constant")
-        ]
+        self._spec, self._modes = spec, modes
+        positions = first_positions(variables)
+        names = {key: variable_names[position] for key, position in positions.items()}
+        require_own_parameters(spec.trainers, names, spec.name)
+        leaves = list(nest.argument_leaves(arguments))
+        paths = [path for path, leaf in leaves if leaf is nest.TENSOR]
+        roots = {path: leaf.value for path, leaf in leaves if leaf is not nest.TENSOR}
+        roots |= {spec.name: getattr(spec.build, "__self__", None), "build": spec.build}
+        with (
+            modes.applied(),
+            taking_footprint(roots) as self._footprint,
+            spec.debug.phase("record"),
+        ):
+            recording = record(spec, arguments, dict(zip(paths, inputs, strict=True)), names)
+        self._read_modes = [*self._footprint.modes.values()]
+        spec.debug.show_blocks(spec.blocks)
+        _require_backward_with_optimizer(spec, recording.job)
+        self._recording, self.recorded = recording, recording.job
+        self.input_summaries = list(map(summary, inputs))
+        self.output_summaries = recording.output_summaries
+        self.executable = _compile(spec, recording)
+        self.job = self.executable.job
+
+        # A call lists its inputs, then the variables, then these free tensors.
+        self._free = [t for t in recording.bound if t is not None and id(t) not in positions]
         with torch_internals.no_torch_functions():
             self._free_traits = variable_traits(self._free)
-        order = {id(t): len(inputs) + len(variables) + n for n, t in enumerate(self._free)}
-        order |= {key: len(inputs) + place for key, place in places.items()}
-        self._feed_order = [at if t is None else order[id(t)] for at, t in enumerate(bound)]
+        positions |= {id(t): len(variables) + n for n, t in enumerate(self._free)}
+        self._feed_order = [
+            feed if tensor is None else len(inputs) + positions[id(tensor)]
+            for feed, tensor in enumerate(recording.bound)
+        ]
 
-    def make_ready(self, debug: Debug) -> None:
-        """Until now nothing has been sent, allocated or moved."""
-        require_agreement(self.job, self._bound)
-        _move_variables(self.job, self._bound)
-        with debug.phase("plan"):
-            self.program = Program(self.job, fused=self.options.fused)
-        debug.show_program(self.program)
-
-    def _record(
-        self, recipe: Recipe, recorder: StepRecorder, arguments: Any, inputs: list[Any], count: int
-    ) -> Job:
-        paths = [path for path, leaf in nest.argument_leaves(arguments) if leaf is nest.TENSOR]
-        named = dict(zip(paths, inputs, strict=True))
-        by_shard = recipe.config._cuts_by_shard
-        batches = MicroBatches(recorder, count, named, by_shard) if count > 1 else None
-        with (
-            building(recipe.blocks) as build,
-            steps_refused(recipe.trainers),
-            scope.entered(scope.job_scope(recipe.config.proto)),
-            recorder,
-            torch.enable_grad(),
-        ):
-            fed = [recorder.feed_input(path, tensor) for path, tensor in named.items()]
-            args, kwargs = nest.rebuild(arguments, map(batches.cut, fed) if batches else iter(fed))
-            with recorder.autocasting(recipe.config._amp_dtype):
-                result = recipe.build(*args, **kwargs)
-            build.find_carried_tensors(recorder)
-            rebound = build.write_rebound_buffers(recorder) if batches else build.rebound_buffers()
-            outputs: list[torch.Tensor] = []
-            self._result = nest.flatten(result, outputs)
-            self._returned = len(outputs)
-            self._rebound = [(m, name, nest.flatten(value, outputs)) for m, name, value in rebound]
-            outputs = list(map(batches.join, outputs)) if batches else outputs
-            self.input_summaries = list(map(summary, inputs))
-            self.output_summaries = list(map(summary, outputs))
-            return recorder.finish(outputs)
-
-    def _compile(self, recipe: Recipe, recorder: StepRecorder, options: Options) -> Job:
-        fed = {f: recorder.bound[f.value] for f in self.recorded.feeds if f.kind == "variable"}
-        trained = {id(t): f.name for f, t in fed.items() if f.value in self.recorded.gradients}
-        self._updates = Updates(recipe.trainers, trained, recipe.scale)
-        options = replace(
-            options,
-            groups=tuple(self._updates.groups),
-            parameters=frozenset(
-                f.name for f, t in fed.items() if isinstance(t, torch.nn.Parameter)
-            ),
-            loss_scale=recorder.scale_feed,
-            skips_overflow=self._updates.may_skip,
-            positional_draws=positional_draws.is_enabled(),
-        )
-        job, self.slots = self.recorded, self._updates.slots
-        if self._is_exact:
-            with recipe.debug.phase("cut"):
-                job, options = cut_batch(job, options, self._returned, recorder.losses)
-        if recipe.config._automatic is not None:
-            with recipe.debug.phase("search"):
-                job, options = recipe.config._automatic.lay_out(job, options, self.slots)
-        self.options = options
-        return compile_job(job, options, recipe.debug.after_pass)
-
-    def fits_free_tensors(self) -> bool:
-        return not self._free or variable_traits(self._free) == self._free_traits
+    def load(self, calls: Calls, twin: Step | None) -> None:
+        """Ready the step to run. A `twin` has an equal job, and lends its program."""
+        executable, debug = self.executable, self._spec.debug
+        if twin is None:
+            with debug.phase("plan"):
+                executable.load()
+            debug.show_program(executable.program)
+        else:
+            executable.load(shared=twin.executable.program)
+        self._lockstep = Lockstep(self.job, executable.bound, self._spec.trainers, calls)
 
     def run(self, inputs: list[torch.Tensor], variables: list[Any]) -> Any:
+        """Repeat what `build` did to Python state, take the step, and return its result."""
+        for effect in self._footprint.effects:
+            effect()
         tensors = inputs + variables + self._free
-        functions = self._updates.begin()
-        with torch_internals.no_torch_functions():
-            outputs = iter(self.program.run([tensors[i] for i in self._feed_order], functions))
-        result = nest.rebuild(self._result, outputs)
-        for module, name, structure in self._rebound:
+        feeds = [tensors[position] for position in self._feed_order]
+        outputs = iter(self._lockstep.run(self.executable, feeds, inputs))
+        result = nest.rebuild(self._recording.result, outputs)
+        for owner, name, structure in self._recording.rebound:
             buffer = nest.rebuild(structure, outputs)
-            setattr(module, name, None if buffer is None else buffer.clone())
-        self._updates.finish(outputs)
+            setattr(owner, name, None if buffer is None else buffer.clone())
         return result
 
+    def fits(self) -> bool:
+        """Tell whether the Python state that `build` read is still as it was."""
+        footprint = self._footprint
+        return (
+            footprint.unrepeatable is None
+            and footprint.guards.hold()
+            and (not self._read_modes or self._modes.of(footprint.modes) == self._read_modes)
+            and (not self._free or variable_traits(self._free) == self._free_traits)
+        )
 
-def _move_variables(job: Job, bound: list[Any]) -> None:
-    """Take each variable to the stage, and into the shards, that the compiler has given it."""
-    for feed, tensor in zip(job.feeds, bound, strict=True):
-        if feed.kind == "variable" and feed.value.layout is not None:
-            move_in_place(tensor, feed.value.layout, feed.whole)
+    def changes(self) -> list[str]:
+        """Say how the Python state differs from what was recorded."""
+        footprint = self._footprint
+        modes = zip(footprint.modes.items(), self._modes.of(footprint.modes), strict=True)
+        switched = [
+            f"{type(module).__name__} is now in {'train' if now else 'eval'}() mode"
+            for (module, then), now in modes
+            if then != now
+        ]
+        return [
+            *filter(None, [footprint.unrepeatable]),
+            *switched[:1],
+            *footprint.guards.failures(),
+        ]
+
+    def note_first_modes(self) -> None:
+        """Tell the graph's `Modes` which modules its first step has reached."""
+        spec = self._spec
+        blocks = (block for root in spec.blocks for block in blocks_in(root))
+        self._modes.note_first_call(self._footprint.modules, blocks, spec.config._freezes_modes)
+
+    @functools.cached_property
+    def fingerprint(self) -> bytes:
+        """Equal only for steps that one program can run."""
+        job = self.job
+        values = [*(feed.value for feed in job.feeds), *(v for op in job.ops for v in op.outputs)]
+        # The job's text leaves out what differs between ranks, and settings that no reader needs.
+        unprinted = [(op.call.args, op.call.kwargs) if op.call else op.action for op in job.ops]
+        origins = [(op.origin.stage, op.origin.draw, op.origin.source[:1]) for op in job.ops]
+        facts = str(job), job.order, unprinted, origins, [tuple(v.spec) for v in values]
+        return hashlib.sha256(repr(facts).encode()).digest()
+
+    def explain(self) -> Report:
+        from braidflow._compiler.search.explaining import explain
+
+        automatic = self._spec.config._automatic
+        return explain(self.executable, automatic.request.cluster if automatic else None)
+
+    def profile(
+        self, inputs: list[torch.Tensor], variables: list[Any], path: str | os.PathLike[str]
+    ) -> Any:
+        """As `run`, and write the time of every instruction to `path`."""
+        from braidflow._compiler.search.explaining import profiling
+
+        with profiling(self.executable, path):
+            return self.run(inputs, variables)
+
+    @property
+    def program(self) -> Program:
+        return self.executable.program
 
 
-def _require_backward_with_optimizer(recipe: Recipe, job: Job) -> None:
-    if job.gradients and not recipe.trainers:
+def _compile(spec: GraphSpec, recording: Recording) -> Executable:
+    automatic, debug = spec.config._automatic, spec.debug
+
+    def cut(job: Job, options: Options, slots: Mapping[str, int]) -> tuple[Job, Options]:
+        with debug.phase("cut"):
+            return cut_batch(job, options, recording.returned, recording.losses)
+
+    def search(job: Job, options: Options, slots: Mapping[str, int]) -> tuple[Job, Options]:
+        assert automatic is not None
+        with debug.phase("search"):
+            return automatic.lay_out(job, options, slots)
+
+    preparations: list[Preparation] = [cut] if spec.compiler_cuts_batch else []
+    if automatic is not None:
+        preparations.append(search)
+    options = replace(
+        spec.config._options, micro_batches=spec.micro_batches, loss_scale=recording.loss_scale_feed
+    )
+    return Executable(
+        recording.job,
+        recording.bound,
+        options,
+        trainers=spec.trainers,
+        loss_scale=spec.scale,
+        preparations=preparations,
+        observe=debug.after_pass,
+    )
+
+
+def first_positions(tensors: Sequence[torch.Tensor | None]) -> dict[int, int]:
+    """Map each tensor's id to its first position in the list. Tied weights have several."""
+    return {id(tensor): position for position, tensor in reversed(list(enumerate(tensors)))}
+
+
+def find_stages(roots: Sequence[ModuleBlock], has_global_inputs: bool) -> list[Placement]:
+    """Return the stages' placements in order, and tell each staged block its own.
+
+    A stage lies where it was told to, or else where its parameters are. If all lie in one
+    place there is no pipeline, and the ids mean nothing.
+    """
+    blocks = [block for root in roots for block in blocks_in(root)]
+    for block in blocks:
+        block._block_settings._home = None
+    staged = {
+        block._block_settings: _placement(block)
+        for block in blocks
+        if block._block_settings.stage_id is not None
+    }
+    homes = {settings.stage_id or 0: home for settings, home in staged.items() if home is not None}
+    is_global = has_global_inputs or any(_placements(root) - {None} for root in roots)
+    if len(set(homes.values())) < 2 or not is_global:
+        return []
+    ids = sorted({settings.stage_id or 0 for settings in staged})
+    if missing := sorted(set(range(ids[-1])) - set(ids)):
+        raise GraphSetupError(
+            f"the stage ids are {ids}, with no stage {missing[0]}: number the stages from 0, "
+            "without gaps"
+        )
+    for settings, home in staged.items():
+        settings._home = home or homes.get(settings.stage_id or 0)
+    return [homes[stage] for stage in sorted(homes)]
+
+
+def _placement(block: ModuleBlock) -> Placement | None:
+    found = _placements(block)
+    return block._block_settings.stage_placement or (found.pop() if len(found) == 1 else None)
+
+
+def _placements(block: ModuleBlock) -> set[Placement | None]:
+    layouts = map(layout_of, block._block_origin.parameters())
+    return {layout.placement if layout else None for layout in layouts}
+
+
+def _require_backward_with_optimizer(spec: GraphSpec, job: Job) -> None:
+    if job.gradients and not spec.trainers:
         raise GraphSetupError(f"{job.name} calls backward() but has no optimizer: add_optimizer()")
-    if recipe.trainers and not job.gradients:
+    if spec.trainers and not job.gradients:
         raise GraphSetupError(
             f"{job.name} has an optimizer, but no parameter gets a gradient in `build`: "
             "call loss.backward() there"

@@ -11,7 +11,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._compiler.graph.block_base import FROM_SETTINGS, Block
 from braidflow._compiler.graph.settings import GraphTensor
-from braidflow._compiler.trace.capture import ProgramRecorder
+from braidflow._compiler.trace.capture import Recorder
 from braidflow._compiler.trace.lazy_tensor import summary
 from braidflow._compiler.trace.recorder import current_recorder
 
@@ -33,7 +33,7 @@ class TensorBlock(Block):
         recorder = current_recorder()
         if recorder is None:
             return self._block_origin
-        if isinstance(recorder, ProgramRecorder) and recorder.has_captured(self._block_origin):
+        if isinstance(recorder, Recorder) and recorder.has_captured(self._block_origin):
             return recorder.lazy(self._block_origin)
         with self._block_settings.scope_context():
             return recorder.lazy(self._block_origin)

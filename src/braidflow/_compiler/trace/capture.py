@@ -1,234 +1,244 @@
-"""Record a user's program, which reaches real tensors: inputs, variables and free tensors."""
+"""Capture a user's Python code as a job: its inputs, mixed precision, `backward` and outputs.
+
+The recorder sees ATen ops, below autograd. This file handles what must be seen above autograd.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from braidflow._base import torch_internals
-from braidflow._base.errors import GraphArgumentError, JobError
-from braidflow._base.source_lines import advise
-from braidflow._compiler.ir.job import Feed, Job, Value
+from braidflow._base.errors import JobError
+from braidflow._compiler.ir.job import Feed, Gradient, Job, Op, Origin, Value
 from braidflow._compiler.ir.scope import current_scope
+from braidflow._compiler.passes.gradients import from_whole_gradients
 from braidflow._compiler.trace.lazy_tensor import LazyTensor, values_needed
-from braidflow._compiler.trace.recorder import Recorder, map_tensors
-from braidflow._oneflow.scopes import lazy_mode
-from braidflow._tensor.global_tensor import GradientAligner, user_attributes
-from braidflow._tensor.layout.calls import Call, TensorSpec
-from braidflow._tensor.layout.layout import broadcast_on, checked_layout
+from braidflow._compiler.trace.recorder import Recorder, map_tensors, require_dense
+from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.wrapper import layout_of, spec_of
 
 _VALUE_READS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 _AUTOGRAD = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_CAST = torch.ops.aten._to_copy.default
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_METADATA_READS = {
+    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")),
+    *(
+        getattr(torch.Tensor, name).__get__
+        for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_leaf", "requires_grad")
+    ),
+}
 
 
-class ProgramRecorder(Recorder):
-    """A real tensor is fed at its first use: as a variable if `variable_names` has its id."""
+class Capture:
+    """One run of a user's code under a recorder. Open it with `with`, and end with `finish`.
+
+    Ops are recorded only while the thread's lazy mode is on, which the caller switches.
+    """
 
     def __init__(
-        self, name: str, source: Callable[[], tuple[str, ...]], variable_names: Mapping[int, str]
+        self,
+        recorder: Recorder,
+        loss_scale: torch.Tensor | None = None,
+        declares_variables: bool = False,
     ) -> None:
-        super().__init__(name, source)
-        self.bound: dict[Value, torch.Tensor] = {}
-        """The real tensor behind each feed but the inputs."""
-        self._variable_names = variable_names
-        self._captured: dict[int, LazyTensor] = {}
-        self._hidden_grads: list[tuple[torch.Tensor, torch.Tensor | None]] = []
-        self._fed: dict[Feed, LazyTensor] = {}
-        self._thread = threading.get_ident()
+        self.recorder = recorder
+        self.losses: list[Value] = []
+        """What the program has called `backward` on."""
+        self.backward_refusal: str | None = None
+        """If set, `backward` raises an error with this message."""
+        self.declares_variables = declares_variables
+        """Whether the program names its variables as it goes. Then reading the shape of a real
+        tensor must not capture it, since it may yet become one."""
+        self._loss_scale = loss_scale
+        self._autocast_devices: list[str] = []
+        self._unread: dict[Value, Op] = {}
+        """The `Gradient` ops of the latest `backward`, which the program may never read."""
+        self._contexts = contextlib.ExitStack()
 
-    @property
-    def is_paused(self) -> bool:
-        # Lazy mode is each thread's own, so another thread's says nothing.
-        return not lazy_mode.is_enabled() and threading.get_ident() == self._thread
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as contexts:
+            contexts.enter_context(self.recorder)
+            contexts.enter_context(_Functions(self))
+            contexts.enter_context(torch_internals.compiling())
+            contexts.enter_context(_portable_kernels())
+            contexts.callback(torch.clear_autocast_cache)
+            self._contexts = contexts.pop_all()
+        return self
 
-    def require_recording(self) -> None:
-        super().require_recording()
-        if self.is_paused:
-            raise JobError(f"job {self.name} takes no op while lazy mode is off")
+    def __exit__(self, *exception: object) -> None:
+        self._contexts.close()
 
-    def leaves_alone(self, function: Any, args: Any) -> bool:
-        """Tell whether a call is to get the real tensors that it was given."""
-        return self.is_paused
-
-    def has_captured(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._captured
-
-    def feed(self, feed: Feed) -> LazyTensor:
-        feed = replace(feed, scope=current_scope())
-        self._fed[feed] = super().feed(feed)
-        return self._fed[feed]
-
-    def feed_input(self, name: str, tensor: torch.Tensor) -> LazyTensor:
-        _require_dense(name, tensor)
+    def feed_input(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Declare an input with the shape, dtype and layout of `tensor`."""
+        require_dense(name, tensor)
         spec = spec_of(tensor)
         dense = TensorSpec.dense(spec.shape, spec.dtype, spec.device)
-        lazy = self.feed(Feed(name, "input", Value(dense, layout_of(tensor))))
+        lazy = self.recorder.feed(Feed(name, "input", Value(dense, layout_of(tensor))))
         with torch_internals.no_torch_functions():
             # Not a leaf, so that the program may change it in place, as it could its argument.
-            return lazy.requires_grad_().clone() if tensor.requires_grad else lazy  # type: ignore[return-value]
-
-    def finish(self, outputs: Sequence[torch.Tensor]) -> Job:
-        """Return the job, in which fed tensors end with the `.data` that they were assigned."""
-        gradients = self.gradients()
-        if assigned := {feed: t for feed, t in self._fed.items() if t._data_assigned}:
-            with torch.no_grad():
-                outputs = [output.clone() for output in outputs]
-                for feed, data in [(feed, tensor.clone()) for feed, tensor in assigned.items()]:
-                    if data.shape != feed.value.spec.shape:
-                        raise JobError(f"assigning .data cannot change the shape of {feed.name}")
-                    self.tensor(feed.value).copy_(data)
-        return self.job([self.lazy(output)._value for output in outputs], gradients=gradients)
-
-    def is_computed_from(self, new: torch.Tensor, real: torch.Tensor) -> bool:
-        """Tell whether `new` depends on a captured tensor, and is more than a view or a cast."""
-        if not isinstance(new, LazyTensor) or self._captured.get(id(real), new) is new:
-            return False
-        same = {value for value, tensor in self.bound.items() if tensor is real}
-        computed: set[Value] = set()
-        for op in self.ops:
-            if not computed.isdisjoint(op.inputs):
-                computed.update(op.outputs)
-            elif not same.isdisjoint(op.inputs):
-                keeps = op.call is None or op.call.op.is_view or op.call.op is _CAST
-                (same if keeps else computed).update(op.outputs)
-        return new._value in computed
-
-    def gradients(self) -> dict[Value, Value]:
-        """Return the gradient that `backward` has left for each variable."""
-        found = {}
-        for feed in self.feeds:
-            if feed.kind == "variable":
-                real = self.bound[feed.value]
-                with torch_internals.no_torch_functions():
-                    # An `autograd.Function` given the real parameter leaves its gradient there.
-                    grads = [t.grad for t in (self._captured[id(real)], real) if t.is_leaf]
-                if terms := [grad for grad in grads if isinstance(grad, LazyTensor)]:
-                    found[feed.value] = self.lazy(sum(terms[1:], terms[0]))._value
-        return found
-
-    def differentiate(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Run one of autograd's entry points for the program."""
-        return function(*args, **kwargs)
-
-    def _variable_feed(self, name: str, tensor: torch.Tensor, value: Value) -> Feed:
-        return Feed(name, "variable", value)
-
-    def _apply(self, call: Call, operands: list[LazyTensor]) -> list[LazyTensor]:
-        pinned = current_scope().placement
-        if pinned is not None and any(operand._layout for operand in operands):
-            checked_layout(pinned, broadcast_on(pinned).sbp)
-            self.moves_operands = True
-        return super()._apply(call, operands)
-
-    def _lazy_mode(self) -> contextlib.AbstractContextManager[None]:
-        return lazy_mode.guard(True)
-
-    def _modes(self) -> list[Any]:
-        return [
-            self._lazy_mode(),
-            *super()._modes(),
-            _Functions(self),
-            torch_internals.compiling(),
-            self._restoring_grads(),
-            _portable_kernels(),
-        ]
-
-    def _capture(self, tensor: torch.Tensor, kind: Any) -> LazyTensor:
-        if (lazy := self._captured.get(id(tensor))) is not None:
-            return lazy
-        name = self._variable_names.get(id(tensor))
-        _require_dense(name or "a free tensor", tensor)
-        value = Value(spec_of(tensor), layout_of(tensor), uniform=kind == "constant")
-        free = Feed(f"FreeEagerTensor-{len(self.feeds)}", kind, value)
-        feed = free if name is None else self._variable_feed(name, tensor, value)
-        lazy = self._captured[id(tensor)] = self.feed(feed)
-        self.bound[feed.value] = tensor
-        with torch_internals.no_torch_functions():
-            if name is None and isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
-                advice = "it will not be trained; assign its module to the graph"
-                advise(f"a parameter is outside {self.name}: {advice}")
-            if name is not None:
-                vars(lazy).update(user_attributes(tensor))
-                lazy._is_param = isinstance(tensor, torch.nn.Parameter)
-            if tensor.requires_grad and tensor.is_leaf:
-                self._hidden_grads.append((tensor, tensor.grad))
-                tensor.grad = None
-                if name is not None:
-                    _follow_hooks(name, tensor, lazy.requires_grad_())
-        return lazy
+            return lazy.requires_grad_().clone() if tensor.requires_grad else lazy
 
     @contextlib.contextmanager
-    def _restoring_grads(self) -> Iterator[None]:
-        try:
+    def autocast(self, dtype: torch.dtype | None) -> Iterator[None]:
+        """Record forward ops in mixed precision, unless `dtype` is None."""
+        if dtype is not None:
+            self._autocast_devices = ["cpu", *["cuda"] * torch.cuda.is_available()]
+        with contextlib.ExitStack() as contexts:
+            for device in self._autocast_devices:
+                # A cached cast would be kept from its first use to its last, and across stages.
+                contexts.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             yield
-        finally:
-            with torch_internals.real_tensors():
-                while self._hidden_grads:
-                    tensor, grad = self._hidden_grads.pop()
-                    tensor.grad = grad
-            torch.clear_autocast_cache()
+
+    def autocast_until_closed(self, dtype: torch.dtype) -> None:
+        self._contexts.enter_context(self.autocast(dtype))
+
+    @property
+    def loss_scale_feed(self) -> str | None:
+        """The name of the feed by which `backward` has multiplied the loss."""
+        bound, scale = self.recorder.bound, self._loss_scale
+        feeds = (f for f in self.recorder.feeds if f.value in bound and bound[f.value] is scale)
+        return next((feed.name for feed in feeds), None)
+
+    def finish(self, outputs: Sequence[torch.Tensor]) -> Job:
+        """Return the job, with its outputs and each variable's gradient."""
+        recorder = self.recorder
+        # A gradient that was computed from whole ones keeps its op, or it would pass for whole.
+        terms = [op.inputs[0] for op in self._unread.values()]
+        later = from_whole_gradients(recorder.job()).intersection(terms) if terms else ()
+        kept = {whole for whole, op in self._unread.items() if op.inputs[0] in later}
+        for variable, whole in self._take_whole_gradients(
+            kept | set(map(recorder.value, outputs))
+        ).items():
+            recorder.fed[variable].grad = whole
+        gradients = {fed: recorder.value(grad) for fed, grad in recorder.gradients().items()}
+        outputs = self._write_assigned_data(outputs)
+        return replace(recorder.job(list(map(recorder.value, outputs))), gradients=gradients)
+
+    def differentiate(self, function: Callable[..., object], args: Any, kwargs: Any) -> object:
+        """Run `backward` or `autograd.grad` for the program. Autograd's ops are recorded too."""
+        with contextlib.ExitStack() as contexts:
+            for device in self._autocast_devices:  # Backward ops take their forward ops' dtypes.
+                contexts.enter_context(torch.autocast(device, enabled=False))
+            if function is torch.autograd.grad:
+                return function(*args, **kwargs)
+            if self.backward_refusal is not None:
+                raise JobError(self.backward_refusal)
+            map_tensors(lambda loss: self.losses.append(self.recorder.value(loss)), args[0])
+            earlier = self._take_whole_gradients()
+            result = function(map_tensors(self._scaled, args[0]), *args[1:], **kwargs)
+            self._show_whole_gradients(earlier)
+        return result
+
+    # Autograd leaves a term of the gradient in `param.grad`: that of one micro-batch, times the
+    # loss scale. Code after `backward` must see the whole step's gradient, so a `Gradient` op
+    # takes the term's place. If the program never reads it, the op is removed again.
+
+    def _show_whole_gradients(self, earlier: Mapping[Value, LazyTensor]) -> None:
+        """Put whole gradients in `param.grad`, added to those of an `earlier` backward."""
+        recorder = self.recorder
+        names = {feed.value: feed.name for feed in recorder.feeds}
+        for variable, grad in recorder.gradients().items():
+            if self._loss_scale is not None and grad.requires_grad:
+                raise JobError(
+                    "a loss scale rules out backward(create_graph=True): use autograd.grad"
+                )
+            whole = Value(grad._value.spec, variable.layout)
+            origin = Origin(current_scope(), recorder.source(), phase="update")
+            self._unread[whole] = Op(Gradient(names[variable]), (grad._value,), (whole,), origin)
+            recorder.ops.append(self._unread[whole])
+            grad._become(whole)
+            if variable in earlier:
+                earlier[variable].add_(grad)
+        for variable, grad in earlier.items():
+            recorder.fed[variable].grad = grad
+
+    def _take_whole_gradients(self, kept: Collection[Value] = ()) -> dict[Value, LazyTensor]:
+        """Remove and return the whole gradients that were read. Others become terms again."""
+        recorder = self.recorder
+        read = {*kept, *(value for op in recorder.ops for value in op.inputs)}
+        unread = {value: op for value, op in self._unread.items() if value not in read}
+        recorder.ops[:] = [op for op in recorder.ops if unread.keys().isdisjoint(op.outputs)]
+        self._unread, whole, taken = {}, from_whole_gradients(recorder.job()), {}
+        for variable, grad in recorder.gradients().items():
+            if grad._value in unread:
+                grad._become(unread[grad._value].inputs[0])
+            elif grad._value in whole:
+                taken[variable], recorder.fed[variable].grad = grad, None
+            elif self._loss_scale is not None:  # The program has assigned it.
+                recorder.fed[variable].grad = self._scaled(grad)
+        return taken
+
+    def _scaled(self, x: torch.Tensor) -> torch.Tensor:
+        if self._loss_scale is None:
+            return x
+        with torch_internals.no_autocast():
+            return x * self.recorder.capture(self._loss_scale, "constant")
+
+    def _write_assigned_data(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """Turn each `fed.data = x` into a last write. Return copies of `outputs` from before it."""
+        fed = self.recorder.fed
+        assigned = {f: fed[f.value] for f in self.recorder.feeds if fed[f.value]._data_assigned}
+        if not assigned:
+            return outputs
+        with torch.no_grad():
+            outputs = [output.clone() for output in outputs]
+            for feed, data in [(feed, lazy.clone()) for feed, lazy in assigned.items()]:
+                if data.shape != feed.value.spec.shape:
+                    raise JobError(f"assigning .data cannot change the shape of {feed.name}")
+                self.recorder.tensor(feed.value).copy_(data)
+        return outputs
 
 
 class _Functions(TorchFunctionMode):
     """Swaps real tensors for lazy ones above autograd, so that gradients never reach them."""
 
-    def __init__(self, recorder: ProgramRecorder) -> None:
+    def __init__(self, capture: Capture) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._capture = capture
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._recorder.leaves_alone(func, args):
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        capture, recorder = self._capture, self._capture.recorder
+        if recorder.is_paused or (
+            capture.declares_variables
+            and func in _METADATA_READS
+            and not recorder.has_captured(args[0])
+        ):
             return func(*args, **(kwargs or {}))
         if func in _VALUE_READS:
             raise values_needed(f"{func.__name__}()")
         if func in _FROM_DATA and any(map(_is_list_of_tensors, args)):
             raise values_needed(f"{func.__name__}() of a list of tensors, unlike stack(),")
-        args, kwargs = map_tensors(self._recorder.lazy, (tuple(args), kwargs or {}))
+        args, kwargs = map_tensors(recorder.lazy, (tuple(args), kwargs or {}))
         if func == _SET_DATA:
-            return setattr(args[0], "data", args[1])
+            args[0].data = args[1]
+            return None
         if func in _AUTOGRAD:
-            return self._recorder.differentiate(func, args, kwargs)
+            return capture.differentiate(func, args, kwargs)
         return func(*args, **kwargs)
 
 
-def _is_list_of_tensors(data: Any) -> bool:
+def _is_list_of_tensors(data: object) -> bool:
     return isinstance(data, (list, tuple)) and any(
         isinstance(item, torch.Tensor) or _is_list_of_tensors(item) for item in data
     )
-
-
-def _require_dense(name: str, tensor: torch.Tensor) -> None:
-    with torch_internals.no_torch_functions():
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise GraphArgumentError(f"{name} is sparse or nested: make it a dense tensor")
 
 
 @contextlib.contextmanager
 def _portable_kernels() -> Iterator[None]:
     # cuDNN's and oneDNN's own ops for batch norm and RNNs keep state that a job cannot describe.
     # Convolutions choose their library when they run, and are not affected.
-    cudnn, onednn = torch.backends.cudnn, torch.backends.mkldnn
-    before = cudnn.enabled, onednn.enabled
+    before = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
     torch_internals.enable_kernel_libraries(False, False)
     try:
         yield
     finally:
         torch_internals.enable_kernel_libraries(*before)
-
-
-def _follow_hooks(name: str, real: torch.Tensor, lazy: torch.Tensor) -> None:
-    if torch_internals.has_accumulation_hooks(real):
-        raise JobError(f"{name} has a post-accumulate-grad hook, which a graph cannot run")
-    for hook in torch_internals.gradient_hooks(real):
-        if not isinstance(hook, GradientAligner):
-            lazy.register_hook(hook)

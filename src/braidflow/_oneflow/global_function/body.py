@@ -1,4 +1,4 @@
-"""The recorder of a function's body, and its blobs."""
+"""The body of a global function while it is recorded, and its blobs."""
 
 from __future__ import annotations
 
@@ -7,40 +7,52 @@ from typing import Any
 
 import torch
 
-from braidflow._base import torch_internals
 from braidflow._base.errors import FunctionError
+from braidflow._base.torch_internals import OpOverload
+from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.job import Origin, ToLayout, Value
 from braidflow._compiler.ir.scope import STAGE, Scope, current_scope
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.recorder import map_tensors, open_recorder
 from braidflow._oneflow.global_function import devices, distribute, state
-from braidflow._oneflow.handbuilt.recorder import HandRecorder
+from braidflow._oneflow.handbuilt.job import Job, JobBuilder
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._tensor.comm import world
 from braidflow._tensor.conversion.relayout import boxed_spec, relayout
 from braidflow._tensor.layout.layout import Placement, moved
+from braidflow._tensor.wrapper import layout_of, spec_of
 
 
 class Blob(LazyTensor):
-    _recorder: BodyRecorder
+    """The lazy tensor of a global function, which has a name."""
+
     _op_name: str | None = None
     _blob_name = "out_0"
 
     @property
     def logical_blob_name(self) -> str:
         """`"op/blob"`, by which a saved model's signature finds this value."""
-        return self._recorder.name_blob(self)
+        return self._body.name_blob(self)
 
     def with_distribute(self, distribute: Any) -> torch.Tensor:
         """Return the same value, split or broadcast over the current placement."""
-        return self._recorder.distributed(self, distribute)
+        return self._body.distributed(self, distribute)
+
+    @property
+    def _body(self) -> Body:
+        found = self._recorder.front_end
+        assert isinstance(found, Body)
+        return found
 
 
-class BodyRecorder(HandRecorder):
-    """Ops run on the devices of their scope, to which it moves their operands."""
+class Body(JobBuilder):
+    """A function's job while its body runs. Each op runs on the devices of its scope."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.recorder.tensor_class = Blob
+        self.recorder.prepare_operands = self._moved_to_scope
+        self.recorder.choose_placement = lambda placements: placements[0]
         self.blobs: dict[str, Value] = {}
         self.variables: dict[str, torch.Tensor] = {}
         self.fed_variables: dict[str, Blob] = {}
@@ -66,9 +78,6 @@ class BodyRecorder(HandRecorder):
     def placement(self) -> Placement:
         return devices.placement_of(current_scope(), self.device.type)
 
-    def tensor(self, value: Value) -> LazyTensor:
-        return Blob._of(value, self)
-
     def name_blob(self, blob: Blob) -> str:
         stem = name = blob._op_name or f"Blob-{len(self.blobs)}"
         repeats = 0
@@ -83,17 +92,19 @@ class BodyRecorder(HandRecorder):
             return blob
         return relayout(blob, devices.along_all_axes(self.placement(), sbp))
 
-    def record(self, op: torch_internals.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        scope = self._scope_of_op()
+    def _moved_to_scope(self, op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Move an op's operands to the devices of its scope."""
+        origin = replace(self.recorder.next_origin(), node=None, is_custom=False)
+        scope = origin.scope
         self._require_one_view(scope)
         if not devices.has_real_ranks():
             state.program().advise_ranks(scope.device_parallel_desc_symbol.parallel_num)
         elif self.is_global and not op.is_view:
-            # What is written stays where it is, or the write would go to a copy.
+            # A tensor that is written stays where it is, or the write would go to a copy.
             written = op.overloadpacket.__name__.endswith("_") and getattr(args[0], "_layout", None)
-            home = written.placement if written else devices.placement_of(scope, self.device.type)
-            args, kwargs = map_tensors(lambda tensor: self._moved(tensor, home), (args, kwargs))
-        return super().record(op, args, kwargs)
+            target = written.placement if written else devices.placement_of(scope, self.device.type)
+            return map_tensors(lambda tensor: self._moved(tensor, target, origin), (args, kwargs))
+        return args, kwargs
 
     def _require_one_view(self, scope: Scope) -> None:
         is_mirrored = self.replicas is not None
@@ -106,43 +117,37 @@ class BodyRecorder(HandRecorder):
                 "with the function config's default_logical_view()"
             )
 
-    def _moved(self, tensor: Any, home: Placement) -> torch.Tensor:
-        layout = getattr(tensor, "_layout", None)
-        if layout is None or layout.placement == home:
+    def _moved(self, tensor: torch.Tensor, target: Placement, origin: Origin) -> torch.Tensor:
+        if (layout := layout_of(tensor)) is None or layout.placement == target:
             return tensor
-        layout = moved(layout.plain().reduced(), home)
-        value = Value(boxed_spec(tensor._spec, layout), layout)
-        origin = self._fixed_origin or Origin(self._scope_of_op(), self._source())
-        if self._fixed_origin is None and torch_internals.backward_node_number() is not None:
-            origin = origin.during("backward")
-        with self.at(origin):
-            self.append(ToLayout(), [tensor], [value])
-        return self.tensor(value)
+        layout = moved(layout.plain().reduced(), target)
+        value = Value(boxed_spec(spec_of(tensor), layout), layout)
+        with self.recorder.at(origin):
+            self.recorder.append(ToLayout(), [tensor], [value])
+        return self.recorder.tensor(value)
 
-    def _scope_of_op(self) -> Scope:
-        node = torch_internals.backward_node_number()
-        origin = self._fixed_origin or (None if node is None else self._origins_by_node.get(node))
-        return origin.scope if origin else current_scope()
+    def _finish(self) -> ir.Job:
+        job = super()._finish()
+        return job.rewritten(map(self._unpinned, job.ops))
 
-    def _meeting_place(self, placements: list[Placement]) -> Placement:
-        return placements[0]
-
-    def _origin(self) -> Origin:
-        origin = super()._origin()
-        scope = origin.scope
+    def _unpinned(self, op: ir.Op) -> ir.Op:
+        """The compiler would take a scope's placement for a stage, and move shared variables."""
+        scope = op.origin.scope
         if scope.placement is None or (self.is_global and STAGE in scope.attributes):
-            return origin
-        # The compiler would take a pinned scope for a stage, and move variables that jobs share.
-        return replace(origin, scope=scope.derived(lambda s: s.ClearField("pins_placement")))
+            return op
+        scope = scope.derived(lambda message: message.ClearField("pins_placement"))
+        return replace(op, origin=replace(op.origin, scope=scope))
+
+    def _capture(self, tensor: torch.Tensor, kind: Any) -> LazyTensor:
+        return self.recorder.capture(tensor, kind)
 
 
-def body(what: str) -> BodyRecorder:
-    recorder = open_recorder()
-    if runtime_mode.current_mode() != runtime_mode.GLOBAL_MODE or not isinstance(
-        recorder, BodyRecorder
-    ):
+def body(what: str) -> Body:
+    """Return the body that is running. `what` names the caller, for the error if there is none."""
+    found = (recorder := open_recorder()) and recorder.front_end
+    if runtime_mode.current_mode() != runtime_mode.GLOBAL_MODE or not isinstance(found, Body):
         raise FunctionError(f"{what} belongs in the body of a global_function")
-    return recorder
+    return found
 
 
 def job_conf() -> Any:

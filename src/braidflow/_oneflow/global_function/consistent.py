@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from braidflow._compiler.graph.training import Trainer
+from braidflow._compiler.runtime.optimizers import Trainer
 from braidflow._oneflow.global_function.function_config import FunctionDesc
-from braidflow._oneflow.global_function.recording import record
+from braidflow._oneflow.global_function.recording import Recording, record
 from braidflow._oneflow.global_function.typing import Parameters
-from braidflow._oneflow.handbuilt.job import Job
 
 
 class ConsistentStep:
@@ -21,8 +20,8 @@ class ConsistentStep:
         ]
         job._loss_scale = recorder.loss_scale
 
-    def job(self) -> Job:
-        return self._recording.job
+    def recording(self) -> Recording:
+        return self._recording
 
     def run(self, arrays: list[Any]) -> Any:
         return self._recording.form([[array] for array in self._recording.run(arrays)])

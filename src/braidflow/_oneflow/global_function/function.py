@@ -12,8 +12,8 @@ from braidflow._oneflow.global_function.consistent import ConsistentStep
 from braidflow._oneflow.global_function.function_config import FunctionConfig, FunctionDesc
 from braidflow._oneflow.global_function.interpreting import default_devices_of
 from braidflow._oneflow.global_function.mirrored import MirroredStep
+from braidflow._oneflow.global_function.recording import Recording
 from braidflow._oneflow.global_function.typing import Parameters
-from braidflow._oneflow.handbuilt.job import Job
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._oneflow.scopes.session import default_session
 
@@ -35,10 +35,10 @@ class GlobalFunction:
             step = self._recorded()
             return step.run(self._parameters.checked(args, kwargs, self._devices))
 
-    def _compiled(self) -> Job:
-        """Return the job. Its `_blobs` hold the logical blob names that the body has read."""
+    def _recording(self) -> Recording:
+        """Return the function's job, for saving it."""
         with state.lock:
-            return self._recorded().job()
+            return self._recorded().recording()
 
     def _recorded(self) -> ConsistentStep | MirroredStep:
         state.require_normal_mode(f"a call of {self.__name__}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from braidflow._compiler.ir.scope import entered, initial_scope
-from braidflow._oneflow.global_function.body import BodyRecorder
+from braidflow._oneflow.global_function.body import Body
 from braidflow._oneflow.handbuilt.job import Job, close_job, current, open_job
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.cfg import as_message, wrapped
@@ -16,7 +16,7 @@ from braidflow._oneflow.scopes import devices, lazy_mode, runtime_mode
 
 @contextlib.contextmanager
 def job_context(job_name: str) -> Iterator[Job]:
-    job = open_job(job_name, BodyRecorder)
+    job = open_job(job_name, Body)
     try:
         yield job
     except BaseException:

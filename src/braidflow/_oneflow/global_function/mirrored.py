@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from braidflow._compiler.graph.training import Trainer
+from braidflow._compiler.runtime.optimizers import Trainer
 from braidflow._oneflow.global_function import devices, state, variables
 from braidflow._oneflow.global_function.function_config import FunctionDesc
 from braidflow._oneflow.global_function.recording import Recording, record
 from braidflow._oneflow.global_function.typing import Parameters
-from braidflow._oneflow.handbuilt.job import Job
 from braidflow._oneflow.scopes.session import default_session
 from braidflow._tensor.comm import world
 from braidflow._tensor.conversion.relayout import from_pieces, relayout
@@ -42,9 +41,9 @@ class MirroredStep:
         if devices.has_real_ranks():
             self._ranks = devices.placement_of(recorder.root, recorder.device.type)._members
 
-    def job(self) -> Job:
+    def recording(self) -> Recording:
         self._refresh_replicas()
-        return self._first.job
+        return self._first
 
     def run(self, arguments: list[Any]) -> Any:
         shares = list(map(self._shares, self._parameters.placeholders, arguments))

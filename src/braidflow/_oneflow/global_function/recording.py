@@ -10,7 +10,7 @@ import torch
 
 from braidflow._base.errors import FunctionError
 from braidflow._oneflow.global_function import devices, results, state
-from braidflow._oneflow.global_function.body import BodyRecorder, body, is_training
+from braidflow._oneflow.global_function.body import Body, body, is_training
 from braidflow._oneflow.global_function.function_config import FunctionDesc
 from braidflow._oneflow.global_function.interpreting import interpret_scope
 from braidflow._oneflow.global_function.typing import Parameters
@@ -23,7 +23,7 @@ from braidflow._tensor.layout.layout import B, Layout, Split
 @dataclass
 class Recording:
     job: Job
-    recorder: BodyRecorder
+    recorder: Body
     inputs: dict[str, Layout | None]
     form: Callable[[Any], Any]
 
@@ -49,7 +49,6 @@ def record(
         with interpret_scope(session, desc, session.config_proto) as job, torch.enable_grad():
             recorder = body("recording")
             recorder.replicas, recorder.loss_scale = replicas, loss_scale
-            job._blobs = recorder.blobs
             blobs = {
                 f"Input_{index}": _input(recorder, f"Input_{index}", *pair)
                 for index, pair in enumerate(zip(parameters.placeholders, shapes, strict=True))
@@ -72,7 +71,7 @@ def record(
     return Recording(job, recorder, inputs, form)
 
 
-def _input(recorder: BodyRecorder, name: str, placeholder: Any, shape: tuple[int, ...]) -> Any:
+def _input(recorder: Body, name: str, placeholder: Any, shape: tuple[int, ...]) -> Any:
     layout, axis = None, placeholder.batch_axis
     if recorder.is_global:
         layout = devices.along_all_axes(recorder.placement(), B if axis is None else Split(axis))

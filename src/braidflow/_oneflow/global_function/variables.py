@@ -13,7 +13,7 @@ from braidflow._checkpoint.snapshots import read_tensor_directory
 from braidflow._compiler.ir.scope import current_scope
 from braidflow._oneflow.global_function import devices, state
 from braidflow._oneflow.global_function.body import (
-    BodyRecorder,
+    Body,
     body,
     full_name,
     is_training,
@@ -98,7 +98,7 @@ def assign(variable: torch.Tensor, value: torch.Tensor) -> None:
     local_piece(variable).copy_(local_piece(spread))
 
 
-def _layout(recorder: BodyRecorder, name: str, conf: Any) -> Layout | None:
+def _layout(recorder: Body, name: str, conf: Any) -> Layout | None:
     hierarchy = tuple(current_scope().device_parallel_desc_symbol.hierarchy)
     axis, ndim = conf.split_axis.value, len(conf.shape.dim)
     sbp = [parsed_sbp(text, ndim) for text in conf.nd_sbp]
@@ -136,7 +136,7 @@ def require_form(name: str, value: torch.Tensor, shape: Sequence[int], dtype: to
         )
 
 
-def _stand_in(recorder: BodyRecorder, name: str, variable: torch.Tensor) -> torch.Tensor:
+def _stand_in(recorder: Body, name: str, variable: torch.Tensor) -> torch.Tensor:
     if recorder.replicas is None:
         return variable
     if name not in recorder.replicas:

@@ -1,4 +1,4 @@
-"""The open job, one call at a time, as OneFlow's programs handle it."""
+"""OneFlow's low-level calls on the open job: configure it, feed it, fetch from it and close it."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from typing import Any, Self
 from braidflow._base.errors import JobError
 from braidflow._compiler.ir.scope import current_scope
 from braidflow._compiler.trace.recorder import Recorder, open_recorder
-from braidflow._oneflow.handbuilt.job import close_job, current, open_job
-from braidflow._oneflow.handbuilt.recorder import HandRecorder
+from braidflow._oneflow.handbuilt.job import JobBuilder, close_job, current, open_job
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.cfg import as_message
 from braidflow._oneflow.proto.writing import job_to_message
 
 
-def set_job_conf(job_conf: Any) -> None:
+def set_job_conf(job_conf: object) -> None:
     current()._open().configure(job_conf)
 
 
@@ -28,7 +27,7 @@ def current_job_name() -> str:
 
 def current_job_message() -> Any:
     """Return what the open job holds so far, a graph's too."""
-    if isinstance(recorder := _recorder(), HandRecorder):
+    if isinstance((recorder := _recorder()).front_end, JobBuilder):
         return current().to_message()
     return job_to_message(recorder.job(), current_scope().job_desc_symbol._message)
 
@@ -36,7 +35,7 @@ def current_job_message() -> Any:
 class JobBuildAndInferCtx:
     """Opens and configures a job, and closes it on leaving."""
 
-    def __init__(self, job_conf: Any) -> None:
+    def __init__(self, job_conf: object) -> None:
         self._conf = as_message(messages.JobConfigProto, job_conf)
 
     def __enter__(self) -> Self:

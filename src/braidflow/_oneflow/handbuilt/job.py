@@ -1,28 +1,34 @@
-"""The public face of a hand-built job: build it, call it, write it as a message and load it."""
+"""Hand-built jobs: a program names the inputs, variables and outputs, and calls the result."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from braidflow._base.errors import JobError
+from braidflow._base import torch_internals
+from braidflow._base.context import this_thread
+from braidflow._base.errors import ArgumentError, ArgumentTypeError, JobError
+from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.graph import checked_trainer
-from braidflow._compiler.graph.scaling import LossScale
-from braidflow._compiler.graph.training import Trainer
 from braidflow._compiler.ir import job as ir
-from braidflow._compiler.ir.scope import entered, job_scope
-from braidflow._compiler.trace.recorder import current_recorder, open_recorder
-from braidflow._oneflow.handbuilt.recorder import HandRecorder, micro_batches
-from braidflow._oneflow.handbuilt.running import Runner, require_bindable
+from braidflow._compiler.ir.scope import current_scope, entered, job_scope
+from braidflow._compiler.runtime.executable import Executable, variable_traits
+from braidflow._compiler.runtime.optimizers import LossScale, Trainer, require_own_parameters
+from braidflow._compiler.trace.capture import Capture
+from braidflow._compiler.trace.lazy_tensor import LazyTensor
+from braidflow._compiler.trace.micro_batches import MicroBatches
+from braidflow._compiler.trace.recorder import Recorder, current_recorder, open_recorder
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.cfg import as_message
+from braidflow._oneflow.proto.data_types import DTYPES
 from braidflow._oneflow.proto.reading import NAMESPACES, job_from_message, output_names
 from braidflow._oneflow.proto.writing import job_to_message
-from braidflow._oneflow.scopes import lazy_mode
 from braidflow._oneflow.scopes.session import default_session
+from braidflow._tensor.wrapper import layout_of, spec_of
 
 
 class Job:
@@ -30,21 +36,28 @@ class Job:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._recorder: HandRecorder | None = None
+        self._config = GraphConfig()
+        self._builder: JobBuilder | None = None
         self._recorded: ir.Job | None = None
         self._conf: Any = None
         self._output_names: list[str] = []
         self._tensors: dict[str, torch.Tensor] = {}
         self._trainers: list[Trainer] = []
-        self._runner: Runner | None = None
+        self._executable: Executable | None = None
+        self._compiled_traits: object = None
+        # Global functions set these.
         self._loss_scale: LossScale | None = None
+        """The job's ops apply and undo it. The executable only reports overflows to it."""
         self._is_private_to_rank = False
-        self._blobs: dict[str, ir.Value] = {}
-        """In a global function's job, the value of each logical blob name that was read."""
 
     @property
     def name(self) -> str:
         return self._name
+
+    @property
+    def config(self) -> GraphConfig:
+        """A graph's settings, such as ZeRO and kernel fusion, for the job's first call."""
+        return self._config
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -66,91 +79,237 @@ class Job:
         """Have every call return what `tensor` holds at this point."""
         self._open().add_output(name, tensor)
 
-    def add_optimizer(self, optim: torch.optim.Optimizer, *, lr_sch: Any = None) -> None:
+    def add_optimizer(self, optim: torch.optim.Optimizer, *, lr_sch: object = None) -> None:
         """Have every call end with one step of the optimizer, and then of its scheduler."""
-        if self._runner is not None:
+        if self._executable is not None:
             raise JobError(f"add_optimizer must come before the first call of {self.name}")
         self._trainers.append(checked_trainer(optim, lr_sch))
+        self._config._training = True
 
     def to_message(self) -> Any:
         """Return the job as a protobuf message, without the values of its `tensors`."""
-        if (recorder := self._recorder) is None:
+        if (builder := self._builder) is None:
             return job_to_message(self._finished(), self._conf, self._output_names)
-        return job_to_message(self._so_far(), recorder.conf, list(recorder.outputs))
+        return job_to_message(builder.so_far(), builder.conf, list(builder.outputs))
 
     def __call__(self, /, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         job = self._finished()
-        if (other := current_recorder() if self._runner else open_recorder()) is not None:
+        # Compiling opens recorders of its own, so even a paused job is in the way of a first call.
+        if (other := current_recorder() if self._executable else open_recorder()) is not None:
             raise JobError(f"cannot call {self.name} while {other.name} is being built")
-        if self._runner is None:
-            self._runner = Runner(
-                job,
-                self._tensors,
-                self._trainers,
-                micro_batches(self._conf),
-                self._loss_scale,
-                self._is_private_to_rank,
+        executable = self._executable or self._compile(job)
+        if inputs.keys() != (names := {feed.name for feed in job.feeds if feed.kind == "input"}):
+            raise JobError(f"{self.name} takes the inputs {sorted(names)}, not {sorted(inputs)}")
+        if self._traits() != self._compiled_traits:
+            raise JobError(
+                f"a variable or an optimizer has changed form since {self.name} was compiled"
             )
-        return dict(zip(self._output_names, self._runner.run(inputs), strict=True))
+        feeds = [
+            _checked_feed(feed, inputs[feed.name]) if bound is None else bound
+            for feed, bound in zip(job.feeds, executable.bound, strict=True)
+        ]
+        return dict(zip(self._output_names, executable.run(feeds), strict=True))
 
     def __str__(self) -> str:
-        return str(self._so_far())
+        return str(self._builder.so_far() if self._builder else self._finished())
 
-    def _so_far(self) -> ir.Job:
-        if (recorder := self._recorder) is None:
-            return self._finished()
-        return recorder.completed or recorder.job([t._value for t in recorder.outputs.values()])
+    def _compile(self, job: ir.Job) -> Executable:
+        config, tensors = self._config, self._tensors
+        default_session().TryInit()
+        if job.gradients and not self._trainers:
+            raise JobError(f"{job.name} calls backward() but has no optimizer: add_optimizer()")
+        if self._trainers and not job.gradients:
+            raise JobError(f"{job.name} has an optimizer, but no variable gets a gradient")
+        if config._amp_dtype is not None or config._options.micro_batches > 1:
+            raise JobError(
+                "mixed precision and accumulation act while a job is recorded: set them in the "
+                f"message given to build(config=...), and not on the config of {job.name}"
+            )
+        _require_bindable(job, tensors)
+        variables = {id(tensors[f.name]): f.name for f in job.feeds if f.kind == "variable"}
+        require_own_parameters(self._trainers, variables, job.name)
+        executable = Executable(
+            job,
+            [None if feed.kind == "input" else tensors[feed.name] for feed in job.feeds],
+            replace(config._options, micro_batches=_micro_batches(self._conf)),
+            trainers=self._trainers,
+            loss_scale=self._loss_scale,
+            preparations=[config._automatic.lay_out] if config._automatic else [],
+        )
+        executable.load(is_private=self._is_private_to_rank)
+        self._executable, self._compiled_traits = executable, self._traits()
+        config._compiled = True
+        return executable
 
-    def _open(self) -> HandRecorder:
-        if self._recorder is None or self._recorder is not open_recorder():
+    def _traits(self) -> object:
+        with torch_internals.no_torch_functions():
+            return variable_traits(self._tensors.values()), [t.traits() for t in self._trainers]
+
+    def _open(self) -> JobBuilder:
+        if self._builder is None or self._builder.recorder is not open_recorder():
             raise JobError(f"job {self.name} is not open in this thread")
-        return self._recorder
+        return self._builder
 
     def _finished(self) -> ir.Job:
         if self._recorded is None:
-            state = "is still open" if self._recorder else "was closed before it was whole"
+            state = "is still open" if self._builder else "was closed before it was whole"
             raise JobError(f"job {self.name} {state}")
         return self._recorded
 
 
-def open_job(name: str, kind: type[HandRecorder] = HandRecorder) -> Job:
+class JobBuilder:
+    """A job while it is open: its recorder, its config message, and the names that it has used."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.name = job, job.name
+        self.conf: Any = None
+        self.outputs: dict[str, LazyTensor] = {}
+        self._completed: ir.Job | None = None
+        self._variable_names: dict[int, str] = {}
+        self._op_names: set[str] = set()
+        self._inputs: dict[str, torch.Tensor] = {}
+        self._batches: MicroBatches | None = None
+        self._regularized: dict[LazyTensor, tuple[float, float]] = {}
+        self.recorder = Recorder(job.name, variables=self._variable_names)
+        self.recorder.front_end = self
+        self.recorder.refusal = f"job {self.name} needs its config before any op"
+        self.capture = Capture(self.recorder, declares_variables=True)
+
+    def configure(self, job_conf: object) -> None:
+        conf = as_message(messages.JobConfigProto, job_conf)
+        if self.conf is not None:
+            raise JobError(f"job {self.name} has its config already")
+        if conf.job_name != self.name:
+            raise JobError(f"the config is for {conf.job_name!r}, not for {self.name!r}")
+        if conf.num_gradient_accumulation_steps < 0:
+            raise JobError("num_gradient_accumulation_steps cannot be negative")
+        if conf.enable_auto_mixed_precision:
+            dtype = DTYPES.get(conf.mixed_precision_data_type)
+            if dtype not in (torch.float16, torch.bfloat16):
+                raise JobError(f"mixed precision is float16 or bfloat16, not {dtype}")
+            self.capture.autocast_until_closed(dtype)
+        if not conf.HasField("train_conf"):
+            refusal = f"backward() needs a train job, and {self.name} only predicts"
+            self.capture.backward_refusal = refusal
+        self.conf, self.recorder.refusal = conf, None
+
+    def add_input(self, name: str, example: torch.Tensor) -> torch.Tensor:
+        with self._naming(name, example):
+            if (count := _micro_batches(self.conf)) == 1:
+                return self.capture.feed_input(name, example)
+            batches = MicroBatches(self.recorder, count, {**self._inputs, name: example})
+            if self._batches is not None and self._batches.shards != batches.shards:
+                raise JobError(f"{name} would be cut unlike the inputs before it: feed it first")
+            self._batches, self._inputs[name] = batches, example
+            return batches.cut(self.capture.feed_input(name, example))
+
+    def add_variable(
+        self, name: str, tensor: torch.Tensor, l1: float = 0, l2: float = 0
+    ) -> torch.Tensor:
+        with self._naming(name, tensor):
+            if isinstance(tensor, LazyTensor):
+                advice = "make its tensor before the job opens, or with lazy mode off"
+                raise JobError(f"the variable {name} needs real values: {advice}")
+            if self.recorder.has_captured(tensor):
+                advice = "feed a variable once, before its first use"
+                raise JobError(f"the tensor of {name} is in the job already: {advice}")
+            if not all(isinstance(weight, (int, float)) and weight >= 0 for weight in (l1, l2)):
+                raise ArgumentError(f"l1 and l2 are numbers from 0, not {l1!r} and {l2!r}")
+            self._variable_names[id(tensor)] = name
+            lazy = self.recorder.lazy(tensor)
+        if l1 or l2:
+            self._regularized[lazy] = l1, l2
+        return lazy
+
+    def add_output(self, name: str, tensor: torch.Tensor) -> LazyTensor:
+        with self._naming(name, tensor), torch.no_grad():
+            # A copy, since later ops may change the tensor in place.
+            output = self.recorder.lazy(tensor).clone()
+            output = self._batches.join(output) if self._batches else output
+            self.outputs[name] = self.recorder.lazy(output)
+        return self.outputs[name]
+
+    def complete(self) -> ir.Job:
+        """Return the whole job. No op may follow."""
+        if self._completed is None:
+            with this_thread.using(lazy_mode=True):
+                self.recorder.require_recording()
+                self._completed = self._finish()
+            self.recorder.refusal = f"job {self.name} is complete, and no op may follow"
+        return self._completed
+
+    def so_far(self) -> ir.Job:
+        return self._completed or self.recorder.job([t._value for t in self.outputs.values()])
+
+    def _finish(self) -> ir.Job:
+        recorder = self.recorder
+        job = self.capture.finish(list(self.outputs.values()))
+        gradients = dict(job.gradients)
+        for feed in job.feeds:
+            lazy = recorder.fed[feed.value]
+            if lazy in self._regularized and feed.value in gradients:
+                (l1, l2), total = self._regularized[lazy], recorder.tensor(gradients[feed.value])
+                origin = ir.Origin(feed.scope or current_scope(), phase="backward")
+                with recorder.at(origin), torch.no_grad():
+                    with_l2 = total.add(lazy, alpha=l2) if l2 else total
+                    with_both = with_l2.add(lazy.sign(), alpha=l1) if l1 else with_l2
+                gradients[feed.value] = recorder.value(with_both)
+        feeds = sorted(job.feeds, key=lambda feed: feed.kind != "input")
+        return replace(job, feeds=tuple(feeds), ops=tuple(recorder.ops), gradients=gradients)
+
+    @contextlib.contextmanager
+    def _naming(self, name: str, tensor: object) -> Iterator[None]:
+        """Check a new input, variable or output, and take its name if the block succeeds."""
+        self.recorder.require_recording()
+        if not isinstance(name, str) or not name:
+            raise JobError(f"an op's name is a string that is not empty, not {name!r}")
+        if name in self._op_names:
+            raise JobError(f"job {self.name} already has an op called {name!r}")
+        if not isinstance(tensor, torch.Tensor):
+            raise ArgumentTypeError(f"{name} takes a tensor, not {type(tensor).__name__}")
+        if isinstance(tensor, LazyTensor):
+            self.recorder.lazy(tensor)
+        yield
+        self._op_names.add(name)
+
+
+def open_job(name: str, kind: type[JobBuilder] = JobBuilder) -> Job:
     if (other := open_recorder()) is not None:
         raise JobError(f"cannot open job {name} while {other.name} is being built")
     default_session()._claim_job_name(name)
     job = Job(name)
-    job._recorder = kind(name).__enter__()
-    job._recorder.owner = job
+    job._builder = kind(job)
+    job._builder.capture.__enter__()
     return job
 
 
 def close_job(complete: bool = True) -> None:
-    """Do nothing if no job is open."""
+    """Close this thread's open job, if there is one."""
     if open_recorder() is None:
         return
     job = current()
-    recorder, job._recorder = job._open(), None
+    builder, job._builder = job._open(), None
     try:
-        if complete and recorder.conf is not None:
-            job._recorded, job._conf = recorder.complete(), recorder.conf
-            job._output_names = list(recorder.outputs)
-            bound = recorder.bound
-            job._tensors = {f.name: bound[f.value] for f in recorder.feeds if f.value in bound}
+        if complete and builder.conf is not None:
+            job._recorded, job._conf = builder.complete(), builder.conf
+            job._output_names = list(builder.outputs)
+            feeds, bound = builder.recorder.feeds, builder.recorder.bound
+            job._tensors = {feed.name: bound[feed.value] for feed in feeds if feed.value in bound}
     finally:
-        recorder.owner = None
-        recorder.__exit__()
+        builder.capture.__exit__()
 
 
 def current() -> Job:
     """Return the hand-built job that is open in this thread."""
     if (recorder := open_recorder()) is None:
         raise JobError("no job is open")
-    if not isinstance(recorder, HandRecorder):
+    if not isinstance(recorder.front_end, JobBuilder):
         raise JobError(f"the open job, {recorder.name}, is a graph's and not hand-built")
-    return recorder.owner
+    return recorder.front_end.job
 
 
 @contextlib.contextmanager
-def build(name: str, *, train: bool = False, config: Any = None) -> Iterator[Job]:
+def build(name: str, *, train: bool = False, config: object = None) -> Iterator[Job]:
     """Record the block's tensor ops into a new job. `config` is a `JobConfigProto`."""
     conf = as_message(messages.JobConfigProto, "" if config is None else config)
     (conf.train_conf if train or conf.HasField("train_conf") else conf.predict_conf).SetInParent()
@@ -158,7 +317,7 @@ def build(name: str, *, train: bool = False, config: Any = None) -> Iterator[Job
     try:
         conf.job_name = name
         job._open().configure(conf)
-        with lazy_mode.guard(True), entered(job_scope(conf)):
+        with this_thread.using(lazy_mode=True), entered(job_scope(conf)):
             yield job
             close_job()
     except BaseException:
@@ -168,16 +327,50 @@ def build(name: str, *, train: bool = False, config: Any = None) -> Iterator[Job
 
 
 def load(
-    message: Any, tensors: Mapping[str, torch.Tensor], *, op_namespaces: Iterable[str] = ()
+    message: object, tensors: Mapping[str, torch.Tensor], *, op_namespaces: Iterable[str] = ()
 ) -> Job:
     """Make a job from what `to_message` gave, or its bytes or text, and bind it to `tensors`.
 
     `op_namespaces` names the libraries of custom ops that the job may use.
     """
-    message = as_message(messages.Job, message)
-    recorded = job_from_message(message, (*NAMESPACES, *op_namespaces))
-    require_bindable(recorded, tensors)
+    parsed = as_message(messages.Job, message)
+    recorded = job_from_message(parsed, (*NAMESPACES, *op_namespaces))
+    _require_bindable(recorded, tensors)
     job = Job(recorded.name)
-    job._recorded, job._conf, job._tensors = recorded, message.job_conf, dict(tensors)
-    job._output_names = output_names(message)
+    job._recorded, job._conf, job._tensors = recorded, parsed.job_conf, dict(tensors)
+    job._output_names = output_names(parsed)
     return job
+
+
+def _micro_batches(conf: Any) -> int:
+    return max(conf.num_gradient_accumulation_steps, 1) if conf.HasField("train_conf") else 1
+
+
+def _require_bindable(job: ir.Job, tensors: Mapping[str, torch.Tensor]) -> None:
+    feeds = {feed.name: feed for feed in job.feeds if feed.kind != "input"}
+    if tensors.keys() != feeds.keys():
+        missing, extra = sorted(feeds.keys() - tensors), sorted(tensors.keys() - feeds)
+        raise JobError(f"of the tensors of {job.name}, {missing} are missing and {extra} unknown")
+    for name, feed in feeds.items():
+        found, spec = spec_of(_checked_feed(feed, tensors[name])), feed.value.spec
+        steps = zip(spec.shape, found.stride, spec.stride, strict=True)
+        if any(size > 1 and step != expected for size, step, expected in steps):
+            raise JobError(f"{name} must have the strides {spec.stride}, not {found.stride}")
+
+
+def _checked_feed(feed: ir.Feed, tensor: object) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor) or isinstance(tensor, LazyTensor):
+        raise JobError(f"{feed.name} must be a real tensor, not a {type(tensor).__name__}")
+    found, wanted = (
+        (spec.shape, spec.dtype, layout or spec.device)
+        for spec, layout in (
+            (spec_of(tensor), layout_of(tensor)),
+            (feed.value.spec, feed.stored or feed.value.layout),
+        )
+    )
+    if found != wanted:
+        raise JobError(
+            f"{feed.name} must be {feed.value.spec} on {wanted[2]}, "
+            f"not {spec_of(tensor)} on {found[2]}"
+        )
+    return tensor

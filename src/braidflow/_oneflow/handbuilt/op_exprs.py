@@ -24,7 +24,7 @@ class _OpExpr:
     _conf_type: ClassVar[Any]
 
     def __init__(
-        self, op_name: str, conf: Any, inputs: Sequence[str], outputs: Sequence[str]
+        self, op_name: str, conf: object, inputs: Sequence[str], outputs: Sequence[str]
     ) -> None:
         if len(inputs) != 1 or len(outputs) != 1:
             raise JobError(f"{op_name} has one input and one output, not {inputs} and {outputs}")
@@ -43,12 +43,12 @@ class FetchOutputOpExpr(_OpExpr):
     _conf_type = messages.FetchOutputOpConf
 
 
-def dispatch_feed_input(op: Any, x: torch.Tensor) -> torch.Tensor:
+def dispatch_feed_input(op: object, x: torch.Tensor) -> torch.Tensor:
     """Feed `x` to the open job. The op's class decides whether as an input or as a variable."""
     return dispatch_feed_variable(op, x)
 
 
-def dispatch_feed_variable(op: Any, x: torch.Tensor, l2: float = 0) -> torch.Tensor:
+def dispatch_feed_variable(op: object, x: torch.Tensor, l2: float = 0) -> torch.Tensor:
     """The same. A variable's gradient gains `l2 * x`."""
     if isinstance(op, FeedVariableOpExpr):
         return current().variable(op.op_name, x, l2=l2)
@@ -59,7 +59,7 @@ def dispatch_feed_variable(op: Any, x: torch.Tensor, l2: float = 0) -> torch.Ten
     return current().input(op.op_name, x)
 
 
-def dispatch_fetch_output(op: Any, y: torch.Tensor) -> torch.Tensor:
+def dispatch_fetch_output(op: object, y: torch.Tensor) -> torch.Tensor:
     """Make `y` an output of the open job. The result is a real tensor of its form."""
     if not isinstance(op, FetchOutputOpExpr):
         raise JobError(f"a {type(op).__name__} cannot fetch an output")

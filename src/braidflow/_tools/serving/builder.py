@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from braidflow._base.errors import SavedModelError
 from braidflow._base.missing_names import FixedAttributes
+from braidflow._oneflow.global_function.function import GlobalFunction
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.data_types import describe_blob
 from braidflow._tools.serving import files
@@ -35,9 +36,9 @@ class ModelBuilder(FixedAttributes):
         self._version = files.checked_version(version)
         return self
 
-    def AddFunction(self, func: Any) -> GraphBuilder:
+    def AddFunction(self, func: GlobalFunction) -> GraphBuilder:
         """Add a global function. The first is the default."""
-        if not hasattr(func, "_compiled"):
+        if not isinstance(func, GlobalFunction):
             raise SavedModelError(
                 f"AddFunction takes a global function, not {type(func).__name__}; "
                 "for a Graph, call flow.saved_model.save"
@@ -64,7 +65,7 @@ class ModelBuilder(FixedAttributes):
 class GraphBuilder:
     """One function of a model. It comes from `ModelBuilder.AddFunction`."""
 
-    def __init__(self, owner: ModelBuilder, func: Any) -> None:
+    def __init__(self, owner: ModelBuilder, func: GlobalFunction) -> None:
         self._owner, self._function = owner, func
         self._signatures: dict[str, SignatureBuilder] = {}
         self._default = ""
@@ -81,8 +82,9 @@ class GraphBuilder:
         return self
 
     def _write(self, definition: Any, tensors: Tensors) -> Net:
-        job = self._function._compiled()
-        recorded, blobs = job._finished(), dict(job._blobs)
+        recording = self._function._recording()
+        job, blobs = recording.job, dict(recording.recorder.blobs)
+        recorded = job._finished()
         named = [lbn for each in self._signatures.values() for lbn in each._blob_names()]
         for lbn in named:
             if lbn not in blobs:

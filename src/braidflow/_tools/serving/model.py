@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,8 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import InferenceInputError, SavedModelError
 from braidflow._compiler.ir.job import Feed, Job
-from braidflow._compiler.passes.driver import compile_job
-from braidflow._compiler.runtime.program import Program
+from braidflow._compiler.ir.options import Options
+from braidflow._compiler.runtime.executable import Executable
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.cfg import as_message
 from braidflow._tensor.layout.calls import TensorSpec
@@ -34,8 +36,16 @@ def _blob_name(lbi: Any) -> str:
 
 class Model:
     def __init__(
-        self, name: str, op_list: Iterable[Any], signature: Any, device: torch.device = CPU
+        self,
+        name: str,
+        op_list: Iterable[Any],
+        signature: Any,
+        device: torch.device = CPU,
+        fused: bool = False,
     ) -> None:
+        self._options = Options(fused=fused)
+        # Fused kernels are compiled at their first call, and CUDA graphs reuse their buffers.
+        self._turn = threading.Lock() if fused else contextlib.nullcontext()
         ops = [as_message(messages.OperatorConf, conf) for conf in op_list]
         rule = ops.pop().batch_rule_conf if ops and ops[-1].HasField("batch_rule_conf") else None
         if not signature.outputs:
@@ -72,12 +82,14 @@ class Model:
         self._plans = functools.lru_cache(KEPT_PLANS)(self._compiled)
 
     @classmethod
-    def load(cls, directory: Path, device: torch.device = CPU) -> tuple[str, Model]:
+    def load(
+        cls, directory: Path, device: torch.device = CPU, fused: bool = False
+    ) -> tuple[str, Model]:
         """Return the name in a version's directory, and its default graph and signature."""
         saved, variables = files.read_model(directory)
         name, graph = files.chosen(saved.graphs, None, saved.default_graph_name, "graph")
         signature = files.chosen(graph.signatures, None, graph.default_signature_name, "signature")
-        model = cls(name, graph.op_list, signature[1], device)
+        model = cls(name, graph.op_list, signature[1], device, fused)
         model.bind(files.read_tensors(variables, model.feeds), {})
         return saved.name, model
 
@@ -185,21 +197,24 @@ class Model:
         return size
 
     def run(self, arrays: Mapping[str, Any]) -> list[np.ndarray]:
-        program, tensors = self._plans(self.batch_size(arrays))
-        with torch_internals.no_torch_functions():
+        executable = self._plans(self.batch_size(arrays))
+        weights = [tensor for tensor in executable.bound if tensor is not None]
+        with self._turn, torch_internals.no_torch_functions():
             fed = [
                 torch.from_numpy(np.require(arrays[feed.name], None, ("C", "A", "W", "E"))).to(
                     self.device, feed.value.spec.dtype
                 )
                 for feed in self._inputs
             ]
-            return [_array(result) for result in program.run(fed + tensors)]
+            return [_array(result) for result in executable.run(fed + weights)]
 
-    def _compiled(self, size: int) -> tuple[Program, list[torch.Tensor]]:
+    def _compiled(self, size: int) -> Executable:
         with inferring:
-            job = compile_job(self.job(size))
-            weights = [self._tensors[feed.name] for feed in job.feeds[len(self._inputs) :]]
-            return Program(job, frozen=weights), weights
+            job = self.job(size)
+            bound = [None if f.kind == "input" else self._tensors[f.name] for f in job.feeds]
+            executable = Executable(job, bound, self._options)
+            executable.load(is_frozen=True)
+            return executable
 
     def _resized(self, size: int) -> Job:
         if size in self._exact:

@@ -10,15 +10,12 @@ from typing import Any
 import torch
 
 from braidflow._base.errors import SavedModelError
-from braidflow._base.source_lines import user_lines
 from braidflow._compiler.graph import nest
-from braidflow._compiler.graph.building import building
+from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.graph import Graph
-from braidflow._compiler.graph.stages import find_stages
-from braidflow._compiler.graph.variables import Variables, first_places
-from braidflow._compiler.ir import scope
-from braidflow._compiler.ir.job import Feed, Job, Value
-from braidflow._compiler.trace.step_recorder import StepRecorder
+from braidflow._compiler.graph.step import GraphSpec, Variables, first_positions, record
+from braidflow._compiler.ir.job import Job, Value
+from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.wrapper import layout_of, spec_of
 from braidflow._tools.serving.comparisons import Comparisons
@@ -62,43 +59,46 @@ class Recordings:
             del self._nets[size]
 
     def _record(self, size: int) -> tuple[Net, dict[str, torch.Tensor]]:
-        graph, blobs = self.graph, dict[str, Value]()
+        graph, names = self.graph, list[str]()
+
+        def build(*args: object, **kwargs: object) -> list[torch.Tensor]:
+            with self.comparisons.watching(size):
+                outputs = _named(graph.build(*args, **kwargs), "output")
+            names.extend(outputs)
+            return list(outputs.values())
+
         blocks = list(graph._blocks.values())
-        variables = Variables({name: block._block_origin for name, block in graph._blocks.items()})
-        places = first_places(variables.tensors() or [])
-        names = {key: variables.names[place] for key, place in places.items()}
-        stages = find_stages(blocks, any(map(layout_of, self._inputs.values())))
-        recorder = StepRecorder(graph.name, user_lines, names, stages, None)
-        with (
-            building(blocks) as build,
-            scope.entered(scope.job_scope(graph.config.proto)),
-            recorder,
-            torch.enable_grad(),
-        ):
-            fed = []
-            for name, example in self._inputs.items():
-                shape, _, _, dtype, device = spec_of(example)
-                shape = (size, *shape[1:]) if name in self.batched else shape
-                value = Value(TensorSpec.dense(shape, dtype, device), layout_of(example))
-                fed.append(recorder.feed(Feed(f"input:{name}", "input", value)))
-                blobs[f"input:{name}/out"] = value
-            args, kwargs = nest.rebuild(self._arguments, iter(fed))
-            with recorder.autocasting(graph.config._amp_dtype), self.comparisons.watching(size):
-                result = graph.build(*args, **kwargs)
-            build.find_carried_tensors(recorder)
-            changed = [name for _, name, _ in build.rebound_buffers()]
-            outputs = _named(result, "output")
-            job = recorder.finish(list(outputs.values()))
-        if not outputs or job.gradients:
+        spec = GraphSpec(
+            graph.name, build, blocks, [], None, graph.config, Debug("", stack_depth=1)
+        )
+        variables = Variables(blocks)
+        positions = first_positions(variables.tensors() or [])
+        recording = record(
+            spec,
+            self._arguments,
+            {f"input:{name}": self._input(name, size) for name in self._inputs},
+            {key: variables.names[position] for key, position in positions.items()},
+        )
+        job = recording.job
+        if not names or job.gradients:
             raise SavedModelError(f"{graph.name} must return a tensor, and not call backward()")
-        if changed := changed or _changed_tensors(job):
+        if changed := [name for _, name, _ in recording.rebound] or _changed_tensors(job):
             raise SavedModelError(
                 f"{graph.name} changes {changed[0]}, and a saved model keeps no state: "
                 "call eval() on its modules before making the graph"
             )
-        blobs |= {f"output:{name}/out": v for name, v in zip(outputs, job.outputs, strict=True)}
-        bound = {f.name: recorder.bound[f.value] for f in job.feeds if f.kind != "input"}
-        return Net.of(job, blobs), bound
+        blobs = {f"{feed.name}/out": feed.value for feed in job.feeds if feed.kind == "input"}
+        blobs |= {f"output:{name}/out": v for name, v in zip(names, job.outputs, strict=True)}
+        fed = zip(job.feeds, recording.bound, strict=True)
+        return Net.of(job, blobs), {feed.name: tensor for feed, tensor in fed if tensor is not None}
+
+    def _input(self, name: str, size: int) -> torch.Tensor:
+        """Return a tensor without data that is like the example's, with `size` rows."""
+        example = self._inputs[name]
+        shape, _, _, dtype, device = spec_of(example)
+        shape = (size, *shape[1:]) if name in self.batched else shape
+        value = Value(TensorSpec.dense(shape, dtype, device), layout_of(example))
+        return Recorder("example").tensor(value)
 
 
 def _changed_tensors(job: Job) -> list[str]:

@@ -11,7 +11,6 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import SavedModelError
-from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.job import (
     Feed,
     FromLocal,
@@ -24,6 +23,7 @@ from braidflow._compiler.ir.job import (
     op_type,
 )
 from braidflow._compiler.ir.scope import Scope
+from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.layout.calls import Call, TensorSpec, filled, flattened
 from braidflow._tensor.layout.layout import B
@@ -38,13 +38,6 @@ Arguments = Callable[[Op, Sequence[TensorSpec]], tuple[Any, Any]]
 inferring = threading.RLock()
 
 
-class _Replayer(Recorder):
-    """It is called directly and never opened, so it also works while another job is open."""
-
-    def require_recording(self) -> None:
-        return None
-
-
 def replay(
     job: Job,
     device: torch.device = CPU,
@@ -52,7 +45,8 @@ def replay(
     arguments: Arguments | None = None,
 ) -> Job:
     """Return the job without layouts or scopes, with `shapes` for some of its feeds."""
-    recorder, tensors = _Replayer(job.name), dict[Value, Any]()
+    # The recorder is called directly and never opened, so another job may be open meanwhile.
+    recorder, tensors = Recorder(job.name, is_pure=True), dict[Value, Any]()
     read = {value for op in job.ops for value in op.inputs}.union(job.outputs)
     origin = Origin(Scope())
     with inferring, torch_internals.real_tensors(), torch_internals.no_autocast(), torch.no_grad():
@@ -97,11 +91,11 @@ def attention_arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def _apply(
     recorder: Recorder,
     op: Op,
-    operands: list[Any],
+    operands: list[LazyTensor],
     device: torch.device,
     arguments: Arguments | None,
     read: set[Value],
-) -> list[Any]:
+) -> Sequence[torch.Tensor]:
     if (call := op.call) is None:
         if not _keeps_whole_value(op):
             raise SavedModelError("its result depends on the ranks, and a saved model has one")
@@ -125,17 +119,7 @@ def _apply(
         args, kwargs = attention_arguments(replace(call, args=args, kwargs=kwargs))
     if "device" in kwargs:
         kwargs = {**kwargs, "device": device}
-    args, kwargs = filled(args, operands), filled(kwargs, operands)
-    try:
-        return flattened(recorder.record(function, args, kwargs))
-    except (RuntimeError, ValueError):
-        if function not in RESHAPES:
-            raise
-    # A pure job cannot tell a view from a copy, and other sizes may allow no view.
-    dense = recorder.record(
-        aten.clone.default, args[:1], {"memory_format": torch.contiguous_format}
-    )
-    return [recorder.record(function, (dense, *args[1:]), kwargs)]
+    return flattened(recorder.record(function, filled(args, operands), filled(kwargs, operands)))
 
 
 def addresses(spec: TensorSpec) -> tuple[int, ...]:

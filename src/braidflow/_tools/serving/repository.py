@@ -26,7 +26,11 @@ Repository = dict[str, dict[str, Served]]
 
 
 def load_repository(
-    root: Path, device: torch.device, largest_batch: int, assume_independent_rows: bool
+    root: Path,
+    device: torch.device,
+    largest_batch: int,
+    assume_independent_rows: bool,
+    fused: bool = False,
 ) -> Repository:
     """`root` holds one model's versions, or a directory for each model."""
     if not root.is_dir():
@@ -36,7 +40,7 @@ def load_repository(
         raise files.no_model_in(root)
     repository: Repository = {}
     for home in homes:
-        loaded = {str(n): Model.load(home / str(n), device) for n in files.versions(home)}
+        loaded = {str(n): Model.load(home / str(n), device, fused) for n in files.versions(home)}
         name = list(loaded.values())[-1][0]
         if name in repository or not name or "/" in name or not name.isprintable():
             raise SavedModelError(f"the name {name!r} of {home} is repeated, or unfit for a URL")

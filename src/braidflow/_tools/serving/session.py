@@ -42,23 +42,14 @@ class ModelVersionPolicy(enum.Enum):
 class SessionOption(FixedAttributes):
     """Where a session runs. `device_num` is the number of threads for `async_run`."""
 
-    _assignable = ("device_tag", "device_num", "is_mirrored_view")
+    _assignable = ("device_tag", "device_num", "is_mirrored_view", "kernel_fusion")
 
     device_tag: str = "gpu"
     """Without CUDA, "gpu" means the CPU."""
     device_num: int = 1
     is_mirrored_view: bool = False
-
-
-class _OpenJob(Recorder):
-    """Makes a job current. Its ops come from `compile`, so the program's own run as usual."""
-
-    @property
-    def is_paused(self) -> bool:
-        return True
-
-    def _modes(self) -> list[Any]:
-        return []
+    kernel_fusion: bool = False
+    """As a graph's `enable_kernel_fusion`. Calls of one job then take turns."""
 
 
 class InferenceSession:
@@ -149,7 +140,8 @@ class InferenceSession:
         """Make a job current, for `compile`. `load_saved_model` does both."""
         with self._changed:
             self._require_uncompiled(job_name)
-            with _OpenJob(job_name):
+            # Its ops come from `compile`, so the program's own run as usual.
+            with Recorder(job_name, variables={}).as_open_job():
                 if signature is not None:
                     self.set_job_signature(job_name, signature)
                 if isinstance(batch_size, int):
@@ -169,7 +161,8 @@ class InferenceSession:
         if (name := self.cur_job_name_) is None:
             raise SessionError("compile needs a job: call it inside `with session.open(name)`")
         self._require_uncompiled(name)
-        model = Model(name, op_list, unwrapped(self._confs[name]).signature, self._device)
+        signature = unwrapped(self._confs[name]).signature
+        model = Model(name, op_list, signature, self._device, self.option_.kernel_fusion)
         if name in self._batch_sizes:
             model.fix_size(self._batch_sizes[name])
         model.job(model.default_size)

@@ -13,13 +13,13 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, FunctionError, VariableError
 from braidflow._base.missing_names import FixedAttributes
-from braidflow._compiler.graph.scaling import LossScale
+from braidflow._compiler.runtime.optimizers import LossScale
 from braidflow._eager.optim import standard
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._eager.optim.standard import StandardOptimizer
 from braidflow._eager.optim.updates import Algorithm, Options, Slots, Tensors
 from braidflow._oneflow.global_function import state
-from braidflow._oneflow.global_function.body import BodyRecorder, body, is_training
+from braidflow._oneflow.global_function.body import Body, body, is_training
 from braidflow._oneflow.global_function.optimizer.grad_clipping import by_global_norm
 from braidflow._oneflow.global_function.optimizer.schedulers import Schedule, Scheduler
 from braidflow._oneflow.scopes import lazy_mode
@@ -92,7 +92,7 @@ class Optimizer(FixedAttributes):
 
         self._decay_of = decay_of
 
-    def _names(self, recorder: BodyRecorder) -> list[str]:
+    def _names(self, recorder: Body) -> list[str]:
         chosen = self._variables() if callable(self._variables) else self._variables
         names = list(dict.fromkeys(recorder.trainable if chosen is None else chosen))
         if unknown := [name for name in names if name not in recorder.variables]:
@@ -102,7 +102,7 @@ class Optimizer(FixedAttributes):
             raise VariableError(f"two optimizers would update {taken}: give variables=")
         return names
 
-    def _scale(self, recorder: BodyRecorder) -> Any:
+    def _scale(self, recorder: Body) -> Any:
         if not isinstance(self._policy, GradScaler):
             return self._policy and self._policy.scale_factor
         if recorder.loss_scale is None:

@@ -1,10 +1,14 @@
-"""The optimizers of a training graph: what the job needs to know of them, and their steps."""
+"""An executable's link to the user's optimizers, schedulers and loss scale.
+
+They own their state, and the executable works on it in place. An optimizer whose formula braidflow
+knows is updated inside the plan. Any other is given its gradients, and steps eagerly after it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +16,7 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphSetupError
-from braidflow._compiler.graph.scaling import LossScale
+from braidflow._checkpoint.restoring import LoadPlan
 from braidflow._compiler.ir.options import Group
 from braidflow._eager.optim.optimizer import clip_settings, refuse_misspelt_options
 from braidflow._eager.optim.slots import follow_parameters
@@ -21,14 +25,20 @@ from braidflow._eager.optim.updates import GroupUpdate, count_steps
 from braidflow._tensor.comm import world
 from braidflow._tensor.comm.transport import untagged
 from braidflow._tensor.wrapper import layout_of, local_piece
+from braidflow.amp import GradScaler, StaticGradScaler
+
+TrainerTraits = tuple[bool, tuple[tuple[tuple[int, ...], tuple[float, float] | None], ...]]
+"""Whether there are step hooks, and each group's parameter ids and clipping."""
 
 
 @dataclass
 class Trainer:
+    """An optimizer with its scheduler, as given to `add_optimizer`."""
+
     optimizer: torch.optim.Optimizer
     scheduler: Any
     steps: int = 0
-    spare_slots: dict[int, dict[str, Callable[[], Any]]] = field(default_factory=dict)
+    spare_slots: dict[int, dict[str, Callable[[], object]]] = field(default_factory=dict)
     """What makes the loaded slots of parameters that are in no group yet, by the parameter's id."""
     stepped_groups: int = 0
     """How many groups the optimizer had at the latest step."""
@@ -40,7 +50,7 @@ class Trainer:
         """Whether the run has itself gone from `count` groups to more, and trained them."""
         return self._first_groups <= count < self.stepped_groups == len(self.optimizer.param_groups)
 
-    def traits(self) -> tuple[Any, ...]:
+    def traits(self) -> TrainerTraits:
         """Return what a plan assumes. All other hyperparameters are read at each step."""
         groups = self.optimizer.param_groups
         return torch_internals.has_step_hooks(self.optimizer), tuple(
@@ -56,7 +66,7 @@ class Updates:
     """One plan's link to the optimizers: `begin`, run the plan, `finish`."""
 
     def __init__(
-        self, trainers: list[Trainer], trained: Mapping[int, str], scale: LossScale | None
+        self, trainers: Sequence[Trainer], trained: Mapping[int, str], scale: LossScale | None
     ) -> None:
         """`trained` has the name of each parameter with a gradient, by its id."""
         self._scale = scale if trainers and scale is not None and scale.is_dynamic else None
@@ -65,12 +75,12 @@ class Updates:
         self.slots: dict[str, int] = {}
         """How many tensors of its own size the optimizer keeps for each variable."""
         self._trainers = trainers
-        self._fused: list[tuple[Stepper, list[_FusedGroup]]] = []
+        self._planned: list[tuple[Stepper, list[_PlannedGroup]]] = []
         self._eager: list[tuple[Trainer, list[torch.Tensor]]] = []
         self.functions: list[Any] = []
         for trainer in trainers:
             optimizer, stepper = trainer.optimizer, describe(trainer.optimizer)
-            fused, eager = [], []
+            planned, eager = [], []
             for index, group in enumerate(optimizer.param_groups):
                 refuse_misspelt_options(group, optimizer.defaults)
                 params = [p for p in group["params"] if id(p) in trained]
@@ -83,16 +93,16 @@ class Updates:
                 if stepper is None:
                     eager += params
                 else:
-                    fused.append(_FusedGroup(optimizer, stepper, index, params))
-                self.functions.append(fused[-1] if stepper else None)
+                    planned.append(_PlannedGroup(optimizer, stepper, index, params))
+                self.functions.append(planned[-1] if stepper else None)
             if stepper is None:
                 self._eager.append((trainer, eager))
             else:
-                self._fused.append((stepper, fused))
+                self._planned.append((stepper, planned))
 
     def begin(self) -> list[Callable[..., None]]:
         """Make sure that every slot exists, and return the functions that the plan calls."""
-        for stepper, groups in self._fused:
+        for stepper, groups in self._planned:
             stepper.notice_changes()
             for group in groups:
                 group.prepare(stepper.next_step)
@@ -106,7 +116,7 @@ class Updates:
             self._scale.after_step(was_finite := bool(local_piece(next(grads))))
             if not was_finite:
                 return
-        for stepper, groups in self._fused:
+        for stepper, groups in self._planned:
             stepper.advance()
             for group in groups:
                 group.count_elsewhere()
@@ -122,9 +132,15 @@ class Updates:
                 trainer.scheduler.step()
 
 
-class _FusedGroup(GroupUpdate):
+class _PlannedGroup(GroupUpdate):
+    """The update of one parameter group inside a plan, on the shards that this rank holds."""
+
     def __init__(
-        self, optimizer: torch.optim.Optimizer, stepper: Stepper, index: int, params: list[Any]
+        self,
+        optimizer: torch.optim.Optimizer,
+        stepper: Stepper,
+        index: int,
+        params: list[torch.Tensor],
     ) -> None:
         self._optimizer, self._stepper, self._index = optimizer, stepper, index
         self._params, self.algorithm = params, stepper.algorithm
@@ -158,7 +174,7 @@ def _count_slots(optimizer: torch.optim.Optimizer, stepper: Stepper | None, grou
     return bool(group["momentum"]) if isinstance(optimizer, torch.optim.SGD) else 2  # A guess.
 
 
-def require_own_parameters(trainers: list[Trainer], known: Mapping[int, Any], graph: str) -> None:
+def require_own_parameters(trainers: list[Trainer], known: Mapping[int, str], graph: str) -> None:
     seen: set[int] = set()
     for trainer in trainers:
         for param in (p for group in trainer.optimizer.param_groups for p in group["params"]):
@@ -174,7 +190,7 @@ def require_own_parameters(trainers: list[Trainer], known: Mapping[int, Any], gr
 
 @contextlib.contextmanager
 def steps_refused(trainers: list[Trainer]) -> Iterator[None]:
-    def refuse(*args: Any) -> None:
+    def refuse(*args: object) -> None:
         raise GraphSetupError("`build` must not call step(): the graph does, once a call")
 
     with contextlib.ExitStack() as hooks:
@@ -183,12 +199,14 @@ def steps_refused(trainers: list[Trainer]) -> Iterator[None]:
         yield
 
 
-def needs_metric(scheduler: Any) -> bool:
+def needs_metric(scheduler: object) -> bool:
     return any(kind.__name__ == "ReduceLROnPlateau" for kind in type(scheduler).__mro__)
 
 
 @contextlib.contextmanager
-def _grads_replaced(optimizer: torch.optim.Optimizer, given: dict[int, Any]) -> Iterator[None]:
+def _grads_replaced(
+    optimizer: torch.optim.Optimizer, given: dict[int, torch.Tensor]
+) -> Iterator[None]:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     before = [param.grad for param in params]
     try:
@@ -198,3 +216,46 @@ def _grads_replaced(optimizer: torch.optim.Optimizer, given: dict[int, Any]) -> 
     finally:
         for param, grad in zip(params, before, strict=True):
             param.grad = grad
+
+
+class LossScale:
+    """The factor by which `backward` multiplies the loss, as it changes from step to step."""
+
+    def __init__(self, settings: GradScaler | StaticGradScaler, graph: str) -> None:
+        self._dynamic = settings if isinstance(settings, GradScaler) else None
+        start = settings.init_scale if isinstance(settings, GradScaler) else settings.scale_factor
+        self.tensor = torch.tensor(float(start), dtype=torch.float32, device="cpu")
+        """Plans read it at each step."""
+        self._good_steps = 0
+        self._prefix = f"System-Train-DynamicLossScale-{graph}"
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self._dynamic is not None
+
+    def after_step(self, was_finite: bool) -> None:
+        assert self._dynamic is not None
+        factor, scale = self._dynamic.growth_factor, self.tensor.item()
+        self._good_steps = self._good_steps + 1 if was_finite else 0
+        if not was_finite:
+            self.tensor.fill_(max(scale / factor, 1))
+        elif self._good_steps >= self._dynamic.growth_interval:
+            self._good_steps = 0
+            self.tensor.fill_(min(scale * factor, torch.finfo(torch.float32).max))
+
+    def state(self) -> dict[str, torch.Tensor]:
+        if not self.is_dynamic:
+            return {}
+        return {
+            f"{self._prefix}-LossScale": self.tensor.reshape(1).clone(),
+            f"{self._prefix}-GoodStepCounter": torch.tensor([self._good_steps]),
+        }
+
+    def plan_load(self, plan: LoadPlan, state: Mapping[str, torch.Tensor]) -> None:
+        """The state may come from a graph of another name."""
+        for key, value in state.items():
+            if self.is_dynamic and key.startswith("System-Train-DynamicLossScale-"):
+                if key.endswith("-LossScale"):
+                    plan.call(functools.partial(self.tensor.fill_, value.item()))
+                elif key.endswith("-GoodStepCounter"):
+                    plan.call(functools.partial(setattr, self, "_good_steps", int(value.item())))

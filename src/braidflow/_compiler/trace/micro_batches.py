@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -19,7 +18,10 @@ from braidflow._tensor.wrapper import layout_of, spec_of
 
 
 class MicroBatches:
-    """All inputs are cut alike: in order, or shard by shard as in OneFlow, so that none moves."""
+    """Cuts a step's inputs and joins its outputs.
+
+    All inputs are cut alike: in order, or shard by shard as in OneFlow, so that no row moves.
+    """
 
     def __init__(
         self,
@@ -47,12 +49,12 @@ class MicroBatches:
         shards = max(map(_shards, inputs.values()), default=1)
         even = by_shard and all(rows % shards == 0 for rows in self._rows)
         # Otherwise which rows share a micro-batch would depend on the layout.
-        self._shards = shards if even and not positional_draws.is_enabled() else 1
+        self.shards = shards if even and not positional_draws.is_enabled() else 1
 
-    def cut(self, batch: Any) -> torch.Tensor:
+    def cut(self, batch: torch.Tensor) -> torch.Tensor:
         if not batch.ndim:
             return batch
-        count, shards, layout = self._count, self._shards, layout_of(batch)
+        count, shards, layout = self._count, self.shards, layout_of(batch)
         rows, rest = batch.shape[0] // count, batch.shape[1:]
         with self._recorder.at(Origin(current_scope(), phase="prepare")), torch.no_grad():
             stacked = batch.reshape(shards, count, rows // shards, *rest).transpose(0, 1)
@@ -73,7 +75,7 @@ class MicroBatches:
             return joined
         rows, *rest = part.shape
         has_rows = _shards(part) > 1 or any(each and rows % each == 0 for each in self._rows)
-        shards = _shards(part) if self._is_local else self._shards if has_rows else 1
+        shards = _shards(part) if self._is_local else self.shards if has_rows else 1
         shards = 1 if rows % shards else shards
         with self._recorder.at(Origin(current_scope(), phase="update")):
             joined = joined.view(count, shards, rows // shards, *rest).transpose(0, 1)

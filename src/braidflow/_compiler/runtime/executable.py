@@ -1,0 +1,121 @@
+"""The executable: a recorded job, compiled for the tensors and optimizers that it is bound to.
+
+Every front end runs its jobs through this class: graphs, hand-built jobs, global functions and
+saved models. So each of them can ask for any pass, through `Options`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+
+import torch
+
+from braidflow._base import torch_internals
+from braidflow._compiler.ir.job import Job
+from braidflow._compiler.ir.options import Options
+from braidflow._compiler.passes.driver import Observer, compile_job
+from braidflow._compiler.runtime.agreement import require_agreement
+from braidflow._compiler.runtime.optimizers import LossScale, Trainer, Updates
+from braidflow._compiler.runtime.program import Program
+from braidflow._tensor.conversion.moving import move_in_place
+from braidflow._tensor.global_tensor import GlobalTensor
+from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.random import positional_draws
+
+Preparation = Callable[[Job, Options, Mapping[str, int]], tuple[Job, Options]]
+"""Runs before the passes and may change their options, as the layout search does. Its last
+argument says how many tensors of its own size the optimizer keeps for each variable."""
+
+
+class Executable:
+    """Making one only compiles. `load` readies it to `run`, and is collective."""
+
+    def __init__(
+        self,
+        recorded: Job,
+        bound: Sequence[torch.Tensor | None],
+        options: Options,
+        *,
+        trainers: Sequence[Trainer] = (),
+        loss_scale: LossScale | None = None,
+        preparations: Iterable[Preparation] = (),
+        observe: Observer | None = None,
+    ) -> None:
+        """`bound` has the real tensor of each feed, or None for an input."""
+        self.recorded, self.bound = recorded, bound
+        variables = [
+            (f, t) for f, t in zip(recorded.feeds, bound, strict=True) if f.kind == "variable"
+        ]
+        trained = {id(t): f.name for f, t in variables if f.value in recorded.gradients}
+        self.updates = Updates(trainers, trained, loss_scale)
+        options = replace(
+            options,
+            groups=tuple(self.updates.groups),
+            parameters=frozenset(
+                f.name
+                for f, t in variables
+                if isinstance(t, torch.nn.Parameter) or id(t) in trained
+            ),
+            skips_overflow=self.updates.may_skip,
+            positional_draws=positional_draws.is_enabled(),
+        )
+        job = recorded
+        for prepare in preparations:
+            job, options = prepare(job, options, self.updates.slots)
+        self.options = options
+        self.job = compile_job(job, options, observe)
+        """The job after the passes."""
+
+    def load(
+        self, *, shared: Program | None = None, is_frozen: bool = False, is_private: bool = False
+    ) -> None:
+        """Check that the ranks agree, move the variables and build the program.
+
+        `shared` is the program of an equal job, to use instead. `is_frozen` promises that the
+        bound tensors never change, and `is_private` that no other rank runs this job.
+        """
+        if not is_private:
+            require_agreement(self.job, self.bound)
+        if shared is not None:
+            self.program = shared
+            return
+        for feed, tensor in zip(self.job.feeds, self.bound, strict=True):
+            if feed.kind == "variable" and tensor is not None and feed.value.layout is not None:
+                move_in_place(tensor, feed.value.layout, feed.whole)  # To its stage and shards.
+        frozen = [tensor for tensor in self.bound if is_frozen and tensor is not None]
+        self.program = Program(self.job, fused=self.options.fused, frozen=frozen)
+
+    def run(self, feeds: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Take one step on a real tensor for each feed, and return the job's outputs."""
+        functions = self.updates.begin()
+        with torch_internals.no_torch_functions():
+            results = self.program.run(feeds, functions)
+        # What the optimizers need follows the outputs.
+        count = len(self.recorded.outputs)
+        self.updates.finish(iter(results[count:]))
+        return results[:count]
+
+
+# An executable is right only while its tensors keep these traits, which its front end checks.
+# They are plain tuples, since every call of a graph reads them for every tensor.
+
+Traits = tuple[Sequence[int], torch.dtype, torch.device | Layout, bool]
+"""The shape, the dtype, the device or layout, and `requires_grad`."""
+VariableTraits = tuple[Traits, tuple[int, ...], tuple[int, ...]]
+"""The same, with the strides and the ids of the gradient hooks."""
+
+_local_traits = attrgetter("shape", "dtype", "device", "requires_grad")
+_global_traits = attrgetter("_spec.shape", "_spec.dtype", "_layout", "requires_grad")
+
+
+def traits(tensor: torch.Tensor) -> Traits:
+    """Return what an executable assumes about an input. Call with torch functions disabled."""
+    return _global_traits(tensor) if type(tensor) is GlobalTensor else _local_traits(tensor)
+
+
+def variable_traits(tensors: Iterable[torch.Tensor | None]) -> tuple[VariableTraits | None, ...]:
+    """The same for tensors that it uses as they lie in memory, and does not copy."""
+    hooks = torch_internals.hook_ids
+    return tuple([None if t is None else (traits(t), t.stride(), hooks(t)) for t in tensors])
