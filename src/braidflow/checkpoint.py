@@ -6,10 +6,10 @@ from braidflow._base.namespaces import facade
 from braidflow._oneflow import late_names
 
 if TYPE_CHECKING:
-    from braidflow._checkpoint.background import BackgroundSave
+    from braidflow._checkpoint.saving import BackgroundSave
 
 __all__ = ["BackgroundSave"]
 
-_LATE = {"BackgroundSave": "braidflow._checkpoint.background:BackgroundSave"}
+_LATE = {"BackgroundSave": "braidflow._checkpoint.saving:BackgroundSave"}
 
 __getattr__ = facade(__name__, late=_LATE | late_names.CHECKPOINT)

@@ -1,10 +1,7 @@
 """Short ways to lay a model and its batches out over a mesh with named axes."""
 
 from braidflow._base.namespaces import facade
-from braidflow._compiler.mesh.layouts import lay_out, split_in_units
-from braidflow._compiler.mesh.mesh import Mesh
-from braidflow._compiler.mesh.simulation import simulate
-from braidflow._compiler.mesh.stages import set_stages
+from braidflow._compiler.mesh.mesh import Mesh, lay_out, set_stages, simulate, split_in_units
 from braidflow._tensor.random.positional_draws import set_layout_independent_random
 
 __all__ = [

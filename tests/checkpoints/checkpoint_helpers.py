@@ -8,6 +8,7 @@ import torch
 
 import braidflow as flow
 from braidflow._checkpoint import manifest
+from braidflow._checkpoint.files import MANIFEST
 
 
 def assert_same(found, expected):
@@ -56,8 +57,8 @@ def flip_last_byte(path):
 
 def rewrite_manifest(folder, change):
     """Change a manifest and give it a matching checksum."""
-    top = json.loads((folder / manifest.NAME).read_text())
+    top = json.loads((folder / MANIFEST).read_text())
     change(top)
     if "contents" in top:
         top["checksum"] = manifest.checksum_of(top["contents"])
-    (folder / manifest.NAME).write_text(json.dumps(top))
+    (folder / MANIFEST).write_text(json.dumps(top))

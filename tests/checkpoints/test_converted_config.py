@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import braidflow as flow
-from braidflow._checkpoint.converting import convert
+from braidflow._tools.cli.checkpoint import convert_checkpoint
 from braidflow.errors import CheckpointError
 
 
@@ -15,7 +15,7 @@ def converted(tmp_path):
     def run(text, *dtypes, encoding="utf-8"):
         flow.save({str(each): torch.ones(2, dtype=each) for each in dtypes}, tmp_path / "run")
         (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
-        convert(tmp_path / "run", tmp_path / "out", config=tmp_path / "config.json")
+        convert_checkpoint(tmp_path / "run", tmp_path / "out", config=tmp_path / "config.json")
         return json.loads((tmp_path / "out" / "config.json").read_text("utf-8"))
 
     return run
@@ -27,7 +27,7 @@ def test_from_pretrained_gives_the_trained_weights(tmp_path):
     config = GPT2Config(n_layer=1, n_head=2, n_embd=8, vocab_size=50, dtype="bfloat16")
     config.save_pretrained(tmp_path / "hub")
     flow.save(state := GPT2LMHeadModel(config).float().state_dict(), tmp_path / "run")
-    convert(tmp_path / "run", tmp_path / "out", config=tmp_path / "hub")
+    convert_checkpoint(tmp_path / "run", tmp_path / "out", config=tmp_path / "hub")
     loaded = GPT2LMHeadModel.from_pretrained(tmp_path / "out").state_dict()
     torch.testing.assert_close(loaded, state, rtol=0, atol=0)
 
@@ -72,6 +72,6 @@ def test_a_config_that_is_there_already_may_not_round_the_weights(tmp_path):
     flow.save({"w": torch.ones(2)}, tmp_path / "run")
     (tmp_path / "config.json").write_text('{"torch_dtype": "bfloat16"}')
     with pytest.raises(CheckpointError, match=r"would round the float32 weights.*--config"):
-        convert(tmp_path / "run", tmp_path)
+        convert_checkpoint(tmp_path / "run", tmp_path)
     (tmp_path / "config.json").write_text('{"torch_dtype": "float32"}')
-    assert flow.load(convert(tmp_path / "run", tmp_path))["w"].tolist() == [1, 1]
+    assert flow.load(convert_checkpoint(tmp_path / "run", tmp_path))["w"].tolist() == [1, 1]

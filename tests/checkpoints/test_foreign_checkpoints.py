@@ -22,7 +22,7 @@ from training import assert_same_state
 
 import braidflow as flow
 from braidflow._checkpoint.snapshots import read_snapshot, write_snapshot
-from braidflow._tools.cli import main
+from braidflow._tools.cli.app import main
 from braidflow.errors import CheckpointError
 
 WEIGHTS = {"weight": torch.arange(6.0).reshape(2, 3), "bias": torch.tensor([1, -2]).half()}

@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from training import Train, assert_same_state, whole
 
 import braidflow as flow
-from braidflow._checkpoint import shard_writer
+from braidflow._checkpoint import tensor_files
 from braidflow.errors import CheckpointError
 from braidflow.parallel import Mesh, lay_out, set_stages
 
@@ -431,7 +431,7 @@ def test_a_lost_manifest_stops_a_run_and_an_unfinished_save_does_not(tmp_path, m
         def interrupt(*args):
             raise KeyboardInterrupt
 
-        patch.setattr(shard_writer, "checksums", interrupt)
+        patch.setattr(tensor_files, "checksums", interrupt)
         manager.save(1)
     with pytest.warns(UserWarning, match="step-1: it has no braidflow.json: the save did not"):
         assert list(manager.steps(1)) == [0]

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from training import B, P, S, everyone, spread, whole
 
 import braidflow as flow
-from braidflow._checkpoint import pieced
+from braidflow._checkpoint import tensor_files
 from braidflow._tensor.comm.groups import gather_values
 from braidflow.errors import CheckpointError
 from braidflow.parallel import lay_out, split_in_units
@@ -143,7 +143,7 @@ def train(path, settings, optimizer, steps, seed=0, ranks_differ=False):
     lay_out(model, mesh, PATTERNS if settings.tensor > 1 else None)
     graph = settings.graph(model, OPTIMIZERS[optimizer](model))
     torch.manual_seed(seed + ranks_differ * flow.env.get_rank())
-    read, compute = [], pieced.Pieced.compute
+    read, compute = [], tensor_files.SavedTensor.compute
 
     def counting(formula, region, reading):
         values = compute(formula, region, reading)
@@ -151,7 +151,7 @@ def train(path, settings, optimizer, steps, seed=0, ranks_differ=False):
         return values
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieced.Pieced, "compute", counting)
+        patch.setattr(tensor_files.SavedTensor, "compute", counting)
         if path.exists():
             flow.load(path, into=graph)
         losses = [whole(graph(*map(mesh.batch, batches[step]))).mean().item() for step in steps]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from braidflow._tools import cli
+from braidflow._tools.cli import app
 from braidflow.distributed import launch
 
 
@@ -48,7 +48,7 @@ def folder_with_script(tmp_path, monkeypatch):
 def test_a_bad_command_line_gets_one_line(line, complaint, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["braidflow", *line.split()])
     with pytest.raises(SystemExit) as stop:
-        cli.main()
+        app.main()
     assert stop.value.code == 2
     [message] = capsys.readouterr().err.splitlines()
     assert message.startswith("braidflow: ")
@@ -61,7 +61,7 @@ def test_a_bad_command_line_gets_one_line(line, complaint, monkeypatch, capsys):
 def test_help_and_version(line, shown, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["braidflow", *line.split()])
     with pytest.raises(SystemExit) as stop:
-        cli.main()
+        app.main()
     assert not stop.value.code
     assert shown in capsys.readouterr().out
 

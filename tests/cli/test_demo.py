@@ -3,13 +3,13 @@
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from braidflow._tools.cli.demo import default_ranks
-from braidflow.demo.options import parse_options
-from braidflow.demo.text import read_text
+from braidflow._tools.cli.app import default_ranks, demo
+from braidflow.demo.options import parse_options, read_text
 from braidflow.demo.training import run
 from braidflow.errors import LaunchError, MissingExtraError
 
@@ -59,7 +59,9 @@ def test_bad_input_gets_one_line(line, complaint):
 def test_a_pretrained_model_asks_for_its_extra_before_ranks_start(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(MissingExtraError, match=r"--model needs .*\[hf\].* 'transformers[<>]"):
-        parse_options(["--model", "gpt2"])
+        demo(SimpleNamespace(args=["--model", "gpt2"]))
+    with pytest.raises(MissingExtraError, match=r"--model needs .*\[hf\]"):
+        run(parse_options(["--model", "gpt2"]))  # As under `-m braidflow.demo`.
 
 
 @pytest.mark.parametrize(

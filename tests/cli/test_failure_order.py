@@ -2,7 +2,7 @@
 
 import signal
 
-from braidflow._tools.launcher.failures import Failure, by_cause, explain
+from braidflow._tools.launcher.processes import Failure, by_cause, explain
 
 
 def raised(rank, time, exception="ValueError"):

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from training import B, S, everyone, whole
 
 import braidflow as flow
-from braidflow._checkpoint.region_reader import TensorFile
+from braidflow._checkpoint.tensor_files import TensorFile
 from braidflow._tensor.deferred import formulas
 from braidflow.errors import CheckpointError
 

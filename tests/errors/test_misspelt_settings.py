@@ -75,7 +75,10 @@ def test_a_misspelt_variable_is_named(name, value, complaint, monkeypatch):
 
 def test_the_command_refuses_a_misspelt_variable_in_one_line(shell):
     shell.write("job.py", "print('ran')")
-    script = "import os; os.environ['BRAIDFLOW_TIMOUT'] = '5'; import braidflow.cli as c; c.main()"
+    script = (
+        "import os; os.environ['BRAIDFLOW_TIMOUT'] = '5'\n"
+        "from braidflow._tools.cli.app import main; main()"
+    )
     result = shell.python("-c", script, "run", "job.py")
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.count("\n") == 1 and "BRAIDFLOW_TIMEOUT" in result.stderr

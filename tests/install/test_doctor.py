@@ -3,22 +3,23 @@
 import sys
 
 import pytest
-import typer
 
-from braidflow._tools import cli
-from braidflow._tools.cli import doctor, doctor_ranks
+from braidflow._tools.cli import app, doctor
 from braidflow.errors import LaunchError
 
 
-@pytest.mark.parametrize("failure", [typer.Exit(3), LaunchError("cannot listen")])
+@pytest.mark.parametrize("failure", [3, LaunchError("cannot listen")])
 def test_ranks_that_fail_give_status_1(failure, monkeypatch, capsys):
-    def run(*arguments, **options):
-        raise failure
+    def launch(*arguments):
+        if isinstance(failure, Exception):
+            raise failure
+        return failure
 
-    monkeypatch.setattr(doctor, "run", run)
+    monkeypatch.setattr(doctor, "launch", launch)
+    monkeypatch.setenv("BRAIDFLOW_TIMEOUT", "")
     monkeypatch.setattr(sys, "argv", ["braidflow", "doctor"])
     with pytest.raises(SystemExit) as stop:
-        cli.main()
+        app.main()
     assert stop.value.code == 1
     assert capsys.readouterr().out.splitlines()[-1].startswith("Not ready")
 
@@ -29,4 +30,4 @@ def test_a_wrong_sum_is_noticed():
             return lambda: None
 
     with pytest.raises(SystemExit, match="through string gave rank 0 a wrong sum"):
-        doctor_ranks._try("string", Deaf())
+        doctor._try_all_reduce("string", Deaf())

@@ -17,7 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from braidflow._tools.cli.serve import serve
+from braidflow._tools.cli.app import serve
 from braidflow._tools.serving.batching import Batcher
 from braidflow._tools.serving.model import Model
 from braidflow._tools.serving.rows import rows_are_independent

@@ -279,7 +279,7 @@ def test_a_failed_save_leaves_nothing(version, monkeypatch):
 
 def test_serving_loads_at_first_use_and_under_oneflows_names():
     script = """if True:
-        import sys, braidflow, braidflow.cli, braidflow._oneflow.alias.finder as alias
+        import sys, braidflow, braidflow._tools.cli.app, braidflow._oneflow.alias.finder as alias
         assert "braidflow.serving" not in sys.modules
         alias.install()
         import oneflow, oneflow.python.serving, oneflow.saved_model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import signal
@@ -10,23 +11,23 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, CheckpointError, UnsuitableCheckpointError
 from braidflow._base.missing_names import FixedAttributes
-from braidflow._checkpoint import finiteness, folder, manifest, random_state
-from braidflow._checkpoint.background import finish_pending
-from braidflow._checkpoint.files import blaming, make_folder
-from braidflow._checkpoint.formats import Options
-from braidflow._checkpoint.loading import load_into
+from braidflow._checkpoint import files, manifest, random_state
+from braidflow._checkpoint.files import MANIFEST, make_folder, os_errors
+from braidflow._checkpoint.loading import ReadOptions, load_into
 from braidflow._checkpoint.restoring import LoadPlan, state_of, tensors_in
-from braidflow._checkpoint.saving import Saving, require_live
-from braidflow._checkpoint.together import everyone, together
+from braidflow._checkpoint.saving import Save, finish_pending, refuse_stale
+from braidflow._checkpoint.tensor_files import finiteness
+from braidflow._checkpoint.together import gather_all, run_together
 from braidflow._checkpoint.tree import Flattened
+from braidflow._checkpoint.unpickling import Allowed
 from braidflow._tensor.comm import groups, world
+from braidflow._tensor.deferred.formulas import everything
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _RANDOM = "random_state"
@@ -43,22 +44,22 @@ class CheckpointManager(FixedAttributes):
     def __init__(
         self,
         directory: str | os.PathLike[str],
-        state: Mapping[str, Any],
+        state: Mapping[str, object],
         *,
         every: int,
         keep: int = 2,
         background: bool = False,
-        allow: Iterable[Any] = (),
+        allow: Iterable[Allowed] = (),
     ) -> None:
         for name, count in (("every", every), ("keep", keep)):
             if type(count) is not int or count < 1:
                 raise ArgumentError(f"{name} must be an int of at least 1, not {count!r}")
         if not isinstance(state, Mapping) or _RANDOM in state:
             raise ArgumentError(f"state must be a dict of objects by name, without {_RANDOM!r}")
-        list(tensors_in(state))
+        list(tensors_in(state))  # This refuses what cannot be loaded into.
         self._directory, self._state = Path(directory).absolute(), {**state, _RANDOM: _Generators()}
         self._every, self._keep, self._background = every, keep, background
-        self._options = Options(tuple(allow))
+        self._options = ReadOptions(tuple(allow))
         self._is_asked_to_stop = False
 
     def steps(self, total: int) -> Iterator[int]:
@@ -68,7 +69,8 @@ class CheckpointManager(FixedAttributes):
         end of one step and exit with status 143.
         """
         for each in self._state.values():
-            getattr(each, "_require_unread", lambda: None)()
+            if hasattr(each, "_require_unread"):  # As `mesh.batches` has.
+                each._require_unread()
         with self._noting_sigterm():
             for step in range(self.resume(), total):
                 yield step
@@ -85,21 +87,19 @@ class CheckpointManager(FixedAttributes):
     def resume(self) -> int:
         """Load the newest whole checkpoint and return its step, or 0 if there is none."""
         finish_pending()
-        found = together(everyone, lambda: self._survey() if world.get_rank() == 0 else [])[0]
+        found = run_together(gather_all, lambda: self._survey() if world.get_rank() == 0 else [])[0]
         steps = [step for step, condition in found if condition != "unfinished"]
         for step, condition in reversed(found):
             if condition == "unfinished":
-                self._warn(
-                    f"{self._path(step)}: it has no {manifest.NAME}: the save did not finish"
-                )
+                self._warn(f"{self._path(step)}: it has no {MANIFEST}: the save did not finish")
                 continue
             try:
                 if condition == "lost":
                     raise CheckpointError(
-                        f"{self._path(step)}: its {manifest.NAME} is missing; put it back, or "
+                        f"{self._path(step)}: its {MANIFEST} is missing; put it back, or "
                         "remove the folder"
                     )
-                load_into(self._path(step), self._state, everyone, self._options)
+                load_into(self._path(step), self._state, gather_all, self._options)
             except CheckpointError as error:
                 # Starting afresh would go on to overwrite what might yet be rescued.
                 if step == steps[0] or isinstance(error, UnsuitableCheckpointError):
@@ -114,9 +114,14 @@ class CheckpointManager(FixedAttributes):
         if type(step) is not int or step < 0:
             raise ArgumentError(f"step must be an int of at least 0, not {step!r}")
         flat = Flattened(state := state_of(self._state))
-        together(everyone, lambda: require_live(flat))
-        saving = Saving(
-            state, flat, self._path(step), is_shared=True, needs_folder=True, notes_finiteness=True
+        run_together(gather_all, lambda: refuse_stale(flat))
+        saving = Save(
+            state,
+            flat,
+            self._path(step),
+            is_collective=True,
+            needs_folder=True,
+            notes_finiteness=True,
         )
         saving.run(self._background, afterwards=lambda: self._prune(step))
 
@@ -125,18 +130,20 @@ class CheckpointManager(FixedAttributes):
 
     def _all_steps(self) -> list[int]:
         make_folder(self._directory)
-        with blaming(self._directory):
+        with os_errors(self._directory):
             matches = filter(None, map(_STEP.fullmatch, os.listdir(self._directory)))
             return sorted(int(match[1]) for match in matches if self._path(int(match[1])).is_dir())
 
     def _whole_steps(self) -> list[int]:
-        return [step for step in self._all_steps() if folder.is_whole(self._path(step))]
+        return [step for step in self._all_steps() if files.is_whole(self._path(step))]
 
     def _survey(self) -> list[tuple[int, str]]:
+        """Return each step that has a folder, and whether that is whole, lost or unfinished."""
+
         def condition(path: Path) -> str:
-            if folder.is_whole(path):
+            if files.is_whole(path):
                 return "whole"
-            return "lost" if folder.has_lost_manifest(path) else "unfinished"
+            return "lost" if files.has_lost_manifest(path) else "unfinished"
 
         return [(step, condition(self._path(step))) for step in self._all_steps()]
 
@@ -149,10 +156,10 @@ class CheckpointManager(FixedAttributes):
         steps = [step for step in self._whole_steps() if step <= newest]
         kept = steps[-self._keep :]
         if len(steps) > len(kept):
-            kept.append(min(reversed(steps), key=lambda step: finiteness.faults(self._path(step))))
+            kept.append(min(reversed(steps), key=lambda step: _count_non_finite(self._path(step))))
         for step in self._all_steps():
             if step < newest and step not in kept and not self._path(step).is_symlink():
-                folder.remove(self._path(step))
+                files.remove(self._path(step))
 
     def _any_is_asked_to_stop(self) -> bool:
         if world.get_world_size() == 1:
@@ -168,7 +175,7 @@ class CheckpointManager(FixedAttributes):
             raise CheckpointError("steps() handles SIGTERM, which only the main thread can")
         self._is_asked_to_stop, process = False, os.getpid()
 
-        def note(number: int, frame: Any) -> None:
+        def note(number: int, frame: object) -> None:
             if os.getpid() != process:  # A forked data loader, which must still die of it.
                 os._exit(128 + number)
             self._is_asked_to_stop = True
@@ -181,13 +188,27 @@ class CheckpointManager(FixedAttributes):
 
 
 class _Generators:
-    def state_dict(self) -> dict[str, Any]:
+    """Every rank's default random generators, as one more entry of the state."""
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
         return {
             "ranks": random_state.capture(is_global=True),
             "others": random_state.capture_others(),
         }
 
-    def _plan_load(self, plan: LoadPlan, saved: Mapping[str, Any]) -> None:
+    def _plan_load(self, plan: LoadPlan, saved: Mapping[str, torch.Tensor]) -> None:
         plan.call(random_state.restorer(saved["ranks"]))
         if "others" in saved:
             plan.call(random_state.others_restorer(saved["others"]))
+
+
+def _count_non_finite(folder: Path) -> tuple[float, float]:
+    """Count the tensors with a NaN, then those with an infinity, which a mask may have too."""
+    try:
+        found = [
+            {p.finiteness or finiteness(p.stored, everything(p.stored.shape)) for p in each.pieces}
+            for each in manifest.from_folder(folder).tensors
+        ]
+    except CheckpointError:
+        return math.inf, math.inf
+    return sum("nan" in kinds for kinds in found), sum("inf" in kinds for kinds in found)

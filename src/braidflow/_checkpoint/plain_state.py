@@ -34,22 +34,23 @@ _NO_STATE = (
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "braidflow"}
 
 
-def scheduler_state(scheduler: object) -> Any:
+def scheduler_state(scheduler: object) -> object:
     """Return a copy of the state, which later steps do not change."""
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
     return _plain(_live_state(scheduler), {id(each): each for each in (scheduler, groups, *groups)})
 
 
-def load_scheduler(scheduler: object, saved: Any) -> None:
-    state = merged(saved, _live_state(scheduler))
+def load_scheduler(scheduler: object, saved: object) -> None:
+    state = from_plain(saved, _live_state(scheduler))
     getattr(scheduler, "load_state_dict", vars(scheduler).update)(state)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
+    """Return a copy of the data in a value, with a marker in place of functions and handles."""
     return _plain(value, {})
 
 
-def _plain(value: Any, saved_elsewhere: dict[int, Any]) -> Any:
+def _plain(value: object, saved_elsewhere: dict[int, object]) -> object:
     if id(value) in saved_elsewhere or inspect.isroutine(value) or isinstance(value, _NO_STATE):
         return _LEFT_OUT
     if isinstance(value, enum.Enum):
@@ -76,13 +77,13 @@ def _plain(value: Any, saved_elsewhere: dict[int, Any]) -> Any:
 def _has_attributes_to_save(value: object) -> bool:
     if hasattr(value, "_plan_load") or not hasattr(value, "__dict__"):  # The first is a graph.
         return False
-    is_programs = type(value).__module__.partition(".")[0] not in _LIBRARIES
+    is_user_class = type(value).__module__.partition(".")[0] not in _LIBRARIES
     return hasattr(value, "load_state_dict") or (
-        is_programs and not isinstance(value, (dict, int, float, str, tuple))
+        is_user_class and not isinstance(value, (dict, int, float, str, tuple))
     )
 
 
-def merged(saved: Any, live: Any) -> Any:
+def from_plain(saved: object, live: object) -> Any:
     """Undo `plain`, taking what it left out from the live value."""
     if type(saved) is str and saved == _LEFT_OUT:
         return live
@@ -95,14 +96,14 @@ def merged(saved: Any, live: Any) -> Any:
         return _loaded_into(live, saved)
     if type(saved) is dict:
         known = live if isinstance(live, Mapping) else {}
-        return {key: merged(item, known.get(key)) for key, item in saved.items()}
-    if type(saved) in (list, tuple):
+        return {key: from_plain(item, known.get(key)) for key, item in saved.items()}
+    if type(saved) is list or type(saved) is tuple:
         known = dict(enumerate(live)) if isinstance(live, Sequence) else {}
-        return type(saved)(merged(item, known.get(at)) for at, item in enumerate(saved))
+        return type(saved)(from_plain(item, known.get(at)) for at, item in enumerate(saved))
     return copy.deepcopy(saved)
 
 
-def _loaded_into(live: Any, saved: Mapping[str, Any]) -> Any:
+def _loaded_into(live: Any, saved: Mapping[str, object]) -> object:
     if live is None:
         raise UnsuitableCheckpointError(
             "a scheduler or a parameter group held an object that this one lacks: make it before "
@@ -117,5 +118,5 @@ def _loaded_into(live: Any, saved: Mapping[str, Any]) -> Any:
     return live
 
 
-def _live_state(owner: object) -> Any:
+def _live_state(owner: object) -> object:
     return owner.state_dict() if hasattr(owner, "state_dict") else vars(owner)

@@ -1,21 +1,22 @@
-"""Fill a model from pretrained weights, each rank reading its own shards."""
+"""`flow.load_pretrained`: fill a model from Hugging Face's safetensors files, shard by shard."""
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._base.errors import ArgumentTypeError, CheckpointError
+from braidflow._base.errors import ArgumentTypeError, CheckpointError, NoCheckpointError
 from braidflow._base.source_lines import advise
-from braidflow._checkpoint.pretrained_files import stored_tensors
-from braidflow._checkpoint.region_reader import Stored
+from braidflow._checkpoint.files import listed
+from braidflow._checkpoint.tensor_files import StoredTensor, TensorFile
 from braidflow._tensor.comm import groups
 from braidflow._tensor.deferred.formulas import Cast, evaluate, everything
 from braidflow._tensor.deferred.overwriting import overwrite
@@ -35,6 +36,10 @@ _OLD_BUFFERS = (
 )
 _SPARE_PARTS = ("pooler", "encoder", "decoder")  # Of a base model, which some heads do without.
 _COMPARED_AT_ONCE = 1 << 20
+FILE_NAMES = ("model.safetensors", "model.safetensors.index.json")
+_OTHER_FORMATS_HINT = (
+    "flow.load(path, into=model) reads a checkpoint, or a file such as pytorch_model.bin"
+)
 
 
 def load_pretrained(
@@ -51,13 +56,15 @@ def load_pretrained(
         raise ArgumentTypeError(f"load_pretrained takes a module, not {type(model).__name__}")
     targets, problem = _targets(model), None
     try:
-        sources, missing = _matched(model, targets, Path(path), strict)
+        sources, missing = _match(model, targets, Path(path), strict)
     except CheckpointError as error:
         problem = str(error)
     if any(layout_of(tensor) for tensor, _ in targets):
-        told = groups.gather_values(problem)
+        problems = groups.gather_values(problem)
         if problem is None:
-            problem = next((f"on rank {rank}, {text}" for rank, text in told.items() if text), None)
+            problem = next(
+                (f"on rank {rank}, {text}" for rank, text in problems.items() if text), None
+            )
     if problem is not None:
         raise CheckpointError(problem)
     for tensor, stored in sources:
@@ -65,8 +72,47 @@ def load_pretrained(
     return missing
 
 
+def stored_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Open the tensors of a safetensors file, an index of such files, or a folder with either."""
+    if not path.exists():
+        raise NoCheckpointError(
+            f"{path}: no such file or folder; for a model on the Hugging Face hub, pass the "
+            "folder that huggingface_hub.snapshot_download(name) returns"
+        )
+    if path.is_dir():
+        found = [path / name for name in FILE_NAMES if (path / name).is_file()]
+        if not found:
+            raise CheckpointError(
+                f"{path}: the folder has neither {' nor '.join(FILE_NAMES)}; {_OTHER_FORMATS_HINT}"
+            )
+        path = found[0]
+    if path.suffix != ".json":
+        if path.suffix != ".safetensors" and path.is_file() and zipfile.is_zipfile(path):
+            raise CheckpointError(f"{path}: not a valid safetensors file; {_OTHER_FORMATS_HINT}")
+        return TensorFile(path).tensors()
+    names = _file_names(path)
+    files = {name: TensorFile(path.parent / name).tensors() for name in sorted({*names.values()})}
+    for key, name in names.items():
+        if key not in files[name]:
+            raise CheckpointError(f"{path.parent / name}: lacks {key}, which the index puts there")
+    return {key: files[name][key] for key, name in names.items()}
+
+
+def _file_names(index: Path) -> dict[str, str]:
+    try:
+        names = dict(json.loads(index.read_bytes())["weight_map"])
+        parts = {name: Path(name) for name in names.values()}
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"{index}: not an index with a weight_map: {error!r}") from None
+    for name, part in parts.items():
+        # Links are followed: the files of a hub cache's snapshot all point out of their folder.
+        if part.is_absolute() or ".." in part.parts:
+            raise CheckpointError(f"{index}: the path {name!r} leaves the folder")
+    return names
+
+
 def _targets(model: torch.nn.Module) -> list[tuple[torch.Tensor, list[str]]]:
-    """Each distinct tensor of the state dict, with all of its names."""
+    """Return each distinct tensor of the state dict, with all of its names."""
     found: dict[int, tuple[torch.Tensor, list[str]]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, torch.Tensor):
@@ -74,9 +120,10 @@ def _targets(model: torch.nn.Module) -> list[tuple[torch.Tensor, list[str]]]:
     return list(found.values())
 
 
-def _matched(
+def _match(
     model: torch.nn.Module, targets: list[tuple[torch.Tensor, list[str]]], path: Path, strict: bool
-) -> tuple[list[tuple[torch.Tensor, Stored]], list[str]]:
+) -> tuple[list[tuple[torch.Tensor, StoredTensor]], list[str]]:
+    """Pair the model's tensors with stored ones. Also return the names that the file lacks."""
     stored, prefix = stored_tensors(path), getattr(model, "base_model_prefix", "")
     sources, missing, used = [], [], set[str]()
     for tensor, names in targets:
@@ -97,13 +144,17 @@ def _matched(
     ]
     needed = [name for name in missing if not _matches(name, optional)]
     if needed and (strict or not sources):
-        raise CheckpointError(f"{path}: lacks {_listed(needed)}")
+        raise CheckpointError(f"{path}: lacks {listed(needed)}")
     _check_leftovers(model, stored, used, path, strict)
     return sources, missing
 
 
 def _check_leftovers(
-    model: torch.nn.Module, stored: Mapping[str, Stored], used: set[str], path: Path, strict: bool
+    model: torch.nn.Module,
+    stored: Mapping[str, StoredTensor],
+    used: set[str],
+    path: Path,
+    strict: bool,
 ) -> None:
     """Refuse a file whose weights mean something else without the tensors that are left over."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -123,30 +174,30 @@ def _check_leftovers(
         stems = {key[: mark.start()] for mark in re.finditer("[._]", key)}
         if stems & used or (has_float8 and "scale" in key):
             scales.append(key)
-        elif _is_head(name, modules, in_base, may_be_beside=not (root or file_has_base)):
+        elif _is_head(name, modules, in_base, lacks_prefix=not (root or file_has_base)):
             heads.append(key)
         else:
             layers.append(key)
     if scales:
         raise CheckpointError(
-            f"{path}: its weights are wrong without {_listed(scales)}, for which the model has no "
+            f"{path}: its weights are wrong without {listed(scales)}, for which the model has no "
             "place. If the file is quantized, dequantize it and save it again"
         )
     if layers and strict:
         raise CheckpointError(
-            f"{path}: the model has no place for {_listed(layers)}: build it from the file's own "
+            f"{path}: the model has no place for {listed(layers)}: build it from the file's own "
             "config, or pass strict=False to leave these out"
         )
     if layers or heads:
-        advise(f"{path}: left out {_listed(layers + heads)}, for which the model has no place")
+        advise(f"{path}: left out {listed(layers + heads)}, for which the model has no place")
 
 
 def _is_head(
-    name: str, modules: Mapping[str, torch.nn.Module], in_base: bool, may_be_beside: bool
+    name: str, modules: Mapping[str, torch.nn.Module], in_base: bool, lacks_prefix: bool
 ) -> bool:
-    """Tell a part that sits beside the model's own from a layer or a weight within them.
+    """Whether an unused tensor belongs to a head that the model lacks, and not to its layers.
 
-    `may_be_beside` says that no prefix parts the base model from its heads.
+    `lacks_prefix` says that no prefix tells the base model from its heads.
     """
     parts = name.split(".")
     depth = max(depth for depth in range(len(parts)) if ".".join(parts[:depth]) in modules)
@@ -156,19 +207,15 @@ def _is_head(
     siblings = {re.sub(r"\d+", "0", child) for child, _ in owner.named_children()}
     if part.isdigit() or re.sub(r"\d+", "0", part) in siblings:
         return False
-    return depth <= 1 and (not in_base or part in _SPARE_PARTS or (may_be_beside and not depth))
+    return depth <= 1 and (not in_base or part in _SPARE_PARTS or (lacks_prefix and not depth))
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
 def _spellings(name: str, prefix: str) -> Iterator[str]:
-    """A model with a head can load the file of its base model, and the reverse."""
+    """Yield the keys that a tensor may have in a file, with or without the base model's prefix."""
     for key in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}") if prefix else (name,):
         yield key
         yield from (
@@ -176,7 +223,7 @@ def _spellings(name: str, prefix: str) -> Iterator[str]:
         )
 
 
-def _require_equal(first: Stored, second: Stored, dtype: torch.dtype) -> None:
+def _require_equal(first: StoredTensor, second: StoredTensor, dtype: torch.dtype) -> None:
     """Compare two copies of a tied weight, a few rows at a time."""
     shape, cpu = first.shape, torch.device("cpu")
     rows = max(1, _COMPARED_AT_ONCE // max(1, math.prod(shape[1:])))
@@ -191,7 +238,7 @@ def _require_equal(first: Stored, second: Stored, dtype: torch.dtype) -> None:
                 )
 
 
-def _require_fit(tensor: Any, name: str, stored: Stored) -> None:
+def _require_fit(tensor: torch.Tensor, name: str, stored: StoredTensor) -> None:
     where = f"{stored.file.path}: {stored.key}"
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise CheckpointError(

@@ -1,4 +1,7 @@
-"""The state of random generators. That of the default ones is a tensor with a row for each rank."""
+"""Save and restore random generators.
+
+One generator's state is JSON. That of the default generators is a tensor with a row for each rank.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ DEFAULT_NAMES = frozenset({"torch", "python", "numpy"})
 
 
 def defaults() -> dict[str, Any]:
-    """Return the default generators. The two modules have the methods of their hidden ones."""
+    """Return the default generators. `random` and `np.random` stand for their global ones."""
     return {"torch": torch.default_generator, "python": random, "numpy": np.random}
 
 
@@ -35,7 +38,7 @@ def is_generator(value: object) -> bool:
     return isinstance(value, kinds)
 
 
-def state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> object:
     """Return a generator's state as JSON values, which are quick to compare."""
     if isinstance(generator, torch.Generator):
         with torch_internals.real_tensors():
@@ -60,20 +63,20 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(_unpacked(state))
 
 
-def _packed(state: Any) -> Any:
+def _packed(state: object) -> object:
     if isinstance(state, np.ndarray):
         return [state.dtype.str, state.tobytes().hex()]
     return {key: _packed(item) for key, item in state.items()} if type(state) is dict else state
 
 
-def _unpacked(state: Any) -> Any:
+def _unpacked(state: object) -> Any:
     if type(state) is list:
         return np.frombuffer(bytes.fromhex(state[1]), state[0])
     return {key: _unpacked(item) for key, item in state.items()} if type(state) is dict else state
 
 
 def capture(is_global: bool) -> torch.Tensor:
-    """Nothing is sent: each rank holds its own row."""
+    """Return the state of PyTorch's default generators. Each rank holds its own row."""
     with torch_internals.real_tensors():
         gpu = torch.zeros(_GPU_BYTES, dtype=torch.uint8, device="cpu")
         if torch.cuda.is_initialized():
@@ -83,7 +86,7 @@ def capture(is_global: bool) -> torch.Tensor:
 
 
 def capture_others() -> torch.Tensor:
-    """The same for Python's and NumPy's generators."""
+    """Return the state of Python's and NumPy's default generators, with a row for each rank."""
     text = json.dumps({name: state_of(defaults()[name]) for name in ("python", "numpy")})
     with torch_internals.real_tensors():
         row = torch.frombuffer(bytearray(text.encode().ljust(_OTHERS_BYTES)), dtype=torch.uint8)
@@ -95,11 +98,11 @@ def _with_other_ranks(row: torch.Tensor) -> GlobalTensor:
     return GlobalTensor._of(row, spec, Layout(Placement.all("cpu"), [Split(0)]))
 
 
-def restorer(saved: Any) -> Callable[[], None]:
-    """Check a state, and return the function that restores it.
+def restorer(saved: torch.Tensor) -> Callable[[], None]:
+    """Check a state from `capture`, and return the function that restores it.
 
-    Generators that were alike stay alike on more ranks. If they differed, a new rank gets a
-    seed of its own.
+    On more ranks than saved, generators that were alike stay alike. If they differed, each new
+    rank gets a seed of its own.
     """
     rows = torch.from_numpy(
         saved.numpy() if isinstance(saved, GlobalTensor) else saved.cpu().numpy()
@@ -121,7 +124,7 @@ def restorer(saved: Any) -> Callable[[], None]:
 
 
 def others_restorer(saved: torch.Tensor) -> Callable[[], None]:
-    """The same for what `capture_others` gave."""
+    """Like `restorer`, for a state from `capture_others`."""
     rows, rank = [json.loads(row.tobytes()) for row in saved.numpy()], world.get_rank()
 
     def restore() -> None:

@@ -1,11 +1,15 @@
-"""Load saved state into live objects in two phases, so that a refusal changes nothing."""
+"""Load saved state into live objects in two phases, so that a refusal changes nothing.
+
+A `LoadPlan` first checks everything, and then applies it. Tensors, modules, optimizers, schedulers
+and generators are known here. A graph adds itself through its method `_plan_load(plan, saved)`.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +18,15 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, UnsuitableCheckpointError
 from braidflow._checkpoint import random_state
-from braidflow._checkpoint.formats import with_tensors
-from braidflow._checkpoint.pieced import Pieced
-from braidflow._checkpoint.plain_state import load_scheduler, merged, plain, scheduler_state
-from braidflow._checkpoint.shares import Divider
+from braidflow._checkpoint.files import entry_name, listed
+from braidflow._checkpoint.plain_state import (
+    from_plain,
+    load_scheduler,
+    plain,
+    scheduler_state,
+)
+from braidflow._checkpoint.tensor_files import SavedTensor
+from braidflow._checkpoint.together import Divider
 from braidflow._eager.optim.optimizer import LaterGroups, Optimizer
 from braidflow._eager.optim.slots import COUNTERS, following, home_of, is_stock
 from braidflow._tensor.conversion.moving import laid_out
@@ -30,12 +39,13 @@ from braidflow._tensor.layout.layout import Layout, broadcast_on
 from braidflow._tensor.local import tag
 from braidflow._tensor.wrapper import layout_of
 
-# Other slots may have any shape, as Adafactor's do.
-_MIRRORS = (
+# Slots with the shape of their parameter. Others may have any shape, as Adafactor's do.
+_PARAMETER_SHAPED = (
     "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buf", "momentum_buffer", "square_avg",
     "grad_avg", "sum", "square_avgs", "acc_deltas",
 )  # fmt: skip
-_GROUPS = "parameters_by_group"  # In an optimizer's state: their names, and whether they train.
+# Added to an optimizer's state: each group's parameters by name, and whether they train.
+_GROUPS = "parameters_by_group"
 
 
 class LoadPlan:
@@ -52,38 +62,38 @@ class LoadPlan:
         self.buffers: set[str] = set()
         self.of_first_rank: list[str] = []
         """The entries of which only rank 0's matters."""
-        self._calls: list[Callable[[], Any]] = []
-        self._last_calls: list[Callable[[], Any]] = []
-        self._writes: dict[int, tuple[Any, Any]] = {}
-        self._reads: list[tuple[Any, Layout | None]] = []
+        self._calls: list[Callable[[], object]] = []
+        self._last_calls: list[Callable[[], object]] = []
+        self._writes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._reads: list[tuple[object, Layout | None]] = []
         self._root = ""
         self._parameters: dict[str, torch.Tensor] = {}
 
-    def add(self, targets: Any, saved: Any) -> None:
-        """Graphs go first and optimizers next, so the order of a dict does not matter."""
+    def add(self, targets: object, saved: object) -> None:
+        """Plan to load `saved` into `targets`: graphs first and optimizers next, in any dict."""
 
-        def turn(entry: tuple[Any, Any, str]) -> tuple[bool, bool]:
+        def priority(entry: tuple[object, object, str]) -> tuple[bool, bool]:
             target = entry[0]
             return not hasattr(target, "_plan_load"), not isinstance(target, torch.optim.Optimizer)
 
         entries, self._parameters = _entries(targets, saved, ""), dict(_named_parameters(targets))
-        for target, value, name in sorted(entries, key=turn):
+        for target, value, name in sorted(entries, key=priority):
             if id(target) in self.loaded:
                 continue
             if isinstance(value, _Absent):
                 _require_keys(value.owner, value.keys, [])
-            is_first_ranks = getattr(target, "_follows_first_rank", False)
-            (self.of_first_rank if is_first_ranks else self.names).append(name)
+            follows_first_rank = getattr(target, "_follows_first_rank", False)
+            (self.of_first_rank if follows_first_rank else self.names).append(name)
             self._root = f"{name}/" if name and hasattr(target, "_plan_load") else ""
             self._add(target, value, name)
 
-    def _add(self, target: Any, saved: Any, name: str) -> None:
+    def _add(self, target: Any, saved: object, name: str) -> None:
         if isinstance(target, torch.Tensor):
             self.tensor(target, saved, name)
         elif isinstance(target, torch.nn.Module):
             self.module(target, saved, name)
         elif isinstance(target, torch.optim.Optimizer):
-            self._lone_optimizer(target, dict(_mapping(saved, name)), name)
+            self._eager_optimizer(target, dict(_mapping(saved, name)), name)
         elif random_state.is_generator(target):
             random_state.set_state(copy.deepcopy(target), saved)
             self.call(functools.partial(random_state.set_state, target, saved))
@@ -94,14 +104,15 @@ class LoadPlan:
         else:
             self.call(functools.partial(target.load_state_dict, self.values(saved)))
 
-    def call(self, action: Callable[[], Any], last: bool = False) -> None:
+    def call(self, action: Callable[[], object], last: bool = False) -> None:
+        """Have `apply` call `action`. Calls come before tensors are written."""
         (self._last_calls if last else self._calls).append(action)
 
-    def values(self, saved: Any) -> Any:
+    def values(self, saved: object) -> Any:
         """Read the tensors of a value now, whole."""
-        return with_tensors(saved, _determined)
+        return with_tensors(saved, _materialized)
 
-    def tensor(self, target: torch.Tensor, saved: Any, name: str) -> None:
+    def tensor(self, target: torch.Tensor, saved: object, name: str) -> None:
         saved = _as_tensor(saved, name)
         if saved.shape != target.shape:
             raise UnsuitableCheckpointError(
@@ -112,7 +123,7 @@ class LoadPlan:
         self._writes[id(target)] = target, saved
         self._reads.append((saved, layout_of(target)))
 
-    def module(self, module: torch.nn.Module, saved: Any, name: str) -> None:
+    def module(self, module: torch.nn.Module, saved: object, name: str) -> None:
         saved, targets = _mapping(saved, name), module.state_dict(keep_vars=True)
         prefix = self._root + (f"{name}/" if name else "")
         self.buffers |= {prefix + key for key, _ in module.named_buffers(remove_duplicate=False)}
@@ -129,7 +140,7 @@ class LoadPlan:
             if last == "_extra_state":
                 self._extra_state(module.get_submodule(owner), saved[key])
             else:
-                self.tensor(targets[key], saved[key], f"{name}/{key}" if name else key)
+                self.tensor(targets[key], saved[key], entry_name(name, key))
 
     def optimizer(
         self,
@@ -140,7 +151,7 @@ class LoadPlan:
         local_slots: Collection[str] = (),
         loads_options: bool = True,
     ) -> None:
-        """`groups` has the parameters of the groups that the optimizer is to end up with."""
+        """Plan to load an optimizer, which ends up with the parameters in `groups`."""
 
         def match_groups() -> None:
             while len(optimizer.param_groups) > len(groups):
@@ -175,7 +186,7 @@ class LoadPlan:
 
         def load() -> None:
             live = optimizer.state_dict()["param_groups"]
-            options = merged(rest["param_groups"], live)
+            options = from_plain(rest["param_groups"], live)
             if not loads_options:
                 options = [{**g, "params": i} for g, i in zip(live, theirs, strict=True)]
             slots = {i: {slot: make() for slot, make in each.items()} for i, each in makers.items()}
@@ -188,25 +199,26 @@ class LoadPlan:
     def slot(
         self,
         optimizer: torch.optim.Optimizer,
-        saved: Any,
+        saved: object,
         param: torch.Tensor,
-        slot: Any,
+        slot: object,
         name: str,
         is_local: bool = False,
-    ) -> Callable[[], Any]:
+    ) -> Callable[[], object]:
         """Return the function that makes an optimizer's slot. It may be deferred."""
-        if type(saved) in (list, tuple, dict):
+        if type(saved) is list or type(saved) is tuple or type(saved) is dict:
             items = {
                 key: self.slot(optimizer, item, param, key, f"{name}/{key}", is_local)
                 for key, item in (saved.items() if type(saved) is dict else enumerate(saved))
             }
             if type(saved) is dict:
                 return lambda: {key: make() for key, make in items.items()}
-            return lambda: type(saved)(make() for make in items.values())
+            kind = list if type(saved) is list else tuple
+            return lambda: kind(make() for make in items.values())
         if not isinstance(saved, torch.Tensor):
             return lambda: copy.deepcopy(saved)
         is_known = is_stock(optimizer)
-        if is_known and slot in _MIRRORS and saved.shape != param.shape:
+        if is_known and slot in _PARAMETER_SHAPED and saved.shape != param.shape:
             raise UnsuitableCheckpointError(
                 f"{name} has shape {tuple(saved.shape)}, but its parameter has "
                 f"{tuple(param.shape)}; was the state saved for another model?"
@@ -214,18 +226,20 @@ class LoadPlan:
         is_counter = slot in COUNTERS and saved.numel() == 1 and (is_known or slot == "step")
         is_local = is_local or is_counter or name in self.by_rank
         layout = None if is_local else layout_of(param)
-        mirrors = saved.shape == param.shape and not is_local
-        self._reads.append((saved, layout if mirrors else None))
+        is_parameter_shaped = saved.shape == param.shape and not is_local
+        self._reads.append((saved, layout if is_parameter_shaped else None))
 
-        def make() -> Any:
+        def make() -> torch.Tensor:
             # A program's own optimizer may keep float32 slots for a bfloat16 parameter.
             dtype = param.dtype if is_known and saved.is_floating_point() and not is_local else None
             if layout is not None and (formula := _formula(saved)) is not None:
                 cast = Cast(formula.shape, dtype or saved.dtype, formula)
                 return deferred_global(cast, home_of(saved, param))
             if is_local:
-                return _determined(_local(saved)).detach().clone().as_subclass(torch.Tensor)
-            return following(_determined(saved).detach().to(dtype or saved.dtype, copy=True), param)
+                return _materialized(_gathered(saved)).detach().clone().as_subclass(torch.Tensor)
+            return following(
+                _materialized(saved).detach().to(dtype or saved.dtype, copy=True), param
+            )
 
         return make
 
@@ -233,9 +247,9 @@ class LoadPlan:
         """Check this rank's share of what is about to be read. The shares cover all of it."""
         divider = Divider()
         for saved, layout in self._reads:
-            if isinstance(formula := _formula(saved), Pieced):
+            if isinstance(formula := _formula(saved), SavedTensor):
                 shape = formula.shape
-                region = everything(shape) if layout is None else divider.own(shape, layout)
+                region = everything(shape) if layout is None else divider.own_region(shape, layout)
                 if region is not None:
                     formula.check(region)
 
@@ -245,10 +259,10 @@ class LoadPlan:
         for target, saved in self._writes.values():
             _write(target, saved)
 
-    def _lone_optimizer(
+    def _eager_optimizer(
         self, optimizer: torch.optim.Optimizer, saved: dict[str, Any], name: str
     ) -> None:
-        """No graph's call will add the groups that the run had added, so the load does."""
+        """Plan an optimizer outside a graph, and add the groups that the saved run had added."""
         groups = [group["params"] for group in optimizer.param_groups]
         present, later = len(groups), saved.pop(_GROUPS, [])[len(groups) :]
         if all(key in self._parameters for group in later for key, _ in group):
@@ -258,21 +272,23 @@ class LoadPlan:
             frozen = [self._parameters[key] for g in later for key, trains in g if not trains]
             self.call(lambda: LaterGroups(optimizer, present, frozen).complete(is_stepping=False))
 
-    def _extra_state(self, module: torch.nn.Module, saved: Any) -> None:
-        values = with_tensors(saved, _determined)
+    def _extra_state(self, module: torch.nn.Module, saved: object) -> None:
+        values = self.values(saved)
         self.call(lambda: module.set_extra_state(values))
 
-    def _through_hooks(self, module: Any, saved: Mapping[str, Any], targets: Any) -> None:
-        """Only the module's own code knows what fits, so it is undone if that code refuses."""
+    def _through_hooks(
+        self, module: torch.nn.Module, saved: Mapping[str, object], targets: Mapping[str, Any]
+    ) -> None:
+        """Plan a module that has its own loading code. If that raises, its tensors are put back."""
         layouts = {k: layout_of(t) for k, t in targets.items() if isinstance(t, torch.Tensor)}
         self._reads += [(value, layouts.get(key)) for key, value in saved.items()]
 
         def load() -> None:
-            fitted: Any = copy.copy(saved) if isinstance(saved, dict) else dict(saved)
+            fitted = copy.copy(saved) if isinstance(saved, dict) else dict(saved)
             for key, value in saved.items():
                 if isinstance(value, torch.Tensor) and not layout_of(value) and layouts.get(key):
                     fitted[key] = from_whole(
-                        _determined(value), broadcast_on(targets[key].placement)
+                        _materialized(value), broadcast_on(targets[key].placement)
                     )
             lazy = torch.nn.parameter.is_lazy
             before = [
@@ -295,16 +311,18 @@ class _Absent(NamedTuple):
     """Stands for the entries that a saved dict lacks."""
 
     owner: str
-    keys: list[Any]
+    keys: list[object]
 
 
-def _entries(target: Any, saved: Any, name: str) -> Iterator[tuple[Any, Any, str]]:
+def _entries(target: object, saved: object, name: str) -> Iterator[tuple[object, object, str]]:
+    """Pair each object in nested dicts with its saved value and its name."""
     if not isinstance(target, Mapping) or isinstance(saved, _Absent):
         yield target, saved, name
         return
-    absent = _Absent(name, [key for key in target if key not in _mapping(saved, name)])
+    saved = _mapping(saved, name) if target else {}
+    absent = _Absent(name, [key for key in target if key not in saved])
     for key, each in target.items():
-        yield from _entries(each, saved.get(key, absent), f"{name}/{key}" if name else str(key))
+        yield from _entries(each, saved.get(key, absent), entry_name(name, key))
 
 
 def _has_own_loading(optimizer: torch.optim.Optimizer) -> bool:
@@ -319,7 +337,7 @@ def _has_own_loading(optimizer: torch.optim.Optimizer) -> bool:
 def _load_optimizer(
     optimizer: torch.optim.Optimizer,
     saved: dict[str, Any],
-    slots: dict[int, dict[Any, Any]],
+    slots: dict[int, dict[object, Any]],
     params: dict[int, torch.Tensor],
 ) -> None:
     """Call `load_state_dict`, but keep the live containers, and the slots as they were saved.
@@ -355,8 +373,11 @@ def _load_optimizer(
         optimizer.param_groups, optimizer.state = containers
 
 
-def resume_scheduler(scheduler: Any, saved: Any) -> None:
-    """Load it, and again once its optimizer has all saved groups: adding one may change it."""
+def resume_scheduler(scheduler: object, saved: object) -> None:
+    """Load a scheduler now, and again once its optimizer has all the saved groups.
+
+    Adding a group may change the scheduler.
+    """
     load = functools.partial(load_scheduler, scheduler, saved)
     later = LaterGroups.of(scheduler.optimizer) if hasattr(scheduler, "optimizer") else None
     if later is None or not later.waiting:
@@ -371,21 +392,23 @@ def optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     state = dict(optimizer.state_dict())
     if "param_groups" in state:
         state["param_groups"] = plain(state["param_groups"])
-    return {key: _sharing_tensors(value) for key, value in state.items()}
+    return {key: _copy_containers(value) for key, value in state.items()}
 
 
-def _sharing_tensors(value: Any) -> Any:
+def _copy_containers(value: object) -> object:
     if type(value) is dict:
-        return {key: _sharing_tensors(item) for key, item in value.items()}
-    return type(value)(map(_sharing_tensors, value)) if type(value) in (list, tuple) else value
+        return {key: _copy_containers(item) for key, item in value.items()}
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(_copy_containers, value))
+    return value
 
 
-def state_of(targets: Any) -> Any:
+def state_of(targets: object) -> object:
     """Return what `LoadPlan.add` loads back into the targets."""
     return _state_of(targets, {id(param): name for name, param in _named_parameters(targets)})
 
 
-def _state_of(target: Any, names: Mapping[int, str]) -> Any:
+def _state_of(target: Any, names: Mapping[int, str]) -> object:
     if isinstance(target, Mapping):
         return {key: _state_of(each, names) for key, each in target.items()}
     if random_state.is_generator(target):
@@ -400,17 +423,17 @@ def _state_of(target: Any, names: Mapping[int, str]) -> Any:
     return target if isinstance(target, torch.Tensor) else target.state_dict()
 
 
-def _named_parameters(target: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def _named_parameters(target: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(target, torch.Tensor):
         yield name, target
     elif isinstance(target, torch.nn.Module):
         yield from target.named_parameters(name)
-    elif isinstance(target, Mapping) or hasattr(target, "_origins"):
-        for key, each in (target if isinstance(target, Mapping) else target._origins()).items():
-            yield from _named_parameters(each, f"{name}/{key}" if name else str(key))
+    elif (members := _members(target)) is not None:
+        for key, each in members.items():
+            yield from _named_parameters(each, entry_name(name, key))
 
 
-def tensors_in(target: Any) -> Iterator[torch.Tensor]:
+def tensors_in(target: object) -> Iterator[torch.Tensor]:
     """Yield the variables of whatever a load can fill, and refuse anything else."""
     if isinstance(target, torch.Tensor):
         yield target
@@ -418,8 +441,8 @@ def tensors_in(target: Any) -> Iterator[torch.Tensor]:
         yield from (*target.parameters(), *target.buffers())
     elif isinstance(target, torch.optim.Optimizer):
         yield from (param for group in target.param_groups for param in group["params"])
-    elif isinstance(target, Mapping) or hasattr(target, "_plan_load"):
-        for each in (target if isinstance(target, Mapping) else target._origins()).values():
+    elif (members := _members(target)) is not None:
+        for each in members.values():
             yield from tensors_in(each)
     elif not hasattr(target, "load_state_dict") and not random_state.is_generator(target):
         raise ArgumentError(
@@ -429,15 +452,32 @@ def tensors_in(target: Any) -> Iterator[torch.Tensor]:
         )
 
 
-def _write(target: Any, saved: Any) -> None:
+def _members(target: object) -> Mapping[Any, object] | None:
+    """Return the entries of a dict, or the modules of a graph."""
+    if isinstance(target, Mapping):
+        return target
+    return target._origins() if hasattr(target, "_origins") else None
+
+
+def with_tensors(value: object, change: Callable[[torch.Tensor], object]) -> Any:
+    """Apply `change` to each tensor in a value. Dicts and lists change in place."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, (dict, list)):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = with_tensors(value[key], change)
+    return tuple(with_tensors(item, change) for item in value) if type(value) is tuple else value
+
+
+def _write(target: torch.Tensor, saved: torch.Tensor) -> None:
     layout = layout_of(target)
     if layout is not None and (layout_of(saved) or layout.partial_axes):
         with torch.no_grad():
-            whole = saved if layout_of(saved) else from_whole(_determined(saved), layout)
+            whole = saved if layout_of(saved) else from_whole(_materialized(saved), layout)
             target.copy_(laid_out(whole, layout))
         return
     if (formula := _formula(saved)) is None:
-        values = _determined(_local(saved))
+        values = _materialized(_gathered(saved))
         with torch_internals.real_tensors():
             formula = Data(tuple(values.shape), values.dtype, values.detach())
         if not getattr(target, "is_determined", True):  # It would keep reading the caller's tensor.
@@ -445,21 +485,22 @@ def _write(target: Any, saved: Any) -> None:
     overwrite(target, formula)
 
 
-def _formula(saved: Any) -> Formula | None:
+def _formula(saved: object) -> Formula | None:
     return saved._own_formula() if isinstance(saved, DeferredTensor) else None
 
 
-def _determined(saved: Any) -> Any:
+def _materialized(saved: torch.Tensor) -> torch.Tensor:
+    """Return a tensor with real values in place of a deferred or undetermined one."""
     if isinstance(saved, DeferredTensor):
         return tag(saved._values())
     return saved if getattr(saved, "is_determined", True) or layout_of(saved) else saved.clone()
 
 
-def _local(saved: Any) -> Any:
+def _gathered(saved: torch.Tensor) -> torch.Tensor:
     return saved._whole() if isinstance(saved, GlobalTensor) else saved
 
 
-def _as_tensor(saved: Any, name: str) -> torch.Tensor:
+def _as_tensor(saved: object, name: str) -> torch.Tensor:
     if isinstance(saved, (np.ndarray, np.generic)):
         return torch.from_numpy(np.array(saved))
     if not isinstance(saved, torch.Tensor):
@@ -467,14 +508,14 @@ def _as_tensor(saved: Any, name: str) -> torch.Tensor:
     return saved
 
 
-def _mapping(saved: Any, name: str) -> Mapping[Any, Any]:
+def _mapping(saved: object, name: str) -> Mapping[Any, object]:
     if not isinstance(saved, Mapping):
         raise UnsuitableCheckpointError(f"{name or 'it'} is a {type(saved).__name__}, not a dict")
     return saved
 
 
-def _refuse_outer_dict(saved: Mapping[Any, Any], missing: list[str], name: str) -> None:
-    """A graph's state, for one, holds its module's a level further down."""
+def _refuse_outer_dict(saved: Mapping[object, object], missing: list[str], name: str) -> None:
+    """Give a hint if a module's keys are one level further down, as in a graph's state."""
     for key, inner in saved.items() if missing else ():
         if isinstance(inner, Mapping) and missing[0] in inner:
             raise UnsuitableCheckpointError(
@@ -483,9 +524,9 @@ def _refuse_outer_dict(saved: Mapping[Any, Any], missing: list[str], name: str) 
             )
 
 
-def _require_keys(name: str, missing: list[Any], unexpected: list[Any]) -> None:
+def _require_keys(name: str, missing: Sequence[object], unexpected: Sequence[object]) -> None:
     faults = [
-        f"{verb} {', '.join(map(repr, keys[:5]))}" + f" and {len(keys) - 5} more" * (len(keys) > 5)
+        f"{verb} {listed([repr(key) for key in keys])}"
         for verb, keys in (("lacks", missing), ("has the unexpected", unexpected))
         if keys
     ]

@@ -1,63 +1,77 @@
-"""Take a step on all ranks, so that a failure on one is raised on every one."""
+"""How the ranks share a save or a load: who handles which elements, and all failing together."""
 
 from __future__ import annotations
 
+import collections
 import itertools
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol, TypeVar
 
 from braidflow._base import errors
 from braidflow._tensor.comm import groups, health, world
+from braidflow._tensor.layout import regions
+from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.regions import Region, Runs, Shape
 
-Gather = Callable[[Any], list[Any]]
-"""Gives the JSON value of each rank that takes part."""
+_T = TypeVar("_T")
 
-_KINDS = (errors.NoCheckpointError, errors.UnsuitableCheckpointError, errors.CheckpointError)
+# A failure keeps its class on the other ranks. The last stands for every other exception.
+_ERRORS = (errors.NoCheckpointError, errors.UnsuitableCheckpointError, errors.CheckpointError)
+_WORTH_CUTTING = 1 << 18  # Elements. A smaller replica goes whole to the least loaded rank.
 
 
-def alone(value: Any) -> list[Any]:
+class Gather(Protocol):
+    """Returns the value of each rank that takes part, in rank order. Values travel as JSON."""
+
+    def __call__(self, value: _T, /) -> list[_T]: ...
+
+
+def gather_alone(value: _T) -> list[_T]:
     return [value]
 
 
-def everyone(value: Any) -> list[Any]:
+def gather_all(value: _T) -> list[_T]:
     return list(groups.gather_values(value).values())
 
 
-def together(gather: Gather, action: Callable[[], Any]) -> list[Any]:
-    """Return each rank's result. `action` must not communicate."""
+def run_together(gather: Gather, action: Callable[[], _T]) -> list[_T]:
+    """Run `action` on each rank and return all results. If one rank fails, all raise.
+
+    `action` must not communicate.
+    """
     try:
         result = action()
     except Exception as error:
-        kind = next((at for at, kind in enumerate(_KINDS) if isinstance(error, kind)), -1)
-        gather([None, [kind, f"on rank {world.get_rank()}, {error}"]])
+        kind = next((at for at, kind in enumerate(_ERRORS) if isinstance(error, kind)), -1)
+        gather((None, (kind, f"on rank {world.get_rank()}, {error}")))
         raise
-    told = gather([result, None])
-    for _, failure in told:
+    outcomes: list[tuple[_T, tuple[int, str] | None]] = gather((result, None))
+    for _, failure in outcomes:
         if failure is not None:
-            raise _KINDS[failure[0]](failure[1])
-    return [result for result, _ in told]
+            raise _ERRORS[failure[0]](failure[1])
+    return [result for result, _ in outcomes]
 
 
-def on_first_rank(action: Callable[[], Any], failure: type[Exception]) -> Any:
-    """Run an action once. All ranks get its result, or its error's text as a `failure`."""
+def on_first_rank(action: Callable[[], _T], failure: type[Exception]) -> _T:
+    """Run `action` on rank 0. All ranks get its result, or its error's text as a `failure`."""
     if world.get_world_size() == 1:
         return action()
-    outcome = None
+    results, message = [], ""
     if world.get_rank() == 0:
         try:
-            outcome = [True, action()]
+            results.append(action())
         except Exception as error:
-            outcome = [False, str(error)]
-    passed, result = everyone(outcome)[0]
-    if not passed:
-        raise failure(result)
-    return result
+            message = str(error)
+    results, message = gather_all((results, message))[0]
+    if not results:
+        raise failure(message)
+    return results[0]
 
 
-class ThroughStore:
-    """Gathers for a background thread, which must keep off the groups that training uses."""
+class StoreGather:
+    """Gathers through the store, for a background thread: the process groups are training's."""
 
     def __init__(self, token: str) -> None:
         self._store = world.store().clone()  # type: ignore[attr-defined]
@@ -65,7 +79,7 @@ class ThroughStore:
         self._rounds = itertools.count()
         self._keys: list[str] = []
 
-    def __call__(self, value: Any) -> list[Any]:
+    def __call__(self, value: _T) -> list[_T]:
         number = next(self._rounds)
         keys = [f"{self._prefix}/{number}/{rank}" for rank in range(world.get_world_size())]
         self._keys += keys
@@ -74,7 +88,7 @@ class ThroughStore:
         return [json.loads(self._store.get(key)) for key in keys]
 
     def close(self) -> None:
-        """Rank 0 may host the store, so it leaves last."""
+        """Delete the keys. Rank 0 may host the store, so it leaves last."""
         left = f"{self._prefix}/left"
         self._store.add(left, 1)
         if world.get_rank() == 0:
@@ -89,3 +103,47 @@ class ThroughStore:
                 if time.monotonic() > deadline:
                     raise errors.CheckpointError(f"a rank has not saved in {limit:.0f} s")
                 time.sleep(0.01)
+
+
+class Divider:
+    """Divides tensors among the ranks, so that just one writes or checks each element.
+
+    Every rank must ask about the same tensors in the same order.
+    """
+
+    def __init__(self) -> None:
+        self._loads: dict[int, int] = collections.defaultdict(int)
+
+    def own_region(self, shape: Shape, layout: Layout) -> Region | None:
+        """Return the part of its shard that this rank is responsible for, if any."""
+        replicas: dict[Region, list[int]] = {}
+        for rank in layout.members:
+            replicas.setdefault(layout.region(shape, rank), []).append(rank)
+        parts = {}
+        for region, ranks in replicas.items():
+            if regions.size_of(region) < _WORTH_CUTTING:
+                parts[min(ranks, key=self._loads.__getitem__)] = region
+            else:
+                parts |= {rank: _part(region, len(ranks), at) for at, rank in enumerate(ranks)}
+        for rank, region in parts.items():
+            self._loads[rank] += regions.size_of(region)
+        mine = parts.get(world.get_rank())
+        return mine if mine is not None and regions.size_of(mine) else None
+
+
+def _part(region: Region, parts: int, index: int) -> Region:
+    """Cut a region evenly along its first axis that is longer than 1, and return one part."""
+    shape = regions.shape_of(region)
+    axis = next(axis for axis, length in enumerate(shape) if length > 1)
+    runs = _between(region[axis], *regions.balanced(shape[axis], parts, index))
+    return (*region[:axis], runs, *region[axis + 1 :])
+
+
+def _between(runs: Runs, first: int, last: int) -> Runs:
+    """Return the indices at the positions from `first` up to `last`."""
+    found, passed = [], 0
+    for start, stop in runs:
+        low, high = max(start, start + first - passed), min(stop, start + last - passed)
+        found += [(low, high)] if low < high else []
+        passed += stop - start
+    return tuple(found)

@@ -1,4 +1,4 @@
-"""Take a saved object apart into JSON and a list of tensors, and put it together again."""
+"""Flatten a saved object into a JSON tree and a list of tensors, and unflatten it again."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 import io
 import math
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,15 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import CheckpointError
-from braidflow._checkpoint.unpickling import as_parameter, unpickled
+from braidflow._checkpoint.files import entry_name
+from braidflow._checkpoint.unpickling import Allowed, as_parameter, unpickle
 from braidflow._oneflow.undetermined import pending
 from braidflow._tensor.deferred.deferred_tensor import DeferredTensor
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import dtype_name
 from braidflow._tensor.layout.layout import B, Broadcast, Partial, Placement, Split
 
-_BUILDERS: dict[str, Callable[[Any], Any]] = {
+_BUILDERS: dict[str, Callable[[Any], object]] = {
     "float": float,
     "bytes": base64.b64decode,
     "size": torch.Size,
@@ -38,48 +39,44 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def dtype_named(name: str) -> torch.dtype:
-    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
-        raise ValueError(f"{name!r} is not a dtype")
-    return dtype
-
-
 @dataclass
 class ByRank:
     """A value in which the ranks differ: each one's tree, and the tensors that it refers to."""
 
-    parts: list[tuple[Any, list[torch.Tensor]]]
+    parts: list[tuple[object, list[torch.Tensor]]]
 
 
 class Flattened:
-    """`tree` is JSON that refers to `tensors` by index. Tied tensors are listed once."""
+    """An object as `tree`, JSON that refers to `tensors` by index. Tied tensors are listed once."""
 
-    def __init__(self, value: Any) -> None:
-        self.tensors: list[Any] = []
+    def __init__(self, value: object) -> None:
+        self.tensors: list[torch.Tensor] = []
         self.names: list[str] = []
         self.by_rank: dict[str, int] = {}
-        """For each entry in which the ranks differ, their number."""
-        self._indices: dict[Any, int] = {}
+        """For each entry in which the ranks differ, the number of ranks."""
+        self._indices: dict[Hashable, int] = {}
         try:
             self.tree = self._node(value, "")
         except RecursionError:
             raise CheckpointError("cannot save a container that holds itself") from None
 
-    def _node(self, value: Any, name: str) -> Any:
+    def _node(self, value: object, name: str) -> object:
         kind = type(value)
-        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        if value is None or kind in (bool, int, str):
             return value
-        if kind in (list, tuple):
-            items = [self._node(item, _joined(name, at)) for at, item in enumerate(value)]
+        if type(value) is float and math.isfinite(value):
+            return value
+        if type(value) is list or type(value) is tuple:
+            items = [self._node(item, entry_name(name, at)) for at, item in enumerate(value)]
             return items if kind is list else {"tuple": items}
-        if kind in (dict, collections.OrderedDict):
+        if type(value) is dict or type(value) is collections.OrderedDict:
             pairs = [
-                [self._node(k, name), self._node(v, _joined(name, k))] for k, v in value.items()
+                [self._node(k, name), self._node(v, entry_name(name, k))] for k, v in value.items()
             ]
             if kind is dict:
                 return {"dict": pairs}
             return {"ordered_dict": [pairs, self._node(vars(value), name)]}
-        if kind is ByRank:
+        if type(value) is ByRank:
             self.by_rank[name] = len(value.parts)
             return {
                 "by_rank": [
@@ -89,7 +86,7 @@ class Flattened:
             }
         return self._leaf(value, name) or {"pickle": self._pickled(value, name)}
 
-    def _leaf(self, value: Any, name: str) -> dict[str, Any] | None:
+    def _leaf(self, value: object, name: str) -> dict[str, object] | None:
         match value:
             case torch.Tensor():
                 kind = "parameter" if isinstance(value, torch.nn.Parameter) else "tensor"
@@ -116,7 +113,7 @@ class Flattened:
                 return {"partial": value.reduction}
         return None
 
-    def _index(self, tensor: Any, name: str) -> int:
+    def _index(self, tensor: torch.Tensor, name: str) -> int:
         if getattr(tensor, "is_lazy", False) or torch.nn.parameter.is_lazy(tensor):
             raise CheckpointError(f"cannot save {name or 'the tensor'}: it has no values yet")
         pending.determine(tensor)
@@ -131,8 +128,10 @@ class Flattened:
             self.names.append(name)
         return index
 
-    def _pickled(self, value: Any, name: str) -> str:
-        def persistent_id(part: Any) -> Any:
+    def _pickled(self, value: object, name: str) -> str:
+        """Pickle any other object. The tensors and other leaves in it become persistent ids."""
+
+        def persistent_id(part: object) -> object:
             is_plain = isinstance(part, (float, bytes)) or part is value
             leaf = None if is_plain else self._leaf(part, name)
             return leaf and next(iter(leaf.items()))
@@ -150,31 +149,34 @@ class _Pickler(pickle.Pickler):
     """A subclass, so that `persistent_id` can be assigned."""
 
 
-def rebuilt(
-    tree: Any,
-    tensor_at: Callable[[int], Any],
+def unflatten(
+    tree: object,
+    tensor_at: Callable[[int], torch.Tensor],
     path: Path,
-    allow: Iterable[Any],
-    array_at: Callable[[int], Any] | None = None,
+    allow: Iterable[Allowed],
+    array_at: Callable[[int], np.ndarray] | None = None,
     rank: int = 0,
-) -> Any:
-    """`tensor_at` is asked once for each tensor. Where ranks differed, `rank`'s value is built."""
+) -> object:
+    """Build the object of a tree, calling `tensor_at` once for each tensor.
+
+    Where the ranks differed, it has the value of `rank`. `path` names the file in errors.
+    """
     tensor_at = functools.cache(tensor_at)
     parameter_at = functools.cache(lambda index: as_parameter(tensor_at(index)))
 
-    def pairs(items: Any) -> Any:
+    def pairs(items: Iterable[Sequence[object]]) -> list[tuple[object, object]]:
         return [(build(key), build(value)) for key, value in items]
 
-    def ordered_dict(parts: Any) -> Any:
+    def ordered_dict(parts: Sequence[Any]) -> object:
         result = collections.OrderedDict(pairs(parts[0]))
         vars(result).update(build(parts[1]))
         return result
 
-    def own_part(parts: Any) -> Any:
+    def own_part(parts: Sequence[tuple[object, list[int]]]) -> object:
         own, indices = parts[rank]
-        return rebuilt(own, lambda index: tensor_at(indices[index]), path, allow)
+        return unflatten(own, lambda index: tensor_at(indices[index]), path, allow)
 
-    builders: dict[str, Callable[[Any], Any]] = _BUILDERS | {
+    builders: dict[str, Callable[[Any], object]] = _BUILDERS | {
         "tuple": lambda items: tuple(map(build, items)),
         "dict": lambda items: dict(pairs(items)),
         "ordered_dict": ordered_dict,
@@ -182,12 +184,12 @@ def rebuilt(
         "tensor": tensor_at,
         "parameter": parameter_at,
         "array": array_at or (lambda index: tensor_at(index).numpy()),
-        "pickle": lambda text: unpickled(
+        "pickle": lambda text: unpickle(
             base64.b64decode(text), path, allow, lambda leaf: build(dict([leaf]))
         ),
     }
 
-    def build(node: Any) -> Any:
+    def build(node: object) -> Any:
         if isinstance(node, dict):
             [(kind, content)] = node.items()
             return builders[kind](content)
@@ -196,16 +198,18 @@ def rebuilt(
     return build(tree)
 
 
-def _joined(name: str, key: Any) -> str:
-    return f"{name}/{key}" if name else str(key)
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
 
 
 def _suits_torch(dtype: np.dtype) -> bool:
     return dtype.isnative and dtype.char in "?bBhHiIlLefdFD"
 
 
-def _identity(tensor: Any) -> Any:
-    """Equal for aliases, such as the detached tensors of a tied weight in a state dict."""
+def _identity(tensor: torch.Tensor) -> Hashable:
+    """Return a key that aliases share, such as the detached copies of a tied weight."""
     if isinstance(tensor, GlobalTensor):
         return id(tensor._writes), tensor._spec, tensor._layout
     if isinstance(tensor, DeferredTensor):

@@ -11,18 +11,22 @@ import pickle
 import re
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 
 from braidflow._base.errors import UnsuitableCheckpointError
 from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER, read_tensor_directory
-from braidflow._tensor.layout.layout import B, P, Placement, split
+from braidflow._tensor.layout.layout import B, P, Placement, Sbp, split
+from braidflow._tensor.layout.regions import Shape
 from braidflow._tensor.local import Parameter, tag
 
+Allowed = Callable[..., object]
+"""A class or function that the caller lets a pickle use."""
+
 # None of these can be made to allocate much more than its arguments take.
-_HARMLESS = (
+_HARMLESS: tuple[Allowed, ...] = (
     set, frozenset, complex, slice, list, dict, int, float, collections.OrderedDict,
     collections.Counter, collections.defaultdict, collections.deque, argparse.Namespace,
     types.SimpleNamespace, datetime.date, datetime.time, datetime.datetime, datetime.timedelta,
@@ -32,13 +36,16 @@ _PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcSU]\d{1,6}")
 _Base: Any = pickle._Unpickler  # The one in C allocates whatever a damaged length asks for.
 
 
-def unpickled(
+def unpickle(
     data: bytes,
     path: pathlib.Path,
-    allow: Iterable[Any] = (),
-    persistent: Callable[[Any], Any] | None = None,
+    allow: Iterable[Allowed] = (),
+    persistent: Callable[[tuple[str, object]], object] | None = None,
 ) -> Any:
-    """`path` is the pickle's file, beside which OneFlow's tensor directories lie."""
+    """Load a pickle that uses only harmless classes and those in `allow`.
+
+    `path` is the pickle's file. The tensor folders of a OneFlow pickle are beside it.
+    """
     reader = _Unpickler(data, path, allow)
     if persistent is not None:
         reader.persistent_load = persistent
@@ -50,35 +57,37 @@ def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Pending:
-    """Stands for an object from its creation until its state arrives."""
+    """A placeholder for an object that is built only once the pickle gives its state."""
 
-    build: Callable[..., Any]
-    value: Any
-    arguments: tuple[Any, ...]
+    build: Callable[..., object]
+    value: object
+    arguments: tuple[object, ...]
 
-    def __new__(cls, *arguments: Any) -> Any:
+    def __new__(cls, *arguments: object) -> Self:
         pending = super().__new__(cls)
         pending.arguments = arguments
         return pending
 
 
-def _built_by(build: Callable[..., Any]) -> type:
+def _built_by(build: Callable[..., object]) -> type:
     return type("Pending", (_Pending,), {"build": staticmethod(build)})
 
 
-class _Memo(dict[int, Any]):
-    def __getitem__(self, key: int) -> Any:
+class _Memo(dict[int, object]):
+    """The unpickler's memo, which gives the built object in place of its placeholder."""
+
+    def __getitem__(self, key: int) -> object:
         found = super().__getitem__(key)
         return found.value if isinstance(found, _Pending) else found
 
 
 class _Unpickler(_Base):
-    def __init__(self, data: bytes, path: pathlib.Path, allow: Iterable[Any]) -> None:
+    def __init__(self, data: bytes, path: pathlib.Path, allow: Iterable[Allowed]) -> None:
         super().__init__(io.BytesIO(data))
         self.memo, self._path = _Memo(), path
-        self._allowed = {_name(kind): kind for kind in (*_HARMLESS, *allow)}
+        self._allowed = {_qualified_name(kind): kind for kind in (*_HARMLESS, *allow)}
         tensor, internal = _built_by(self._tensor), "oneflow._oneflow_internal"
-        self._ours = {
+        self._builders = {
             "oneflow.Tensor": tensor,
             "oneflow.nn.Parameter": _built_by(lambda state: as_parameter(self._tensor(state))),
             "oneflow.Size": _Size,
@@ -93,16 +102,16 @@ class _Unpickler(_Base):
             "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),
         }
 
-    def load(self) -> Any:
+    def load(self) -> object:
         result = super().load()
         stored = (*dict.values(self.memo), result)
         if any(isinstance(each, _Pending) and not hasattr(each, "value") for each in stored):
             raise ValueError("an object has no state")
         return result
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         module = module.replace("numpy._core", "numpy.core").replace("pathlib._local", "pathlib")
-        for table in (self._ours, self._allowed):
+        for table in (self._builders, self._allowed):
             if f"{module}.{name}" in table:
                 return table[f"{module}.{name}"]
         raise UnsuitableCheckpointError(
@@ -129,7 +138,7 @@ class _Unpickler(_Base):
     def _load_bytearray(self) -> None:
         self.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
 
-    dispatch: ClassVar[dict[int, Any]] = {
+    dispatch: ClassVar[dict[int, object]] = {
         **{k: v for k, v in _Base.dispatch.items() if not v.__name__.startswith("load_ext")},
         pickle.BUILD[0]: _load_build,
         pickle.BYTEARRAY8[0]: _load_bytearray,
@@ -137,28 +146,30 @@ class _Unpickler(_Base):
 
 
 class _Size:
-    def __new__(cls, sizes: Any = ()) -> Any:
+    def __new__(cls, sizes: Iterable[int] = ()) -> Any:
         return torch.Size(sizes)
 
 
-def _name(kind: Any) -> str:
+def _qualified_name(kind: Allowed) -> str:
     return f"{kind.__module__.replace('pathlib._local', 'pathlib')}.{kind.__qualname__}"
 
 
-def _sbp(state: tuple[str, int]) -> Any:
+def _sbp(state: tuple[str, int]) -> Sbp:
     return split(state[1]) if state[0] == "S" else {"B": B, "P": P}[state[0]]
 
 
-def _numpy_dtype(state: Any, code: str, *flags: Any) -> np.dtype:
+def _numpy_dtype(state: tuple[int, str], code: str, *flags: object) -> np.dtype:
     if not _PLAIN_DTYPE.fullmatch(state[1] + code):
         raise ValueError(f"only arrays of numbers and strings are read, not of {code!r}")
     return np.dtype(state[1] + code)
 
 
-def _array(state: Any, *ignored: Any) -> np.ndarray:
+def _array(state: tuple[int, Shape, np.dtype, bool, bytes], *ignored: object) -> np.ndarray:
     _, shape, dtype, by_columns, data = state
     return _from_buffer(data, dtype, shape, "F" if by_columns else "C")
 
 
-def _from_buffer(data: bytes, dtype: np.dtype, shape: Any, order: Any) -> np.ndarray:
+def _from_buffer(
+    data: bytes, dtype: np.dtype, shape: Shape, order: Literal["C", "F"]
+) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape, order=order).copy(order)

@@ -1,4 +1,4 @@
-"""The demo's command line, which both the launcher and the ranks read."""
+"""The demo's command line, which both the launcher and the ranks read, and the text it names."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from braidflow._base.extras import require_extra
 from braidflow.errors import LaunchError
 
 _LEAST = {"steps": 1, "ranks": 1, "tensor": 1, "pipeline": 1, "accumulate": 1, "max_restarts": 0}
+_ENCODING_HINT = (
+    "save it as UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,8 +26,6 @@ def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
     for name, least in _LEAST.items():
         if (count := getattr(options, name)) is not None and count < least:
             raise LaunchError(f"--{name.replace('_', '-')} must be at least {least}, got {count}")
-    if options.model:
-        require_extra("hf", "--model")
     steps, options.batch_size, options.learning_rate = (
         (20, 8, 1e-4) if options.model else (1000, 32, 5e-3)
     )
@@ -70,3 +70,31 @@ def _parser() -> argparse.ArgumentParser:
     add("--checkpoint", metavar="DIR", help="save here, and resume from here")
     add("--max-restarts", type=int, default=0, metavar="N", help="restarts after a failure")
     return parser
+
+
+def python_manual() -> str:
+    """Return Python's own manual, which needs no download, without indents, tables and rules."""
+    from pydoc_data.topics import topics
+
+    lines = (line.strip() for topic in topics.values() for line in topic.splitlines())
+    return "\n".join(line for line in lines if line and line[0] not in "|+*=-")
+
+
+def read_text(path: Path, encoding: str = "UTF-8") -> str:
+    try:
+        text = path.read_text(encoding).removeprefix("\N{BYTE ORDER MARK}")
+    except OSError as error:
+        raise LaunchError(f"cannot read {path}: {error.strerror}") from None
+    except LookupError:
+        raise LaunchError(f"--encoding {encoding} is not a text encoding") from None
+    except UnicodeError as error:
+        raise LaunchError(
+            f"{path} is not a text file in {encoding} ({error}): {_ENCODING_HINT}"
+        ) from None
+    if "\0" in text:
+        raise LaunchError(
+            f"{path} is not a text file in {encoding} (it has null bytes): {_ENCODING_HINT}"
+        )
+    if not text.strip():
+        raise LaunchError(f"{path} is empty")
+    return "\n".join(text.splitlines())

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
 import os
+import sys
+import time
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 import braidflow as flow
 import braidflow.nn.functional as F
 from braidflow.demo.byte_gpt import TENSOR_PARALLEL, ByteGPT, ByteTokenizer
-from braidflow.demo.display import progress, show
-from braidflow.demo.text import python_manual, read_text
-from braidflow.errors import BraidflowError, LaunchError
+from braidflow.demo.options import python_manual, read_text
+from braidflow.errors import BraidflowError, LaunchError, MissingExtraError
 
 CONTEXT = 32
 
@@ -23,7 +28,9 @@ CONTEXT = 32
 class Train(flow.nn.Graph):
     """One training step. Forward, backward, communication and the update compile together."""
 
-    def __init__(self, model: Any, mesh: flow.parallel.Mesh, options: Namespace) -> None:
+    def __init__(
+        self, model: torch.nn.Module, mesh: flow.parallel.Mesh, options: Namespace
+    ) -> None:
         super().__init__()
         self.model = model
         self.config.set_gradient_accumulation_steps(options.accumulate)
@@ -76,13 +83,13 @@ def run(options: Namespace) -> None:
         train = Train(model.train(), mesh, options)
     except BraidflowError as error:
         raise LaunchError(str(error)) from None
-    show(f"Training {sum(p.numel() for p in model.parameters()):,} parameters on {mesh}")
+    _show(f"Training {sum(p.numel() for p in model.parameters()):,} parameters on {mesh}")
     _fit(train, mesh, tokens, options)
 
     flow.to_local(flow.parallel.lay_out(model, mesh))  # Each rank gets the whole model back.
     if flow.env.get_rank() == 0:
         sample = _generate(model.eval(), tokens[:8].tolist(), 80 if options.model else 400, device)
-        show("\n" + tokenizer.decode(sample))
+        _show("\n" + tokenizer.decode(sample))
 
 
 def _check_launch(options: Namespace) -> None:
@@ -101,7 +108,7 @@ def _fit(train: Train, mesh: flow.parallel.Mesh, tokens: np.ndarray, options: Na
         state = {"train": train, "batches": generator}
         manager = flow.CheckpointManager(options.checkpoint, state, every=max(1, steps // 10))
         remaining = manager.steps(steps)
-    with progress(steps, batch_size * CONTEXT) as report:
+    with _progress(steps, batch_size * CONTEXT) as report:
         for step in remaining:
             starts = generator.integers(len(tokens) - CONTEXT, size=(batch_size, 1))
             rows = tokens[starts + np.arange(CONTEXT + 1)]
@@ -110,6 +117,10 @@ def _fit(train: Train, mesh: flow.parallel.Mesh, tokens: np.ndarray, options: Na
 
 
 def _load_pretrained(name: str) -> tuple[Any, Any]:
+    if importlib.util.find_spec("transformers") is None:
+        raise MissingExtraError(
+            "--model needs the extra braidflow[hf]: `braidflow doctor` shows how to install it"
+        )
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -125,8 +136,37 @@ def _load_pretrained(name: str) -> tuple[Any, Any]:
 
 
 @torch.no_grad()
-def _generate(model: Any, tokens: list[int], count: int, device: str) -> list[int]:
+def _generate(model: torch.nn.Module, tokens: list[int], count: int, device: str) -> list[int]:
     for _ in range(count):
         logits = model(flow.tensor([tokens[-CONTEXT:]], device=device)).logits[0, -1]
         tokens.append(flow.multinomial(F.softmax(logits / 0.7, dim=0), 1).item())
     return tokens
+
+
+def _show(text: str) -> None:
+    """Print what the terminal can display of a text, and none of its control codes."""
+    if flow.env.get_rank() == 0:
+        encoding = sys.stdout.encoding or "utf-8"
+        printable = "".join(c for c in text if c.isprintable() or c == "\n")
+        print(printable.encode(encoding, "replace").decode(encoding))
+
+
+@contextlib.contextmanager
+def _progress(steps: int, tokens_per_step: int) -> Iterator[Callable[[int, float], None]]:
+    """Give a function that shows each step's loss: in a bar, or without a terminal in lines."""
+    console = Console(quiet=flow.env.get_rank() != 0, highlight=False)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task("compiling", total=steps)
+        ends = []
+
+        def report(step: int, loss: float) -> None:
+            ends.append(time.perf_counter())
+            timed, status = len(ends) - 1, f"loss {loss:.3f}"
+            if timed:  # The first step includes compiling.
+                status += f"  {timed * tokens_per_step / (ends[-1] - ends[0]):,.0f} tokens/s"
+            bar.update(task, completed=step, description=status)
+            if bar.disable and (not timed or step == steps or step % max(1, steps // 10) == 0):
+                console.print(f"step {step}/{steps}  {status}")
+
+        yield report

@@ -10,7 +10,7 @@ from pathlib import Path
 from braidflow._base.errors import LaunchError
 from braidflow._tools.launcher import agent
 from braidflow._tools.launcher.program import Executable, Program
-from braidflow._tools.launcher.topology import Address, Topology
+from braidflow._tools.launcher.rendezvous import Address, Topology
 
 __all__ = ["main"]
 

@@ -13,7 +13,7 @@ import torch
 
 from braidflow._base.errors import GraphSetupError, UnsuitableCheckpointError
 from braidflow._checkpoint import random_state
-from braidflow._checkpoint.formats import with_tensors
+from braidflow._checkpoint.loading import with_tensors
 from braidflow._checkpoint.plain_state import scheduler_state
 from braidflow._checkpoint.restoring import Plan, optimizer_state, resume_scheduler
 from braidflow._compiler.graph import flat_state

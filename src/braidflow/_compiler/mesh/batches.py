@@ -20,9 +20,8 @@ from torch.utils import data
 from braidflow._base.errors import ArgumentError, UnsuitableCheckpointError
 from braidflow._checkpoint.random_state import DEFAULT_NAMES
 from braidflow._compiler.mesh import replay
-from braidflow._compiler.mesh.epoch import Epoch, is_stateful, sampler_of
-from braidflow._compiler.mesh.replay import Record, Sources
-from braidflow._compiler.mesh.sending import from_rank
+from braidflow._compiler.mesh.epoch import Epoch, from_rank, is_stateful, sampler_of
+from braidflow._compiler.mesh.replay import EpochRecord, OrderSources
 from braidflow._tensor.comm import world
 from braidflow._tensor.layout.layout import Layout
 
@@ -30,9 +29,9 @@ from braidflow._tensor.layout.layout import Layout
 class Batches:
     """What `Mesh.batches` returns. Each iteration is an epoch."""
 
-    _follows_first_rank = True  # So its state suits any number of ranks.
+    _follows_first_rank = True  # A load takes rank 0's state, on any number of ranks.
 
-    def __init__(self, loader: Iterable[Any], layout: Layout) -> None:
+    def __init__(self, loader: Iterable[object], layout: Layout) -> None:
         if not isinstance(loader, Iterable) or isinstance(loader, (data.Dataset, torch.Tensor)):
             raise ArgumentError(
                 f"batches takes a DataLoader or another iterable of batches, not "
@@ -45,9 +44,9 @@ class Batches:
                 "would drop samples: remove it, pass shuffle=True to the loader, and make "
                 "batch_size that of all ranks together"
             )
-        self._loader, self._layout, self._sources = loader, layout, Sources(loader)
+        self._loader, self._layout, self._sources = loader, layout, OrderSources(loader)
         self._latest: Epoch | None = None
-        self._loaded: Record | None = None
+        self._loaded: EpochRecord | None = None
         self._open_iterators, self._is_checkpointed, self._finishes_loaded = 0, False, False
 
     def __len__(self) -> int:
@@ -74,9 +73,9 @@ class Batches:
         return record.number + self._is_over(record)
 
     def epochs(self, total: int) -> Iterator[int]:
-        """Yield the number of each epoch that remains, beginning with one whose loop had not ended.
+        """Yield the number of each epoch that remains, starting with an unfinished one.
 
-        That may have no batch left, and what the program does after its loop is still to do.
+        That epoch may have no batch left: then only the code after its loop is still to run.
         """
         first = self.epoch
         if self._loaded is not None and not self._loaded.has_ended:
@@ -90,12 +89,12 @@ class Batches:
         """
         self._is_checkpointed, record = True, self._record()
         states, unused = self._sources.states(), DEFAULT_NAMES - self._sources.used
-        state = {
+        state: dict[str, object] = {
             "epoch": record and dataclasses.asdict(record),
             "sources": {name: each for name, each in states.items() if name not in unused},
         }
         if is_stateful(self._loader):
-            state["loader"] = from_rank(0, self._loader.state_dict)  # type: ignore[attr-defined]
+            state["loader"] = from_rank(0, self._loader.state_dict)
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -103,31 +102,33 @@ class Batches:
 
         This sets the default generators that the loader draws from, since later epochs follow.
         """
-        record = state_dict["epoch"] and Record(**copy.deepcopy(state_dict["epoch"]))
+        record = state_dict["epoch"] and EpochRecord(**copy.deepcopy(state_dict["epoch"]))
         if is_stateful(self._loader) and world.get_rank() == 0:
-            self._loader.load_state_dict(state_dict["loader"])  # type: ignore[attr-defined]
+            self._loader.load_state_dict(state_dict["loader"])
         self._sources.restore(state_dict["sources"])
         self._sources.used |= state_dict["sources"].keys()
-        self._loaded, self._is_checkpointed = record or Record(-1, has_ended=True), True
+        self._loaded, self._is_checkpointed = record or EpochRecord(-1, has_ended=True), True
         self._finishes_loaded = False
 
     def _require_unread(self) -> None:
+        """Called by `CheckpointManager.steps` before it resumes."""
         if self._open_iterators and not self._is_checkpointed:
             raise ArgumentError(
                 "a batch was taken before the manager could resume: put steps() first in zip(), "
                 "or look at a batch with next(iter(batches))"
             )
 
-    def _record(self) -> Record | None:
+    def _record(self) -> EpochRecord | None:
         return self._loaded or (self._latest.record if self._latest else None)
 
-    def _is_over(self, record: Record) -> bool:
+    def _is_over(self, record: EpochRecord) -> bool:
         with contextlib.suppress(TypeError):  # A stream's length is unknown, or only a guess.
             if not isinstance(getattr(self._loader, "dataset", None), data.IterableDataset):
                 return record.has_ended or record.position == len(self)
         return record.has_ended
 
     def _next_epoch(self, is_open: bool) -> Epoch:
+        """Resume the loaded epoch or start the next. `is_open` means that a loop is under way."""
         loaded, latest = self._loaded, self._latest
         if isinstance(self._loader, Iterator) and latest and loaded in (None, latest.record):
             self._loaded = None
@@ -154,7 +155,8 @@ class Batches:
             epoch.record.earlier = [*before.record.earlier, last]
         return epoch
 
-    def _replayed(self, saved: Record) -> Epoch:
+    def _replayed(self, saved: EpochRecord) -> Epoch:
+        """Return an epoch that has been read again up to the saved position."""
         if not (epoch := self._epoch(saved.number)).replay(saved) and saved.earlier:
             warnings.warn(
                 "persistent workers go on with their random numbers from epoch to epoch, so "
@@ -162,7 +164,7 @@ class Batches:
                 "persistent_workers=False, it reads only the last",
                 stacklevel=2,
             )
-            for record in (Record(**each) for each in saved.earlier):
+            for record in (EpochRecord(**each) for each in saved.earlier):
                 if not self._epoch(record.number).replay(record):
                     break  # Their draws do not follow from the seed.
             (epoch := self._epoch(saved.number)).replay(saved)

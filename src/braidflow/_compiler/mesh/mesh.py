@@ -1,21 +1,43 @@
-"""A placement whose axes have names."""
+"""A mesh is a placement whose axes have names. Models and their stages are laid out on it."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import torch
 
-from braidflow._base.errors import LayoutError
+from braidflow._base import rank_variables
+from braidflow._base.errors import ArgumentError, GraphSetupError, LayoutError
 from braidflow._base.missing_names import FixedAttributes
+from braidflow._compiler.graph.block import ModuleBlock
+from braidflow._compiler.graph.settings import GraphModule
 from braidflow._compiler.mesh.batches import Batches
 from braidflow._eager.creation import tensor
 from braidflow._tensor.comm import world
-from braidflow._tensor.layout.layout import B, Placement, Sbp, Split, checked_layout
+from braidflow._tensor.conversion.moving import move_in_place
+from braidflow._tensor.deferred.deferring import deferred
+from braidflow._tensor.layout.layout import (
+    B,
+    Layout,
+    P,
+    Placement,
+    Sbp,
+    Split,
+    checked_layout,
+    split,
+)
+from braidflow._tensor.layout.regions import balanced
 
 DATA, TENSOR, PIPELINE = "data", "tensor", "pipeline"
+Model = TypeVar("Model", bound=torch.nn.Module)
+MOST_RANKS = 1 << 16
+_Rule = Sbp | Mapping[str, Sbp]
+_NamedTensors = Sequence[tuple[str, torch.Tensor]]
 
 
 class Mesh(FixedAttributes):
@@ -58,8 +80,8 @@ class Mesh(FixedAttributes):
         return tuple(by_axis.get(name, B) for name in self._sizes)
 
     def stage(self, stage_id: int) -> Placement:
-        """Return a stage's placement. Stages are dealt in turn along the `pipeline` axis."""
-        self.sbp(pipeline=B)
+        """Return a stage's placement. Stages go round-robin along the `pipeline` axis."""
+        self.sbp(pipeline=B)  # This refuses a mesh without that axis.
         if self._sizes[PIPELINE] == 1:
             return self._placement
         ranks, axis = self._placement.ranks, list(self._sizes).index(PIPELINE)
@@ -81,7 +103,7 @@ class Mesh(FixedAttributes):
         sbp = self.sbp() if getattr(data, "ndim", None) == 0 else self._batch_sbp()
         return tensor(data, placement=self._placement, sbp=sbp)
 
-    def batches(self, loader: Iterable[Any]) -> Batches:
+    def batches(self, loader: Iterable[object]) -> Batches:
         """Yield a loader's batches as global tensors, with their rows split along `data`.
 
         Give every rank the loader that one process would use: its `batch_size` is that of all
@@ -103,3 +125,170 @@ class Mesh(FixedAttributes):
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in self._sizes.items())
         return f'Mesh("{self._placement.type}", {sizes})'
+
+
+def split_in_units(dim: int, unit: int, groups: int = 1) -> Sbp:
+    """Split `dim` in whole units, such as attention heads, and each of its `groups` alike.
+
+    A fused query, key and value weight has three groups.
+    """
+    if not all(isinstance(number, int) and number > 0 for number in (unit, groups)):
+        raise LayoutError(f"unit and groups must be positive ints, not {unit!r} and {groups!r}")
+    return Split(split(dim).dim, groups, unit)
+
+
+def lay_out(model: Model, mesh: Mesh, patterns: str | Mapping[str, _Rule] | None = None) -> Model:
+    """Make a model's parameters and buffers global on the mesh, in place, and return it.
+
+    `patterns` is a preset's name, or maps names with wildcards to an SBP along the `tensor` axis,
+    or to `{axis: sbp}`. The first match counts, and everything else is broadcast.
+    """
+    named = [
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ]
+    rules = _preset(patterns, model, named) if isinstance(patterns, str) else patterns or {}
+    for pattern in rules:
+        if not _matches(pattern, named):
+            examples = ", ".join(name for name, _ in named[:4])
+            raise LayoutError(
+                f"the pattern {pattern!r} matches nothing; names look like {examples}"
+            )
+    chosen: dict[int, tuple[str, Layout]] = {}
+    for name, variable in named:
+        if (rule := next((r for p, r in rules.items() if fnmatchcase(name, p)), None)) is not None:
+            layout = _checked_layout_of(name, variable, mesh, rule)
+            first, earlier = chosen.setdefault(id(variable), (name, layout))
+            if earlier is not layout:
+                raise LayoutError(f"{first} and {name} are tied, but get {earlier} and {layout}")
+    replicated = checked_layout(mesh.placement, mesh.sbp())
+    for key, variable in {id(variable): variable for _, variable in named}.items():
+        move_in_place(variable, chosen[key][1] if key in chosen else replicated, is_by_graph=False)
+    return model
+
+
+def set_stages(layers: Iterable[object], mesh: Mesh, stages: int | None = None) -> None:
+    """Divide a graph's layers evenly among the stages, in order. The compiler places the rest.
+
+    `stages` defaults to the size of the mesh's `pipeline` axis; the interleaved schedule
+    needs a multiple of that.
+    """
+    layers = list(layers)
+    mesh.stage(0)  # This refuses a mesh without a pipeline axis.
+    stages = mesh.sizes[PIPELINE] if stages is None else stages
+    blocks = [layer for layer in layers if isinstance(layer, ModuleBlock)]
+    if len(blocks) < len(layers):
+        raise GraphSetupError("set_stages takes layers as a graph holds them: graph.model.layers")
+    if not 1 <= stages <= len(blocks):
+        raise GraphSetupError(f"{len(blocks)} layers cannot fill {stages} stages: use fewer stages")
+    for stage in range(stages):
+        for block in blocks[slice(*balanced(len(blocks), stages, stage))]:
+            block.to(GraphModule).set_stage(stage, mesh.stage(stage))
+
+
+@contextlib.contextmanager
+def simulate(ranks: int) -> Iterator[None]:
+    """Pretend to be rank 0 of `ranks`, with deferred models, to plan for a cluster.
+
+    Graphs can be explained but not called, and values that other ranks would send are zero.
+    """
+    if not isinstance(ranks, int) or not 1 <= ranks <= MOST_RANKS:
+        raise ArgumentError(f"the number of ranks is from 1 to {MOST_RANKS}, not {ranks!r}")
+    with rank_variables.pretending(ranks), deferred():
+        yield
+
+
+def _preset(name: str, model: torch.nn.Module, named: _NamedTensors) -> dict[str, Sbp]:
+    if name not in _PRESETS:
+        raise LayoutError(f"the presets are {list(_PRESETS)}, not {name!r}")
+    config = getattr(model, "config", None)
+    if config is None or not hasattr(config, "num_attention_heads"):
+        raise LayoutError(f"the preset {name!r} is for a Hugging Face model, with its `config`")
+    rules = _PRESETS[name](config)
+    if not _matches(attention := next(iter(rules)), named):
+        raise LayoutError(f"the preset {name!r} does not suit this model, which has no {attention}")
+    return {pattern: sbp for pattern, sbp in rules.items() if _matches(pattern, named)}
+
+
+def _matches(pattern: str, named: _NamedTensors) -> bool:
+    return any(fnmatchcase(name, pattern) for name, _ in named)
+
+
+def _checked_layout_of(name: str, tensor: torch.Tensor, mesh: Mesh, rule: _Rule) -> Layout:
+    sbp, shape = mesh.sbp(**(rule if isinstance(rule, Mapping) else {TENSOR: rule})), tensor.shape
+    try:
+        layout = checked_layout(mesh.placement, sbp, tuple(shape))
+    except LayoutError as error:
+        raise LayoutError(f"{name}: {error}") from None
+    for each in layout.sbp:
+        if each == P:
+            raise LayoutError(f"{name} cannot be a partial sum; make it broadcast or split")
+        if isinstance(each, Split) and shape[each.dim] % (each.outer * each.inner):
+            raise LayoutError(
+                f"axis {each.dim} of {name}, of shape {tuple(shape)}, is not {each.outer} "
+                f"group(s) of whole units of {each.inner}"
+            )
+    return layout
+
+
+class _ModelConfig(Protocol):
+    """What the presets need of a Hugging Face config."""
+
+    hidden_size: int
+    num_attention_heads: int
+
+
+def _head_size(config: _ModelConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _gpt2(config: _ModelConfig) -> dict[str, Sbp]:
+    head = _head_size(config)
+    return {  # These weights are (in, out).
+        "*.attn.c_attn.weight": Split(1, 3, head),
+        "*.attn.c_attn.bias": Split(0, 3, head),
+        "*.attn.c_proj.weight": Split(0, 1, head),
+        "*.mlp.c_fc.weight": Split(1),
+        "*.mlp.c_fc.bias": Split(0),
+        "*.mlp.c_proj.weight": Split(0),
+        "*wte.weight": Split(0),
+        "lm_head.weight": Split(0),
+    }
+
+
+def _llama(config: _ModelConfig) -> dict[str, Sbp]:
+    head = _head_size(config)
+    # The queries that share a key stay with it.
+    keys = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    group = head * config.num_attention_heads // keys
+    return {
+        "*.self_attn.q_proj.*": Split(0, 1, group),
+        "*.self_attn.[kv]_proj.*": Split(0, 1, head),
+        "*.self_attn.o_proj.weight": Split(1, 1, group),
+        "*.mlp.gate_proj.*": Split(0),
+        "*.mlp.up_proj.*": Split(0),
+        "*.mlp.down_proj.weight": Split(1),
+        "*embed_tokens.weight": Split(0),
+        "lm_head.weight": Split(0),
+    }
+
+
+def _bert(config: _ModelConfig) -> dict[str, Sbp]:
+    head = _head_size(config)
+    return {
+        **{f"*.attention.self.{name}.*": Split(0, 1, head) for name in ("query", "key", "value")},
+        "*.attention.output.dense.weight": Split(1, 1, head),
+        "*.intermediate.dense.*": Split(0),
+        "*[0-9].output.dense.weight": Split(1),
+        "*word_embeddings.weight": Split(0),
+        "*predictions.decoder.*": Split(0),
+        "*predictions.bias": Split(0),
+    }
+
+
+# Megatron's layouts for Hugging Face models: columns then rows, and a split vocabulary.
+_PRESETS: dict[str, Callable[[_ModelConfig], dict[str, Sbp]]] = {
+    "gpt2": _gpt2,
+    "llama": _llama,
+    "bert": _bert,
+}

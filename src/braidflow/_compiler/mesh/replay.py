@@ -12,42 +12,43 @@ import dataclasses
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 import xxhash
 from torch.utils import data
 
+from braidflow._base import torch_internals
 from braidflow._checkpoint import random_state
 
-States = dict[str, Any]
+States = dict[str, object]
 
 _MOST_DRAWS = 2048  # About 20 MB. A longer record is cut off, and then fails its checksum.
-_DEEPEST = 6
-_WORKERS = "_braidflow_workers"
+_DEEPEST = 6  # How far into a loader's parts to look for generators.
+_WORKERS = "_braidflow_workers"  # A loader's attribute for its copy that has persistent workers.
 
 
 @dataclasses.dataclass
-class Record:
-    """All that is known of the latest epoch. It is the same on every rank."""
+class EpochRecord:
+    """What it takes to replay an epoch. It is the same on every rank, and is saved by field."""
 
     number: int
     position: int = 0
     checksum: int = 0
-    """Of the batches' indices, or where there are none, of their values."""
+    """The checksum of the batches' indices, or of their values if there are no indices."""
     values: int = 0
-    """The checksum of the values, where persistent workers of one reader have made them."""
+    """The checksum of the values, if one reader's persistent workers made them."""
     has_ended: bool = False
     is_dealt: bool = False
     """Whether the ranks took turns to read."""
     starts_workers: bool = True
-    """False if they live on from an earlier epoch, and so draw no seed."""
+    """False if the workers persist from an earlier epoch, and so draw no seed."""
     seed: int = 0
     draws: dict[int, States] = dataclasses.field(default_factory=dict)
-    """By call of the loader: the generators that it used, if others had used them meanwhile."""
+    """For each call of the loader, the states of its generators if other code had moved them."""
     earlier: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    """The records of the epochs that such workers had read before."""
+    """The records of the earlier epochs that persistent workers have read."""
 
     def count(self, checksum: int, values: int = 0) -> None:
         self.position += 1
@@ -55,7 +56,7 @@ class Record:
         self.values = values and xxhash.xxh3_64_intdigest(b"%d" % values, seed=self.values)
 
 
-class Sources:
+class OrderSources:
     """What decides a loader's order: the default generators, and its parts' generators and ints.
 
     An int, such as a count of epochs, is state only once it has changed. The others are settings.
@@ -63,7 +64,7 @@ class Sources:
 
     def __init__(self, loader: object) -> None:
         self.used = {"torch"}
-        """The names of those that the loader has changed. Any DataLoader draws a seed."""
+        """The sources that the loader has changed. Any DataLoader draws a seed."""
         self._parts = dict(_parts(loader, "loader"))
         self._settings = self._ints()
 
@@ -85,7 +86,7 @@ class Sources:
     def any_in_dataset(self) -> bool:
         return any(name.startswith("loader.dataset") for name in self._generators())
 
-    def _generators(self) -> dict[str, Any]:
+    def _generators(self) -> dict[str, object]:
         return random_state.defaults() | {
             f"{path}.{name}": value
             for path, part in self._parts.items()
@@ -114,18 +115,19 @@ def _parts(owner: object, path: str) -> Iterator[tuple[str, object]]:
                 yield from _parts(item, f"{path}.{name}[{at}]")
 
 
-class Tape:
-    """Notes the states that a loader's calls start from, or when replaying, sets them."""
+class DrawLog:
+    """Records the generator states that a loader's calls start from, or sets them in a replay."""
 
-    def __init__(self, sources: Sources, record: Record) -> None:
+    def __init__(self, sources: OrderSources, record: EpochRecord) -> None:
         self.is_replaying = False
-        self.news: dict[int, States] = {}
+        self.new_draws: dict[int, States] = {}
         self._sources, self._record = sources, record
         self._calls, self._is_in_call = 0, False
-        self._left: States = {}
+        self._after_last_call: States = {}
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
+        """Enclose one call of the loader or its sampler."""
         if self._is_in_call:
             yield
             return
@@ -140,13 +142,17 @@ class Tape:
             changed = [name for name in before if before[name] != after.get(name)]
             self._sources.used.update(changed)
             used = changed if number else list(before)
-            moved = {n: before[n] for n in used if not number or before[n] != self._left.get(n)}
+            moved = {
+                n: before[n]
+                for n in used
+                if not number or before[n] != self._after_last_call.get(n)
+            }
             if moved and not self.is_replaying and len(self._record.draws) < _MOST_DRAWS:
-                self.news[number] = moved
-            self._left |= {name: after.get(name) for name in used}
+                self.new_draws[number] = moved
+            self._after_last_call |= {name: after.get(name) for name in used}
 
 
-def reads_by_index(loader: object) -> bool:
+def reads_by_index(loader: object) -> TypeGuard[data.DataLoader[object]]:
     """Whether the batches follow from a batch sampler's indices. Other loaders may do anything."""
     return (
         isinstance(loader, data.DataLoader)
@@ -156,29 +162,29 @@ def reads_by_index(loader: object) -> bool:
     )
 
 
-def checksum_of_indices(indices: Iterable[Any]) -> int:
+def checksum_of_indices(indices: Iterable[object]) -> int:
     return xxhash.xxh3_64_intdigest(repr(list(indices)).encode())
 
 
-class Indices:
+class IndexSampler:
     """Takes the place of a batch sampler, in a copy of the user's loader."""
 
     def __init__(self) -> None:
         self.source: Iterable[Any] = ()
-        self.tape: Tape | None = None
+        self.draws: DrawLog | None = None
         self.seed = 0
         self.checksums: deque[int] = deque()
-        """Of the batches that the loader has asked for and not yet given."""
+        """For the batches whose indices the loader has taken, and that it has not yet yielded."""
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         self.checksums.clear()
         self._batches = iter(self.source)
         return self
 
-    def __next__(self) -> Any:
-        if self.tape is None:
+    def __next__(self) -> object:
+        if self.draws is None:
             return next(self._batches)
-        with self.tape.call():
+        with self.draws.call():
             indices = next(self._batches)
             indices = list(indices) if isinstance(indices, Iterator) else indices
         self.checksums.append(checksum_of_indices(indices))
@@ -188,43 +194,46 @@ class Indices:
 def has_living_workers(loader: object) -> bool:
     if not isinstance(loader, data.DataLoader):
         return False
-    return loader._iterator is not None or _WORKERS in vars(loader)
+    return torch_internals.has_loader_iterator(loader) or _WORKERS in vars(loader)
 
 
 def stop_workers(loader: object) -> None:
     if isinstance(loader, data.DataLoader):
-        loader._iterator = None
+        torch_internals.drop_loader_iterator(loader)
         vars(loader).pop(_WORKERS, None)
 
 
-def with_indices(loader: data.DataLoader[Any], is_fresh: bool) -> tuple[Any, Indices]:
+def with_indices(
+    loader: data.DataLoader[object], is_fresh: bool
+) -> tuple[data.DataLoader[object], IndexSampler]:
     """Return a copy of the loader that reads the indices it is given. Persistent workers stay."""
     if not is_fresh and _WORKERS in vars(loader):
         return vars(loader)[_WORKERS]
     vars(loader).pop(_WORKERS, None)
-    own, indices = copy.copy(loader), Indices()
-    vars(own).update(batch_sampler=indices, _iterator=None)
+    own, indices = copy.copy(loader), IndexSampler()
+    vars(own)["batch_sampler"] = indices  # A DataLoader refuses the plain assignment.
+    torch_internals.drop_loader_iterator(own)
     if loader.persistent_workers:
         vars(loader)[_WORKERS] = own, indices
     return own, indices
 
 
 @dataclasses.dataclass
-class Seeded:
+class SeededIndices:
     """A batch's indices, which seed the worker that unpickles them.
 
     So a batch's random transforms are the same whichever worker reads it, and whatever it has
     read before.
     """
 
-    indices: list[Any]
+    indices: list[int]
     seed: int
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _seeding, (self.indices, self.seed)
 
 
-def _seeding(indices: list[Any], seed: int) -> list[Any]:
+def _seeding(indices: list[int], seed: int) -> list[int]:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed([seed >> 32, seed & 0xFFFFFFFF])

@@ -1,5 +1,1 @@
 """The `braidflow` command."""
-
-from braidflow._tools.cli.app import main
-
-__all__ = ["main"]

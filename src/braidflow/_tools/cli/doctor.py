@@ -1,4 +1,7 @@
-"""`braidflow doctor`: describe this installation, and try it on two ranks."""
+"""`braidflow doctor`: describe this installation, and try it on two ranks.
+
+The two ranks run this file as their script.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,14 @@ import typer
 import braidflow
 from braidflow._base import extras
 from braidflow._base.errors import LaunchError
-from braidflow._tensor.comm import world
-from braidflow._tools.cli.run import run
+from braidflow._tensor.comm import groups, world
+from braidflow._tensor.comm.backends import BackendGroup
+from braidflow._tools.launcher.agent import launch
+from braidflow._tools.launcher.program import Program
+from braidflow._tools.launcher.rendezvous import Address, Topology
 
 _WAIT_SECONDS = 120
+_RANKS = (0, 1)
 
 
 def doctor() -> None:
@@ -77,11 +84,35 @@ def _version(package: str) -> str:
 
 
 def _ranks_work() -> bool:
-    timeout = None if os.environ.get(world.TIMEOUT_VARIABLE) else _WAIT_SECONDS
+    if not os.environ.get(world.TIMEOUT_VARIABLE):
+        os.environ[world.TIMEOUT_VARIABLE] = str(_WAIT_SECONDS)
     try:
-        run(str(Path(__file__).with_name("doctor_ranks.py")), ranks=2, timeout=timeout)
-    except typer.Exit as end:
-        return not end.exit_code
+        return launch(Program(__file__, ()), Topology(len(_RANKS), 1, 0, Address())) == 0
     except LaunchError as error:
         _row("two ranks", str(error))
-    return False
+        return False
+
+
+def _try_transports() -> None:
+    usual = groups.group(_RANKS)
+    if isinstance(usual, BackendGroup):
+        _try_all_reduce("gloo (shared memory is off or unavailable)", usual)
+    else:
+        _try_all_reduce("shared memory", usual)
+        _try_all_reduce("gloo", BackendGroup(_RANKS, "cpu"))
+    if torch.cuda.device_count() >= len(_RANKS):
+        _try_all_reduce("NCCL", groups.group(_RANKS, "cuda"), "cuda")
+
+
+def _try_all_reduce(transport: str, group: groups.Group, device_type: str = "cpu") -> None:
+    values = torch.arange(1000.0, device=world.device_for(device_type))
+    total = values * (world.get_rank() + 1)
+    group.all_reduce(total)()
+    if not torch.equal(total, values * 3):
+        sys.exit(f"an all-reduce through {transport} gave rank {world.get_rank()} a wrong sum")
+    if world.get_rank() == 0:
+        print(f"two ranks  all-reduce through {transport}: correct")
+
+
+if __name__ == "__main__":
+    _try_transports()

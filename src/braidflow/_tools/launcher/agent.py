@@ -10,13 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from braidflow._tensor.comm import world
-from braidflow._tools.launcher import failures as _failures
-from braidflow._tools.launcher import rank as _rank
-from braidflow._tools.launcher.failures import say
-from braidflow._tools.launcher.processes import POLL_SECONDS, QUICK_SECONDS, Processes
+from braidflow._tools.launcher.processes import (
+    POLL_SECONDS,
+    QUICK_SECONDS,
+    Processes,
+    by_cause,
+    explain,
+    say,
+)
 from braidflow._tools.launcher.program import Executable, Program
-from braidflow._tools.launcher.rendezvous import NodeLost, Outcome, Rendezvous
-from braidflow._tools.launcher.topology import Topology
+from braidflow._tools.launcher.rendezvous import NodeLost, Outcome, Rendezvous, Topology
 
 DEFAULT_GRACE = 30
 
@@ -47,6 +50,8 @@ def launch(
 
 @dataclass
 class _Agent:
+    """One node's launcher. `signals` lists those that it has received."""
+
     program: Program | Executable
     topology: Topology
     rendezvous: Rendezvous
@@ -97,7 +102,7 @@ class _Agent:
         while True:
             for rank in ranks.poll():
                 self.rendezvous.note_exit(rank)
-            self.rendezvous.pulse()
+            self.rendezvous.heartbeat()
             if self.signals or ranks.failures():
                 number = self.signals[0] if self.signals else 0
                 self.rendezvous.raise_alarm(number)
@@ -107,11 +112,12 @@ class _Agent:
             time.sleep(POLL_SECONDS)
 
     def _stop(self, ranks: Processes, alarm: int) -> None:
+        """Stop the ranks. After SIGTERM or SIGHUP, they get the grace time to save."""
         may_save = alarm in (signal.SIGTERM, signal.SIGHUP)
 
         def give_up() -> bool:
             with contextlib.suppress(NodeLost):  # The ranks may still be able to save.
-                self.rendezvous.pulse()
+                self.rendezvous.heartbeat()
             return signal.SIGINT in self.signals[1:]
 
         seconds = self.grace if may_save else QUICK_SECONDS
@@ -132,24 +138,24 @@ class _Agent:
                 if (outcome := self.rendezvous.outcome_of(node)) is not None:
                     outcomes[node] = outcome
                 else:
-                    self.rendezvous.pulse()
+                    self.rendezvous.heartbeat()
                     time.sleep(POLL_SECONDS)
         return outcomes
 
     def _report(self, outcomes: dict[int, Outcome]) -> tuple[int, str]:
-        """Say what went wrong, if anything did. Return the status, and the cause in a few words."""
-        failures = _failures.by_cause([f for each in outcomes.values() for f in each.failures])
-        own = _failures.by_cause(outcomes[self.topology.node].failures)
+        """Print what went wrong, if anything. Return the exit status and the cause in short."""
+        failures = by_cause([f for each in outcomes.values() for f in each.failures])
+        own = by_cause(outcomes[self.topology.node].failures)
         status, cause = 0, ""
         if failures:
-            # A failure on this node may be only an echo of one on another.
+            # A failure on this node may only follow from one on another.
             first = own[0] if own and own[0].blames_peer <= failures[0].blames_peer else failures[0]
             status, cause = 1, f"rank {first.rank} {first.outcome}"
             if first in own:
-                sys.stderr.write(_failures.explain(own))
+                sys.stderr.write(explain(own))
                 status = first.exit_status
             elif first.blames_peer:  # It is about other ranks, maybe this node's.
-                sys.stderr.write(_failures.explain([first]))
+                sys.stderr.write(explain([first]))
             else:
                 say(f"on node {first.rank // self.topology.local_ranks}, {cause}")
         if self.signals:
@@ -162,5 +168,5 @@ class _Agent:
 
     def _command(self, reports: Path) -> list[str]:
         if isinstance(self.program, Program):
-            return _rank.command_line(self.program, reports, unbuffered=self.unbuffered)
+            return self.program.command_line(reports, unbuffered=self.unbuffered)
         return [self.program.name, *self.program.arguments]

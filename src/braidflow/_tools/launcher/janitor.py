@@ -17,7 +17,7 @@ _SWEEP_SECONDS = 1
 
 
 def signal_group(group: int, number: int) -> bool:
-    """Return whether the process group has members."""
+    """Send a signal to a process group, and return whether the group has members."""
     try:
         os.killpg(group, number)
     except (ProcessLookupError, PermissionError):

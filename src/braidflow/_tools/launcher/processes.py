@@ -1,8 +1,10 @@
-"""The processes of one node's ranks, for one attempt. None outlives it."""
+"""The processes of one node's ranks in one attempt, and how they failed. None outlives it."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import json
 import os
 import signal
 import subprocess
@@ -10,20 +12,59 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from braidflow._base.errors import LaunchError
-from braidflow._tools.launcher import failures as _failures
 from braidflow._tools.launcher import janitor
-from braidflow._tools.launcher.failures import Failure
 
 QUICK_SECONDS = 2  # How long a rank may take to end after a failure or Ctrl-C.
 POLL_SECONDS = 0.05
 
 
+@dataclass(frozen=True)
+class Failure:
+    """The end of one rank. A negative `status` is the signal that killed it."""
+
+    rank: int
+    status: int
+    time: float
+    exception: str = ""
+    traceback: str = ""
+    message: str = ""  # The argument of sys.exit("...").
+    blames_peer: bool = False  # Whether it failed only because another rank did.
+
+    @property
+    def exit_status(self) -> int:
+        """The status as a shell would report it."""
+        return 128 - self.status if self.killed else self.status
+
+    @property
+    def killed(self) -> bool:
+        return self.status < 0
+
+    @property
+    def outcome(self) -> str:
+        if self.exception:
+            return f"raised {self.exception}"
+        if self.message and self.blames_peer:
+            return "gave up waiting"
+        if self.message:
+            return f"exited: {self.message}"
+        if self.killed:
+            return f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        return f"exited with status {self.status}"
+
+    def save(self, reports: Path) -> None:
+        """Write this for the launcher, atomically, since it may read at any moment."""
+        draft = reports / f"{self.rank}.draft"
+        draft.write_text(json.dumps(dataclasses.asdict(self)))
+        draft.rename(draft.with_suffix(".json"))
+
+
 class Processes:
-    """Each rank leads a process group, which also holds whatever the rank starts."""
+    """Starts, watches and stops ranks. Each leads a process group, with whatever it starts."""
 
     def __init__(self, log_dir: Path | None) -> None:
         self.reports = Path(tempfile.mkdtemp(prefix="braidflow-"))
@@ -61,7 +102,7 @@ class Processes:
         """Return the ranks that have succeeded since the last call."""
         ended = [r for r in self.running() if self._ranks[r].poll() is not None]
         self._ended.update(dict.fromkeys(ended, time.time()))
-        # The number of a group that has emptied may be given to a stranger.
+        # The number of a group that has emptied may be reused by another process.
         self._set_groups([group for group in self._groups if janitor.signal_group(group, 0)])
         return [rank for rank in ended if self._ranks[rank].returncode == 0]
 
@@ -70,11 +111,11 @@ class Processes:
 
     def failures(self) -> list[Failure]:
         """Return the failures so far, except the ends that `stop` brought about."""
-        found = {failure.rank: failure for failure in _failures.read_reports(self.reports)}
+        found = {failure.rank: failure for failure in _read_reports(self.reports)}
         for rank, moment in self._ended.items():
             if status := self._ranks[rank].returncode:
                 found.setdefault(rank, Failure(rank, status, moment))
-        return [f for f in found.values() if f.rank not in self._stopped or _is_its_own(f)]
+        return [f for f in found.values() if f.rank not in self._stopped or _failed_by_itself(f)]
 
     def stop(self, number: int, seconds: float, give_up: Callable[[], bool]) -> list[int]:
         """Signal the ranks, and wait for them. Kill and return those that take too long."""
@@ -97,7 +138,7 @@ class Processes:
     def log(self, failure: Failure) -> None:
         with self._log(list(self._ranks).index(failure.rank), "stderr", "a") as file:
             if file is not None:
-                file.write(_failures.explain([failure]))
+                file.write(explain([failure]))
 
     def close(self) -> None:
         self._kill()
@@ -134,6 +175,40 @@ class Processes:
             raise LaunchError(f"cannot write logs to '{self.log_dir}': {error.strerror}") from None
 
 
-def _is_its_own(failure: Failure) -> bool:
+def _failed_by_itself(failure: Failure) -> bool:
     """Whether a rank that was told to stop has failed for some other reason."""
     return bool(failure.message) or failure.exception not in ("", "KeyboardInterrupt")
+
+
+def _read_reports(reports: Path) -> list[Failure]:
+    """Return the failures that ranks have saved so far."""
+    return [Failure(**json.loads(path.read_text())) for path in reports.glob("*.json")]
+
+
+def by_cause(failures: list[Failure]) -> list[Failure]:
+    """Sort the root cause first: a rank that was killed, or else the earliest error of its own."""
+    return sorted(failures, key=lambda f: (f.blames_peer, not f.killed, f.time))
+
+
+def explain(failures: list[Failure]) -> str:
+    """Describe the root cause in full, and each other way in which ranks failed in one line."""
+    cause = failures[0]
+    if cause.message:
+        return f"{cause.message}\n"  # The program's own exit message, with nothing added.
+    ranks_by_outcome: dict[str, list[int]] = {}
+    for failure in failures:
+        if cause.blames_peer or not failure.blames_peer:  # The rest only follow from the cause.
+            ranks_by_outcome.setdefault(failure.outcome, []).append(failure.rank)
+    lines = [cause.traceback]
+    for outcome, ranks in ranks_by_outcome.items():
+        lines.append(f"braidflow: {name_ranks(ranks)} {outcome}\n")
+    return "".join(lines)
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+
+
+def say(line: str) -> None:
+    """Print a line of the launcher's own on stderr."""
+    print(f"braidflow: {line}", file=sys.stderr, flush=True)

@@ -1,23 +1,19 @@
-"""The user's program, and running it in this process as the `python` command would."""
+"""What the launcher runs: a Python program or an executable, checked before any rank starts."""
 
 from __future__ import annotations
 
-import builtins
 import difflib
 import importlib.util
 import os
 import re
-import runpy
 import shutil
 import sys
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
 
 from braidflow._base.errors import LaunchError
-from braidflow._base.rank_variables import get_world_size
-from braidflow._oneflow.alias import finder
+
+_RANK_MODULE = "braidflow._tools.launcher.rank"
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class Program:
                 "tests with -m pytest"
             )
         if not os.path.exists(self.name):
-            raise LaunchError(f"cannot run {self.name!r}: no such file{self._what_was_meant()}")
+            raise LaunchError(f"cannot run {self.name!r}: no such file{self._hint()}")
         if not os.access(self.name, os.R_OK):
             raise LaunchError(f"cannot run {self.name!r}: permission denied")
         if self.name.endswith(".ipynb"):
@@ -64,7 +60,14 @@ class Program:
                 "place of `python`"
             )
 
-    def _what_was_meant(self) -> str:
+    def command_line(self, reports: Path, *, unbuffered: bool) -> list[str]:
+        """Return the command that runs this program as a rank. `rank.py` reads its arguments."""
+        # -P keeps files in the working directory from shadowing what braidflow imports.
+        python = [sys.executable, "-P", *(["-u"] if unbuffered else []), "-m", _RANK_MODULE]
+        kind = "module" if self.is_module else "script"
+        return [*python, str(os.getpid()), str(reports), kind, self.name, *self.arguments]
+
+    def _hint(self) -> str:
         path = Path(self.name)
         if re.fullmatch(r"python[\d.]*", self.name):
             return f"; leave {self.name!r} out, and name the script alone"
@@ -75,49 +78,9 @@ class Program:
         near = difflib.get_close_matches(f"{str(path).removesuffix('.py')}.py", scripts, 1, 0.7)
         return f"{where}; did you mean {near[0]!r}?" if near else where
 
-    def run(self) -> None:
-        """Become the program: it takes over `__main__`, `sys.argv` and the head of `sys.path`."""
-        finder.install()
-        sys.argv = [self.name, *self.arguments]
-        if not sys.flags.safe_path:
-            del sys.path[0]  # Python put the launcher's own folder there.
-        if self.is_module:
-            sys.path.insert(0, os.getcwd())
-            self._run_module()
-        else:
-            sys.path.insert(0, str(Path(self.name).resolve().parent))
-            self._run_script()
-
-    def _run_module(self) -> None:
-        try:
-            spec = importlib.util.find_spec(self.name)
-        except ModuleNotFoundError as error:
-            if not f"{self.name}.".startswith(f"{error.name}."):
-                raise  # The module's package exists, and one of its own imports failed.
-            spec = None
-        if spec is None:
-            advice = (
-                "for a script, leave -m out"
-                if self.name.endswith(".py")
-                else f"install it for {sys.executable}, or start in the folder that holds it"
-            )
-            sys.exit(f"braidflow: cannot run {self.name!r}: no such module; {advice}")
-        if self.name == "pytest" and get_world_size() > 1:
-            sys.argv[1:1] = ["-p", "braidflow._tools.launcher.pytest_plugin"]
-        runpy.run_module(self.name, run_name="__main__", alter_sys=True)
-
-    def _run_script(self) -> None:
-        # runpy.run_path would take `__main__` away again before threads and exit handlers end.
-        path = os.path.abspath(self.name)
-        main = ModuleType("__main__")
-        loader = SourceFileLoader("__main__", path)
-        vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins)
-        sys.modules["__main__"] = main
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
-
 
 def _is_module(name: str) -> bool:
-    """Look only for the top package, since finding a submodule would run code."""
+    """Whether a name may be a module. Finding a submodule runs code, so only its package counts."""
     top = name.partition(".")[0]
     if name.endswith(".py") or not top.isidentifier():
         return False

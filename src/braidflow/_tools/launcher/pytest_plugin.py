@@ -11,13 +11,14 @@ import itertools
 import json
 import re
 import time
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
 import pytest
 from _pytest.runner import runtestprotocol
 
 from braidflow._tensor.comm import health, world
 
+_T = TypeVar("_T")
 _POLL_SECONDS = 0.005
 _ROLL_CALL_SECONDS = 1
 _STUCK_ROLL_CALLS = 3
@@ -27,7 +28,7 @@ _NOT_WAITING = re.compile(r"^  ranks? [\d, ]+: (?!waiting for)", re.MULTILINE)
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
     plugins = config.pluginmanager
-    plugins.register(_Together())
+    plugins.register(_JointSession())
     if world.get_rank() != 0 and (reporter := plugins.get_plugin("terminalreporter")):
         plugins.unregister(reporter)
         plugins.register(type(reporter)(config, io.StringIO()), "terminalreporter")
@@ -42,12 +43,14 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
         config.option.xmlpath = None
 
 
-class _Together:
+class _JointSession:
+    """Checks that the ranks collect the same tests, and fails a test that fails on any rank."""
+
     def __init__(self) -> None:
-        self._meetings = itertools.count()
+        self._rounds = itertools.count()
         self._failures: list[str] = []
         self._failed_tests: list[str] = []
-        self._last_words = ""
+        self._exit_message = ""
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -58,7 +61,7 @@ class _Together:
             self._failures.append(report.longreprtext)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        found = self._meet([[item.nodeid for item in session.items], self._failures], "")
+        found = self._gather(([item.nodeid for item in session.items], self._failures), "")
         for rank, (tests, errors) in enumerate(found):
             if errors and not found[0][1]:
                 self._stop(f"rank {rank} cannot collect the tests:\n{errors[0]}")
@@ -76,8 +79,8 @@ class _Together:
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         reports = runtestprotocol(item, log=False, nextitem=nextitem)
         own = "\n".join([*self._failures, *(r.longreprtext for r in reports if r.failed)])
-        trouble = own and f"{item.nodeid} failed on rank {world.get_rank()}:\n{own}"
-        failures = [failure for failure in self._meet(trouble, trouble) if failure]
+        failure_text = own and f"{item.nodeid} failed on rank {world.get_rank()}:\n{own}"
+        failures = [failure for failure in self._gather(failure_text, failure_text) if failure]
         if failures:
             self._failed_tests.append(item.nodeid)
         if failures and not own:
@@ -95,13 +98,13 @@ class _Together:
             session.exitstatus = pytest.ExitCode.OK
 
     def pytest_unconfigure(self) -> None:
-        if self._last_words:
-            raise SystemExit(self._last_words)  # The launcher prints it, once.
+        if self._exit_message:
+            raise SystemExit(self._exit_message)  # The launcher prints it, once.
 
-    def _meet(self, value: Any, trouble: str) -> list[Any]:
-        """Return each rank's value. With `trouble`, give up if the others can never come."""
-        meeting, store = next(self._meetings), world.store()
-        keys = [f"pytest/{meeting}/{rank}" for rank in range(world.get_world_size())]
+    def _gather(self, value: _T, failure_text: str) -> list[_T]:
+        """Return each rank's value. If a test failed here, stop when the others are stuck."""
+        number, store = next(self._rounds), world.store()
+        keys = [f"pytest/{number}/{rank}" for rank in range(world.get_world_size())]
         health.tell(keys[world.get_rank()], json.dumps(value))
         stuck, since = 0, time.monotonic()
         with health.Waiting([rank for rank, key in enumerate(keys) if not store.check([key])]):
@@ -109,15 +112,15 @@ class _Together:
                 if stuck == _STUCK_ROLL_CALLS:
                     earlier = "".join(f"\nFAILED {test}" for test in self._failed_tests)
                     self._stop(
-                        f"{trouble}\nThe other ranks wait for it inside that test, so the "
+                        f"{failure_text}\nThe other ranks wait for it inside that test, so the "
                         f"remaining tests cannot run.{earlier}"
                     )
                 time.sleep(_POLL_SECONDS)
-                if trouble and time.monotonic() - since > _ROLL_CALL_SECONDS:
+                if failure_text and time.monotonic() - since > _ROLL_CALL_SECONDS:
                     stuck = 0 if _NOT_WAITING.search(health.start().roll_call()) else stuck + 1
                     since = time.monotonic()
         return [json.loads(text) for text in store.multi_get(keys)]
 
     def _stop(self, reason: str) -> NoReturn:
-        self._last_words = f"braidflow: {reason}"
+        self._exit_message = f"braidflow: {reason}"
         pytest.exit("the ranks cannot go on together", pytest.ExitCode.TESTS_FAILED)

@@ -1,23 +1,29 @@
-"""The life of one rank: run the program, and account for how it ended."""
+"""A rank's own process: run the program as `python` would, and report how it ended."""
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import ctypes
 import faulthandler
+import importlib.util
 import io
 import os
 import runpy
 import signal
 import sys
 import time
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 
 from braidflow._base.errors import RankError
+from braidflow._base.rank_variables import get_world_size
+from braidflow._oneflow.alias import finder
 from braidflow._tensor.comm import health
-from braidflow._tools.launcher.failures import Failure
+from braidflow._tools.launcher.processes import Failure
 from braidflow._tools.launcher.program import Program
-from braidflow._tools.launcher.topology import Address
+from braidflow._tools.launcher.rendezvous import Address
 
 _PR_SET_PDEATHSIG = 1
 
@@ -31,7 +37,7 @@ def run_alone(program: Program, address: Address) -> int:
         os.environ.update(MASTER_ADDR=address.host, MASTER_PORT=str(port))
         os.environ.update(WORLD_SIZE="1", RANK="0", LOCAL_WORLD_SIZE="1", LOCAL_RANK="0")
     try:
-        program.run()
+        run_program(program)
     except Exception as error:
         _print_traceback(error)
         return 1
@@ -41,15 +47,50 @@ def run_alone(program: Program, address: Address) -> int:
     return 0
 
 
-def command_line(program: Program, reports: Path, *, unbuffered: bool) -> list[str]:
-    """The command with which the launcher starts a rank, whose other end is `_main`."""
-    # -P keeps files in the working directory from shadowing what braidflow imports.
-    python = [sys.executable, "-P", *(["-u"] if unbuffered else []), "-m", __name__]
-    kind = "module" if program.is_module else "script"
-    return [*python, str(os.getpid()), str(reports), kind, program.name, *program.arguments]
+def run_program(program: Program) -> None:
+    """Run a program in this process. It takes over `__main__`, `sys.argv` and `sys.path[0]`."""
+    finder.install()
+    sys.argv = [program.name, *program.arguments]
+    if not sys.flags.safe_path:
+        del sys.path[0]  # Python put the launcher's own folder there.
+    if program.is_module:
+        sys.path.insert(0, os.getcwd())
+        _run_module(program.name)
+    else:
+        sys.path.insert(0, str(Path(program.name).resolve().parent))
+        _run_script(os.path.abspath(program.name))
+
+
+def _run_module(name: str) -> None:
+    try:
+        spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # The module's package exists, and one of its own imports failed.
+        spec = None
+    if spec is None:
+        advice = (
+            "for a script, leave -m out"
+            if name.endswith(".py")
+            else f"install it for {sys.executable}, or start in the folder that holds it"
+        )
+        sys.exit(f"braidflow: cannot run {name!r}: no such module; {advice}")
+    if name == "pytest" and get_world_size() > 1:
+        sys.argv[1:1] = ["-p", "braidflow._tools.launcher.pytest_plugin"]
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _run_script(path: str) -> None:
+    # runpy.run_path would take `__main__` away again before threads and exit handlers end.
+    main = ModuleType("__main__")
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins)
+    sys.modules["__main__"] = main
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
 def _main() -> None:
+    """Be one rank of a launcher, with the arguments of `Program.command_line`."""
     launcher, reports, kind, name, *arguments = sys.argv[1:]
     rank = int(os.environ["RANK"])
     _die_with(int(launcher))
@@ -64,13 +105,13 @@ def _main() -> None:
     try:
         if int(os.environ["WORLD_SIZE"]) > 1:
             health.start(report)  # So that even a rank that never communicates says where it is.
-        Program(name, tuple(arguments), is_module=kind == "module").run()
+        run_program(Program(name, tuple(arguments), is_module=kind == "module"))
     except BaseException as error:
         succeeded = isinstance(error, SystemExit) and error.code in (None, 0)
         if succeeded or os.getpid() != process:  # A child that the program forked is no rank.
             raise
         # The launcher prints this, once it knows which rank's failure caused the others.
-        failure = _describe(error, rank)
+        failure = _failure_of(error, rank)
         failure.save(Path(reports))
         sys.exit(failure.status)
 
@@ -83,7 +124,7 @@ def _die_with(launcher: int) -> None:
         sys.exit(1)
 
 
-def _describe(error: BaseException, rank: int) -> Failure:
+def _failure_of(error: BaseException, rank: int) -> Failure:
     now = time.time()
     if isinstance(error, SystemExit):
         if isinstance(error.code, int):
@@ -103,7 +144,7 @@ def _describe(error: BaseException, rank: int) -> Failure:
 
 def _print_traceback(error: BaseException) -> None:
     """Show an uncaught exception as Python would, without the frames that started the program."""
-    ours = (globals(), Program.run.__globals__, vars(runpy))
+    ours = (globals(), vars(runpy))
     entry = error.__traceback__
     while entry is not None and any(entry.tb_frame.f_globals is names for names in ours):
         entry = entry.tb_next
