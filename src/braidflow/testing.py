@@ -20,7 +20,9 @@ __all__ = ["assert_close", "on_ranks"]
 _COUNT = "ranks"
 
 
-def on_ranks(*counts: int, timeout: float | None = 300) -> Callable[[Any], Any]:
+def on_ranks(
+    *counts: int, timeout: float | None = 300
+) -> Callable[[Callable[..., object]], Callable[..., None]]:
     """Make a pytest test run through `flow.launch`, once for each number of ranks.
 
     The test fails if it fails on any rank. Its fixtures and parameters are made once and copied
@@ -34,13 +36,13 @@ def on_ranks(*counts: int, timeout: float | None = 300) -> Callable[[Any], Any]:
     if not counts or not all(isinstance(count, int) and count > 0 for count in counts):
         raise LaunchError(f"on_ranks takes numbers of ranks, as in @on_ranks(2, 3), not {counts}")
 
-    def decorate(test: Callable[..., Any]) -> Any:
+    def decorate(test: Callable[..., object]) -> Callable[..., None]:
         if not inspect.isfunction(test) or inspect.iscoroutinefunction(test):
             raise TypeError(f"on_ranks decorates a plain test function or method, not {test!r}")
         signature = inspect.signature(test)
 
         @functools.wraps(test)
-        def launching(*args: Any, **kwargs: Any) -> None:
+        def launching(*args: object, **kwargs: Any) -> None:
             __tracebackhide__ = True
             # pytest passes no parameters to a method of a unittest.TestCase.
             given = [kwargs.pop(_COUNT)] if _COUNT in kwargs else counts
@@ -60,8 +62,8 @@ def on_ranks(*counts: int, timeout: float | None = 300) -> Callable[[Any], Any]:
     return decorate
 
 
-def _sendable(argument: Any) -> Any:
-    """A `unittest.TestCase` holds its runner. The ranks need only what `setUp` has added."""
+def _sendable(argument: object) -> object:
+    """Copy a `unittest.TestCase` without its runner. The ranks need only what `setUp` added."""
     if not isinstance(argument, unittest.TestCase) or get_world_size() > 1:
         return argument
     twin = type(argument)()
@@ -71,7 +73,7 @@ def _sendable(argument: Any) -> Any:
     return twin
 
 
-def _run(test: Callable[[], Any], count: int, timeout: float | None) -> None:
+def _run(test: Callable[[], object], count: int, timeout: float | None) -> None:
     import pytest
 
     __tracebackhide__ = True
@@ -82,13 +84,13 @@ def _run(test: Callable[[], Any], count: int, timeout: float | None) -> None:
         outcomes = launch(functools.partial(_outcome_of, test), count, timeout=timeout)
     except Exception as error:
         raise error.with_traceback(None) from None  # Its note has the test's own frames.
-    if all(outcomes):
-        verdict, reason = outcomes[0]
+    if all(outcomes) and (first := outcomes[0]):
+        verdict, reason = first
         getattr(pytest, verdict)(reason)
 
 
-def _outcome_of(test: Callable[[], Any]) -> Any:
-    """pytest's own exceptions cannot be pickled."""
+def _outcome_of(test: Callable[[], object]) -> tuple[str, str | None] | None:
+    """Run a test. A skip or an xfail is returned, since pytest's exceptions cannot be pickled."""
     import pytest
 
     try:
@@ -102,7 +104,7 @@ def _outcome_of(test: Callable[[], Any]) -> Any:
     return None
 
 
-def assert_close(actual: Any, expected: Any, **options: Any) -> None:
+def assert_close(actual: object, expected: object, **options: Any) -> None:
     """`torch.testing.assert_close`, on the whole values of global tensors. All ranks must call.
 
     Either side may be a tensor of any kind, an array, a number, or dicts and lists of them.
@@ -113,7 +115,7 @@ def assert_close(actual: Any, expected: Any, **options: Any) -> None:
     torch.testing.assert_close(_plain(actual), _plain(expected), **options)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: _plain(entry) for key, entry in value.items()}
     if isinstance(value, (list, tuple)):

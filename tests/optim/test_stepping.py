@@ -9,7 +9,7 @@ from devices import on_every_device
 from torch.testing import assert_close
 
 from braidflow import optim
-from braidflow._eager.optim.standard import describe
+from braidflow._eager.optim.standard import stepper_for
 
 pytestmark = on_every_device
 
@@ -46,7 +46,7 @@ def described_step(optimizer, stepper):
 @pytest.mark.parametrize("make", DESCRIBED)
 def test_eager_and_described_steps_mix(make):
     mixed, eager = make(parameters()), make(parameters())
-    stepper = describe(mixed)
+    stepper = stepper_for(mixed)
     for _ in range(2):
         described_step(mixed, stepper)
         eager_step(mixed)
@@ -60,7 +60,7 @@ def test_eager_and_described_steps_mix(make):
 def test_a_stepper_follows_loaded_state(make):
     params = parameters()
     optimizer = make(params)
-    stepper = describe(optimizer)
+    stepper = stepper_for(optimizer)
     described_step(optimizer, stepper)
     weights, saved = copy.deepcopy((params, optimizer.state_dict()))
     described_step(optimizer, stepper)
@@ -75,7 +75,7 @@ def test_a_stepper_follows_loaded_state(make):
 def test_torchs_schedulers_count_a_described_step():
     optimizer = optim.SGD(parameters(), lr=1.0)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    described_step(optimizer, describe(optimizer))
+    described_step(optimizer, stepper_for(optimizer))
     with warnings.catch_warnings(action="error"):
         scheduler.step()
     assert optimizer.param_groups[0]["lr"] == 0.5
@@ -90,12 +90,12 @@ def test_user_code_in_step_is_never_skipped(base):
         def step(self):
             return super().step()
 
-    assert describe(Renamed(parameters())) is not None
-    assert describe(Overriding(parameters())) is None
+    assert stepper_for(Renamed(parameters())) is not None
+    assert stepper_for(Overriding(parameters())) is None
     hooked, patched = base(parameters()), base(parameters())
     hooked.register_step_post_hook(lambda *_: None)
     patched.step = lambda: None
-    assert describe(hooked) is None and describe(patched) is None
+    assert stepper_for(hooked) is None and describe(patched) is None
 
 
 @pytest.mark.parametrize(
@@ -110,4 +110,4 @@ def test_user_code_in_step_is_never_skipped(base):
     ],
 )
 def test_other_optimizers_step_themselves(make):
-    assert describe(make(parameters())) is None
+    assert stepper_for(make(parameters())) is None

@@ -1,4 +1,4 @@
-"""The error for a name that braidflow lacks: it says so, and what to use."""
+"""Helpful errors for a name that braidflow lacks, and for an assignment that would set nothing."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from importlib.machinery import PathFinder
 from types import FrameType, ModuleType
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
 _LOADER = "read the data with utils.data.DataLoader, and make batches global with Mesh.batches"
 
@@ -60,7 +60,7 @@ _ONLY_IN_THE_ALIAS = ("framework", "jit", "profiler", "support", "sysconfig", "v
 
 
 def absence(name: str, present: Iterable[str] = ()) -> str:
-    """Return the words for a dotted name that is lacking. `present` are its siblings."""
+    """Return the message for a dotted name that does not exist. `present` are its siblings."""
     return f"braidflow does not provide it; {_advice(name, present)}"
 
 
@@ -84,15 +84,16 @@ def _advice(name: str, present: Iterable[str]) -> str:
     return "docs/from-oneflow.md lists what is absent"
 
 
-def refuse(module: ModuleType, name: str, asker: FrameType) -> NoReturn:
-    """Raise the error of a module's `__getattr__`, which the frame `asker` has caused."""
+def refuse(module: ModuleType, name: str, caller: FrameType) -> NoReturn:
+    """Raise the error of a module's `__getattr__`. `caller` is the frame that asked for `name`."""
     owner, full_name = module.__name__, f"{module.__name__}.{name}"
     if name.startswith("__"):
         raise AttributeError(f"module {owner!r} has no attribute {name!r}")
     is_file = PathFinder.find_spec(full_name, vars(module).get("__path__", [])) is not None
     reason = f"import {full_name} first" if is_file else absence(full_name, dir(module))
-    # `from module import name` would replace an AttributeError's words with its own.
-    instruction = opcode.opname[asker.f_code.co_code[asker.f_lasti]]
+    # `from module import name` drops an AttributeError's message, and gives `__getattr__` no other
+    # sign of who is asking than the caller's instruction.
+    instruction = opcode.opname[caller.f_code.co_code[caller.f_lasti]]
     if instruction == "IMPORT_FROM" and full_name not in sys.modules:
         raise ImportError(f"cannot import name {name!r} from {owner!r}: {reason}", name=owner)
     # With `name` and no `obj`, Python adds no guess of its own.
@@ -100,15 +101,15 @@ def refuse(module: ModuleType, name: str, asker: FrameType) -> NoReturn:
 
 
 def explain_absences(module: ModuleType) -> None:
-    """Give a module, and the public ones of ours within it, errors that say what to use."""
-    otherwise = vars(module).get("__getattr__")
-    if getattr(otherwise, "__module__", None) == __name__:
+    """Make a missing name's error say what to use, in a module and in our modules that it lists."""
+    fallback = vars(module).get("__getattr__")
+    if getattr(fallback, "__module__", None) == __name__:
         return
 
-    def look_up(name: str) -> Any:
+    def look_up(name: str) -> object:
         try:
-            if otherwise is not None:
-                return otherwise(name)
+            if fallback is not None:
+                return fallback(name)
         except AttributeError as error:
             if repr(name) not in str(error):  # A fault in the code that it loads.
                 raise
@@ -126,7 +127,7 @@ class FixedAttributes:
 
     _assignable: ClassVar[tuple[str, ...]] = ()
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         is_subclass = not type(self).__module__.startswith("braidflow.")  # It may have its own.
         is_import = isinstance(value, ModuleType)
         if name.startswith("_") or name in self._assignable or is_subclass or is_import:
@@ -148,7 +149,7 @@ class SettersModule(FixedAttributes, ModuleType):
 
 
 class _AbsentMember:
-    """A `__getattr__` would slow every attribute of the class down."""
+    """Raises when read. A `__getattr__` on the class would slow every attribute down."""
 
     def __init__(self, owner: str, name: str) -> None:
         self._owner, self._name = owner, name
@@ -161,7 +162,7 @@ class _AbsentMember:
 
 
 def explain_absent_members(cls: type, path: str) -> None:
-    """Do the same for the members of the class `oneflow.<path>` that `ABSENT` lists."""
+    """Give advice for the missing members of the class `oneflow.<path>` that `ABSENT` lists."""
     for pattern in " ".join(ABSENT).split():
         owner, _, name = pattern.rpartition(".")
         if owner == path and not hasattr(cls, name):

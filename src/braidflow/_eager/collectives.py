@@ -1,6 +1,6 @@
 """`flow.comm`: collectives on local tensors, over all ranks. Reductions are sums.
 
-The ranks first compare their arguments, since a transport answers a mismatch with a hang or an
+The ranks first compare their arguments, since a mismatch makes the backend hang or
 abort. Results are written in place, outside autograd.
 """
 
@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.types import Device
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, CollectiveError, JobError
@@ -19,7 +21,8 @@ from braidflow._tensor.comm.groups import all_reduced
 from braidflow._tensor.layout.calls import dtype_name
 from braidflow._tensor.local import tag
 
-Tensor = torch.Tensor
+_Description = list[Any]
+"""A tensor's shape, dtype name and device type, in the form in which ranks exchange them."""
 
 
 def barrier() -> None:
@@ -102,9 +105,9 @@ def all_to_all(output_tensor_list: list[Tensor], input_tensor_list: Sequence[Ten
 def send(input: Tensor, dst: int, send_meta: bool = True) -> None:
     """Send a tensor, and wait until `dst` has called `recv`."""
     pair = _pair("send", dst)
-    if problem := _unfit([input]):
+    if problem := _mismatch([input]):
         raise CollectiveError(f"send: {problem}")
-    _agree_on_message(pair, "send", _description(input), told=send_meta)
+    _agree_on_message(pair, "send", _description(input), has_meta=send_meta)
     groups.group(pair, input.device.type).exchange({dst: _dense(input)}, {})()
 
 
@@ -112,7 +115,7 @@ def recv(
     src: int,
     shape: Sequence[int] | None = None,
     dtype: torch.dtype | None = None,
-    device: Any = None,
+    device: Device = None,
     *,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -121,14 +124,14 @@ def recv(
     if len({shape is None, dtype is None, device is None}) > 1:
         raise ArgumentError("recv takes all of shape, dtype and device, or none of them")
     expected = None
-    if shape is not None:
+    if shape is not None and dtype is not None and device is not None:
         expected = [list(shape), dtype_name(dtype), torch.device(device).type]
-    shape, name, kind = _agree_on_message(pair, "recv", expected, told=expected is None)
+    shape, name, kind = _agree_on_message(pair, "recv", expected, has_meta=expected is None)
     result = torch.empty(shape, dtype=getattr(torch, name), device=world.device_for(kind))
     groups.group(pair, kind).exchange({}, {src: result})()
     if out is None:
         return tag(result)
-    if problem := _unfit([tag(result), out]):
+    if problem := _mismatch([tag(result), out]):
         raise CollectiveError(f"recv: the message and `out`: {problem}")
     _store(out, result)
     return out
@@ -138,11 +141,11 @@ def _everyone() -> range:
     return range(world.get_world_size())
 
 
-def _description(tensor: Tensor) -> list[Any]:
+def _description(tensor: Tensor) -> _Description:
     return [list(tensor.shape), dtype_name(tensor.dtype), tensor.device.type]
 
 
-def _unfit(tensors: Sequence[Any]) -> str | None:
+def _mismatch(tensors: Sequence[Tensor]) -> str | None:
     """Say why these are not local tensors of one shape, dtype and device type."""
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
@@ -160,13 +163,13 @@ def _require_eager(name: str) -> None:
 
 def _agree(
     name: str,
-    tensors: Sequence[Any],
+    tensors: Sequence[Tensor],
     root: int | None = None,
-    parts: Sequence[Any] | None = None,
-    results: Sequence[Any] | None = None,
+    parts: Sequence[Tensor] | None = None,
+    results: Sequence[Tensor] | None = None,
     problem: str | None = None,
 ) -> None:
-    """Raise on every rank unless all make the same, sound call."""
+    """Raise on every rank unless all make the same, valid call."""
     _require_eager(name)
     size = world.get_world_size()
     if root is not None and root not in _everyone():
@@ -174,20 +177,20 @@ def _agree(
     for items in (parts, results):
         if items is not None and len(items) != size:
             problem = f"the list needs one item for each of {size} ranks, and has {len(items)}"
-    problem = problem or _unfit([*tensors, *(parts or [])])
+    problem = problem or _mismatch([*tensors, *(parts or [])])
     call = "" if problem else " ".join([name, *(str(_description(t)) for t in tensors)])
-    told = groups.gather_values([problem, call if root is None else f"{call} rank {root}"])
-    for rank, (found, _) in told.items():
+    gathered = groups.gather_values([problem, call if root is None else f"{call} rank {root}"])
+    for rank, (found, _) in gathered.items():
         if found:
             raise CollectiveError(f"{name}: on rank {rank}, {found}")
-    calls = {rank: call for rank, (_, call) in told.items()}
+    calls = {rank: call for rank, (_, call) in gathered.items()}
     if len(set(calls.values())) > 1:
         raise CollectiveError(f"{name}: the ranks' calls differ: {calls}")
 
 
 def _agree_on_parts(name: str, whole: Tensor, part: Tensor) -> None:
     size = world.get_world_size()
-    if not (problem := _unfit([whole]) or _unfit([part])):
+    if not (problem := _mismatch([whole]) or _mismatch([part])):
         shapes = [(size, *part.shape), *[(size * n, *part.shape[1:]) for n in part.shape[:1]]]
         if whole.shape not in shapes or _description(whole)[1:] != _description(part)[1:]:
             problem = f"{_description(whole)} is not {size} times {_description(part)}"
@@ -202,12 +205,14 @@ def _pair(name: str, peer: int) -> tuple[int, int]:
     return rank, int(peer)
 
 
-def _agree_on_message(pair: tuple[int, int], side: str, description: Any, told: bool) -> Any:
+def _agree_on_message(
+    pair: tuple[int, int], side: str, description: _Description | None, has_meta: bool
+) -> _Description:
     """Return the description of the tensor that passes between two ranks."""
-    said = groups.gather_values([side, told, description], pair)
-    sides = {entry[0]: entry[1:] for entry in said.values()}
+    gathered = groups.gather_values([side, has_meta, description], pair)
+    sides = {entry[0]: entry[1:] for entry in gathered.values()}
     if sides.keys() != {"send", "recv"}:
-        raise CollectiveError(f"ranks {sorted(pair)} need one send and one recv: {said}")
+        raise CollectiveError(f"ranks {sorted(pair)} need one send and one recv: {gathered}")
     (sends_meta, sent), (wants_meta, expected) = sides["send"], sides["recv"]
     if sends_meta != wants_meta or expected not in (None, sent):
         raise CollectiveError(
@@ -244,7 +249,7 @@ def _fill(places: list[Tensor], values: Sequence[Tensor]) -> None:
     """Write into the list's tensors, or replace those that do not fit or occur twice."""
     distinct = len(set(map(id, places))) == len(places)
     for index, value in enumerate(values):
-        if distinct and not _unfit([places[index], value]):
+        if distinct and not _mismatch([places[index], value]):
             _store(places[index], value)
         else:
             places[index] = tag(value)

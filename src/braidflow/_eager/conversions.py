@@ -1,4 +1,4 @@
-"""Convert nested containers of tensors, and run code for one device on global tensors."""
+"""Convert nested containers between local and global tensors, and share tensors with PyTorch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import base64
 import copy as copying
 import pickle
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,23 +18,23 @@ from braidflow._tensor.comm import groups, world
 from braidflow._tensor.conversion import convert
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import Layout, Placement
+from braidflow._tensor.layout.layout import Layout, Placement, Sbp
 from braidflow._tensor.local import Tensor
 from braidflow._tensor.wrapper import layout_of, spec_of
 
 
 def to_global(
-    input: Any,
-    placement: Any = None,
-    sbp: Any = None,
+    input: object,
+    placement: Placement | None = None,
+    sbp: Sbp | Sequence[Sbp] | None = None,
     warn_on_non_tensor_leaf: bool = True,
     **kwargs: Any,
 ) -> Any:
     """`to_global` for each tensor in dicts, lists and tuples. Ranks outside may pass None."""
     if isinstance(placement, Placement):
-        input = _completed(input, placement)
+        input = _filled_in(input, placement)
 
-    def converted(leaf: Any) -> Any:
+    def converted(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):
             return convert.to_global(leaf, placement, sbp, **kwargs)
         others.add(type(leaf).__name__)
@@ -47,12 +47,17 @@ def to_global(
     return result
 
 
-def to_local(input: Any, *, copy: bool = False) -> Any:
+def to_local(input: object, *, copy: bool = False) -> Any:
     """`to_local` for each global tensor in dicts, lists and tuples."""
-    return _mapped(lambda x: convert.to_local(x, copy=copy) if layout_of(x) else x, input, {})
+
+    def converted(leaf: object) -> object:
+        is_global = isinstance(leaf, torch.Tensor) and layout_of(leaf) is not None
+        return convert.to_local(leaf, copy=copy) if is_global else leaf
+
+    return _mapped(converted, input, {})
 
 
-def _mapped(function: Callable[[Any], Any], nest: Any, done: dict[int, Any]) -> Any:
+def _mapped(function: Callable[[object], object], nest: object, done: dict[int, object]) -> object:
     """Rebuild the nest from `function` of each leaf. A leaf that occurs twice stays one."""
     if isinstance(nest, dict):
         mapping = copying.copy(nest)  # A state dict has attributes.
@@ -61,28 +66,28 @@ def _mapped(function: Callable[[Any], Any], nest: Any, done: dict[int, Any]) -> 
         return mapping
     if isinstance(nest, (list, tuple)):
         items = [_mapped(function, item, done) for item in nest]
-        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+        return nest._make(items) if hasattr(nest, "_make") else type(nest)(items)
     if id(nest) not in done:
         done[id(nest)] = function(nest)
     return done[id(nest)]
 
 
 @dataclass
-class _Absent:
-    """A tensor of which a rank holds nothing."""
+class _TensorOutline:
+    """What a rank that holds no part of a tensor needs to know of it."""
 
     spec: TensorSpec
     layout: Layout | None
     requires_grad: bool
 
-    def stand_in(self) -> torch.Tensor:
+    def placeholder(self) -> torch.Tensor:
         if self.layout is None:
             return torch.empty(0)
         spec = self.spec._replace(device=world.device_for(self.layout.placement.type))
         return GlobalTensor._of(None, spec, self.layout).requires_grad_(self.requires_grad)
 
 
-def _completed(nest: Any, placement: Placement) -> Any:
+def _filled_in(nest: object, placement: Placement) -> object:
     """Give the ranks that passed None a nest like that of the first rank that did not."""
     passed_none = groups.gather_values(nest is None)
     lacking = [rank for rank, is_none in passed_none.items() if is_none]
@@ -91,12 +96,12 @@ def _completed(nest: Any, placement: Placement) -> Any:
     donor = next(rank for rank, is_none in passed_none.items() if not is_none)
     needed: set[int] = set()
 
-    def outlined(leaf: Any) -> Any:
+    def outlined(leaf: object) -> object:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         layout = layout_of(leaf)
         needed.update((layout.placement if layout else placement).ranks.ravel().tolist())
-        return _Absent(spec_of(leaf), layout, leaf.requires_grad)
+        return _TensorOutline(spec_of(leaf), layout, leaf.requires_grad)
 
     outline = pickle.dumps(_mapped(outlined, nest, {})) if world.get_rank() == donor else b""
     text, holders = groups.gather_values([base64.b64encode(outline).decode(), [*needed]])[donor]
@@ -105,16 +110,16 @@ def _completed(nest: Any, placement: Placement) -> Any:
     if nest is not None:
         return nest
     outline = pickle.loads(base64.b64decode(text))
-    return _mapped(lambda x: x.stand_in() if isinstance(x, _Absent) else x, outline, {})
+    return _mapped(lambda x: x.placeholder() if isinstance(x, _TensorOutline) else x, outline, {})
 
 
 def from_torch(torch_tensor: torch.Tensor) -> Tensor:
-    """A braidflow tensor on the same memory."""
+    """A braidflow tensor on the same memory, outside autograd."""
     return make_subclass(Tensor, _local(torch_tensor))
 
 
 def to_torch(flow_tensor: torch.Tensor) -> torch.Tensor:
-    """A plain `torch.Tensor` on the same memory."""
+    """A plain `torch.Tensor` on the same memory, outside autograd."""
     return make_subclass(torch.Tensor, _local(flow_tensor))
 
 

@@ -1,12 +1,16 @@
-"""Functions that make tensors. With `placement` and `sbp` the result is a global tensor."""
+"""Functions that make tensors, and the dtypes, devices and typed constructors that go with them.
+
+With `placement` and `sbp`, a function makes a global tensor.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.types import Device
 
 from braidflow._base.errors import UnsupportedError
 from braidflow._tensor.creation.global_mode import (
@@ -15,6 +19,7 @@ from braidflow._tensor.creation.global_mode import (
     with_mode_layout,
 )
 from braidflow._tensor.creation.sources import create, read_data
+from braidflow._tensor.layout.layout import Placement, Sbp
 from braidflow._tensor.local import Tensor, tag
 
 __all__ = [
@@ -28,23 +33,37 @@ __all__ = [
     "zeros_like",
 ]  # fmt: skip
 
-_MEMORY_SHARERS = (torch.frombuffer, torch.from_dlpack)
+_SHARE_MEMORY = (torch.frombuffer, torch.from_dlpack)
+
+_NUMPY_TYPES = {
+    torch.bool: bool,
+    torch.uint8: np.uint8,
+    torch.int8: np.int8,
+    torch.int16: np.int16,
+    torch.int32: np.int32,
+    torch.int64: np.int64,
+    torch.float16: np.float16,
+    torch.float32: np.float32,
+    torch.float64: np.float64,
+    torch.complex64: np.complex64,
+    torch.complex128: np.complex128,
+}
 
 
 def tensor(
-    data: Any,
+    data: object,
     dtype: torch.dtype | None = None,
-    device: Any = None,
+    device: Device = None,
     *,
     requires_grad: bool = False,
     pin_memory: bool = False,
-    placement: Any = None,
-    sbp: Any = None,
+    placement: Placement | None = None,
+    sbp: Sbp | Sequence[Sbp] | None = None,
 ) -> Tensor:
     """A copy of `data`. Arrays and tensors keep their dtype; other floats become float32."""
     if not getattr(data, "is_global", False):
-        home = with_mode_layout({"device": device, "placement": placement, "sbp": sbp})
-        device, placement, sbp = home["device"], home["placement"], home["sbp"]
+        target = with_mode_layout({"device": device, "placement": placement, "sbp": sbp})
+        device, placement, sbp = target["device"], target["placement"], target["sbp"]
     if isinstance(data, torch.Tensor) and placement is None and sbp is None:
         copy = data.detach().to(device=device, dtype=dtype, copy=True)
         return tag((copy.pin_memory() if pin_memory else copy).requires_grad_(requires_grad))  # type: ignore[return-value]
@@ -55,7 +74,9 @@ def tensor(
     return tag(create(torch.tensor, (data,), options, placement, sbp))
 
 
-def as_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> torch.Tensor:
+def as_tensor(
+    data: object, dtype: torch.dtype | None = None, device: Device = None
+) -> torch.Tensor:
     """As `tensor`, but shares memory and autograd history with `data` where it can."""
     if current_global_mode().is_enabled and not isinstance(data, torch.Tensor):
         return tensor(data, dtype, device)
@@ -72,42 +93,57 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
 
 
 def normal(
-    mean: Any,
-    std: Any = 1.0,
-    size: Any = None,
+    mean: float | torch.Tensor,
+    std: float | torch.Tensor = 1.0,
+    size: int | Sequence[int] | None = None,
     *,
-    placement: Any = None,
-    sbp: Any = None,
-    **options: Any,
+    placement: Placement | None = None,
+    sbp: Sbp | Sequence[Sbp] | None = None,
+    **options: object,
 ) -> Tensor:
     """Normal draws, shaped by `size` or else by whichever of `mean` and `std` is a tensor."""
     args = (mean, std) if size is None else (mean, std, (size,) if isinstance(size, int) else size)
     if size is None and placement is None and sbp is None:
         with global_mode(False):  # The result is of the same kind as the tensors given.
-            return _created(torch.normal, args, options, None, None)
-    return _created(torch.normal, args, options, placement, sbp)
+            return _create(torch.normal, args, options, None, None)
+    return _create(torch.normal, args, options, placement, sbp)
 
 
-def _created(
-    factory: Callable[..., Any], args: Any, options: dict[str, Any], placement: Any, sbp: Any
+def _create(
+    factory: Callable[..., torch.Tensor],
+    args: tuple[object, ...],
+    options: dict[str, Any],
+    placement: Placement | None,
+    sbp: Sbp | Sequence[Sbp] | None,
 ) -> Tensor:
-    if factory not in _MEMORY_SHARERS:
+    if factory not in _SHARE_MEMORY:
         options = with_mode_layout({**options, "placement": placement, "sbp": sbp})
         placement, sbp = options.pop("placement"), options.pop("sbp")
     result = create(factory, args, options, placement, sbp)
     return tag(result) if options.get("out") is None else result
 
 
-def _from_torch(factory: Callable[..., Any]) -> Callable[..., Tensor]:
-    def function(*args: Any, placement: Any = None, sbp: Any = None, **options: Any) -> Tensor:
-        return _created(factory, args, options, placement, sbp)
+def _with_layout(factory: Callable[..., torch.Tensor]) -> Callable[..., Tensor]:
+    def function(
+        *args: object,
+        placement: Placement | None = None,
+        sbp: Sbp | Sequence[Sbp] | None = None,
+        **options: object,
+    ) -> Tensor:
+        return _create(factory, args, options, placement, sbp)
 
     return _named(function, factory)
 
 
-def _like(like: Callable[..., Any], factory: Callable[..., Any]) -> Callable[..., Tensor]:
+def _like_with_layout(
+    like: Callable[..., Any], factory: Callable[..., torch.Tensor]
+) -> Callable[..., Tensor]:
     def function(
-        input: torch.Tensor, *args: Any, placement: Any = None, sbp: Any = None, **options: Any
+        input: torch.Tensor,
+        *args: object,
+        placement: Placement | None = None,
+        sbp: Sbp | Sequence[Sbp] | None = None,
+        **options: object,
     ) -> Tensor:
         if placement is None and sbp is None:
             return tag(like(input, *args, **options))
@@ -118,57 +154,47 @@ def _like(like: Callable[..., Any], factory: Callable[..., Any]) -> Callable[...
     return _named(function, like)
 
 
-def _named(function: Callable[..., Tensor], model: Callable[..., Any]) -> Callable[..., Tensor]:
-    function.__name__ = function.__qualname__ = model.__name__
-    function.__doc__ = f"As `torch.{model.__name__}`; with `placement` and `sbp`, a global tensor."
+def _named(
+    function: Callable[..., Tensor], original: Callable[..., torch.Tensor]
+) -> Callable[..., Tensor]:
+    function.__name__ = function.__qualname__ = original.__name__
+    function.__doc__ = (
+        f"As `torch.{original.__name__}`; with `placement` and `sbp`, a global tensor."
+    )
     return function
 
 
-empty = _from_torch(torch.empty)
-empty_strided = _from_torch(torch.empty_strided)
-zeros = _from_torch(torch.zeros)
-ones = _from_torch(torch.ones)
-full = _from_torch(torch.full)
-scalar_tensor = _from_torch(torch.scalar_tensor)
-arange = _from_torch(torch.arange)
-linspace = _from_torch(torch.linspace)
-logspace = _from_torch(torch.logspace)
-eye = _from_torch(torch.eye)
-tril_indices = _from_torch(torch.tril_indices)
-triu_indices = _from_torch(torch.triu_indices)
-rand = _from_torch(torch.rand)
-randn = _from_torch(torch.randn)
-randint = _from_torch(torch.randint)
-randperm = _from_torch(torch.randperm)
-bartlett_window = _from_torch(torch.bartlett_window)
-blackman_window = _from_torch(torch.blackman_window)
-hamming_window = _from_torch(torch.hamming_window)
-hann_window = _from_torch(torch.hann_window)
-kaiser_window = _from_torch(torch.kaiser_window)
-frombuffer = _from_torch(torch.frombuffer)
-from_dlpack = _from_torch(torch.from_dlpack)
+empty = _with_layout(torch.empty)
+empty_strided = _with_layout(torch.empty_strided)
+zeros = _with_layout(torch.zeros)
+ones = _with_layout(torch.ones)
+full = _with_layout(torch.full)
+scalar_tensor = _with_layout(torch.scalar_tensor)
+arange = _with_layout(torch.arange)
+linspace = _with_layout(torch.linspace)
+logspace = _with_layout(torch.logspace)
+eye = _with_layout(torch.eye)
+tril_indices = _with_layout(torch.tril_indices)
+triu_indices = _with_layout(torch.triu_indices)
+rand = _with_layout(torch.rand)
+randn = _with_layout(torch.randn)
+randint = _with_layout(torch.randint)
+randperm = _with_layout(torch.randperm)
+bartlett_window = _with_layout(torch.bartlett_window)
+blackman_window = _with_layout(torch.blackman_window)
+hamming_window = _with_layout(torch.hamming_window)
+hann_window = _with_layout(torch.hann_window)
+kaiser_window = _with_layout(torch.kaiser_window)
+frombuffer = _with_layout(torch.frombuffer)
+from_dlpack = _with_layout(torch.from_dlpack)
 
-empty_like = _like(torch.empty_like, torch.empty)
-zeros_like = _like(torch.zeros_like, torch.zeros)
-ones_like = _like(torch.ones_like, torch.ones)
-full_like = _like(torch.full_like, torch.full)
-rand_like = _like(torch.rand_like, torch.rand)
-randn_like = _like(torch.randn_like, torch.randn)
-randint_like = _like(torch.randint_like, torch.randint)
-
-_NUMPY_TYPES = {
-    torch.bool: bool,
-    torch.uint8: np.uint8,
-    torch.int8: np.int8,
-    torch.int16: np.int16,
-    torch.int32: np.int32,
-    torch.int64: np.int64,
-    torch.float16: np.float16,
-    torch.float32: np.float32,
-    torch.float64: np.float64,
-    torch.complex64: np.complex64,
-    torch.complex128: np.complex128,
-}
+empty_like = _like_with_layout(torch.empty_like, torch.empty)
+zeros_like = _like_with_layout(torch.zeros_like, torch.zeros)
+ones_like = _like_with_layout(torch.ones_like, torch.ones)
+full_like = _like_with_layout(torch.full_like, torch.full)
+rand_like = _like_with_layout(torch.rand_like, torch.rand)
+randn_like = _like_with_layout(torch.randn_like, torch.randn)
+randint_like = _like_with_layout(torch.randint_like, torch.randint)
 
 
 def dtypes() -> list[torch.dtype]:
@@ -197,7 +223,7 @@ class device(metaclass=_DeviceType):
 
 
 class TensorType(type):
-    """The class of `FloatTensor` and its kin, which fix a dtype and a kind of device."""
+    """The class of `FloatTensor` and the like, which fix a dtype and a kind of device."""
 
     dtype: torch.dtype
     device_type: str

@@ -1,4 +1,4 @@
-"""The data loader, its collation and the base class of samplers."""
+"""The data loader, its collation and its samplers, where they differ from PyTorch's."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from braidflow._tensor.local import tag_all
 _T = TypeVar("_T", covariant=True)
 
 
-def default_collate(batch: Sequence[Any]) -> Any:
+def default_collate(batch: Sequence[object]) -> Any:
     """Stack samples as PyTorch does, into braidflow tensors."""
     return tag_all(torch.utils.data.default_collate(batch))  # type: ignore[arg-type]
 
 
-def default_convert(data: Any) -> Any:
+def default_convert(data: object) -> Any:
     """Turn the arrays in one sample into braidflow tensors."""
     return tag_all(torch.utils.data.default_convert(data), keep=data)
 
 
 class DataLoader(torch.utils.data.DataLoader[_T]):
-    """PyTorch's loader, with the same arguments, whose default collation is the one above."""
+    """PyTorch's loader, with the same arguments, which by default yields braidflow tensors."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # OneFlow's default, which scripts spell out and PyTorch refuses without workers.
@@ -49,7 +49,7 @@ class _SamplerType(ABCMeta):  # So that a sampler can also derive from `Sized` a
 class Sampler(torch.utils.data.Sampler[_T], metaclass=_SamplerType):
     """The base of samplers. Unlike PyTorch's, it still takes a `data_source`."""
 
-    def __init__(self, data_source: Any = None) -> None:
+    def __init__(self, data_source: object = None) -> None:
         if data_source is not None:
             self.data_source = data_source
 
@@ -59,7 +59,7 @@ class DistributedSampler(torch.utils.data.DistributedSampler[_T]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: torch.utils.data.Dataset[object],
         num_replicas: int | None = None,
         rank: int | None = None,
         shuffle: bool = True,

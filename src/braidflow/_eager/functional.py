@@ -1,4 +1,8 @@
-"""Activations, dropout and pooling, where OneFlow adds to `torch.nn.functional`."""
+"""The functions of `nn.functional` that PyTorch lacks, or whose arguments differ from PyTorch's.
+
+OneFlow's losses have no `size_average` or `reduce`, and take int32 class labels. Region pooling
+and deformable convolution have torchvision's arguments and results.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +29,11 @@ __all__ = [
     "soft_margin_loss", "softshrink", "softsign", "sparse_softmax_cross_entropy",
     "triplet_margin_loss",
 ]  # fmt: skip
+
+_LEGACY_ARGUMENTS = ("size_average", "reduce")
+Sizes = int | Sequence[int]
+"""One number for all spatial dimensions, or one for each."""
+_R = TypeVar("_R")
 
 
 def quick_gelu(x: Tensor) -> Tensor:
@@ -104,9 +113,9 @@ def _drop(
 def _avg_pool(builtin: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def function(
         input: Tensor,
-        kernel_size: Any,
-        stride: Any = None,
-        padding: Any = 0,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
         divisor_override: int | None = 0,
@@ -120,17 +129,17 @@ def _avg_pool(builtin: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return function
 
 
-def _max_pool(builtin: Callable[..., Any]) -> Callable[..., Any]:
+def _max_pool(builtin: Callable[..., Tensor]) -> Callable[..., Tensor | tuple[Tensor, ...]]:
     def function(
         input: Tensor,
-        kernel_size: Any,
-        stride: Any = None,
-        padding: Any = 0,
-        dilation: Any = 1,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
         return_indices: bool = False,
         ceil_mode: bool = False,
         data_format: str = "channels_first",
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, ...]:
         """Max pooling; `return_indices` comes before `ceil_mode`, as it does in the layers."""
         window = (kernel_size, stride, padding, dilation, ceil_mode)
         if data_format == "channels_first":
@@ -186,19 +195,16 @@ def one_hot(
     return background.masked_fill(hot.bool(), on_value)
 
 
-LEGACY_ARGUMENTS = ("size_average", "reduce")
-
-
-def without_legacy_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
+def without_legacy_arguments(function: Callable[..., _R]) -> Callable[..., _R]:
     """Drop `size_average` and `reduce` from a signature, so that later arguments move up."""
     signature = inspect.signature(function)
-    kept = [p for name, p in signature.parameters.items() if name not in LEGACY_ARGUMENTS]
+    kept = [p for name, p in signature.parameters.items() if name not in _LEGACY_ARGUMENTS]
     unmoved = list(signature.parameters).index("size_average")
     signature = signature.replace(parameters=kept)
 
     @functools.wraps(function, assigned=("__name__", "__qualname__"))
-    def shifted(*args: Any, **kwargs: Any) -> Any:
-        if len(args) <= unmoved and kwargs.keys().isdisjoint(LEGACY_ARGUMENTS):
+    def shifted(*args: object, **kwargs: object) -> _R:
+        if len(args) <= unmoved and kwargs.keys().isdisjoint(_LEGACY_ARGUMENTS):
             return function(*args, **kwargs)
         return function(**signature.bind(*args, **kwargs).arguments)
 
@@ -215,7 +221,7 @@ def _on_class_labels(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     shifted = without_legacy_arguments(loss)
 
     @functools.wraps(shifted)
-    def widened(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def widened(input: Tensor, target: Tensor, *args: object, **kwargs: object) -> Tensor:
         return shifted(input, class_labels(target), *args, **kwargs)
 
     return widened
@@ -278,13 +284,10 @@ def combined_margin_loss(
     return x.scatter(-1, class_labels(label).reshape(cosine.shape), cosine - m3)
 
 
-_Pair = int | Sequence[int]
-
-
 def roi_align(
     input: Tensor,
     boxes: Tensor | Sequence[Tensor],
-    output_size: _Pair,
+    output_size: Sizes,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = False,
@@ -323,7 +326,7 @@ def roi_align(
 def _taps(
     start: Tensor, extent: Tensor, bins: int, sampling_ratio: int, size: int
 ) -> list[tuple[Tensor, Tensor]]:
-    """The pixels that each bin reads along one axis: `(index, weight)`, both boxes by bins."""
+    """The pixels that the bins read along one axis, as `(index, weight)` of shape (boxes, bins)."""
     bin_size = (extent / bins)[:, None]
     if sampling_ratio > 0:
         samples, most = torch.full_like(bin_size, sampling_ratio), sampling_ratio
@@ -348,9 +351,9 @@ def deform_conv2d(
     offset: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: _Pair = 1,
-    padding: _Pair = 0,
-    dilation: _Pair = 1,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
     mask: Tensor | None = None,
 ) -> Tensor:
     """A convolution whose taps are moved by `offset`, in `(dy, dx)` pairs, and scaled by `mask`."""
@@ -391,7 +394,7 @@ def deform_conv2d(
 def _tap_positions(
     like: Tensor, size: int, kernel: int, stride: int, padding: int, dilation: int
 ) -> Tensor:
-    """Where an undeformed convolution reads along one axis: kernel taps by output positions."""
+    """Where a plain convolution reads along one axis, with shape (kernel, output positions)."""
     outputs = (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
     first = _range_like(like, outputs) * stride - padding
     return _range_like(like, kernel)[:, None] * dilation + first
@@ -402,7 +405,7 @@ def _range_like(like: Tensor, length: int) -> Tensor:
     return like.new_ones((length,)).cumsum(0) - 1
 
 
-def _pair(value: _Pair) -> Sequence[int]:
+def _pair(value: Sizes) -> Sequence[int]:
     return (value, value) if isinstance(value, int) else value
 
 

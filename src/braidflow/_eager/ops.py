@@ -1,4 +1,4 @@
-"""Top-level ops whose arguments or results differ from PyTorch's, and methods as functions."""
+"""The top-level ops that PyTorch lacks, or whose arguments or results differ from PyTorch's."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ __all__ = [
     "transpose", "view", "where",
 ]  # fmt: skip
 
+_Bounds = Sequence[Sequence[int | None]]
+
 
 def matmul(
     input: Tensor,
@@ -35,8 +37,8 @@ def matmul(
         input = input.transpose(-1, -2)
     if transpose_b and other.ndim > 1:
         other = other.transpose(-1, -2)
-    product = torch.matmul(input, other)
-    return product if alpha == 1 else product * alpha
+    result = torch.matmul(input, other)
+    return result if alpha == 1 else result * alpha
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, alpha: float = 1, beta: float = 1) -> Tensor:
@@ -52,7 +54,11 @@ def allclose(
 
 
 def transpose(
-    input: Tensor, dim0: Any = None, dim1: int | None = None, *, perm: Sequence[int] | None = None
+    input: Tensor,
+    dim0: Any = None,
+    dim1: int | None = None,
+    *,
+    perm: Sequence[int] | None = None,
 ) -> Tensor:
     """Swap two dimensions, or reorder them all by one sequence."""
     if dim1 is not None and perm is None:
@@ -98,14 +104,18 @@ def argwhere(input: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
     return torch.argwhere(input).to(dtype)
 
 
-def where(condition: Tensor, x: Any = None, y: Any = None) -> Any:
+def where(
+    condition: Tensor, x: Tensor | float | None = None, y: Tensor | float | None = None
+) -> Tensor | tuple[Tensor, ...]:
     """`x` where `condition` is non-zero and `y` elsewhere; alone, the indices where it is."""
     if x is None and y is None:
         return torch.where(condition)
+    if x is None or y is None:
+        raise ArgumentTypeError("where takes both x and y, or neither")
     return torch.where(condition.bool(), x, y)
 
 
-def meshgrid(*tensors: Any, indexing: str = "ij") -> tuple[Tensor, ...]:
+def meshgrid(*tensors: Tensor | list[Tensor], indexing: str = "ij") -> tuple[Tensor, ...]:
     """As `torch.meshgrid`, with matrix indexing as the default."""
     return torch.meshgrid(*tensors, indexing=indexing)
 
@@ -116,9 +126,10 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _method(name: str) -> Callable[..., Tensor]:
+    """Return a tensor method as a function."""
     method = getattr(OneFlowMethods, name)
 
-    def function(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def function(input: Tensor, *args: object, **kwargs: object) -> Tensor:
         result = method(input, *args, **kwargs)
         return result if result is input else tag(result)
 
@@ -139,8 +150,6 @@ new_ones = _method("new_ones")
 new_zeros = _method("new_zeros")
 repeat = _method("repeat")
 view = _method("view")
-
-_Bounds = Sequence[Sequence[int | None]]
 
 
 def slice(input: Tensor, slice_tup_list: _Bounds) -> Tensor:

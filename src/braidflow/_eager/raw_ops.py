@@ -1,4 +1,7 @@
-"""The ops of `flow._C` that have no public counterpart, or other arguments than that has."""
+"""The ops of `flow._C` that have no public counterpart, or take other arguments than it does.
+
+OneFlow's fused ops are written as their formulas, so that they run on any device.
+"""
 
 from __future__ import annotations
 
@@ -123,7 +126,7 @@ def binary_cross_entropy_with_logits_loss(
     pos_weight: Tensor | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The same of `sigmoid(input)`, with `pos_weight` before `reduction`."""
+    """The binary cross entropy of `sigmoid(input)`, with `pos_weight` before `reduction`."""
     return F.binary_cross_entropy_with_logits(
         input, target, weight, reduction=reduction, pos_weight=pos_weight
     )
@@ -233,7 +236,7 @@ def fused_scale_mask_softmax_dropout(
     training: bool = True,
     generator: Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`fused_scale_mask_softmax` after dropout, and before."""
+    """`fused_scale_mask_softmax` with dropout, and without."""
     weights = fused_scale_mask_softmax(x, mask, fill_value=fill_value, scale=scale)
     return dropout(weights, p, training, generator=generator), weights
 
@@ -247,7 +250,7 @@ def fused_scale_tril_softmax_mask_scale(
     tril_fill_value: float = 0.0,
     generator: Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The softmax of `fused_scale_tril` after dropout, and before."""
+    """The softmax of `fused_scale_tril` with dropout, and without."""
     weights = torch.softmax(fused_scale_tril(a, diagonal, tril_fill_value, tril_scale_value), -1)
     return dropout(weights, p, generator=generator), weights
 

@@ -50,7 +50,7 @@ def eager_execution_enabled() -> bool:
 
 
 def typing_check_enabled() -> bool:
-    """The same for `ONEFLOW_TEST_ENABLE_TYPING_CHECK`."""
+    """Return whether `ONEFLOW_TEST_ENABLE_TYPING_CHECK` is 1."""
     return os.environ.get("ONEFLOW_TEST_ENABLE_TYPING_CHECK") == "1"
 
 

@@ -1,4 +1,4 @@
-"""Layers that PyTorch also has, but whose arguments differ in OneFlow."""
+"""The layers that PyTorch lacks, or whose arguments differ from PyTorch's."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 from braidflow._base.errors import ArgumentError
 from braidflow._eager import functional
-from braidflow._eager.functional import combined_margin_loss, quick_gelu
+from braidflow._eager.functional import Sizes
 from braidflow._eager.nn.module import Module, adopt_tensors
 from braidflow._eager.raw_ops import fused_matmul_bias_add_relu_dropout, rms_layer_norm
 from braidflow._tensor.local import Parameter
@@ -72,9 +73,9 @@ class _AvgPool(Module):
 
     def __init__(
         self,
-        kernel_size: Any,
-        stride: Any = None,
-        padding: Any = 0,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
         divisor_override: int | None = 0,
@@ -136,7 +137,7 @@ class Softsign(Module, nn.Softsign):
 
 
 class _ConstantPad(Module):
-    def __init__(self, padding: Any, value: float = 0) -> None:
+    def __init__(self, padding: Sizes, value: float = 0) -> None:
         super().__init__(padding, value)
 
 
@@ -155,7 +156,7 @@ class ConstantPad3d(_ConstantPad, nn.ConstantPad3d):
 class ParameterList(Module, nn.ParameterList):
     """A list of parameters."""
 
-    def __init__(self, parameters: Iterable[Any] | None = None) -> None:
+    def __init__(self, parameters: Iterable[Tensor] | None = None) -> None:
         super().__init__(parameters)
 
 
@@ -172,10 +173,14 @@ class PixelShuffle(Module, nn.PixelShuffle):
             if h_upscale_factor is not None or w_upscale_factor is not None:
                 raise ArgumentError("give upscale_factor or the h_ and w_ factors, not both")
             h_upscale_factor = w_upscale_factor = upscale_factor
-        if min(h_upscale_factor or 0, w_upscale_factor or 0) < 1:
+        if (
+            not h_upscale_factor
+            or not w_upscale_factor
+            or min(h_upscale_factor, w_upscale_factor) < 1
+        ):
             raise ArgumentError("PixelShuffle needs a positive factor for height and for width")
         super().__init__(upscale_factor)  # type: ignore[arg-type]
-        self.h_upscale_factor: Any = h_upscale_factor
+        self.h_upscale_factor = h_upscale_factor
         self.w_upscale_factor = w_upscale_factor
 
     def forward(self, input: Tensor) -> Tensor:
@@ -190,10 +195,10 @@ class RMSNorm(Module, nn.RMSNorm):
 
     def __init__(
         self,
-        normalized_shape: Any,
+        normalized_shape: int | list[int] | torch.Size,
         eps: float | None = 1e-5,
         elementwise_affine: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
@@ -201,14 +206,14 @@ class RMSNorm(Module, nn.RMSNorm):
 
 
 class _FusedBatchNorm(Module):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         # OneFlow's checkpoints of this layer have no batch count.
         self.register_buffer("num_batches_tracked", self.num_batches_tracked, persistent=False)  # type: ignore[arg-type]
         adopt_tensors(self)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        # Batch norm's own loader would make up the missing count, then call it unexpected.
+        # Batch norm's own loader would add the missing count, then report it as unexpected.
         nn.Module._load_from_state_dict(self, *args, **kwargs)
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
@@ -268,7 +273,7 @@ class FusedMLP(Module):
         return [getattr(self, f"bias_{i}") for i in range(len(self.dropout_rate_list))]
 
     def reset_parameters(self) -> None:
-        """Draw each layer as `Linear` does."""
+        """Initialize each layer as `Linear` does."""
         for weight, bias in zip(self.weights(), self.biases(), strict=True):
             bound = 1 / math.sqrt(weight.shape[1] or 1)
             nn.init.uniform_(weight, -bound, bound)
@@ -301,7 +306,7 @@ class QuickGELU(Module):
     """`x · sigmoid(1.702 x)`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return quick_gelu(x)
+        return functional.quick_gelu(x)
 
 
 class CombinedMarginLoss(Module):
@@ -312,4 +317,4 @@ class CombinedMarginLoss(Module):
         self.m1, self.m2, self.m3 = m1, m2, m3
 
     def forward(self, x: Tensor, label: Tensor) -> Tensor:
-        return combined_margin_loss(x, label, self.m1, self.m2, self.m3)
+        return functional.combined_margin_loss(x, label, self.m1, self.m2, self.m3)

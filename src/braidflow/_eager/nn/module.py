@@ -1,4 +1,4 @@
-"""The base class of modules."""
+"""The base class of modules, and every layer of `torch.nn` adapted to derive from it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,13 @@ from braidflow._eager import creation
 from braidflow._eager.functional import class_labels, without_legacy_arguments
 from braidflow._tensor.conversion.convert import to_global, to_local
 from braidflow._tensor.creation.global_mode import global_mode
+from braidflow._tensor.layout.layout import Placement, Sbp
 from braidflow._tensor.local import Parameter, Tensor, tag
+
+# Containers hold only what the caller gives them, which must keep its class.
+_CONTAINERS = ("ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential")
+_ON_CLASS_LABELS = ("CrossEntropyLoss", "MultiLabelMarginLoss", "MultiMarginLoss", "NLLLoss")
+_LEFT_OUT = ("Container", "Module", "NLLLoss2d")
 
 
 class Module(torch.nn.Module):
@@ -34,19 +40,19 @@ class Module(torch.nn.Module):
     ) -> Any:
         """As in PyTorch; values may be NumPy arrays. Global ones take their target's layout."""
         if isinstance(state_dict, Mapping):
-            state_dict = self._fitted(state_dict, assign)
+            state_dict = self._converted(state_dict, assign)
         return super().load_state_dict(state_dict, strict, assign)
 
-    def _fitted(self, state_dict: Mapping[str, Any], assign: bool) -> Mapping[str, Any]:
+    def _converted(self, state_dict: Mapping[str, Any], assign: bool) -> Mapping[str, Any]:
         # A shallow copy keeps the version numbers that PyTorch attaches to a state dict.
         converted = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
-        targets: dict[str, Any] = {
+        targets: dict[str, torch.Tensor] = {
             **dict(self.named_buffers(remove_duplicate=False)),
             **dict(self.named_parameters(remove_duplicate=False)),
         }
         for key, value in state_dict.items():
             if str(key).endswith("_extra_state"):
-                continue  # That is the module's own to read.
+                continue  # Only the module knows how to read that.
             target = targets.get(key)
             is_global = getattr(target, "is_global", False)
             layout = {name: getattr(target, name) for name in ("placement", "sbp") if is_global}
@@ -70,36 +76,34 @@ class Module(torch.nn.Module):
         """Fill the gradients with zeros, or drop them."""
         super().zero_grad(set_to_none)
 
-    def to_global(self, placement: Any = None, sbp: Any = None) -> Self:
+    def to_global(
+        self, placement: Placement | None = None, sbp: Sbp | Sequence[Sbp] | None = None
+    ) -> Self:
         """Give every parameter, gradient and buffer this layout, in place."""
         return to_global(self, placement, sbp)
 
-    def to_consistent(self, placement: Any = None, sbp: Any = None) -> Self:
+    def to_consistent(
+        self, placement: Placement | None = None, sbp: Sbp | Sequence[Sbp] | None = None
+    ) -> Self:
         """The name of `to_global` up to OneFlow 0.6."""
         return self.to_global(placement, sbp)
 
     def to_local(self) -> Self:
-        """Replace every global parameter, gradient and buffer by this rank's piece."""
+        """Replace every global parameter, gradient and buffer by this rank's shard."""
         return to_local(self)
 
 
-# These hold only what the caller gives them, and that keeps its class.
-_CONTAINERS = ("ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential")
-_ON_CLASS_LABELS = ("CrossEntropyLoss", "MultiLabelMarginLoss", "MultiMarginLoss", "NLLLoss")
-_LEFT_OUT = ("Container", "Module", "NLLLoss2d")
-
-
 @functools.cache
-def adapt(layer: type[torch.nn.Module]) -> Any:
+def _adapt(layer: type[torch.nn.Module]) -> type:
     """The class that derives from both `Module` and PyTorch's `layer`."""
     name = layer.__name__
-    members: dict[str, Any] = {"__module__": "braidflow.nn", "__doc__": layer.__doc__}
+    members: dict[str, object] = {"__module__": "braidflow.nn", "__doc__": layer.__doc__}
     if name not in _CONTAINERS:
         members["__init__"] = _adopting_init(layer)
     if name in _ON_CLASS_LABELS:
         members["forward"] = _widening_forward(layer.forward)
     if materialized := getattr(layer, "cls_to_become", None):
-        members["cls_to_become"] = adapt(materialized)
+        members["cls_to_become"] = _adapt(materialized)
     return type(name, (Module, layer), members)
 
 
@@ -109,7 +113,7 @@ def _adopting_init(layer: type[torch.nn.Module]) -> Callable[..., None]:
         build = without_legacy_arguments(build)
 
     @functools.wraps(build)
-    def __init__(self: Module, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Module, *args: object, **kwargs: object) -> None:
         build(self, *args, **kwargs)
         adopt_tensors(self, given=[*args, *kwargs.values()])
 
@@ -117,7 +121,7 @@ def _adopting_init(layer: type[torch.nn.Module]) -> Callable[..., None]:
 
 
 def adopt_tensors(module: torch.nn.Module, given: Sequence[object] = ()) -> None:
-    """Retag the tensors that PyTorch's constructor made, but none that the caller passed to it."""
+    """Give braidflow's classes to the tensors that a constructor made, but not to those `given`."""
     foreign = {id(argument) for argument in given}
     for argument in given:
         if isinstance(argument, torch.nn.Module):
@@ -142,7 +146,7 @@ def _widening_forward(loss: Callable[..., torch.Tensor]) -> Callable[..., torch.
 
 
 TORCH_LAYERS = {
-    name: adapt(getattr(torch.nn, name))
+    name: _adapt(getattr(torch.nn, name))
     for name in torch.nn.modules.__all__
     if name not in _LEFT_OUT
 }

@@ -1,10 +1,10 @@
-"""Keep a module's replicas alike on all ranks."""
+"""`DistributedDataParallel`: data parallelism on local tensors, for eager code."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -45,28 +45,28 @@ def DistributedDataParallel(
     if broadcast_parameters:
         for parameter in parameters:
             _copy_from_first_rank([parameter])
-    hooks = _ForwardHooks(GradientAverager(parameters, bucket_size), broadcast_buffers)
+    hooks = _ForwardHooks(_GradientAverager(parameters, bucket_size), broadcast_buffers)
     module.register_forward_pre_hook(hooks.before)
     module.register_forward_hook(hooks.after)
     return module
 
 
 class _ForwardHooks:
-    def __init__(self, averager: GradientAverager | None, copies_buffers: bool) -> None:
+    def __init__(self, averager: _GradientAverager | None, copies_buffers: bool) -> None:
         self._averager, self._copies_buffers = averager, copies_buffers
 
-    def before(self, module: torch.nn.Module, args: Any) -> None:
-        # Recomputation calls forward in the midst of backward.
+    def before(self, module: torch.nn.Module, args: object) -> None:
+        # Recomputation calls forward during backward.
         if self._averager is not None and torch_internals.backward_node_number() is None:
             self._averager.forget_failed_pass()
             if self._copies_buffers:
                 _copy_from_first_rank(list(module.buffers()))
 
-    def after(self, module: torch.nn.Module, args: Any, result: Any) -> None:
+    def after(self, module: torch.nn.Module, args: object, result: object) -> None:
         if self._averager is not None:
             self._averager.watch(result)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Copies of parameters lose their hooks, so a copy of the module is an ordinary one.
         return _ForwardHooks, (None, False)
 
@@ -78,10 +78,10 @@ def _require_replicas(module: torch.nn.Module) -> None:
             raise TensorKindError(
                 f"DistributedDataParallel takes local tensors, but {name} is global"
             )
-    told = groups.gather_values(
+    gathered = groups.gather_values(
         [f"{n} {t.dtype}{list(t.shape)}{'' if t.requires_grad else ' frozen'}" for n, t in named]
     )
-    for entries in zip_longest(*told.values()):
+    for entries in zip_longest(*gathered.values()):
         if len(set(entries)) > 1:
             by_rank = dict(enumerate(entries))
             raise CollectiveError(f"DistributedDataParallel: modules differ: {by_rank}")
@@ -106,8 +106,11 @@ def _copy_from_first_rank(tensors: Sequence[torch.Tensor]) -> None:
                 tensor.copy_(part.view(tensor.shape))
 
 
-class GradientAverager:
-    """Buckets start in one fixed order, so ranks may use different parameters."""
+class _GradientAverager:
+    """Averages gradients over all ranks while backward is still running.
+
+    Buckets start in one fixed order, so ranks may use different parameters.
+    """
 
     def __init__(self, parameters: Sequence[torch.Tensor], bucket_size: int) -> None:
         self._parameters = [p for p in parameters if p.is_floating_point() or p.is_complex()]
@@ -117,7 +120,7 @@ class GradientAverager:
         self._arrived: set[int] = set()
         self._arrived_twice = self._will_finish = False
         for parameter in self._parameters:
-            # Frozen ones get the hook too, since they may be thawed later.
+            # Frozen ones get the hook too, since they may be unfrozen later.
             trainable = parameter.requires_grad
             parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrive)
             parameter.requires_grad_(trainable)
@@ -128,13 +131,13 @@ class GradientAverager:
             bucket.wait()
         self._reset()
 
-    def watch(self, result: Any) -> None:
-        """Finish with the pass that reaches a forward's result, and not with one nested in it."""
+    def watch(self, result: object) -> None:
+        """Finish at the end of the backward pass that reaches `result`, not of one nested in it."""
         for leaf in torch_internals.tree_flatten(result)[0]:
             if isinstance(leaf, torch.Tensor) and not leaf.is_leaf:
                 leaf.register_hook(self._finish_after_this_pass)
 
-    def _finish_after_this_pass(self, grad: Any = None) -> None:
+    def _finish_after_this_pass(self, grad: torch.Tensor | None = None) -> None:
         if not self._will_finish:
             self._will_finish = True
             torch_internals.after_backward(self._finish)
@@ -160,7 +163,7 @@ class GradientAverager:
         with torch_internals.no_torch_functions(), torch.no_grad():
             for bucket in self._buckets[self._started :]:
                 bucket.start()
-            if self._arrived_twice:  # A nested backward pass added to a gradient that had left.
+            if self._arrived_twice:  # A nested backward pass added to a gradient already sent.
                 for bucket in self._buckets:
                     bucket.wait()
                     bucket.start()
@@ -183,6 +186,8 @@ class GradientAverager:
 
 
 class _Bucket:
+    """Gradients that share one all-reduce."""
+
     def __init__(self) -> None:
         self.parameters: list[torch.Tensor] = []
 

@@ -1,4 +1,4 @@
-"""Mixed precision: `autocast`, and the loss scaling settings that a graph can be given."""
+"""What happens to gradients before an update: loss scaling and clipping."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from braidflow._base.errors import ArgumentError, OptimizerError
 from braidflow._base.torch_internals import foreach_mul_, foreach_norm
 from braidflow._tensor.clipping import beside, clip_coefficient, scale_for
 from braidflow._tensor.local import Tensor, tag
+
+_Parameters = torch.Tensor | Iterable[torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,6 @@ class GradScaler:
             )
         if not self.growth_interval >= 1:
             raise ArgumentError(f"growth_interval must be at least 1, not {self.growth_interval}")
-
-
-_Parameters = torch.Tensor | Iterable[torch.Tensor]
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The base class of optimizers: groups, gradients and saved state."""
+"""The base class of optimizers, with its parameter groups and its saved state."""
 
 from __future__ import annotations
 
@@ -25,6 +25,9 @@ from braidflow._tensor.local import tag
 # OneFlow saves these beside the options, though they follow from the step count.
 _DERIVED_OPTIONS = ("bias_correction1", "bias_correction2")
 
+Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
+"""What an optimizer is given: tensors, or groups of them with their options."""
+
 
 class Optimizer(torch.optim.Optimizer):
     """A `torch.optim.Optimizer` with OneFlow's interface. Subclass it and write `step`.
@@ -34,7 +37,7 @@ class Optimizer(torch.optim.Optimizer):
 
     param_groups: list[ParamGroup]  # type: ignore[assignment]
 
-    def __init__(self, parameters: Iterable[Any], options: dict[str, Any]) -> None:
+    def __init__(self, parameters: Parameters, options: dict[str, Any]) -> None:
         self._steps_done = 0
         super().__init__(parameters, options)
 
@@ -100,7 +103,7 @@ class Optimizer(torch.optim.Optimizer):
         for hook in torch_internals.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         indices = {id(param): index for index, param in enumerate(self._all_parameters())}
-        state: dict[Any, Any] = {"step": self._steps_done}
+        state: dict[object, object] = {"step": self._steps_done}
         state.update((index, {}) for index in indices.values())
         for key, value in self.state.items():
             if isinstance(key, Tensor):
@@ -168,8 +171,8 @@ class Optimizer(torch.optim.Optimizer):
         indices = [index for group in groups for index in group["params"]]
         return dict(zip(indices, self._all_parameters(), strict=True))
 
-    def _load_slots(self, slots: dict[str, Any], param: Tensor) -> dict[str, Any]:
-        loaded = {}
+    def _load_slots(self, slots: dict[str, Any], param: Tensor) -> dict[str, object]:
+        loaded: dict[str, object] = {}
         for name, slot in slots.items():
             if not isinstance(slot, Tensor):
                 loaded[name] = copy.deepcopy(slot)
@@ -180,7 +183,7 @@ class Optimizer(torch.optim.Optimizer):
         return loaded
 
 
-def _exported(value: Any) -> Any:
+def _exported(value: object) -> object:
     """Give a plain tensor OneFlow's methods, on the same memory."""
     return tag(value.detach()) if type(value) is Tensor else value
 
@@ -206,17 +209,17 @@ class _StateWithStep(MutableMapping[Any, Any]):
     def __delitem__(self, key: Any) -> None:
         del self._optimizer.state[key]
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: object) -> bool:
         return _is_step(key) or key in self._optimizer.state
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(["step", *self._optimizer.state])
 
     def __len__(self) -> int:
         return 1 + len(self._optimizer.state)
 
 
-def _is_step(key: Any) -> bool:
+def _is_step(key: object) -> bool:
     return isinstance(key, str) and key == "step"
 
 
@@ -242,7 +245,7 @@ class _Options(MutableMapping[str, Any]):
             raise KeyError(key)
         return self._group[key]
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self._group[key] = value
 
     def __delitem__(self, key: str) -> None:
@@ -266,8 +269,8 @@ def clip_settings(group: Mapping[str, Any]) -> tuple[float, float] | None:
     return float(largest), 2.0 if order is None else float(order)
 
 
-def refuse_misspelt_options(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-    """A group may hold keys of the program's own, but none that is an option but for a letter."""
+def refuse_misspelt_options(group: Mapping[str, object], defaults: Mapping[str, object]) -> None:
+    """Refuse a key that is nearly an option's name. Other unknown keys are the program's own."""
     known = [*defaults, "params", "clip_grad_max_norm", "clip_grad_norm_type"]
     for key in (key for key in group if isinstance(key, str) and key not in known):
         alike = [name for name in known if abs(len(name) - len(key)) < 2 and name not in key]
@@ -277,7 +280,7 @@ def refuse_misspelt_options(group: Mapping[str, Any], defaults: Mapping[str, Any
         raise ArgumentError("clip_grad_norm_type clips nothing without clip_grad_max_norm")
 
 
-def parse_group(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> ParamGroup:
+def parse_group(given: Mapping[str, Any], defaults: Mapping[str, object]) -> ParamGroup:
     """Make a group from the user's dict, which is left as it is."""
     if not isinstance(given, Mapping):
         raise ArgumentTypeError(f"a parameter group must be a dict, not {type(given).__name__}")
@@ -295,12 +298,12 @@ def parse_group(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> ParamG
     return ParamGroup({**defaults, **given, "params": list(params.values())})
 
 
-def _unwrap(entry: Any) -> Any:
-    """A graph's block stands for its `origin`."""
+def _unwrap(entry: object) -> object:
+    """Return the tensor behind a graph's block, or else the entry itself."""
     return entry if isinstance(entry, Tensor) else getattr(entry, "origin", entry)
 
 
-def _parameter(entry: Any) -> Tensor:
+def _parameter(entry: object) -> Tensor:
     if isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str):
         entry = entry[1]  # from named_parameters()
     param = _unwrap(entry)
@@ -311,14 +314,12 @@ def _parameter(entry: Any) -> Tensor:
     return param
 
 
-_METHOD = "add_param_group"
-
-
 class LaterGroups:
-    """Stands in for one optimizer's `add_param_group`, which gives such a group its saved state.
+    """Parameter groups that a checkpoint has, and that the resumed program has not added yet.
 
-    A program that adds the group at a step that is now past never calls it, so a graph's next
-    step adds what is still missing.
+    It replaces one optimizer's `add_param_group`, so that a group gets its saved state when it is
+    added. A program that added the group at a step that is now past never adds it again, so a
+    graph's next step adds what is still missing.
     """
 
     def __init__(
@@ -333,14 +334,14 @@ class LaterGroups:
         params = [param for group in self._groups for param in group["params"]]
         self._slots = {p: optimizer.state.pop(p) for p in params if p in optimizer.state}
         self._first = first
-        self._options = self._present_options()
+        self._options = self._current_options()
         self.when_complete: dict[int, Callable[[], None]] = earlier.when_complete if earlier else {}
-        """What has to be loaded once all groups exist, by the id of its target."""
-        vars(optimizer)[_METHOD] = self
+        """The loads that must wait until all groups exist, by the id of what each loads into."""
+        vars(optimizer)["add_param_group"] = self
 
     @staticmethod
     def of(optimizer: torch.optim.Optimizer) -> LaterGroups | None:
-        found = vars(optimizer).get(_METHOD)
+        found = vars(optimizer).get("add_param_group")
         return found if isinstance(found, LaterGroups) else None
 
     def __call__(self, param_group: dict[str, Any]) -> None:
@@ -362,7 +363,7 @@ class LaterGroups:
 
     def complete(self, is_stepping: bool) -> None:
         """Add the groups that the program has not."""
-        if is_stepping and self.waiting and self._present_options() != self._options:
+        if is_stepping and self.waiting and self._current_options() != self._options:
             raise UnsuitableCheckpointError(
                 "the program has changed the optimizer's options since loading, while the "
                 f"saved parameter group {len(self._optimizer.param_groups)} did not exist: "
@@ -374,7 +375,7 @@ class LaterGroups:
             self.when_complete.popitem()[1]()
 
     def discard(self) -> None:
-        del vars(self._optimizer)[_METHOD]
+        del vars(self._optimizer)["add_param_group"]
 
     def _add_next(self) -> None:
         self._optimizer.param_groups.append(group := self.waiting.pop(0))
@@ -383,5 +384,5 @@ class LaterGroups:
             if param in self._slots:
                 self._optimizer.state[param] = self._slots.pop(param)
 
-    def _present_options(self) -> list[str]:
+    def _current_options(self) -> list[str]:
         return [repr({**g, "params": None}) for g in self._optimizer.param_groups[: self._first]]

@@ -1,4 +1,10 @@
-"""The base class of schedulers, and the argument checks that they share."""
+"""Learning rate schedulers.
+
+In all but `ReduceLROnPlateau`, the rate is a function of the initial rate and the step.
+"""
+
+# mypy: disable-error-code="override"
+# `get_lr` has OneFlow's signature, not that of its PyTorch ancestor.
 
 from __future__ import annotations
 
@@ -8,13 +14,17 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from types import FunctionType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
 from braidflow._base.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from braidflow._base.rank_variables import get_rank
+
+# OneFlow's names for two of PyTorch's attributes.
+_TORCH_NAMES = {"last_step": "last_epoch", "num_bad_steps": "num_bad_epochs"}
+_Number = TypeVar("_Number", int, float)
 
 
 class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
@@ -24,7 +34,7 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
     """
 
     def __init__(self, optimizer: Optimizer, last_step: int = -1, verbose: bool = False) -> None:
-        # PyTorch's constructor is passed over: it wraps `optimizer.step` for its own protocol.
+        # PyTorch's constructor is skipped: it wraps `optimizer.step` for its own protocol.
         if not isinstance(optimizer, Optimizer):
             raise ArgumentTypeError(
                 f"a scheduler needs an optimizer, not {type(optimizer).__name__}"
@@ -42,11 +52,11 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
         self.verbose = verbose
         self.step()
 
-    def get_lr(self, base_lr: float, step: int) -> float:  # type: ignore[override]
+    def get_lr(self, base_lr: float, step: int) -> float:
         """The rate at `step` of a group whose initial rate is `base_lr`."""
         raise UnsupportedError(f"{type(self).__name__} must define get_lr(base_lr, step)")
 
-    def step(self) -> None:  # type: ignore[override]
+    def step(self) -> None:
         """Move on one step, and write the new rates to the optimizer."""
         self.last_step += 1
         groups = self.optimizer.param_groups
@@ -59,7 +69,7 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
         for index, (group, lr) in enumerate(zip(groups, self._last_lr, strict=True)):
             group["lr"] = lr
             if self.verbose:
-                announce(self, self.last_step, index, lr)
+                _announce(self, self.last_step, index, lr)
 
     def state_dict(self) -> dict[str, Any]:
         return {key: copy.copy(value) for key, value in vars(self).items() if key != "optimizer"}
@@ -73,45 +83,6 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
         return self.get_lr(base_lr, step)
 
 
-def announce(scheduler: object, step: int, group: int, lr: Any) -> None:
-    """Print a verbose scheduler's line, once for all ranks."""
-    if get_rank() == 0:
-        print(f"{type(scheduler).__name__}: step {step}, group {group}: learning rate {lr:.6g}")
-
-
-def positive(name: str, value: Any) -> Any:
-    if not value > 0:
-        raise ArgumentError(f"{name} must be positive, not {value}")
-    return value
-
-
-def non_negative(name: str, value: Any) -> Any:
-    if not value >= 0:
-        raise ArgumentError(f"{name} must be at least 0, not {value}")
-    return value
-
-
-def fraction(name: str, value: float) -> float:
-    if not 0 <= value <= 1:
-        raise ArgumentError(f"{name} must be between 0 and 1, not {value}")
-    return value
-
-
-def increasing(name: str, values: Iterable[int]) -> list[int]:
-    values = list(values)
-    if any(later <= earlier for earlier, later in pairwise(values)):
-        raise ArgumentError(f"{name} must be increasing, not {values}")
-    return values
-
-
-# mypy: disable-error-code="override"
-# `get_lr` has OneFlow's signature, not that of its PyTorch ancestor.
-
-
-def _cosine(start: float, end: float, progress: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
-
-
 class StepLR(LRScheduler):
     """Multiply the rate by `gamma` every `step_size` steps."""
 
@@ -123,8 +94,8 @@ class StepLR(LRScheduler):
         last_step: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.step_size = positive("step_size", step_size)
-        self.gamma = positive("gamma", gamma)
+        self.step_size = _positive("step_size", step_size)
+        self.gamma = _positive("gamma", gamma)
         super().__init__(optimizer, last_step, verbose)
 
     def get_lr(self, base_lr: float, step: int) -> float:
@@ -142,8 +113,8 @@ class MultiStepLR(LRScheduler):
         last_step: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.milestones = increasing("milestones", milestones)
-        self.gamma = positive("gamma", gamma)
+        self.milestones = _increasing("milestones", milestones)
+        self.gamma = _positive("gamma", gamma)
         super().__init__(optimizer, last_step, verbose)
 
     def get_lr(self, base_lr: float, step: int) -> float:
@@ -156,7 +127,7 @@ class ExponentialLR(LRScheduler):
     def __init__(
         self, optimizer: Optimizer, gamma: float, last_step: int = -1, verbose: bool = False
     ) -> None:
-        self.gamma = positive("gamma", gamma)
+        self.gamma = _positive("gamma", gamma)
         super().__init__(optimizer, last_step, verbose)
 
     def get_lr(self, base_lr: float, step: int) -> float:
@@ -174,8 +145,8 @@ class ConstantLR(LRScheduler):
         last_step: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.factor = fraction("factor", factor)
-        self.total_iters = non_negative("total_iters", total_iters)
+        self.factor = _fraction("factor", factor)
+        self.total_iters = _non_negative("total_iters", total_iters)
         super().__init__(optimizer, last_step, verbose)
 
     def get_lr(self, base_lr: float, step: int) -> float:
@@ -194,9 +165,9 @@ class LinearLR(LRScheduler):
         last_step: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.start_factor = fraction("start_factor", start_factor)
-        self.end_factor = fraction("end_factor", end_factor)
-        self.total_iters = non_negative("total_iters", total_iters)
+        self.start_factor = _fraction("start_factor", start_factor)
+        self.end_factor = _fraction("end_factor", end_factor)
+        self.total_iters = _non_negative("total_iters", total_iters)
         super().__init__(optimizer, last_step, verbose)
 
     def get_lr(self, base_lr: float, step: int) -> float:
@@ -215,7 +186,7 @@ class CosineAnnealingLR(LRScheduler):
         last_step: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.T_max = positive("T_max", T_max)
+        self.T_max = _positive("T_max", T_max)
         self.eta_min = eta_min
         super().__init__(optimizer, last_step, verbose)
 
@@ -234,7 +205,7 @@ class CosineDecayLR(LRScheduler):
         last_step: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.decay_steps = positive("decay_steps", decay_steps)
+        self.decay_steps = _positive("decay_steps", decay_steps)
         self.alpha = alpha
         super().__init__(optimizer, last_step, verbose)
 
@@ -255,7 +226,7 @@ class PolynomialLR(LRScheduler):
         last_step: int = -1,
         verbose: bool = False,
     ) -> None:
-        self.max_decay_steps = positive("decay_batch", decay_batch)  # its name in OneFlow's files
+        self.max_decay_steps = _positive("decay_batch", decay_batch)  # its name in OneFlow's files
         self.end_learning_rate = end_learning_rate
         self.power = power
         self.cycle = cycle
@@ -346,12 +317,8 @@ class LambdaLR(LRScheduler):
         return base_lr * self.lr_lambdas[min(group, len(self.lr_lambdas) - 1)](step)
 
 
-# mypy: disable-error-code="override"
-# `get_lr` has OneFlow's signature, not that of its PyTorch ancestor.
-
-
 class _Composite(LRScheduler):
-    """Asks its parts for their formulas. The parts themselves never advance."""
+    """A scheduler made of others. It uses their formulas, and never steps them."""
 
     def __init__(
         self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], last_step: int, verbose: bool
@@ -409,7 +376,7 @@ class SequentialLR(_Composite):
         verbose: bool = False,
     ) -> None:
         parts = _parts(schedulers)
-        self.milestones = increasing("milestones", milestones)
+        self.milestones = _increasing("milestones", milestones)
         switches = len(parts) - 1
         if isinstance(interval_rescaling, bool):
             interval_rescaling = [interval_rescaling] * switches
@@ -459,8 +426,8 @@ class WarmupLR(_Composite):
     ) -> None:
         if warmup_method not in ("linear", "constant"):
             raise ArgumentError(f"warmup_method is 'linear' or 'constant', not {warmup_method!r}")
-        self.warmup_factor = fraction("warmup_factor", warmup_factor)
-        self.warmup_iters = non_negative("warmup_iters", warmup_iters)
+        self.warmup_factor = _fraction("warmup_factor", warmup_factor)
+        self.warmup_iters = _non_negative("warmup_iters", warmup_iters)
         self.warmup_method = warmup_method
         self.warmup_prefix = warmup_prefix
         if isinstance(scheduler_or_optimizer, Optimizer):
@@ -487,10 +454,6 @@ class WarmupLR(_Composite):
 
     def _inner_lr(self, group: int, base_lr: float, step: int) -> float:
         return self.schedulers[0]._group_lr(group, base_lr, step) if self.schedulers else base_lr
-
-
-# OneFlow's names for two of PyTorch's attributes.
-_TORCH_NAMES = {"last_step": "last_epoch", "num_bad_steps": "num_bad_epochs"}
 
 
 class ReduceLROnPlateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -521,12 +484,12 @@ class ReduceLROnPlateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
     def num_bad_steps(self) -> int:
         return self.num_bad_epochs
 
-    def step(self, metrics: Any) -> None:  # type: ignore[override]
+    def step(self, metrics: float | torch.Tensor) -> None:
         before = [float(group["lr"]) for group in self.optimizer.param_groups]
         super().step(metrics.item() if isinstance(metrics, torch.Tensor) else metrics)
         for index, (old, new) in enumerate(zip(before, self.get_last_lr(), strict=True)):
             if self.verbose and new != old:
-                announce(self, self.last_step, index, new)
+                _announce(self, self.last_step, index, new)
 
     def state_dict(self) -> dict[str, Any]:
         ours = {theirs: name for name, theirs in _TORCH_NAMES.items()}
@@ -534,3 +497,38 @@ class ReduceLROnPlateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({_TORCH_NAMES.get(k, k): v for k, v in state_dict.items()})
+
+
+def _announce(scheduler: object, step: int, group: int, lr: float | torch.Tensor) -> None:
+    """Print a verbose scheduler's line, once for all ranks."""
+    if get_rank() == 0:
+        print(f"{type(scheduler).__name__}: step {step}, group {group}: learning rate {lr:.6g}")
+
+
+def _positive(name: str, value: _Number) -> _Number:
+    if not value > 0:
+        raise ArgumentError(f"{name} must be positive, not {value}")
+    return value
+
+
+def _non_negative(name: str, value: _Number) -> _Number:
+    if not value >= 0:
+        raise ArgumentError(f"{name} must be at least 0, not {value}")
+    return value
+
+
+def _fraction(name: str, value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ArgumentError(f"{name} must be between 0 and 1, not {value}")
+    return value
+
+
+def _increasing(name: str, values: Iterable[int]) -> list[int]:
+    values = list(values)
+    if any(later <= earlier for earlier, later in pairwise(values)):
+        raise ArgumentError(f"{name} must be increasing, not {values}")
+    return values
+
+
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2

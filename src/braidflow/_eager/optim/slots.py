@@ -30,7 +30,7 @@ def whole_slots(
     slots: Slots = {name: [] for name in fills}
     with torch.no_grad(), torch_internals.no_subclass_functions():
         for param in params:
-            if _is_global(param) and P in param.sbp:  # type: ignore[attr-defined]
+            if (layout := layout_of(param)) is not None and P in layout.sbp:
                 raise LayoutError("a parameter cannot be a partial sum; make it broadcast or split")
             state = optimizer.state[param]
             for name, fill in fills.items():
@@ -47,7 +47,7 @@ def whole_slots(
 def laid_out_like(tensor: Any, param: Any) -> Tensor:
     """Return the tensor with the dtype and the device or layout of `param`; itself if it has them.
 
-    A local tensor that meets a global parameter is taken to be the whole value.
+    If the tensor is local and the parameter global, the tensor is taken to be the whole value.
     """
     if tensor.shape != param.shape:
         raise OptimizerError(
@@ -66,13 +66,14 @@ def laid_out_like(tensor: Any, param: Any) -> Tensor:
 
 
 def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> None:
-    """Bring every slot to its parameter, which may have moved to a stage or into shards.
+    """Move every slot to its parameter, which may have gone to a stage or been sharded.
 
-    With `adopts_local`, local slots of the parameter's shape date from when that was local too.
+    With `adopts_local`, a local slot of the parameter's shape moves too: it is taken to date from
+    when the parameter was local.
     """
     adopts_local = adopts_local or is_stock(optimizer)
 
-    def follow(value: Any, param: Tensor, slot: str) -> Any:
+    def follow(value: Any, param: Tensor, slot: str) -> object:
         if type(value) in (list, tuple):
             return type(value)(follow(item, param, slot) for item in value)
         if type(value) is dict:
@@ -81,7 +82,7 @@ def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> N
             return value
         if layout is None and (not adopts_local or slot in COUNTERS or value.shape != param.shape):
             return value
-        return following(value, param)
+        return laid_out_slot(value, param)
 
     with torch.no_grad():
         for param in (param for group in optimizer.param_groups for param in group["params"]):
@@ -89,7 +90,7 @@ def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> N
             slots.update({slot: follow(value, param, slot) for slot, value in slots.items()})
 
 
-def following(slot: Any, param: Any) -> Tensor:
+def laid_out_slot(slot: Any, param: Any) -> Tensor:
     """Return a slot of any shape and dtype in the layout that suits its parameter."""
     if not _is_global(param):
         return (slot._whole() if _is_global(slot) else slot).to(param.device)
@@ -99,12 +100,16 @@ def following(slot: Any, param: Any) -> Tensor:
 
 
 def home_of(slot: Tensor, param: Any) -> Layout:
+    """A slot's layout: its global parameter's if their shapes are equal, and else broadcast."""
     return param._layout if slot.shape == param.shape else broadcast_on(param.placement)
 
 
 def is_stock(optimizer: torch.optim.Optimizer) -> bool:
     """Whether PyTorch or braidflow wrote its `step`, so that its slots are known."""
     return type(optimizer).step.__module__.startswith(("torch.optim.", "braidflow."))
+
+
+following = laid_out_slot
 
 
 def _is_global(tensor: Tensor) -> bool:

@@ -1,9 +1,12 @@
-"""The optimizers that OneFlow ships. Their formulas are in `runtime/updates.py`."""
+"""The optimizers that OneFlow ships, and the means for a graph to run their steps itself.
+
+Their update rules are in `updates.py`.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import is_, methodcaller
 from typing import Any, ClassVar
@@ -13,7 +16,7 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, OptimizerError
-from braidflow._eager.optim.optimizer import Optimizer, ParamGroup
+from braidflow._eager.optim.optimizer import Optimizer, Parameters, ParamGroup
 from braidflow._eager.optim.slots import laid_out_like, whole_slots
 from braidflow._eager.optim.updates import ALGORITHMS, Algorithm, Options, Slots
 from braidflow._tensor.wrapper import local_piece
@@ -28,6 +31,8 @@ _NON_NEGATIVE_OPTIONS = (
     "initial_accumulator_value",
     "lars_coefficient",
 )
+
+_values = methodcaller("values")
 
 
 class StandardOptimizer(Optimizer):
@@ -54,9 +59,9 @@ class StandardOptimizer(Optimizer):
         if not self._algorithm.elementwise:
             self._algorithm.kernel(params, grads, slots, group, step)
             return
-        pieces = {name: _pieces(column) for name, column in slots.items()}
-        self._algorithm.kernel(_pieces(params), _pieces(grads), pieces, group, step)
-        # Fused kernels and writes to a shard go unseen by autograd's check for stale values.
+        shards = {name: _shards(column) for name, column in slots.items()}
+        self._algorithm.kernel(_shards(params), _shards(grads), shards, group, step)
+        # Autograd's check for overwritten values sees neither fused kernels nor writes to shards.
         torch.autograd.graph.increment_version(params)
 
     def _check_group(self, group: ParamGroup) -> None:
@@ -71,8 +76,8 @@ class StandardOptimizer(Optimizer):
         if any(param.is_complex() for param in group.parameters):
             raise ArgumentError("complex parameters need an optimizer from torch.optim")
 
-    def _load_slots(self, slots: dict[str, Any], param: Tensor) -> dict[str, Any]:
-        # Every slot here mirrors its parameter, so a wrong shape can be refused at once.
+    def _load_slots(self, slots: dict[str, Any], param: Tensor) -> dict[str, object]:
+        # Every slot here has its parameter's shape, so a wrong shape can be refused at once.
         fitted = {name: laid_out_like(slot, param) for name, slot in slots.items()}
         return super()._load_slots(fitted, param)
 
@@ -83,7 +88,7 @@ def _dense_grad(param: Tensor) -> Tensor:
     return grad.to_dense() if grad.is_sparse else grad
 
 
-def _pieces(tensors: list[Tensor]) -> list[Tensor]:
+def _shards(tensors: list[Tensor]) -> list[Tensor]:
     return [local_piece(tensor) for tensor in tensors]
 
 
@@ -97,7 +102,7 @@ class SGD(StandardOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Parameters,
         lr: float = 0.001,
         momentum: float = 0.0,
         dampening: float = 0.0,
@@ -114,7 +119,7 @@ class SGD(StandardOptimizer):
 class _AdamFamily(StandardOptimizer):
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Parameters,
         lr: float = 0.001,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -153,7 +158,7 @@ class RMSprop(StandardOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Parameters,
         lr: float = 0.001,
         alpha: float = 0.99,
         eps: float = 1e-8,
@@ -182,7 +187,7 @@ class Adagrad(StandardOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Parameters,
         lr: float = 0.001,
         lr_decay: float = 0.0,
         weight_decay: float = 0,
@@ -201,7 +206,7 @@ class Adadelta(StandardOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Parameters,
         lr: float = 1.0,
         rho: float = 0.9,
         eps: float = 1e-6,
@@ -224,7 +229,7 @@ class LAMB(StandardOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Parameters,
         lr: float = 0.001,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -250,7 +255,7 @@ class LARS(StandardOptimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Parameters,
         lr: float = 0.001,
         momentum: float = 0.9,
         eps: float = 1e-9,
@@ -261,36 +266,33 @@ class LARS(StandardOptimizer):
         super().__init__(params, {**options, "lars_coefficient": lars_coefficient})
 
 
-_values = methodcaller("values")
-
-
 class Stepper:
     """What a graph needs to do the work of `optimizer.step()` itself."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
         self._optimizer = optimizer
-        self._state: list[Any] = []
-        # By first parameter: the slots' names, the parameters' pieces, and the slots' pieces.
-        self._found: dict[int, tuple[Any, list[Tensor], Slots]] = {}
+        self._state: list[object] = []
+        # The slots' names, the parameters' shards and the slots' shards, by first parameter.
+        self._cached: dict[int, tuple[dict[str, float], list[Tensor], Slots]] = {}
 
     def notice_changes(self) -> None:
-        """Call before each step's `slots`: anyone may have replaced part of `optimizer.state`."""
-        if not _same(self._present_state(), self._state):
-            self._found.clear()
+        """Drop the cached slots if part of `optimizer.state` was replaced. Call at each step."""
+        if not _same(self._current_state(), self._state):
+            self._cached.clear()
 
     def slots(self, group: Options, params: list[Tensor]) -> Slots:
-        """This rank's pieces of the slots of `params`, as `optimizer.state` holds them now."""
-        names, pieces = self.algorithm.slots(group), [*map(local_piece, params)]
-        found = self._found.get(id(params[0]))
-        if found is None or found[0] != names or not _same(found[1], pieces):
+        """This rank's shards of the slots of `params`, as `optimizer.state` holds them now."""
+        names, shards = self.algorithm.slots(group), [*map(local_piece, params)]
+        cached = self._cached.get(id(params[0]))
+        if cached is None or cached[0] != names or not _same(cached[1], shards):
             whole = whole_slots(self._optimizer, self.algorithm, group, params)
             slots = {name: list(map(local_piece, column)) for name, column in whole.items()}
-            found = self._found[id(params[0])] = names, pieces, slots
-            self._state = self._present_state()
-        return found[2]
+            cached = self._cached[id(params[0])] = names, shards, slots
+            self._state = self._current_state()
+        return cached[2]
 
-    def _present_state(self) -> list[Any]:
+    def _current_state(self) -> list[object]:
         state = self._optimizer.state
         return [*state, *chain.from_iterable(map(_values, state.values()))]
 
@@ -306,11 +308,11 @@ class Stepper:
             self._optimizer._steps_done += 1
 
 
-def _same(first: list[Any], second: list[Any]) -> bool:
+def _same(first: Sequence[object], second: Sequence[object]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
-def describe(optimizer: torch.optim.Optimizer) -> Stepper | None:
+def stepper_for(optimizer: torch.optim.Optimizer) -> Stepper | None:
     """Return a stepper for the optimizer, or None if only its own `step()` can do its work."""
     if torch_internals.has_step_hooks(optimizer):
         return None
@@ -324,6 +326,9 @@ def describe(optimizer: torch.optim.Optimizer) -> Stepper | None:
     ):
         return Stepper(optimizer, ALGORITHMS["torch_adam"])
     return None
+
+
+describe = stepper_for
 
 
 def _inherits_step(optimizer: torch.optim.Optimizer, base: type[torch.optim.Optimizer]) -> bool:

@@ -1,4 +1,4 @@
-"""OneFlow's inner calls whose arguments differ from those of the functions behind them."""
+"""The functions of OneFlow's inner modules that braidflow lacks, or has with other arguments."""
 
 from __future__ import annotations
 

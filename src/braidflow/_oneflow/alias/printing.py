@@ -15,7 +15,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any
 
 import torch
 
@@ -57,11 +56,11 @@ def _use_builtin_error_names() -> None:
             )
 
 
-def _renamed(spell: Callable[[Any], str], value: object) -> str:
+def _renamed(spell: Callable[[object], str], value: object) -> str:
     return "oneflow" + spell(value).removeprefix("torch")
 
 
-def _indexed(spell: Callable[[Any], str], device: torch.device) -> str:
+def _indexed(spell: Callable[[object], str], device: torch.device) -> str:
     if device.index is None and device.type in ("cpu", "cuda"):
         device = torch.device(device.type, get_local_rank())
     return spell(device)
@@ -91,7 +90,7 @@ def _flags(cls: type) -> ctypes.c_ulong:
     return ctypes.c_ulong.from_address(id(cls) + _FLAGS_OFFSET)
 
 
-def _imported_oneflow(namespace: dict[str, Any]) -> bool:
+def _imported_oneflow(namespace: dict[str, object]) -> bool:
     """Whether a module's globals hold something that came through the alias."""
     if _package(namespace.get("__name__")) in ("braidflow", "torch"):
         return False
@@ -105,7 +104,7 @@ def _imported_oneflow(namespace: dict[str, Any]) -> bool:
     return all(value is not braidflow for value in values) and any(map(_is_ours, values))
 
 
-def _is_ours(value: Any) -> bool:
+def _is_ours(value: object) -> bool:
     # Going by type() leaves lazy modules and proxies untouched, which isinstance() would not.
     if type(value) is ModuleType:
         return _package(vars(value).get("__name__")) == "braidflow"
