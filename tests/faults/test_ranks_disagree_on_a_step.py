@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import braidflow as flow
-from braidflow._eager.optim.standard import describe
+from braidflow._eager.optim.standard import stepper_for
 from braidflow._tensor import hyperparameters
 from braidflow._tensor.comm import groups, shared_memory, world
 from braidflow.errors import RankError
@@ -224,7 +224,7 @@ def test_an_eager_step_is_refused_until_the_rates_agree(three_ranks, make, is_op
 def steps_in_a_graph():
     with mock.patch.object(hyperparameters, "_OPTIONS", None):  # An eager check would fail.
         Run(make=torch.optim.SGD)
-    return describe(Run(make=torch.optim.AdamW).optimizer) is not None
+    return stepper_for(Run(make=torch.optim.AdamW).optimizer) is not None
 
 
 def test_a_graph_compares_once_and_keeps_its_fused_update(two_ranks):

@@ -95,7 +95,7 @@ def test_user_code_in_step_is_never_skipped(base):
     hooked, patched = base(parameters()), base(parameters())
     hooked.register_step_post_hook(lambda *_: None)
     patched.step = lambda: None
-    assert stepper_for(hooked) is None and describe(patched) is None
+    assert stepper_for(hooked) is None and stepper_for(patched) is None
 
 
 @pytest.mark.parametrize(

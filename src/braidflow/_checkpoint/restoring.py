@@ -27,8 +27,8 @@ from braidflow._checkpoint.plain_state import (
 )
 from braidflow._checkpoint.tensor_files import SavedTensor
 from braidflow._checkpoint.together import Divider
-from braidflow._eager.optim.optimizer import LaterGroups, Optimizer
-from braidflow._eager.optim.slots import COUNTERS, following, home_of, is_stock
+from braidflow._eager.optim.optimizer import Optimizer, PendingGroups
+from braidflow._eager.optim.slots import SCALAR_SLOTS, following, has_known_slots, slot_layout
 from braidflow._tensor.conversion.moving import laid_out
 from braidflow._tensor.deferred.deferred_global import deferred_global
 from braidflow._tensor.deferred.deferred_tensor import DeferredTensor
@@ -217,13 +217,13 @@ class LoadPlan:
             return lambda: kind(make() for make in items.values())
         if not isinstance(saved, torch.Tensor):
             return lambda: copy.deepcopy(saved)
-        is_known = is_stock(optimizer)
+        is_known = has_known_slots(optimizer)
         if is_known and slot in _PARAMETER_SHAPED and saved.shape != param.shape:
             raise UnsuitableCheckpointError(
                 f"{name} has shape {tuple(saved.shape)}, but its parameter has "
                 f"{tuple(param.shape)}; was the state saved for another model?"
             )
-        is_counter = slot in COUNTERS and saved.numel() == 1 and (is_known or slot == "step")
+        is_counter = slot in SCALAR_SLOTS and saved.numel() == 1 and (is_known or slot == "step")
         is_local = is_local or is_counter or name in self.by_rank
         layout = None if is_local else layout_of(param)
         is_parameter_shaped = saved.shape == param.shape and not is_local
@@ -234,7 +234,7 @@ class LoadPlan:
             dtype = param.dtype if is_known and saved.is_floating_point() and not is_local else None
             if layout is not None and (formula := _formula(saved)) is not None:
                 cast = Cast(formula.shape, dtype or saved.dtype, formula)
-                return deferred_global(cast, home_of(saved, param))
+                return deferred_global(cast, slot_layout(saved, param))
             if is_local:
                 return _materialized(_gathered(saved)).detach().clone().as_subclass(torch.Tensor)
             return following(
@@ -270,7 +270,7 @@ class LoadPlan:
         self.optimizer(optimizer, saved, name, groups)
         if present < len(groups):
             frozen = [self._parameters[key] for g in later for key, trains in g if not trains]
-            self.call(lambda: LaterGroups(optimizer, present, frozen).complete(is_stepping=False))
+            self.call(lambda: PendingGroups(optimizer, present, frozen).complete(is_stepping=False))
 
     def _extra_state(self, module: torch.nn.Module, saved: object) -> None:
         values = self.values(saved)
@@ -379,7 +379,7 @@ def resume_scheduler(scheduler: object, saved: object) -> None:
     Adding a group may change the scheduler.
     """
     load = functools.partial(load_scheduler, scheduler, saved)
-    later = LaterGroups.of(scheduler.optimizer) if hasattr(scheduler, "optimizer") else None
+    later = PendingGroups.of(scheduler.optimizer) if hasattr(scheduler, "optimizer") else None
     if later is None or not later.waiting:
         return load()
     later.when_complete[id(scheduler)] = load

@@ -14,7 +14,7 @@ from braidflow._checkpoint.restoring import Plan
 from braidflow._compiler.runtime.optimizers import Trainer, needs_metric
 from braidflow._eager.optim.optimizer import Optimizer
 from braidflow._eager.optim.schedulers import LRScheduler
-from braidflow._eager.optim.slots import is_stock
+from braidflow._eager.optim.slots import has_known_slots
 
 TRAIN_STEP = "System-Train-TrainStep"
 _PLATEAU = "System-Train-Scheduler-"
@@ -64,7 +64,7 @@ def plan_slots(
 def _slots_saved_as(flat: str, optimizer: torch.optim.Optimizer) -> list[str]:
     """Of a program's own optimizer, the flat name does not tell which. It gets them all."""
     slots = [slot for slot, saved in SAVED_AS.items() if saved == flat]
-    if not slots or not is_stock(optimizer):
+    if not slots or not has_known_slots(optimizer):
         return [flat, *slots]
     return slots[:1] if isinstance(optimizer, Optimizer) else slots[-1:]
 

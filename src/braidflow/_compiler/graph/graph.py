@@ -33,7 +33,7 @@ from braidflow._compiler.ir.job import Job
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer
 from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
-from braidflow._eager.optim.optimizer import LaterGroups
+from braidflow._eager.optim.optimizer import PendingGroups
 from braidflow._oneflow.proto.writing import job_to_message
 from braidflow._oneflow.scopes.session import default_session
 from braidflow._tensor.comm import world
@@ -94,7 +94,7 @@ class Graph:
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Step, list[torch.Tensor], list[Any]]:
         cache = self._steps()
         for trainer in self._trainers:
-            if later := LaterGroups.of(trainer.optimizer):
+            if later := PendingGroups.of(trainer.optimizer):
                 later.complete(is_stepping=True)
         prepared = cache.prepare(args, kwargs)
         self._called.add(prepared[0])

@@ -19,9 +19,9 @@ from braidflow._checkpoint.restoring import Plan, optimizer_state, resume_schedu
 from braidflow._compiler.graph import flat_state
 from braidflow._compiler.graph.flat_state import SAVED_AS, TRAIN_STEP
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, require_own_parameters
-from braidflow._eager.optim.optimizer import LaterGroups, Optimizer
+from braidflow._eager.optim.optimizer import Optimizer, PendingGroups
 from braidflow._eager.optim.schedulers import LRScheduler
-from braidflow._eager.optim.slots import COUNTERS, follow_parameters
+from braidflow._eager.optim.slots import SCALAR_SLOTS, follow_parameters
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
 from braidflow._tensor.layout.layout import broadcast_on
 from braidflow._tensor.local import tag
@@ -42,7 +42,7 @@ def collect(
         return state
     names = _names(modules)
     require_own_parameters(trainers, names, "the graph")
-    for later in filter(None, (LaterGroups.of(trainer.optimizer) for trainer in trainers)):
+    for later in filter(None, (PendingGroups.of(trainer.optimizer) for trainer in trainers)):
         later.complete(is_stepping=False)
     frozen = [name for name, param in _parameters(modules).items() if not param.requires_grad]
     entries = [_entry(trainer, names, frozen, state) for trainer in trainers]
@@ -83,7 +83,7 @@ def _entry(
                 continue
             value = tag(value.detach())
             if layout_of(param) and not layout_of(value):
-                if slot not in COUNTERS:
+                if slot not in SCALAR_SLOTS:
                     local[slot] = None
                     continue
                 value = from_whole(value, broadcast_on(param.placement))
@@ -226,8 +226,8 @@ def _plan_entry(
             params[name].requires_grad_(False)
         if present < count:
             frozen = [params[name] for name in entry["frozen"] if name in params]
-            LaterGroups(optimizer, present, frozen)
-        elif earlier := LaterGroups.of(optimizer):
+            PendingGroups(optimizer, present, frozen)
+        elif earlier := PendingGroups.of(optimizer):
             earlier.discard()
         if schedule is not None:
             resume_scheduler(scheduler, schedule)

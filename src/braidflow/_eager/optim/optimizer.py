@@ -314,7 +314,7 @@ def _parameter(entry: object) -> Tensor:
     return param
 
 
-class LaterGroups:
+class PendingGroups:
     """Parameter groups that a checkpoint has, and that the resumed program has not added yet.
 
     It replaces one optimizer's `add_param_group`, so that a group gets its saved state when it is
@@ -340,9 +340,9 @@ class LaterGroups:
         vars(optimizer)["add_param_group"] = self
 
     @staticmethod
-    def of(optimizer: torch.optim.Optimizer) -> LaterGroups | None:
+    def of(optimizer: torch.optim.Optimizer) -> PendingGroups | None:
         found = vars(optimizer).get("add_param_group")
-        return found if isinstance(found, LaterGroups) else None
+        return found if isinstance(found, PendingGroups) else None
 
     def __call__(self, param_group: dict[str, Any]) -> None:
         given = param_group["params"]

@@ -15,11 +15,11 @@ from braidflow._tensor.layout.layout import B, Layout, P, broadcast_on
 from braidflow._tensor.local import tag
 from braidflow._tensor.wrapper import layout_of, local_piece
 
-COUNTERS = ("step", "mu_product", "eta", "mu")
+SCALAR_SLOTS = ("step", "mu_product", "eta", "mu")
 """PyTorch's optimizers keep these as local numbers, whatever the parameter is."""
 
 
-def whole_slots(
+def ensure_slots(
     optimizer: torch.optim.Optimizer, algorithm: Algorithm, group: Options, params: list[Tensor]
 ) -> Slots:
     """Return the slots of `params` from `optimizer.state`, making the missing ones.
@@ -71,7 +71,7 @@ def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> N
     With `adopts_local`, a local slot of the parameter's shape moves too: it is taken to date from
     when the parameter was local.
     """
-    adopts_local = adopts_local or is_stock(optimizer)
+    adopts_local = adopts_local or has_known_slots(optimizer)
 
     def follow(value: Any, param: Tensor, slot: str) -> object:
         if type(value) in (list, tuple):
@@ -80,7 +80,9 @@ def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> N
             return {key: follow(item, param, key) for key, item in value.items()}
         if not isinstance(value, Tensor) or (layout := layout_of(value)) is layout_of(param):
             return value
-        if layout is None and (not adopts_local or slot in COUNTERS or value.shape != param.shape):
+        if layout is None and (
+            not adopts_local or slot in SCALAR_SLOTS or value.shape != param.shape
+        ):
             return value
         return laid_out_slot(value, param)
 
@@ -96,15 +98,15 @@ def laid_out_slot(slot: Any, param: Any) -> Tensor:
         return (slot._whole() if _is_global(slot) else slot).to(param.device)
     if _is_global(slot) and slot.shape != param.shape and slot.placement == param.placement:
         return slot
-    return laid_out(slot if _is_global(slot) else tag(slot.detach()), home_of(slot, param))
+    return laid_out(slot if _is_global(slot) else tag(slot.detach()), slot_layout(slot, param))
 
 
-def home_of(slot: Tensor, param: Any) -> Layout:
+def slot_layout(slot: Tensor, param: Any) -> Layout:
     """A slot's layout: its global parameter's if their shapes are equal, and else broadcast."""
     return param._layout if slot.shape == param.shape else broadcast_on(param.placement)
 
 
-def is_stock(optimizer: torch.optim.Optimizer) -> bool:
+def has_known_slots(optimizer: torch.optim.Optimizer) -> bool:
     """Whether PyTorch or braidflow wrote its `step`, so that its slots are known."""
     return type(optimizer).step.__module__.startswith(("torch.optim.", "braidflow."))
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, OptimizerError
 from braidflow._eager.optim.optimizer import Optimizer, Parameters, ParamGroup
-from braidflow._eager.optim.slots import laid_out_like, whole_slots
+from braidflow._eager.optim.slots import ensure_slots, laid_out_like
 from braidflow._eager.optim.updates import ALGORITHMS, Algorithm, Options, Slots
 from braidflow._tensor.wrapper import local_piece
 
@@ -55,7 +55,7 @@ class StandardOptimizer(Optimizer):
     def _update(self, group: ParamGroup, step: int) -> None:
         params = [param for param in group.parameters if param.grad is not None]
         grads = [laid_out_like(_dense_grad(param), param) for param in params]
-        slots = whole_slots(self, self._algorithm, group, params)
+        slots = ensure_slots(self, self._algorithm, group, params)
         if not self._algorithm.elementwise:
             self._algorithm.kernel(params, grads, slots, group, step)
             return
@@ -286,7 +286,7 @@ class Stepper:
         names, shards = self.algorithm.slots(group), [*map(local_piece, params)]
         cached = self._cached.get(id(params[0]))
         if cached is None or cached[0] != names or not _same(cached[1], shards):
-            whole = whole_slots(self._optimizer, self.algorithm, group, params)
+            whole = ensure_slots(self._optimizer, self.algorithm, group, params)
             slots = {name: list(map(local_piece, column)) for name, column in whole.items()}
             cached = self._cached[id(params[0])] = names, shards, slots
             self._state = self._current_state()
