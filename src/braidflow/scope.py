@@ -1,6 +1,8 @@
 """Contexts that change the scope under which a job's ops are recorded."""
 
 from braidflow._base.namespaces import facade
+from braidflow._oneflow.scopes.contexts import ConsistentView as consistent_view
+from braidflow._oneflow.scopes.contexts import MirroredView as mirrored_view
 from braidflow._oneflow.scopes.contexts import (
     config,
     consistent_view_enabled,
@@ -8,8 +10,6 @@ from braidflow._oneflow.scopes.contexts import (
     namespace,
     placement,
 )
-from braidflow._oneflow.scopes.views import ConsistentView as consistent_view
-from braidflow._oneflow.scopes.views import MirroredView as mirrored_view
 
 __all__ = [
     "config", "consistent_view", "consistent_view_enabled", "mirrored_view",

@@ -7,7 +7,7 @@ from training import Train, sgd
 
 import braidflow as flow
 from braidflow._compiler.graph.block import Block, ModuleBlock, TensorBlock
-from braidflow._oneflow.proto.reading import job_from_message
+from braidflow._oneflow.proto.jobs import job_from_message
 from braidflow._oneflow.scopes import symbols
 from braidflow.errors import GraphSetupError
 

@@ -10,8 +10,7 @@ from training import B, S, Train, everyone, sgd, spread, whole
 import braidflow as flow
 from braidflow._compiler.runtime.program import Program
 from braidflow._oneflow.proto import data, messages
-from braidflow._oneflow.proto.reading import job_from_message
-from braidflow._oneflow.proto.writing import job_to_message
+from braidflow._oneflow.proto.jobs import job_from_message, job_to_message
 from braidflow.errors import JobError, MessageError
 
 

@@ -12,8 +12,8 @@ import torch
 from braidflow._base.errors import ArgumentError, GraphSetupError
 from braidflow._base.missing_names import FixedAttributes
 from braidflow._compiler.ir.options import Options, Zero
+from braidflow._compiler.ir.scope import ROOT
 from braidflow._compiler.passes.schedules import SCHEDULES
-from braidflow._oneflow.job_conf import LiveJobConf
 
 if TYPE_CHECKING:
     from braidflow._compiler.search.automatic import AutomaticLayout
@@ -21,27 +21,59 @@ if TYPE_CHECKING:
 _ORDERS = ("MemoryFirst", "Disable", "SpeedFirst", "OverlapCpuGpu")
 
 
+@dataclasses.dataclass(frozen=True)
+class Conventions:
+    """The choices in which a front end may differ from PyTorch, whose own are the defaults."""
+
+    freezes_modes: bool = False
+    """Modules keep their train or eval mode of the graph's first call."""
+    exact_accumulation: bool = True
+    """The default for `exact` in `set_gradient_accumulation_steps`."""
+    cuts_by_shard: bool = False
+    """With `exact=False`, a micro-batch takes a part of each rank's shard, not adjacent rows."""
+
+
 class GraphConfig(FixedAttributes):
+    """A graph's settings. Most are fixed by its first call."""
+
     def __init__(self) -> None:
         self._training = False
         self._compiled = False
         self._recompile = True
         self._plans = 16
-        self._freezes_modes = False
-        """OneFlow's convention: modules keep the mode that they have at the first call."""
-        self._cuts_by_shard = False
-        """OneFlow's convention: average over micro-batches, each with a part of every shard."""
-        self._is_exact = True
+        self._conventions = Conventions()
+        self._exact: bool | None = None
         self._options = Options()
         self._automatic: AutomaticLayout | None = None
         self._search_settings: dict[str, Any] = {}
         self._amp_dtype: torch.dtype | None = None
-        self._job_conf = LiveJobConf(self)
+        self._job_name = ""
+        self._job_scope = ROOT
+        """The scope in which `build` is recorded. The graph sets it before it compiles."""
 
     @property
-    def proto(self) -> Any:
-        """The job's config message."""
-        return self._job_conf.synchronized()
+    def _is_exact(self) -> bool:
+        return self._conventions.exact_accumulation if self._exact is None else self._exact
+
+    @_is_exact.setter
+    def _is_exact(self, value: bool) -> None:
+        self._conventions = dataclasses.replace(self._conventions, exact_accumulation=value)
+
+    @property
+    def _freezes_modes(self) -> bool:
+        return self._conventions.freezes_modes
+
+    @_freezes_modes.setter
+    def _freezes_modes(self, value: bool) -> None:
+        self._conventions = dataclasses.replace(self._conventions, freezes_modes=value)
+
+    @property
+    def _cuts_by_shard(self) -> bool:
+        return self._conventions.cuts_by_shard
+
+    @_cuts_by_shard.setter
+    def _cuts_by_shard(self, value: bool) -> None:
+        self._conventions = Conventions(self._freezes_modes, not value, value)
 
     @property
     def training(self) -> bool:
@@ -68,7 +100,7 @@ class GraphConfig(FixedAttributes):
         """
         count = _positive("the number of accumulation steps", value)
         self._set("set_gradient_accumulation_steps", micro_batches=count)
-        self._is_exact = not self._cuts_by_shard if exact is None else bool(exact)
+        self._exact = None if exact is None else bool(exact)
 
     def set_pipeline_schedule(self, name: str) -> None:
         """Choose among "1f1b" (the default), "gpipe", "interleaved" and "zero_bubble"."""

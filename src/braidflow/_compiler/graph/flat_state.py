@@ -10,7 +10,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphSetupError
 from braidflow._checkpoint.plain_state import load_scheduler, plain
-from braidflow._checkpoint.restoring import Plan
+from braidflow._checkpoint.restoring import LoadPlan
 from braidflow._compiler.runtime.optimizers import Trainer, needs_metric
 from braidflow._eager.optim.optimizer import Optimizer
 from braidflow._eager.optim.schedulers import LRScheduler
@@ -30,7 +30,7 @@ SAVED_AS = {
 
 
 def plan_slots(
-    plan: Plan, trainer: Trainer, params: Mapping[str, torch.Tensor], state: Mapping[str, Any]
+    plan: LoadPlan, trainer: Trainer, params: Mapping[str, torch.Tensor], state: Mapping[str, Any]
 ) -> None:
     """Load each `<parameter>-<slot>`. Those of a parameter in no group wait until it is in one."""
     optimizer = trainer.optimizer
@@ -69,7 +69,7 @@ def _slots_saved_as(flat: str, optimizer: torch.optim.Optimizer) -> list[str]:
     return slots[:1] if isinstance(optimizer, Optimizer) else slots[-1:]
 
 
-def plan_step_count(plan: Plan, trainer: Trainer, state: Mapping[str, Any]) -> None:
+def plan_step_count(plan: LoadPlan, trainer: Trainer, state: Mapping[str, Any]) -> None:
     """Without its own state, a scheduler is stepped to the saved count."""
     if TRAIN_STEP not in state:
         return
@@ -97,7 +97,7 @@ def plan_step_count(plan: Plan, trainer: Trainer, state: Mapping[str, Any]) -> N
     plan.call(load)
 
 
-def plan_plateau(plan: Plan, trainer: Trainer, index: int, state: Mapping[str, Any]) -> None:
+def plan_plateau(plan: LoadPlan, trainer: Trainer, index: int, state: Mapping[str, Any]) -> None:
     """A step count does not tell where `ReduceLROnPlateau` stands, so it has its own entry."""
     if not needs_metric(trainer.scheduler) or not (saved := plain(state.get(f"{_PLATEAU}{index}"))):
         return

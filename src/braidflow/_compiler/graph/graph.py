@@ -1,42 +1,49 @@
 """`nn.Graph`: record `build` once for each input shape, compile it, and run it as one step."""
 
 from __future__ import annotations
-
 import collections
 import inspect
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
-
+from collections.abc import Callable
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+from typing import Any
+from typing import NoReturn
 import torch
-
-from braidflow._base.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    GraphAttributeError,
-    GraphSetupError,
-    JobError,
-    UnsupportedError,
-)
+from braidflow._base.errors import ArgumentError
+from braidflow._base.errors import ArgumentTypeError
+from braidflow._base.errors import GraphAttributeError
+from braidflow._base.errors import GraphSetupError
+from braidflow._base.errors import JobError
+from braidflow._base.errors import UnsupportedError
 from braidflow._checkpoint.restoring import Plan
 from braidflow._compiler.graph import state
-from braidflow._compiler.graph.block import ModuleBlock, block_for
+from braidflow._compiler.graph.block import ModuleBlock
+from braidflow._compiler.graph.block import block_for
 from braidflow._compiler.graph.cache import StepCache
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
-from braidflow._compiler.graph.misuse import Absent, only_on_modules
+from braidflow._compiler.graph.misuse import Absent
+from braidflow._compiler.graph.misuse import only_on_modules
 from braidflow._compiler.graph.printing import graph_text
-from braidflow._compiler.graph.step import GraphSpec, Step
+from braidflow._compiler.graph.step import GraphSpec
+from braidflow._compiler.graph.step import Step
 from braidflow._compiler.ir.job import Job
-from braidflow._compiler.runtime.optimizers import LossScale, Trainer
+from braidflow._compiler.runtime.optimizers import LossScale
+from braidflow._compiler.runtime.optimizers import Trainer
 from braidflow._compiler.trace.recorder import current_recorder
-from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
+from braidflow._eager.optim.gradients import GradScaler
+from braidflow._eager.optim.gradients import StaticGradScaler
 from braidflow._eager.optim.optimizer import PendingGroups
 from braidflow._oneflow.proto.writing import job_to_message
 from braidflow._oneflow.scopes.session import default_session
 from braidflow._tensor.comm import world
+from braidflow._checkpoint.restoring import LoadPlan
+from braidflow._compiler.ir.scope import ROOT
+from braidflow._compiler.ir.scope import Scope
+from braidflow._eager.optim.optimizer import LaterGroups
 
 if TYPE_CHECKING:
     from braidflow._compiler.search.report import Report
@@ -67,7 +74,7 @@ class Graph:
         kind = type(self).__name__
         self._name = f"{kind}_{next(_counters[kind])}"
         self.config = GraphConfig()
-        self.config.proto.job_name = self._name
+        self.config._job_name = self._name
         self._blocks: dict[str, ModuleBlock] = {}
         self._trainers: list[Trainer] = []
         self._scale: LossScale | None = None
@@ -150,10 +157,10 @@ class Graph:
 
         With `strict=False`, the modules' keys and the optimizers' groups may differ.
         """
-        self._plan_load(plan := Plan(strict), state_dict)
+        self._plan_load(plan := LoadPlan(strict), state_dict)
         plan.apply()
 
-    def _plan_load(self, plan: Plan, saved: Mapping[str, Any]) -> None:
+    def _plan_load(self, plan: LoadPlan, saved: Mapping[str, Any]) -> None:
         state.plan_load(plan, self._origins(), self._trainers, saved)
         if self._scale is not None:
             self._scale.plan_load(plan, saved)
@@ -230,20 +237,8 @@ class Graph:
         self._prepare(args, kwargs)
 
     @property
-    def _graph_proto(self) -> Any:
-        """The job after `build`, as a message."""
-        return self._latest and job_to_message(self._latest.recorded, self.config.proto)
-
-    @property
-    def _full_graph_proto(self) -> Any:
-        """The job after the passes, as a message."""
-        return self._latest and job_to_message(self._latest.program.job, self.config.proto)
-
-    @property
     def _compiled_job(self) -> Job | None:
         return None if self._latest is None else self._latest.program.job
-
-    _compiled_graph_proto = _full_graph_proto
 
     @property
     def _latest(self) -> Step | None:
@@ -257,10 +252,7 @@ class Graph:
         if (recorder := current_recorder()) is not None:
             raise JobError(f"cannot call {self.name} while {recorder.name} is being built")
         if self._cache is None or not self.is_compiled:
-            default_session().TryInit()
-            default_session()._claim_job_name(self._name, owner=self)
-            if self.config.proto.job_name != self._name:  # Reading it applies its other edits.
-                raise GraphSetupError(f"the job of {self._name} cannot have another name")
+            self.config._job_scope = self._open_job()
             blocks = list(self._blocks.values())
             recipe = GraphSpec(
                 self._name,
@@ -273,6 +265,10 @@ class Graph:
             )
             self._cache = StepCache(recipe)
         return self._cache
+
+    def _open_job(self) -> Scope:
+        """Return the scope to record in. OneFlow's layer puts its own in this method's place."""
+        return ROOT.child(self._name, is_module=True)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, torch.nn.Module):

@@ -129,7 +129,7 @@ class GraphModule(GraphBlock):
 
     @property
     def _keeps_mode(self) -> bool:
-        return self._config._freezes_modes and self._config._compiled
+        return self._config._conventions.freezes_modes and self._config._compiled
 
     def _expected_scope(self) -> Scope:
         """Reading a weight ahead of the call must not settle which scope the call comes from."""
@@ -154,8 +154,13 @@ class GraphModule(GraphBlock):
             if checkpointing is None:
                 checkpointing = block._checkpointing
             block = block._parent
-        attributes = {scopes.STAGE: stage, scopes.CHECKPOINTING: checkpointing}
-        return outer.child(self.name_prefix + self.name, attributes, home, is_module=True)
+        return outer.child(
+            self.name_prefix + self.name,
+            stage=stage,
+            checkpointing=checkpointing,
+            placement=home,
+            is_module=True,
+        )
 
     def __repr__(self) -> str:
         settings = {"stage_id": self._stage_id, "activation_checkpointing": self._checkpointing}

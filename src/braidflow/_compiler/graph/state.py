@@ -15,7 +15,7 @@ from braidflow._base.errors import GraphSetupError, UnsuitableCheckpointError
 from braidflow._checkpoint import random_state
 from braidflow._checkpoint.loading import with_tensors
 from braidflow._checkpoint.plain_state import scheduler_state
-from braidflow._checkpoint.restoring import Plan, optimizer_state, resume_scheduler
+from braidflow._checkpoint.restoring import LoadPlan, optimizer_state, resume_scheduler
 from braidflow._compiler.graph import flat_state
 from braidflow._compiler.graph.flat_state import SAVED_AS, TRAIN_STEP
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, require_own_parameters
@@ -102,7 +102,7 @@ def _entry(
 
 
 def plan_load(
-    plan: Plan, modules: Modules, trainers: list[Trainer], state: Mapping[str, Any]
+    plan: LoadPlan, modules: Modules, trainers: list[Trainer], state: Mapping[str, Any]
 ) -> None:
     if plan.strict and (missing := [name for name in modules if name not in state]):
         raise GraphSetupError(f"the state lacks the graph's modules {missing}")
@@ -192,7 +192,7 @@ def _suitable_entry(
 
 
 def _plan_entry(
-    plan: Plan,
+    plan: LoadPlan,
     trainer: Trainer,
     entry: Mapping[str, Any],
     groups: list[list[Any]],

@@ -11,9 +11,9 @@ import torch
 from braidflow._base.errors import ArgumentError
 from braidflow._compiler.ir.scope import Scope, current_scope
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.cfg import as_message, wrapped
-from braidflow._oneflow.scopes import devices, placement_scopes, runtime_mode
-from braidflow._oneflow.scopes.builder import InstructionsBuilder
+from braidflow._oneflow.proto.messages import as_message, wrapped
+from braidflow._oneflow.scopes import contexts, runtime_mode, symbols
+from braidflow._oneflow.scopes.scope_symbols import InstructionsBuilder
 from braidflow._oneflow.scopes.session import default_session
 
 
@@ -53,7 +53,7 @@ def build_initial_scope(
 
 
 def make_parallel_conf(device_tag: str, machine_device_ids: Any) -> Any:
-    return wrapped(devices.parallel_conf(device_tag, machine_device_ids))
+    return wrapped(symbols.parallel_conf(device_tag, machine_device_ids))
 
 
 def scope_to_proto(scope: Scope) -> Any:
@@ -62,9 +62,9 @@ def scope_to_proto(scope: Scope) -> Any:
 
 def global_mode_placement_scope(
     device_tag: str, machine_device_ids: Any, hierarchy: Any = None
-) -> placement_scopes.GlobalModePlacementScope:
-    context = placement_scopes.NormalModePlacementScope(device_tag, machine_device_ids, hierarchy)
-    return placement_scopes.GlobalModePlacementScope(context)
+) -> contexts.GlobalModePlacementScope:
+    context = contexts.NormalModePlacementScope(device_tag, machine_device_ids, hierarchy)
+    return contexts.GlobalModePlacementScope(context)
 
 
 def mode_test(mode: str) -> Callable[..., bool]:

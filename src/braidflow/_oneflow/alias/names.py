@@ -13,19 +13,14 @@ from braidflow._oneflow.alias import adapters
 from braidflow._oneflow.handbuilt import context, op_exprs
 from braidflow._oneflow.handbuilt.job import close_job, open_job
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.cfg import cfg_class
-from braidflow._oneflow.proto.data_types import data_type_of
+from braidflow._oneflow.proto.messages import cfg_class, data_type_of
 from braidflow._oneflow.scopes import (
-    attributes,
-    builder,
-    devices,
+    contexts,
     lazy_mode,
-    placement_scopes,
     runtime_mode,
-    scope_texts,
+    scope_symbols,
     session,
     symbols,
-    views,
 )
 from braidflow._oneflow.undetermined.description import UndeterminedTensor
 from braidflow._oneflow.undetermined.determining import (
@@ -150,7 +145,7 @@ MODULES: dict[str, dict[str, object]] = {
         "GetProtoDtype4OfDtype": data_type_of,
         "LogicalRun": adapters.run_with_builder,
         "PhysicalRun": adapters.run_with_builder,
-        "InstructionsBuilder": builder.InstructionsBuilder,
+        "InstructionsBuilder": scope_symbols.InstructionsBuilder,
     },
     "jit": {
         "script": adapters.script,
@@ -186,20 +181,20 @@ MODULES: dict[str, dict[str, object]] = {
         "ProxyTensor": TensorBlock,
     },
     "eager.interpreter_callback": {
-        "AddScopeToStorage": scope_texts.add_scope,
+        "AddScopeToStorage": scope_symbols.add_scope,
         "MakeScopeSymbol": adapters.make_scope_symbol,
     },
     "eager.symbol_storage": {
         "HasSymbol4Id": symbols.has_symbol,
         "GetSymbol4Id": symbols.get_symbol,
         "SetSymbol4Id": symbols.set_symbol,
-        "HasSymbol4SerializedScopeProto": scope_texts.has_scope,
-        "GetSymbol4SerializedScopeProto": scope_texts.get_scope,
-        "SetSymbol4SerializedScopeProto": scope_texts.set_scope,
+        "HasSymbol4SerializedScopeProto": scope_symbols.has_scope,
+        "GetSymbol4SerializedScopeProto": scope_symbols.get_scope,
+        "SetSymbol4SerializedScopeProto": scope_symbols.set_scope,
     },
     "framework.attr_util": {
-        "SetProtoAttrValue": attributes.set_attr_value,
-        "SetAttrValue": attributes.set_attr_value,
+        "SetProtoAttrValue": session.set_attr_value,
+        "SetAttrValue": session.set_attr_value,
     },
     "framework.c_api_util": {
         "JobBuildAndInferCtx_Open": open_job,
@@ -207,8 +202,8 @@ MODULES: dict[str, dict[str, object]] = {
         "GetCurrentJob": context.current_job_message,
     },
     "framework.distribute": {
-        "DistributeConsistentStrategy": views.ConsistentView,
-        "DistributeMirroredStrategy": views.MirroredView,
+        "DistributeConsistentStrategy": contexts.ConsistentView,
+        "DistributeMirroredStrategy": contexts.MirroredView,
     },
     "framework.env_util": {"HasAllMultiClientEnvVars": session.has_whole_environment},
     "framework.graph_build_util": {
@@ -223,12 +218,12 @@ MODULES: dict[str, dict[str, object]] = {
     },
     "framework.multi_client_session": {"MultiClientSession": session.MultiClientSession},
     "framework.placement_context": {
-        "EmptyPlacementScope": placement_scopes.EmptyPlacementScope,
-        "GlobalModePlacementScope": placement_scopes.GlobalModePlacementScope,
+        "EmptyPlacementScope": contexts.EmptyPlacementScope,
+        "GlobalModePlacementScope": contexts.GlobalModePlacementScope,
     },
     "framework.placement_util": {
-        "GetDefaultMachineDeviceIds": devices.default_devices,
-        "GetNormalModePlacementScope": placement_scopes.NormalModePlacementScope,
+        "GetDefaultMachineDeviceIds": symbols.default_devices,
+        "GetNormalModePlacementScope": contexts.NormalModePlacementScope,
         "GetGlobalModePlacementScope": adapters.global_mode_placement_scope,
     },
     "framework.runtime_mode": {

@@ -15,9 +15,8 @@ from braidflow._base.missing_names import FixedAttributes
 from braidflow._oneflow.global_function.config import _ignore
 from braidflow._oneflow.initializer_confs import require_initializer
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.cfg import cfg_class
-from braidflow._oneflow.proto.data_types import data_type_of
-from braidflow._oneflow.scopes import placement_scopes, views
+from braidflow._oneflow.proto.messages import cfg_class, data_type_of
+from braidflow._oneflow.scopes import contexts
 
 _TUNING_PREFIXES = (
     "cudnn_", "enable_cudnn", "enable_fuse_", "enable_inplace", "prune_", "use_xla", "use_tensorrt",
@@ -67,7 +66,7 @@ class FunctionConfig(FixedAttributes):
 
     def default_logical_view(self, value: Any) -> None:
         """`flow.scope.consistent_view()` or `mirrored_view()`."""
-        if not isinstance(value, views.View):
+        if not isinstance(value, contexts.View):
             raise ArgumentError(f"expected consistent_view() or mirrored_view(), not {value!r}")
         self.function_desc.function_attribute.default_distribute_strategy = value
 
@@ -75,7 +74,7 @@ class FunctionConfig(FixedAttributes):
 
     def default_placement_scope(self, value: Any) -> None:
         """The devices of ops that name none: a `flow.scope.placement(...)`."""
-        kinds = placement_scopes.EmptyPlacementScope, placement_scopes.GlobalModePlacementScope
+        kinds = contexts.EmptyPlacementScope, contexts.GlobalModePlacementScope
         if not isinstance(value, kinds):
             raise ArgumentError(f"expected flow.scope.placement(...), not {value!r}")
         self.function_desc.function_attribute.default_placement_scope = value

@@ -6,12 +6,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from braidflow._compiler.ir.scope import entered, initial_scope
+from braidflow._compiler.ir.scope import entered
 from braidflow._oneflow.global_function.body import Body
 from braidflow._oneflow.handbuilt.job import Job, close_job, current, open_job
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.cfg import as_message, wrapped
-from braidflow._oneflow.scopes import devices, lazy_mode, runtime_mode
+from braidflow._oneflow.proto.messages import as_message, wrapped
+from braidflow._oneflow.scopes import lazy_mode, runtime_mode, symbols
+from braidflow._oneflow.scopes.scope_symbols import initial_scope
 
 
 @contextlib.contextmanager
@@ -46,9 +47,9 @@ def current_job_conf() -> Any:
     return wrapped(current()._open().conf)
 
 
-def default_devices_of(session: Any, function_desc: Any) -> devices.ParallelDescSymbol:
+def default_devices_of(session: Any, function_desc: Any) -> symbols.ParallelDescSymbol:
     if (scope := function_desc.function_attribute.default_placement_scope) is None:
-        conf = devices.parallel_conf(*devices.default_devices(session.resource))
+        conf = symbols.parallel_conf(*symbols.default_devices(session.resource))
     else:
-        conf = devices.parallel_conf(scope.device_tag, scope.machine_device_ids, scope.hierarchy)
-    return devices.parallel_desc_symbol(conf)
+        conf = symbols.parallel_conf(scope.device_tag, scope.machine_device_ids, scope.hierarchy)
+    return symbols.parallel_desc_symbol(conf)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from braidflow._base.errors import AnnotationError, ArgumentError
-from braidflow._oneflow.proto.data_types import DATA_TYPES
+from braidflow._oneflow.proto.messages import DATA_TYPES
 
 __all__ = ["Bundle", "Callback", "ListNumpy", "Numpy"]
 

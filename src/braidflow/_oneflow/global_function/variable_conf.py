@@ -15,7 +15,7 @@ from braidflow._oneflow.global_function.body import job_conf
 from braidflow._oneflow.global_function.distribute import BroadcastDistribute, sbp_of
 from braidflow._oneflow.initializer_confs import require_initializer
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.data_types import data_type_of
+from braidflow._oneflow.proto.messages import data_type_of
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._tensor.layout.layout import B, Sbp, Split
 

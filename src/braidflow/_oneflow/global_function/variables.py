@@ -26,7 +26,7 @@ from braidflow._oneflow.global_function.variable_conf import (
     variable_op_conf,
 )
 from braidflow._oneflow.initializer_confs import initialize
-from braidflow._oneflow.proto.data_types import DTYPES
+from braidflow._oneflow.proto.messages import DTYPES
 from braidflow._oneflow.scopes import lazy_mode
 from braidflow._tensor.conversion.relayout import from_first_rank, relayout
 from braidflow._tensor.layout.layout import B, Layout, Split

@@ -9,8 +9,8 @@ from braidflow._compiler.ir.scope import current_scope
 from braidflow._compiler.trace.recorder import Recorder, open_recorder
 from braidflow._oneflow.handbuilt.job import JobBuilder, close_job, current, open_job
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.cfg import as_message
-from braidflow._oneflow.proto.writing import job_to_message
+from braidflow._oneflow.proto.jobs import job_to_message
+from braidflow._oneflow.proto.messages import as_message
 
 
 def set_job_conf(job_conf: object) -> None:

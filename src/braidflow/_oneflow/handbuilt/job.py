@@ -15,7 +15,7 @@ from braidflow._base.errors import ArgumentError, ArgumentTypeError, JobError
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.graph import checked_trainer
 from braidflow._compiler.ir import job as ir
-from braidflow._compiler.ir.scope import current_scope, entered, job_scope
+from braidflow._compiler.ir.scope import current_scope, entered
 from braidflow._compiler.runtime.executable import Executable, variable_traits
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, require_own_parameters
 from braidflow._compiler.trace.capture import Capture
@@ -23,10 +23,9 @@ from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.micro_batches import MicroBatches
 from braidflow._compiler.trace.recorder import Recorder, current_recorder, open_recorder
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.cfg import as_message
-from braidflow._oneflow.proto.data_types import DTYPES
-from braidflow._oneflow.proto.reading import NAMESPACES, job_from_message, output_names
-from braidflow._oneflow.proto.writing import job_to_message
+from braidflow._oneflow.proto.jobs import NAMESPACES, job_from_message, job_to_message, output_names
+from braidflow._oneflow.proto.messages import DTYPES, as_message
+from braidflow._oneflow.scopes.scope_symbols import job_scope
 from braidflow._oneflow.scopes.session import default_session
 from braidflow._tensor.wrapper import layout_of, spec_of
 

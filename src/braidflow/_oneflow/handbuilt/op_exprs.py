@@ -11,7 +11,7 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
 from braidflow._oneflow.handbuilt.job import current
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.cfg import as_message
+from braidflow._oneflow.proto.messages import as_message
 from braidflow._tensor.comm import world
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec

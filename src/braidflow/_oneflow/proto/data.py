@@ -1,7 +1,7 @@
-"""The plain data of ops, to and from `Datum` messages.
+"""Write the Python values in a job, such as an op's arguments, as `Datum` messages, and read them.
 
-A message may come from anywhere. Reading one looks names up in fixed tables, and checks each
-record against the annotations of its class.
+A message is not trusted. Reading one looks names up in fixed tables, and checks the fields of each
+dataclass against its annotations.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,11 +20,15 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import MessageError
 from braidflow._compiler.ir import job
 from braidflow._compiler.ir.scope import Scope
+from braidflow._oneflow.proto import messages
 from braidflow._tensor.layout.calls import Operand, TensorSpec, dtype_name
 from braidflow._tensor.layout.choice import Choice
 from braidflow._tensor.layout.layout import Broadcast, Layout, Partial, Placement, Sbp, Split
 
-_RECORDS: dict[str, Any] = {
+_Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
+
+_RECORDS: dict[str, type] = {
     kind.__name__: kind
     for group in (typing.get_args(job.Action), (job.Feed, job.Value, job.Origin, Choice))
     for kind in (*group, Split, Broadcast, Partial)
@@ -41,7 +45,8 @@ _OP_NAME = re.compile(r"(\w+)\.(\w+)\.(\w+)", re.ASCII)
 _UNSAFE_OPS = frozenset({"from_file", "_print", "set", "set_", "set_data", "_reshape_alias"})
 
 
-def write(value: Any, datum: Any, note_scope: Callable[[Scope], int]) -> None:
+def write(value: Any, datum: messages.Datum, scope_id: Callable[[Scope], int]) -> None:
+    """Fill `datum` with a value. A scope is written as the id that `scope_id` gives it."""
     kind = type(value)
     if value is None:
         datum.none = True
@@ -59,19 +64,19 @@ def write(value: Any, datum: Any, note_scope: Callable[[Scope], int]) -> None:
         items = datum.list if isinstance(value, list) else datum.tuple
         items.SetInParent()
         for item in value:
-            write(item, items.item.add(), note_scope)
+            write(item, items.item.add(), scope_id)
     elif kind is dict or _RECORDS.get(kind.__name__) is kind:
         datum.record.type = "" if kind is dict else kind.__name__
         for name, item in (value if kind is dict else _set_fields(value)).items():
-            write(item, datum.record.entry.add(key=name).value, note_scope)
+            write(item, datum.record.entry.add(key=name).value, scope_id)
     elif kind is Layout:
         _write_placement(value.placement, datum.layout.placement)
         for sbp in value.sbp:
-            write(sbp, datum.layout.sbp.add(), note_scope)
+            write(sbp, datum.layout.sbp.add(), scope_id)
     elif kind is Placement:
         _write_placement(value, datum.placement)
     elif isinstance(value, Scope):
-        datum.scope_symbol_id = note_scope(value)
+        datum.scope_symbol_id = scope_id(value)
     elif isinstance(value, torch_internals.OpOverload):
         datum.op = str(value)
     elif kind in _CONSTANT_TYPES:
@@ -87,17 +92,20 @@ def write(value: Any, datum: Any, note_scope: Callable[[Scope], int]) -> None:
 
 
 class Reader:
-    def __init__(self, scopes: Mapping[int, Any], namespaces: Collection[str]) -> None:
+    """Reads values, given the scopes by id and the libraries whose ops are allowed."""
+
+    def __init__(self, scopes: Mapping[int, object], namespaces: Collection[str]) -> None:
         self._scopes, self._namespaces = scopes, namespaces
 
-    def read(self, datum: Any, expected: Any = Any) -> Any:
+    def read(self, datum: messages.Datum, expected: object = Any) -> Any:
+        """Return the value, which must fit the annotation `expected`."""
         if (kind := datum.WhichOneof("kind")) is None:
             raise MessageError("a value is missing")
         if not fits(value := self._value(kind, getattr(datum, kind)), expected):
             raise MessageError(f"found a {type(value).__name__} in place of {expected}")
         return value
 
-    def _value(self, kind: str, held: Any) -> Any:
+    def _value(self, kind: str, held: Any) -> object:
         match kind:
             case "none":
                 return None
@@ -127,7 +135,7 @@ class Reader:
                 return _known(self._scopes, held, "scope")
         return held
 
-    def _record(self, record: Any) -> Any:
+    def _record(self, record: messages.DatumRecord) -> object:
         if not record.type:
             return {entry.key: self.read(entry.value) for entry in record.entry}
         hints = hints_of(kind := _known(_RECORDS, record.type, "record"))
@@ -152,7 +160,7 @@ class Reader:
         return op
 
 
-def fits(value: Any, hint: Any) -> bool:
+def fits(value: object, hint: Any) -> bool:
     """Tell whether a value is of the type that an annotation describes."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
@@ -168,18 +176,19 @@ def fits(value: Any, hint: Any) -> bool:
 
 
 @functools.cache
-def hints_of(kind: Any) -> dict[str, Any]:
+def hints_of(kind: type) -> dict[str, object]:
+    """Return the annotation of each field of a dataclass."""
     hints = typing.get_type_hints(kind)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 
-def _set_fields(record: Any) -> dict[str, Any]:
-    """Leave out the fields that are unset, so that a new field changes no other message."""
+def _set_fields(record: Any) -> dict[str, object]:
+    """Return the fields that are set, so that adding a field to a class changes no message."""
     found = {field: getattr(record, field.name) for field in dataclasses.fields(record)}
     return {f.name: item for f, item in found.items() if item is not f.default or item}
 
 
-def _known(table: Mapping[Any, Any], key: Any, what: str) -> Any:
+def _known(table: Mapping[_Key, _Item], key: _Key, what: str) -> _Item:
     if key not in table:
         raise MessageError(f"there is no {what} {key!r}")
     return table[key]

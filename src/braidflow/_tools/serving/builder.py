@@ -9,7 +9,7 @@ from braidflow._base.errors import SavedModelError
 from braidflow._base.missing_names import FixedAttributes
 from braidflow._oneflow.global_function.function import GlobalFunction
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.data_types import describe_blob
+from braidflow._oneflow.proto.messages import describe_blob
 from braidflow._tools.serving import files
 from braidflow._tools.serving.net import Net
 from braidflow._tools.serving.replay import inferring

@@ -22,7 +22,7 @@ from braidflow._checkpoint.snapshots import read_snapshot, write_snapshot
 from braidflow._checkpoint.together import on_first_rank
 from braidflow._compiler.ir.job import Feed
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.cfg import as_message
+from braidflow._oneflow.proto.messages import as_message
 
 FORMAT_VERSION = 1
 MAX_MESSAGE_BYTES = 1 << 28

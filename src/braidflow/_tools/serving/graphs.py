@@ -12,7 +12,7 @@ from braidflow._base.errors import ArgumentTypeError, SavedModelError
 from braidflow._compiler.graph.graph import Graph
 from braidflow._compiler.ir.job import Job
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.data_types import describe_blob
+from braidflow._oneflow.proto.messages import describe_blob
 from braidflow._tools.serving import files
 from braidflow._tools.serving import slopes as _slopes
 from braidflow._tools.serving.net import Net

@@ -18,7 +18,7 @@ from braidflow._compiler.ir.job import Feed, Job
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.runtime.executable import Executable
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.cfg import as_message
+from braidflow._oneflow.proto.messages import as_message
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tools.serving import files
 from braidflow._tools.serving import slopes as _slopes

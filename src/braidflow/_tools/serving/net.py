@@ -10,8 +10,7 @@ from braidflow._base.errors import SavedModelError
 from braidflow._compiler.ir.analysis import ancestors, producers
 from braidflow._compiler.ir.job import Feed, Job, Op, Value
 from braidflow._compiler.passes.normalize import normalize
-from braidflow._oneflow.proto.reading import job_from_ops
-from braidflow._oneflow.proto.writing import job_to_message
+from braidflow._oneflow.proto.jobs import job_from_ops, job_to_message
 from braidflow._tools.serving.known_ops import is_known
 from braidflow._tools.serving.replay import described, replay
 

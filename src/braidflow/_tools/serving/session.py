@@ -22,11 +22,12 @@ from braidflow._base.errors import (
     UnsupportedError,
 )
 from braidflow._base.missing_names import FixedAttributes
-from braidflow._compiler.ir.scope import entered, initial_scope
+from braidflow._compiler.ir.scope import entered
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.cfg import as_message, unwrapped, wrapped
+from braidflow._oneflow.proto.messages import as_message, unwrapped, wrapped
 from braidflow._oneflow.scopes import runtime_mode
+from braidflow._oneflow.scopes.scope_symbols import initial_scope
 from braidflow._tools.serving import files
 from braidflow._tools.serving.model import Model
 from braidflow._tools.serving.ports import Port
