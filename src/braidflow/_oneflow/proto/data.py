@@ -135,7 +135,7 @@ class Reader:
                 return _known(self._scopes, held, "scope")
         return held
 
-    def _record(self, record: messages.DatumRecord) -> object:
+    def _record(self, record: messages.Datum.Record) -> object:
         if not record.type:
             return {entry.key: self.read(entry.value) for entry in record.entry}
         hints = hints_of(kind := _known(_RECORDS, record.type, "record"))
@@ -143,7 +143,7 @@ class Reader:
             **{e.key: self.read(e.value, _known(hints, e.key, "field")) for e in record.entry}
         )
 
-    def _layout(self, held: Any) -> Layout:
+    def _layout(self, held: messages.LayoutDef) -> Layout:
         placement, sbp = _placement(held.placement), [self.read(s, Sbp) for s in held.sbp]
         splits = [s for s in sbp if isinstance(s, Split)]
         if len(sbp) != len(placement._mesh) or any(
@@ -194,7 +194,7 @@ def _known(table: Mapping[_Key, _Item], key: _Key, what: str) -> _Item:
     return table[key]
 
 
-def _spec(held: Any) -> TensorSpec:
+def _spec(held: messages.TensorSpecDef) -> TensorSpec:
     dtype, shape, stride = _CONSTANTS.get(held.dtype), tuple(held.shape), tuple(held.stride)
     if not isinstance(dtype, torch.dtype):
         raise MessageError(f"there is no dtype {held.dtype!r}")
@@ -203,9 +203,9 @@ def _spec(held: Any) -> TensorSpec:
     return TensorSpec(shape, stride, held.offset, dtype, torch.device(held.device))
 
 
-def _write_placement(placement: Placement, held: Any) -> None:
+def _write_placement(placement: Placement, held: messages.PlacementDef) -> None:
     held.type, held.ranks[:], held.mesh[:] = placement.type, placement._members, placement._mesh
 
 
-def _placement(held: Any) -> Placement:
+def _placement(held: messages.PlacementDef) -> Placement:
     return Placement(held.type, list(held.ranks), list(held.mesh))
