@@ -15,7 +15,7 @@ from braidflow._compiler.graph.graph import Graph
 from braidflow._compiler.ir.scope import Scope
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.jobs import job_to_message
-from braidflow._oneflow.scopes.scope_symbols import edited_scope, job_scope, symbol_of
+from braidflow._oneflow.scopes.scope_symbols import job_scope, symbol_of
 from braidflow._oneflow.scopes.session import default_session
 
 _FROM_SYMBOL = (
@@ -30,11 +30,10 @@ def install() -> None:
         Scope: {
             **{name: _symbol_property(name) for name in _FROM_SYMBOL.split()},
             "parent_scope_symbol": property(operator.attrgetter("parent")),
-            "derived": edited_scope,
         },
-        GraphConfig: {"proto": property(job_conf_of)},
+        GraphConfig: {"proto": property(job_conf_of), "_job_scope": _job_scope},
         Graph: {
-            "_open_job": _open_job,
+            "_before_compiling": _join_session,
             "_graph_proto": property(_recorded_message),
             "_full_graph_proto": property(_compiled_message),
             "_compiled_graph_proto": property(_compiled_message),
@@ -49,14 +48,17 @@ def _symbol_property(name: str) -> property:
     return property(lambda scope: getattr(symbol_of(scope), name))
 
 
-def _open_job(graph: Graph) -> Scope:
-    """Start the session, take the graph's name in it, and return a scope with its job's config."""
+def _join_session(graph: Graph) -> None:
+    """Start the session, and take the graph's name in it."""
     default_session().TryInit()
     default_session()._claim_job_name(graph.name, owner=graph)
     conf = job_conf_of(graph.config)  # This also applies the program's edits of the message.
     if conf.job_name != graph.name:
         raise GraphSetupError(f"the job of {graph.name} cannot have another name")
-    return job_scope(conf)
+
+
+def _job_scope(config: GraphConfig) -> Scope:
+    return job_scope(job_conf_of(config))
 
 
 def _recorded_message(graph: Graph) -> messages.Job | None:

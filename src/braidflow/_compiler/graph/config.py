@@ -12,7 +12,7 @@ import torch
 from braidflow._base.errors import ArgumentError, GraphSetupError
 from braidflow._base.missing_names import FixedAttributes
 from braidflow._compiler.ir.options import Options, Zero
-from braidflow._compiler.ir.scope import ROOT
+from braidflow._compiler.ir.scope import ROOT, Scope
 from braidflow._compiler.passes.schedules import SCHEDULES
 
 if TYPE_CHECKING:
@@ -48,8 +48,6 @@ class GraphConfig(FixedAttributes):
         self._search_settings: dict[str, Any] = {}
         self._amp_dtype: torch.dtype | None = None
         self._job_name = ""
-        self._job_scope = ROOT
-        """The scope in which `build` is recorded. The graph sets it before it compiles."""
 
     @property
     def _is_exact(self) -> bool:
@@ -203,6 +201,10 @@ class GraphConfig(FixedAttributes):
     enable_multi_tensor_update = enable_fused_model_update_cast = enable_compress_memory = _hint
     enable_cudnn_conv_heuristic_search_algo = _hint
     enable_auto_parallel_trunk_algo = enable_auto_parallel_sbp_collector = _hint
+
+    def _job_scope(self) -> Scope:
+        """Return the scope to record in. OneFlow's layer replaces this, to add the job's config."""
+        return ROOT.child(self._job_name, is_module=True)
 
     def _set(self, what: str, **options: Any) -> None:
         self._require_uncompiled(what)

@@ -1,49 +1,40 @@
 """`nn.Graph`: record `build` once for each input shape, compile it, and run it as one step."""
 
 from __future__ import annotations
+
 import collections
 import inspect
 import itertools
 import os
 import weakref
-from collections.abc import Callable
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-from typing import Any
-from typing import NoReturn
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
 import torch
-from braidflow._base.errors import ArgumentError
-from braidflow._base.errors import ArgumentTypeError
-from braidflow._base.errors import GraphAttributeError
-from braidflow._base.errors import GraphSetupError
-from braidflow._base.errors import JobError
-from braidflow._base.errors import UnsupportedError
-from braidflow._checkpoint.restoring import Plan
+
+from braidflow._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    GraphAttributeError,
+    GraphSetupError,
+    JobError,
+    UnsupportedError,
+)
+from braidflow._checkpoint.restoring import LoadPlan
 from braidflow._compiler.graph import state
-from braidflow._compiler.graph.block import ModuleBlock
-from braidflow._compiler.graph.block import block_for
+from braidflow._compiler.graph.block import ModuleBlock, block_for
 from braidflow._compiler.graph.cache import StepCache
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
-from braidflow._compiler.graph.misuse import Absent
-from braidflow._compiler.graph.misuse import only_on_modules
+from braidflow._compiler.graph.misuse import Absent, only_on_modules
 from braidflow._compiler.graph.printing import graph_text
-from braidflow._compiler.graph.step import GraphSpec
-from braidflow._compiler.graph.step import Step
+from braidflow._compiler.graph.step import GraphSpec, Step
 from braidflow._compiler.ir.job import Job
-from braidflow._compiler.runtime.optimizers import LossScale
-from braidflow._compiler.runtime.optimizers import Trainer
+from braidflow._compiler.runtime.optimizers import LossScale, Trainer
 from braidflow._compiler.trace.recorder import current_recorder
-from braidflow._eager.optim.gradients import GradScaler
-from braidflow._eager.optim.gradients import StaticGradScaler
+from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._eager.optim.optimizer import PendingGroups
-from braidflow._oneflow.proto.writing import job_to_message
-from braidflow._oneflow.scopes.session import default_session
 from braidflow._tensor.comm import world
-from braidflow._checkpoint.restoring import LoadPlan
-from braidflow._compiler.ir.scope import ROOT
-from braidflow._compiler.ir.scope import Scope
-from braidflow._eager.optim.optimizer import LaterGroups
 
 if TYPE_CHECKING:
     from braidflow._compiler.search.report import Report
@@ -175,19 +166,16 @@ class Graph:
 
         The arguments are those of a call. Without any, the latest call is explained.
         """
-        from braidflow._compiler.graph.explaining import explain
-
         cache = self._steps()
         latest = None if args or kwargs else cache.latest
-        return explain(latest or cache.unready_step(args, kwargs), cache.recipe)
+        return (latest or cache.unready_step(args, kwargs)).explain()
 
     def profile(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> Any:
         """Call the graph, and have rank 0 write every rank's timed ops as a trace for Perfetto."""
-        from braidflow._compiler.graph.explaining import profile
-
         if not os.path.isdir(os.path.dirname(path) or ".") and world.get_rank() == 0:
             raise ArgumentError(f"cannot write {path}: its folder does not exist")
-        return profile(*self._prepare(args, kwargs), path)
+        step, inputs, variables = self._prepare(args, kwargs)
+        return step.profile(inputs, variables, path)
 
     def save_layout(self, path: str | os.PathLike[str]) -> None:
         """Have rank 0 write what the search has found, for `enable_auto_parallel(layout=path)`."""
@@ -238,7 +226,7 @@ class Graph:
 
     @property
     def _compiled_job(self) -> Job | None:
-        return None if self._latest is None else self._latest.program.job
+        return None if self._latest is None else self._latest.job
 
     @property
     def _latest(self) -> Step | None:
@@ -252,9 +240,9 @@ class Graph:
         if (recorder := current_recorder()) is not None:
             raise JobError(f"cannot call {self.name} while {recorder.name} is being built")
         if self._cache is None or not self.is_compiled:
-            self.config._job_scope = self._open_job()
+            self._before_compiling()
             blocks = list(self._blocks.values())
-            recipe = GraphSpec(
+            spec = GraphSpec(
                 self._name,
                 self.build,
                 blocks,
@@ -263,12 +251,11 @@ class Graph:
                 self.config,
                 self._debug,
             )
-            self._cache = StepCache(recipe)
+            self._cache = StepCache(spec)
         return self._cache
 
-    def _open_job(self) -> Scope:
-        """Return the scope to record in. OneFlow's layer puts its own in this method's place."""
-        return ROOT.child(self._name, is_module=True)
+    def _before_compiling(self) -> None:
+        """Do nothing. OneFlow's layer replaces this, to enter the graph in its session."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, torch.nn.Module):

@@ -15,7 +15,7 @@ from braidflow._tensor.layout.layout import short_name
 def graph_text(
     title: str, name: str, config: Any, blocks: Sequence[Any], step: Any, with_sources: bool
 ) -> str:
-    operators = {} if step is None else _operators(step.program.job, with_sources)
+    operators = {} if step is None else _operators(step.job, with_sources)
     lines = [repr(config), *_ports("INPUT", name, step.input_summaries if step else [])]
     lines += [block_text(block, operators) for block in blocks]
     # Each block has taken its own lines out.

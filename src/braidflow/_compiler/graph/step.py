@@ -23,9 +23,9 @@ from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
 from braidflow._compiler.graph.modes import Modes
-from braidflow._compiler.ir import scope
 from braidflow._compiler.ir.job import Job, Value
 from braidflow._compiler.ir.options import Options
+from braidflow._compiler.ir.scope import entered
 from braidflow._compiler.passes.accumulation import cut_batch
 from braidflow._compiler.runtime.executable import Executable, Preparation, variable_traits
 from braidflow._compiler.runtime.optimizers import (
@@ -140,11 +140,13 @@ def record(
     )
     batches = None
     if spec.micro_batches > 1 and not spec.compiler_cuts_batch:
-        batches = MicroBatches(recorder, spec.micro_batches, inputs, config._cuts_by_shard)
+        batches = MicroBatches(
+            recorder, spec.micro_batches, inputs, config._conventions.cuts_by_shard
+        )
     with (
         building(spec.blocks) as build,
         steps_refused(spec.trainers),
-        scope.entered(scope.job_scope(config.proto)),
+        entered(config._job_scope()),
         this_thread.using(lazy_mode=True),
         Capture(recorder, spec.scale.tensor if spec.scale else None) as capture,
         torch.enable_grad(),
@@ -269,7 +271,9 @@ class Step:
         """Tell the graph's `Modes` which modules its first step has reached."""
         spec = self._spec
         blocks = (block for root in spec.blocks for block in blocks_in(root))
-        self._modes.note_first_call(self._footprint.modules, blocks, spec.config._freezes_modes)
+        self._modes.note_first_call(
+            self._footprint.modules, blocks, spec.config._conventions.freezes_modes
+        )
 
     @functools.cached_property
     def fingerprint(self) -> bytes:

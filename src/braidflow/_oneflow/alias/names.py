@@ -234,7 +234,7 @@ MODULES: dict[str, dict[str, object]] = {
         "ModeScope": runtime_mode.mode_scope,
     },
     "framework.scope_symbol": {
-        "ScopeSymbol": scope.ScopeSymbol,
+        "ScopeSymbol": scope_symbols.ScopeSymbol,
         "BuildInitialScope": adapters.build_initial_scope,
         "MakeParallelConf": adapters.make_parallel_conf,
     },

@@ -11,12 +11,13 @@ from braidflow._base.errors import FunctionError
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.job import Origin, ToLayout, Value
-from braidflow._compiler.ir.scope import STAGE, Scope, current_scope
+from braidflow._compiler.ir.scope import Scope, current_scope
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.recorder import map_tensors, open_recorder
 from braidflow._oneflow.global_function import devices, distribute, state
 from braidflow._oneflow.handbuilt.job import Job, JobBuilder
 from braidflow._oneflow.scopes import runtime_mode
+from braidflow._oneflow.scopes.scope_symbols import edited_scope, symbol_of
 from braidflow._tensor.comm import world
 from braidflow._tensor.conversion.relayout import boxed_spec, relayout
 from braidflow._tensor.layout.layout import Placement, moved
@@ -68,7 +69,7 @@ class Body(JobBuilder):
 
     def start(self, root: Scope) -> None:
         self.root = root
-        tag = root.device_parallel_desc_symbol.device_tag
+        tag = symbol_of(root).device_parallel_desc_symbol.device_tag
         self.device = world.device_for(devices.usable_type(tag))
 
     @property
@@ -98,7 +99,7 @@ class Body(JobBuilder):
         scope = origin.scope
         self._require_one_view(scope)
         if not devices.has_real_ranks():
-            state.program().advise_ranks(scope.device_parallel_desc_symbol.parallel_num)
+            state.program().advise_ranks(symbol_of(scope).device_parallel_desc_symbol.parallel_num)
         elif self.is_global and not op.is_view:
             # A tensor that is written stays where it is, or the write would go to a copy.
             written = op.overloadpacket.__name__.endswith("_") and getattr(args[0], "_layout", None)
@@ -109,8 +110,8 @@ class Body(JobBuilder):
     def _require_one_view(self, scope: Scope) -> None:
         is_mirrored = self.replicas is not None
         if (
-            scope.is_mirrored not in (is_mirrored, self.root.is_mirrored)
-            and scope.device_parallel_desc_symbol.parallel_num > 1
+            symbol_of(scope).is_mirrored not in (is_mirrored, symbol_of(self.root).is_mirrored)
+            and symbol_of(scope).device_parallel_desc_symbol.parallel_num > 1
         ):
             raise FunctionError(
                 f"on several devices, all ops of {self.name} need the same view: choose it "
@@ -133,9 +134,9 @@ class Body(JobBuilder):
     def _unpinned(self, op: ir.Op) -> ir.Op:
         """The compiler would take a scope's placement for a stage, and move shared variables."""
         scope = op.origin.scope
-        if scope.placement is None or (self.is_global and STAGE in scope.attributes):
+        if scope.placement is None or (self.is_global and scope.stage is not None):
             return op
-        scope = scope.derived(lambda message: message.ClearField("pins_placement"))
+        scope = edited_scope(scope, lambda message: message.ClearField("pins_placement"))
         return replace(op, origin=replace(op.origin, scope=scope))
 
     def _capture(self, tensor: torch.Tensor, kind: Any) -> LazyTensor:
@@ -151,7 +152,7 @@ def body(what: str) -> Body:
 
 
 def job_conf() -> Any:
-    return current_scope().job_desc_symbol._message
+    return symbol_of(current_scope()).job_desc_symbol._message
 
 
 def is_training() -> bool:
@@ -161,7 +162,7 @@ def is_training() -> bool:
 def full_name(name: str) -> str:
     if not isinstance(name, str) or not name:
         raise FunctionError(f"a name is a string that is not empty, not {name!r}")
-    return "-".join([*current_scope()._message.scope_op_name_prefixes, name])
+    return "-".join([*symbol_of(current_scope())._message.scope_op_name_prefixes, name])
 
 
 def named(result: torch.Tensor, name: str | None) -> torch.Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from braidflow._compiler.ir.scope import Scope
+from braidflow._oneflow.scopes.scope_symbols import symbol_of
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.conversion.relayout import from_pieces
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
@@ -31,7 +32,7 @@ def usable_type(device_tag: str) -> str:
 
 def placement_of(scope: Scope, device_type: str) -> Placement:
     """Return the scope's ranks, all of which the run must have."""
-    named = scope.device_parallel_desc_symbol.placement
+    named = symbol_of(scope).device_parallel_desc_symbol.placement
     placement = Placement(device_type, named.ranks)
     return checked_layout(placement, broadcast_on(placement).sbp).placement
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from braidflow._base.errors import AnnotationError, ArgumentError
-from braidflow._oneflow.proto.messages import DATA_TYPES
+from braidflow._checkpoint.snapshots import NUMBER_OF_DTYPE
 
 __all__ = ["Bundle", "Callback", "ListNumpy", "Numpy"]
 
@@ -35,7 +35,7 @@ class _Arrays:
         """A parameter. Devices share out `batch_axis`; with None, each gets the whole."""
         if not (isinstance(shape, tuple) and shape and all(_is_size(size) for size in shape)):
             raise ArgumentError(f"a placeholder's shape is a tuple of sizes from 1, not {shape!r}")
-        if dtype not in DATA_TYPES or dtype == torch.bfloat16:
+        if dtype not in NUMBER_OF_DTYPE or dtype == torch.bfloat16:
             raise ArgumentError(f"a placeholder needs a flow dtype that NumPy has, not {dtype!r}")
         if batch_axis is not None:
             if not -len(shape) <= batch_axis < len(shape):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from braidflow._base.errors import VariableError
-from braidflow._checkpoint.snapshots import read_tensor_directory
+from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER, read_tensor_directory
 from braidflow._compiler.ir.scope import current_scope
 from braidflow._oneflow.global_function import devices, state
 from braidflow._oneflow.global_function.body import (
@@ -26,8 +26,8 @@ from braidflow._oneflow.global_function.variable_conf import (
     variable_op_conf,
 )
 from braidflow._oneflow.initializer_confs import initialize
-from braidflow._oneflow.proto.messages import DTYPES
 from braidflow._oneflow.scopes import lazy_mode
+from braidflow._oneflow.scopes.scope_symbols import symbol_of
 from braidflow._tensor.conversion.relayout import from_first_rank, relayout
 from braidflow._tensor.layout.layout import B, Layout, Split
 from braidflow._tensor.wrapper import layout_of, local_piece
@@ -88,7 +88,7 @@ def get_variable(
 
 
 def default_dtype() -> torch.dtype:
-    return DTYPES[job_conf().default_data_type]
+    return DTYPE_OF_NUMBER[job_conf().default_data_type]
 
 
 @torch.no_grad()
@@ -99,7 +99,7 @@ def assign(variable: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def _layout(recorder: Body, name: str, conf: Any) -> Layout | None:
-    hierarchy = tuple(current_scope().device_parallel_desc_symbol.hierarchy)
+    hierarchy = tuple(symbol_of(current_scope()).device_parallel_desc_symbol.hierarchy)
     axis, ndim = conf.split_axis.value, len(conf.shape.dim)
     sbp = [parsed_sbp(text, ndim) for text in conf.nd_sbp]
     sbp = sbp or [B if axis < 0 else Split(axis)] * len(hierarchy)
@@ -109,7 +109,7 @@ def _layout(recorder: Body, name: str, conf: Any) -> Layout | None:
 
 
 def _initial_value(name: str, conf: Any) -> torch.Tensor:
-    shape, dtype = tuple(conf.shape.dim), DTYPES[conf.data_type]
+    shape, dtype = tuple(conf.shape.dim), DTYPE_OF_NUMBER[conf.data_type]
     if conf.HasField("initialize_with_snapshot"):
         root = Path(job_conf().default_initialize_with_snapshot_path)
         saved = read_tensor_directory(root, name, (shape, dtype))

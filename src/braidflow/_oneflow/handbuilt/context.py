@@ -11,6 +11,7 @@ from braidflow._oneflow.handbuilt.job import JobBuilder, close_job, current, ope
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.jobs import job_to_message
 from braidflow._oneflow.proto.messages import as_message
+from braidflow._oneflow.scopes.scope_symbols import symbol_of
 
 
 def set_job_conf(job_conf: object) -> None:
@@ -29,7 +30,7 @@ def current_job_message() -> Any:
     """Return what the open job holds so far, a graph's too."""
     if isinstance((recorder := _recorder()).front_end, JobBuilder):
         return current().to_message()
-    return job_to_message(recorder.job(), current_scope().job_desc_symbol._message)
+    return job_to_message(recorder.job(), symbol_of(current_scope()).job_desc_symbol._message)
 
 
 class JobBuildAndInferCtx:

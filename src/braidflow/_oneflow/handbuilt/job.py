@@ -12,6 +12,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.context import this_thread
 from braidflow._base.errors import ArgumentError, ArgumentTypeError, JobError
+from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.graph import checked_trainer
 from braidflow._compiler.ir import job as ir
@@ -24,7 +25,7 @@ from braidflow._compiler.trace.micro_batches import MicroBatches
 from braidflow._compiler.trace.recorder import Recorder, current_recorder, open_recorder
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.jobs import NAMESPACES, job_from_message, job_to_message, output_names
-from braidflow._oneflow.proto.messages import DTYPES, as_message
+from braidflow._oneflow.proto.messages import as_message
 from braidflow._oneflow.scopes.scope_symbols import job_scope
 from braidflow._oneflow.scopes.session import default_session
 from braidflow._tensor.wrapper import layout_of, spec_of
@@ -183,7 +184,7 @@ class JobBuilder:
         if conf.num_gradient_accumulation_steps < 0:
             raise JobError("num_gradient_accumulation_steps cannot be negative")
         if conf.enable_auto_mixed_precision:
-            dtype = DTYPES.get(conf.mixed_precision_data_type)
+            dtype = DTYPE_OF_NUMBER.get(conf.mixed_precision_data_type)
             if dtype not in (torch.float16, torch.bfloat16):
                 raise JobError(f"mixed precision is float16 or bfloat16, not {dtype}")
             self.capture.autocast_until_closed(dtype)

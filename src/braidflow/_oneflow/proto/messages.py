@@ -21,7 +21,7 @@ from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 from google.protobuf.message import DecodeError, Message
 
 from braidflow._base.errors import MessageError
-from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE
+from braidflow._checkpoint.snapshots import NUMBER_OF_DTYPE
 
 _M = TypeVar("_M", bound=Message)
 
@@ -222,9 +222,6 @@ def _repeated_accessors(field: FieldDescriptor) -> dict[str, Callable[..., objec
     if entry is None:
         members[f"set_{name}"] = assign
     return members
-
-
-DATA_TYPES, DTYPES = NUMBER_OF_DTYPE, DTYPE_OF_NUMBER
 
 
 def data_type_of(dtype: torch.dtype) -> int:

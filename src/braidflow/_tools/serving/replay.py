@@ -22,7 +22,7 @@ from braidflow._compiler.ir.job import (
     Value,
     op_type,
 )
-from braidflow._compiler.ir.scope import Scope
+from braidflow._compiler.ir.scope import ROOT
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.layout.calls import Call, TensorSpec, filled, flattened
@@ -48,7 +48,7 @@ def replay(
     # The recorder is called directly and never opened, so another job may be open meanwhile.
     recorder, tensors = Recorder(job.name, is_pure=True), dict[Value, Any]()
     read = {value for op in job.ops for value in op.inputs}.union(job.outputs)
-    origin = Origin(Scope())
+    origin = Origin(ROOT)
     with inferring, torch_internals.real_tensors(), torch_internals.no_autocast(), torch.no_grad():
         for feed in job.feeds:
             old = feed.value.spec
