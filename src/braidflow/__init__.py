@@ -36,17 +36,18 @@ try:
     from braidflow._eager.functional import deform_conv2d, quick_gelu, roi_align, softshrink
     from braidflow._oneflow import initializer_confs as _initializer_confs
     from braidflow._oneflow import late_names as _late_names
-    from braidflow._tensor.conversion.convert import (
+    from braidflow._oneflow import undetermined as _undetermined  # noqa: F401 (extends Tensor)
+    from braidflow._tensor.conversion import (
         global_to_global,
         local_to_global,
         to_consistent,
         to_global,
         to_local,
     )
-    from braidflow._tensor.deferred.deferring import deferred
+    from braidflow._tensor.deferred import deferred
     from braidflow._tensor.layout.layout import Placement as placement
     from braidflow._tensor.local import Tensor
-    from braidflow._tensor.methods.ranking import in_top_k, nms
+    from braidflow._tensor.methods import in_top_k, nms
 finally:
     if _was_collecting:
         _gc.enable()

@@ -6,7 +6,7 @@ from torch.autograd import functional, graph, profiler
 
 from braidflow._base.namespaces import facade, mirror_submodule
 from braidflow._eager.autograd import Function, grad
-from braidflow._tensor.methods.backward import backward
+from braidflow._tensor.local import backward
 
 __all__ = ["Function", "backward", "functional", "grad", "graph", "is_grad_enabled", "profiler"]
 

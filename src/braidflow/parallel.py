@@ -2,7 +2,7 @@
 
 from braidflow._base.namespaces import facade
 from braidflow._compiler.mesh.mesh import Mesh, lay_out, set_stages, simulate, split_in_units
-from braidflow._tensor.random.positional_draws import set_layout_independent_random
+from braidflow._tensor.random_ops import set_layout_independent_random
 
 __all__ = [
     "Mesh",

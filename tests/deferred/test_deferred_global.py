@@ -12,10 +12,9 @@ from torch.testing import assert_close
 from training import B, P, S, Train, everyone, sgd, spread, train_plain, whole
 
 import braidflow as flow
-from braidflow._tensor import global_tensor
-from braidflow._tensor.conversion.moving import move_in_place
-from braidflow._tensor.deferred import formulas
+from braidflow._tensor import formulas, global_tensor
 from braidflow._tensor.layout.layout import Layout, Split
+from braidflow._tensor.moving import move_in_place
 
 pytestmark = on_every_device
 

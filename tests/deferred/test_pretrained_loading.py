@@ -14,7 +14,7 @@ from training import B, S, everyone, whole
 
 import braidflow as flow
 from braidflow._checkpoint.tensor_files import TensorFile
-from braidflow._tensor.deferred import formulas
+from braidflow._tensor import formulas
 from braidflow.errors import CheckpointError
 
 pytestmark = on_every_device

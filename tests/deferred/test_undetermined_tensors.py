@@ -13,7 +13,7 @@ from training import B, S, everyone
 
 import braidflow as flow
 from braidflow._oneflow.alias.names import MODULES
-from braidflow._oneflow.undetermined.pending import WAITING
+from braidflow._tensor.first_use import WAITING
 
 inner = SimpleNamespace(**MODULES["framework.tensor"])
 

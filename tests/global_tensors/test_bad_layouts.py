@@ -99,7 +99,8 @@ def refusal(case):
     with pytest.raises(Exception) as caught:
         CASES[case][0]()
     assert rows().sum().item() == 120
-    return type(caught.value).__name__, str(caught.value)
+    builtin = next(k for k in caught.type.__mro__ if k.__module__ == "builtins")
+    return builtin.__name__, str(caught.value)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from training import B, P, S, spread, whole
 
 import braidflow as flow
-from braidflow._tensor.creation.positions import SHUFFLE_ROUNDS, shuffled
+from braidflow._tensor.creation import SHUFFLE_ROUNDS, shuffled
 from braidflow.utils.global_view import current_global_mode, global_mode
 
 pytestmark = on_every_device

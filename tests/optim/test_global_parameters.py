@@ -8,7 +8,7 @@ import torch
 from devices import device_type, on_every_device
 
 from braidflow import optim
-from braidflow._tensor.conversion.convert import to_global
+from braidflow._tensor.conversion import to_global
 from braidflow._tensor.layout.layout import Placement
 from braidflow.sbp import broadcast, split
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from training import B, S, everyone, whole
 
 import braidflow as flow
-from braidflow._tensor.random.noise import noise, standard_normal
+from braidflow._tensor.random_ops import noise, standard_normal
 from braidflow.parallel import lay_out, set_layout_independent_random
 
 pytestmark = on_every_device

@@ -39,7 +39,7 @@ class ThreadContext(threading.local):
     scope: Any = None
     """The innermost `Scope`, or None outside any."""
     global_mode: Any = None
-    """The innermost `GlobalMode`, or None outside any."""
+    """The innermost `GlobalMode`, or None while the mode is off."""
     is_deferring = False
     """Whether new tensors are only described, as under `deferred()`, and not allocated."""
     lazy_mode = False

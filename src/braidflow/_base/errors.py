@@ -14,7 +14,7 @@ class BraidflowError(Exception):
 
     _names_the_line = True
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         if self._names_the_line and len(args) == 1 and isinstance(args[0], str):
             args = (_located(args[0]),)
         super().__init__(*args, **kwargs)
@@ -22,12 +22,6 @@ class BraidflowError(Exception):
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:
             cls.__module__ = "braidflow.errors"
-        # OneFlow programs also compare `type(error).__name__`. Tracebacks show the qualified name.
-        cls.__name__ = next(
-            base.__name__
-            for base in cls.__mro__
-            if base.__module__ == "builtins" and base is not Exception
-        )
 
 
 class LayoutError(BraidflowError, RuntimeError):
@@ -47,7 +41,7 @@ class LazyValueError(BraidflowError, AssertionError, RuntimeError):
 
 
 class LazyItemError(BraidflowError, RuntimeError, AssertionError):
-    """The same for `item()` and for ops whose result's shape depends on values."""
+    """`item()`, or an op whose result's shape depends on values, was used while recording."""
 
 
 class JobError(BraidflowError, RuntimeError):
@@ -107,7 +101,7 @@ class PlanningError(BraidflowError, RuntimeError):
 
 
 class SimulatedCall(PlanningError):
-    """A graph was called where the other ranks are only pretended. `report` explains it."""
+    """A graph was called in a simulated run, without its other ranks. `report` explains it."""
 
     report: Any
 
@@ -116,12 +110,12 @@ class BackwardError(BraidflowError, RuntimeError):
     """A backward pass that autograd refuses, or that fails on its way."""
 
 
-# OneFlow raises a class of its own with this name, and programs report and compare the name.
+# OneFlow raises a class of its own with this name, which docs/eager.md promises to every program.
 BackwardError.__name__ = "Exception"
 
 
 class CollectiveError(BraidflowError, AssertionError, RuntimeError):
-    """A collective on local tensors whose arguments are unsound, or differ between ranks."""
+    """A collective on local tensors whose arguments are invalid, or differ between ranks."""
 
 
 class ScopeError(BraidflowError, AssertionError, ValueError, RuntimeError):
@@ -167,7 +161,7 @@ class NoCheckpointError(CheckpointError, NotImplementedError, ValueError):
 
 
 class UnsuitableCheckpointError(CheckpointError):
-    """A sound checkpoint that does not fit the model, or needs a newer release."""
+    """An intact checkpoint that does not fit the model, or needs a newer release."""
 
 
 class FunctionError(BraidflowError, AssertionError, RuntimeError):

@@ -99,6 +99,12 @@ any_autocast = torch._C._is_any_autocast_enabled
 tree_flatten = torch.utils._pytree.tree_flatten
 tree_unflatten = torch.utils._pytree.tree_unflatten
 tree_map = torch.utils._pytree.tree_map
+tree_map_only = torch.utils._pytree.tree_map_only
+# PyTorch's own `.data` property, for the classes that override it.
+get_data: Callable[[torch.Tensor], torch.Tensor] = vars(TensorBase)["data"].__get__
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(TensorBase)["data"].__set__
+may_assign_data = torch.ops.aten._has_compatible_shallow_copy_type.default
+"""The op that `a.data = b` calls to ask whether the two tensors are compatible."""
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -185,7 +191,7 @@ def enable_kernel_libraries(cudnn: Any, onednn: Any) -> None:
     torch._C._set_mkldnn_enabled(onednn)
 
 
-def is_unwatched(tensor: torch.Tensor) -> bool:
+def is_plain_data(tensor: torch.Tensor) -> bool:
     """Whether neither autograd nor a noted conjugate or negation concerns ops on the tensor."""
     return not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
 
@@ -194,6 +200,11 @@ def no_mode_is_on() -> bool:
     """Whether no autocast, dispatch mode or forward-mode autograd wants to see an op."""
     modes = torch._C._len_torch_dispatch_stack()
     return not (modes or any_autocast() or torch.autograd.forward_ad._current_level >= 0)
+
+
+def caller_makes_parameter() -> bool:
+    """Whether our caller was called by the constructor of `torch.nn.Parameter`."""
+    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
 
 
 def caller_swaps_parameters() -> bool:

@@ -43,14 +43,13 @@ from braidflow._checkpoint.together import Gather, gather_all, gather_alone, run
 from braidflow._checkpoint.tree import Flattened, dtype_named, unflatten
 from braidflow._checkpoint.unpickling import Allowed, as_parameter, unpickle
 from braidflow._tensor.comm import world
-from braidflow._tensor.conversion.moving import laid_out
-from braidflow._tensor.deferred.deferred_tensor import DeferredTensor
-from braidflow._tensor.deferred.formulas import Formula, evaluate, everything
-from braidflow._tensor.deferred.mode import never_deferring
+from braidflow._tensor.deferred import DeferredTensor, never_deferring
+from braidflow._tensor.formulas import Formula, evaluate, everything
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on, checked_layout
 from braidflow._tensor.local import tag
+from braidflow._tensor.moving import laid_out
 from braidflow._tensor.wrapper import layout_of
 
 _CPU = torch.device("cpu")

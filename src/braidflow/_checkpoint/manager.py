@@ -27,7 +27,7 @@ from braidflow._checkpoint.together import gather_all, run_together
 from braidflow._checkpoint.tree import Flattened
 from braidflow._checkpoint.unpickling import Allowed
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.deferred.formulas import everything
+from braidflow._tensor.formulas import everything
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _RANDOM = "random_state"

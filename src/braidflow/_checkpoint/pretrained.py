@@ -18,8 +18,8 @@ from braidflow._base.source_lines import advise
 from braidflow._checkpoint.files import listed
 from braidflow._checkpoint.tensor_files import StoredTensor, TensorFile
 from braidflow._tensor.comm import groups
-from braidflow._tensor.deferred.formulas import Cast, evaluate, everything
-from braidflow._tensor.deferred.overwriting import overwrite
+from braidflow._tensor.deferred import overwrite
+from braidflow._tensor.formulas import Cast, evaluate, everything
 from braidflow._tensor.wrapper import layout_of
 
 # Names in older files, which transformers also translates.

@@ -29,14 +29,12 @@ from braidflow._checkpoint.tensor_files import SavedTensor
 from braidflow._checkpoint.together import Divider
 from braidflow._eager.optim.optimizer import Optimizer, PendingGroups
 from braidflow._eager.optim.slots import SCALAR_SLOTS, following, has_known_slots, slot_layout
-from braidflow._tensor.conversion.moving import laid_out
-from braidflow._tensor.deferred.deferred_global import deferred_global
-from braidflow._tensor.deferred.deferred_tensor import DeferredTensor
-from braidflow._tensor.deferred.formulas import Cast, Data, Formula, everything
-from braidflow._tensor.deferred.overwriting import overwrite
+from braidflow._tensor.deferred import DeferredTensor, deferred_global, overwrite
+from braidflow._tensor.formulas import Cast, Data, Formula, everything
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
 from braidflow._tensor.layout.layout import Layout, broadcast_on
 from braidflow._tensor.local import tag
+from braidflow._tensor.moving import laid_out
 from braidflow._tensor.wrapper import layout_of
 
 # Slots with the shape of their parameter. Others may have any shape, as Adafactor's do.

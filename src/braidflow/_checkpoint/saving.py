@@ -37,13 +37,13 @@ from braidflow._checkpoint.together import (
 )
 from braidflow._checkpoint.tree import ByRank, Flattened, dtype_named
 from braidflow._tensor.comm import world
-from braidflow._tensor.conversion.following import is_left_behind
-from braidflow._tensor.deferred.formulas import evaluate
-from braidflow._tensor.deferred.mode import never_deferring
+from braidflow._tensor.deferred import never_deferring
+from braidflow._tensor.formulas import evaluate
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.layout import Placement, broadcast_on
 from braidflow._tensor.layout.regions import Window
+from braidflow._tensor.moving import is_left_behind
 from braidflow._tensor.wrapper import layout_of
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]

@@ -22,8 +22,8 @@ import xxhash
 from braidflow._base import torch_internals
 from braidflow._base.errors import CheckpointError
 from braidflow._checkpoint.files import os_errors
-from braidflow._tensor.deferred.deferred_tensor import DeferredTensor
-from braidflow._tensor.deferred.formulas import Data, Formula, Reading, blocks, everything
+from braidflow._tensor.deferred import DeferredTensor
+from braidflow._tensor.formulas import Data, Formula, Reading, blocks, everything
 from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.regions import Region, Shape, Window
 

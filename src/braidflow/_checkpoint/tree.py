@@ -20,8 +20,8 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import CheckpointError
 from braidflow._checkpoint.files import entry_name
 from braidflow._checkpoint.unpickling import Allowed, as_parameter, unpickle
-from braidflow._oneflow.undetermined import pending
-from braidflow._tensor.deferred.deferred_tensor import DeferredTensor
+from braidflow._tensor import first_use
+from braidflow._tensor.deferred import DeferredTensor
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import dtype_name
 from braidflow._tensor.layout.layout import B, Broadcast, Partial, Placement, Split
@@ -116,7 +116,7 @@ class Flattened:
     def _index(self, tensor: torch.Tensor, name: str) -> int:
         if getattr(tensor, "is_lazy", False) or torch.nn.parameter.is_lazy(tensor):
             raise CheckpointError(f"cannot save {name or 'the tensor'}: it has no values yet")
-        pending.determine(tensor)
+        first_use.determine(tensor)
         with torch_internals.no_torch_functions():
             if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
                 raise CheckpointError(

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 import torch.utils.checkpoint
 
-from braidflow._tensor.local import tag_all
-from braidflow._tensor.methods.backward import gradients
+from braidflow._tensor.local import gradients, tag_all
 
 _R = TypeVar("_R")
 _Tensors = torch.Tensor | Sequence[torch.Tensor]

@@ -14,8 +14,8 @@ import torch
 
 from braidflow._base.errors import LayoutError, TensorKindError
 from braidflow._base.torch_internals import make_subclass
+from braidflow._tensor import conversion
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.conversion import convert
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.layout import Layout, Placement, Sbp
@@ -36,7 +36,7 @@ def to_global(
 
     def converted(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):
-            return convert.to_global(leaf, placement, sbp, **kwargs)
+            return conversion.to_global(leaf, placement, sbp, **kwargs)
         others.add(type(leaf).__name__)
         return leaf
 
@@ -52,7 +52,7 @@ def to_local(input: object, *, copy: bool = False) -> Any:
 
     def converted(leaf: object) -> object:
         is_global = isinstance(leaf, torch.Tensor) and layout_of(leaf) is not None
-        return convert.to_local(leaf, copy=copy) if is_global else leaf
+        return conversion.to_local(leaf, copy=copy) if is_global else leaf
 
     return _mapped(converted, input, {})
 

@@ -13,12 +13,13 @@ import torch
 from torch.types import Device
 
 from braidflow._base.errors import UnsupportedError
-from braidflow._tensor.creation.global_mode import (
+from braidflow._tensor.creation import (
+    create,
     current_global_mode,
     global_mode,
+    read_data,
     with_mode_layout,
 )
-from braidflow._tensor.creation.sources import create, read_data
 from braidflow._tensor.layout.layout import Placement, Sbp
 from braidflow._tensor.local import Tensor, tag
 

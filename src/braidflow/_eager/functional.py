@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError, ShapeError
-from braidflow._tensor.methods.initializers import fan
+from braidflow._tensor.initializers import fan
 
 __all__ = [
     "avg_pool2d", "avg_pool3d", "binary_cross_entropy", "binary_cross_entropy_with_logits",

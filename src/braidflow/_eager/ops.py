@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from braidflow._base.errors import ArgumentTypeError, ShapeError
-from braidflow._tensor.local import tag
-from braidflow._tensor.methods.oneflow import OneFlowMethods, softmax_dim
+from braidflow._tensor.local import softmax_dim, tag
+from braidflow._tensor.methods import OneFlowMethods
 
 __all__ = [
     "addmm", "allclose", "argsort", "argwhere", "batch_gather", "broadcast_like", "cast",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from braidflow._base.errors import ArgumentError, ArgumentTypeError
-from braidflow._tensor.methods.initializers import fans
+from braidflow._tensor.initializers import fans
 
 __all__ = [
     "constant_initializer", "empty_initializer", "glorot_normal_initializer",

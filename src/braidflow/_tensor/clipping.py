@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from braidflow._base.errors import ArgumentError
-from braidflow._tensor.conversion.relayout import from_pieces, relayout, to_piece
-from braidflow._tensor.decompositions.table import widened
+from braidflow._tensor.decompositions import widened
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.layout import Layout, P, Placement, broadcast_on
+from braidflow._tensor.relayout import from_pieces, relayout, to_piece
 from braidflow._tensor.wrapper import layout_of
 
 __all__ = ["beside", "clip_coefficient", "scale_for", "sum_over_placements"]

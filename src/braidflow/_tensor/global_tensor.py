@@ -1,4 +1,7 @@
-"""The eager global tensor: one shard on each rank, and the shape of the whole."""
+"""The eager global tensor: one shard on each rank, and the shape of the whole.
+
+This is its data. `dispatch.py` runs its ops, and `methods.py` attaches that to the class.
+"""
 
 from __future__ import annotations
 
@@ -6,35 +9,37 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import Any, NamedTuple, NoReturn, SupportsIndex
 
 import numpy as np
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._base.errors import RankError, TensorKindError
+from braidflow._base.errors import LayoutError, RankError, TensorKindError
 from braidflow._base.source_lines import located
-from braidflow._oneflow.undetermined import pending
-from braidflow._oneflow.undetermined.pending import WAITING
-from braidflow._tensor import hyperparameters
+from braidflow._tensor import first_use
 from braidflow._tensor.comm import world
-from braidflow._tensor.comm.exchange import converter
-from braidflow._tensor.creation.global_mode import current_global_mode
-from braidflow._tensor.deferred.formulas import Formula, evaluate
-from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.comm.exchange import converter, dense_in_order
+from braidflow._tensor.formulas import Formula, evaluate
+from braidflow._tensor.layout.calls import Call, TensorSpec, filled, flattened
 from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on
-from braidflow._tensor.local import tag
-from braidflow._tensor.methods.printing import format_tensor
+from braidflow._tensor.local import reduce_as_plain, tag
+from braidflow._tensor.printing import format_tensor
 from braidflow._tensor.wrapper import WrapperTensor, layout_of, mixed_error, spec_of
 
-if TYPE_CHECKING:
-    from braidflow._tensor.conversion.following import Origin
-    from braidflow._tensor.eager.views import CopiedView
+aten = torch.ops.aten
 
-# These read only the dtype, device or shape of their other tensor.
-_MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
-_NUMBERS = frozenset({int, float, bool})
+SIGN_VIEWS = {
+    aten._conj.default: aten.conj_physical.default,
+    aten._neg_view.default: aten.neg.default,
+}
+"""Views that only set a flag, which kernels on shards would miss, and the op that computes each."""
+
 _STORAGE_FIELDS = ("_spec", "_layout", "_local", "_writes", "_copied", "_formula")
+_OWN_FIELDS = (
+    *_STORAGE_FIELDS, "_aligns_gradient", "_memory", "_built_deferred", "_waiting",
+    "_moved_from", "_batch_number",
+)  # fmt: skip
 
 
 class GlobalTensor(WrapperTensor):
@@ -44,20 +49,20 @@ class GlobalTensor(WrapperTensor):
     _formula: Formula | None = None
     """The whole value of a deferred tensor. It holds only until `_local` is first read."""
     _writes: list[Any]
-    """Shared by all views of one tensor: the count of writes, then any views, held weakly."""
+    """Shared by all views of one tensor: the count of writes, then the views, held weakly."""
     _copied: CopiedView | None = None
     _aligns_gradient = False
-    _origin: Origin | None = None
-    _run_beside_stages: ClassVar[Callable[..., Any] | None] = None
-    """Runs the ops once a variable has moved to a stage."""
+    """Whether the tensor has a `GradientAligner` among its hooks."""
+    _moved_from: MovedFrom | None = None
 
     @classmethod
     def _of(cls, shard: torch.Tensor | None, spec: TensorSpec, layout: Layout) -> GlobalTensor:
+        """Wrap this rank's shard, which is None outside the placement."""
         shape, stride, offset, dtype, device = spec
         if shard is None:
             own_shape = layout.local_shape(shape, world.get_rank())
             shard = torch.empty(own_shape, dtype=dtype, device=device)
-        tensor: Any = torch_internals.make_wrapper(
+        tensor = torch_internals.make_wrapper(
             cls, shape, stride, offset, None, dtype, torch.strided, device
         )
         tensor._spec, tensor._layout, tensor._local, tensor._writes = spec, layout, shard, [0]
@@ -65,7 +70,7 @@ class GlobalTensor(WrapperTensor):
 
     @functools.cached_property
     def _local(self) -> torch.Tensor:
-        """This rank's shard; outside the placement, an empty tensor. `_of` sets it at once."""
+        """This rank's shard, empty outside the placement. Only a deferred tensor computes it."""
         assert self._formula is not None
         (shape, *_, dtype, device), rank = self._spec, world.get_rank()
         if self._layout.holds(rank):
@@ -98,18 +103,12 @@ class GlobalTensor(WrapperTensor):
         views = self._writes[1].values() if len(self._writes) > 1 else ()
         return [view for view in views if view._writes is self._writes]
 
-    def _note_views(self, views: Any) -> None:
+    def _note_views(self, views: object) -> None:
         if len(self._writes) == 1:
             self._writes.append(weakref.WeakValueDictionary({id(self): self}))
         for view in views if isinstance(views, (list, tuple)) else (views,):
             if getattr(view, "_writes", None) is self._writes:
                 self._writes[1][id(view)] = view
-
-    def _brought_over(self, other: Any) -> Any:
-        origin = other._origin if isinstance(other, GlobalTensor) else None
-        if origin is not None and origin.is_blend and origin.mesh == self._layout.placement:
-            return other  # This tensor is a weight average, and goes to the other's stage.
-        return super()._brought_over(other)
 
     def _take_layout(self, layout: Layout) -> None:
         self._layout = layout
@@ -119,7 +118,7 @@ class GlobalTensor(WrapperTensor):
 
     def _whole(self) -> torch.Tensor:
         """Give every rank, inside the placement or not, the whole value on the CPU."""
-        pending.determine(self)
+        first_use.determine(self)
         try:
             with torch_internals.real_tensors():
                 whole = self._shard(broadcast_on(Placement.all("cpu")))
@@ -131,51 +130,16 @@ class GlobalTensor(WrapperTensor):
         assert whole is not None
         return tag(whole.detach())
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if WAITING and pending.concerns(func, args, kwargs):
-            return pending.call(func, args, kwargs)
-        with torch_internals.no_subclass_functions():
-            is_simple = not kwargs and GlobalTensor._run_beside_stages is None
-            if is_simple and (result := _shortcuts().run_directly(func, args)) is not None:
-                return result
-            arguments = (*args, *kwargs.values()) if kwargs else args
-            for argument in arguments:
-                if type(argument) is not GlobalTensor:
-                    if type(argument) not in _NUMBERS:
-                        _check_operands(func, arguments)
-                        break
-                elif not argument._aligns_gradient and argument.requires_grad:
-                    argument._align_gradient()
-            return func(*args, **kwargs) if kwargs else func(*args)
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        with torch_internals.no_subclass_functions():
-            result = (GlobalTensor._run_beside_stages or _shortcuts().run)(op, args, kwargs)
-            if op.is_view and type(args[0]) is GlobalTensor:
-                args[0]._note_views(result)
-            return result
-
-    def _align_gradient(self) -> None:
-        """Make a leaf's gradient arrive in the leaf's own layout."""
-        if self.is_leaf:
-            self._aligns_gradient = True
-            self.register_hook(GradientAligner(self._layout))
-            hyperparameters.compare_at_every_step()
-
     @property
     def data(self) -> torch.Tensor:
-        return torch_internals.TensorBase.data.__get__(self)  # type: ignore[attr-defined]
+        return torch_internals.get_data(self)
 
     @data.setter
     def data(self, other: torch.Tensor) -> None:
         if not isinstance(other, GlobalTensor):
             tensors = [self, other]
             raise mixed_error("data", map(spec_of, tensors), [*map(layout_of, tensors)])
-        torch_internals.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
+        torch_internals.set_data(self, other)
         for name in _STORAGE_FIELDS:
             setattr(self, name, getattr(other, name))
         self._take_layout(other._layout)
@@ -198,10 +162,12 @@ class GlobalTensor(WrapperTensor):
     def tolist(self) -> Any:
         return self._whole().tolist()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(
+        self, dtype: np.typing.DTypeLike | None = None, copy: bool | None = None
+    ) -> np.ndarray:
         return np.array(self.numpy(), dtype=dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         fields = [f"placement={self.placement}", f"sbp={self.sbp}"]
         return format_tensor(self, self._whole(), fields)
 
@@ -210,8 +176,8 @@ class GlobalTensor(WrapperTensor):
             format(self._whole().item(), spec) if self.ndim == 0 else object.__format__(self, spec)
         )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> GlobalTensor:
-        pending.determine(self)
+    def __deepcopy__(self, memo: dict[int, object]) -> GlobalTensor:
+        first_use.determine(self)
         if self._has_values():
             twin: Any = self.detach().clone()
             twin._formula = self._formula  # Other ranks may have no shard yet.
@@ -225,15 +191,20 @@ class GlobalTensor(WrapperTensor):
             twin.grad = copy.deepcopy(self.grad, memo)
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         whole = self._whole().as_subclass(torch.Tensor)
         if protocol == torch.serialization.DEFAULT_PROTOCOL:
-            # This is `torch.save`, whose files `torch.load` refuses if they name another class.
-            kind = torch.nn.Parameter if isinstance(self, torch.nn.Parameter) else torch.Tensor
-            return torch_internals.make_subclass(kind, whole, self.requires_grad).__reduce_ex__(
-                protocol
-            )
+            return reduce_as_plain(self, whole)
         return _restored, (whole, self._layout.plain(), self.requires_grad, user_attributes(self))
+
+
+class MovedFrom(NamedTuple):
+    """Marks a variable that a graph has moved to a pipeline stage, and what is computed from it."""
+
+    mesh: Placement | None
+    """Where the variable was, or None if it was local."""
+    is_blend: bool = False
+    """Whether a tensor that is still on the mesh went into this one too."""
 
 
 class GradientAligner:
@@ -241,29 +212,78 @@ class GradientAligner:
 
     __torch_unserializable__ = True
 
-    def __init__(self, layout: Layout | None) -> None:
-        self.layout = layout
+    def __init__(
+        self, layout: Layout | None, relayout: Callable[[torch.Tensor, Layout], torch.Tensor]
+    ) -> None:
+        self.layout, self._relayout = layout, relayout
 
-    def __call__(self, grad: Any) -> Any:
-        from braidflow._tensor.conversion.relayout import relayout
-
+    def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
         if self.layout is None or grad is None or layout_of(grad) is self.layout:
             return grad
-        return relayout(grad, self.layout)
+        return self._relayout(grad, self.layout)
 
 
-def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    """Return what a program has stored on a tensor, without our own fields."""
-    ours = (
-        *_STORAGE_FIELDS,
-        "_aligns_gradient",
-        "_memory",
-        "_built_deferred",
-        "_waiting",
-        "_origin",
-        "_batch_number",
-    )
-    return {name: value for name, value in vars(tensor).items() if name not in ours}
+class CopiedView:
+    """The link to its base of a view that shares no memory, because data moved to make it.
+
+    `x[3]` of a tensor split by rows is one. It still behaves as a view: a write to it is carried
+    to its base, and it is taken anew when the base has changed.
+    """
+
+    def __init__(self, base: GlobalTensor, call: Call, output: int) -> None:
+        self._base, self._call, self._output = base, call, output
+        self._root: GlobalTensor = base if base._copied is None else base._copied._root
+        self._seen = self._state()
+
+    def mark_stale(self) -> None:
+        """Have the next read take the view anew."""
+        self._seen = (-1, -1, -1)
+
+    def refresh(self, view: GlobalTensor) -> None:
+        """Take the view anew, if its base has been written to."""
+        if self._seen[:2] == (state := self._state())[:2] and self._seen != state:
+            # Only this rank may know of the write, so the ranks cannot take the view anew.
+            raise LayoutError(
+                "this view is a copy, since data had to move to make it, and its base has been "
+                "written through to_local() since: take the view again"
+            )
+        if self._seen != self._state():
+            self._seen = self._state()
+            with torch_internals.no_subclass_functions(), torch_internals.below_autograd():
+                fresh = self._taken_from(self._base)
+            shard = fresh._shard(view._layout)
+            view._local = view._local if shard is None else shard
+
+    def write_back(self, view: GlobalTensor) -> None:
+        """Carry the view's present contents to the tensor that really holds them."""
+        root, take = self._chain()
+        require_distinct_elements(root._spec)
+        everywhere = broadcast_on(root._layout.placement)
+        self._seen = self._state()
+        new, whole = view._shard(everywhere), root._shard(everywhere)
+        if new is not None and whole is not None:
+            whole = dense_in_order(whole, root._spec.axis_order).clone()
+            take(whole).copy_(new)
+            root._local.copy_(converter(root._spec, everywhere, root._layout)(whole))  # type: ignore[arg-type]
+            self._seen = self._state()
+
+    def _taken_from(self, base: torch.Tensor) -> Any:
+        call = self._call
+        return flattened(call.op(*filled(call.args, [base]), **call.kwargs))[self._output]
+
+    def _chain(self) -> tuple[GlobalTensor, Callable[[torch.Tensor], torch.Tensor]]:
+        """Return the tensor that holds the values, and a function that takes this view of it."""
+        if self._call.op in SIGN_VIEWS:
+            raise LayoutError("cannot write through conj() of a global tensor: clone it")
+        if self._base._copied is None:
+            return self._base, self._taken_from
+        root, take = self._base._copied._chain()
+        return root, lambda whole: self._taken_from(take(whole))
+
+    def _state(self) -> tuple[int, int, int]:
+        # Optimizers and graphs write straight to shards, and only count a version.
+        root = self._root
+        return root._writes[0], torch_internals.version(root), torch_internals.version(root._local)
 
 
 def from_whole(whole: torch.Tensor, layout: Layout) -> GlobalTensor:
@@ -276,64 +296,29 @@ def from_whole(whole: torch.Tensor, layout: Layout) -> GlobalTensor:
         return GlobalTensor._of(shard, spec, layout)
 
 
-def _restored(whole: torch.Tensor, layout: Layout, requires_grad: bool, attributes: Any) -> Any:
+def user_attributes(tensor: torch.Tensor) -> dict[str, object]:
+    """Return what a program has stored on a tensor, without our own fields."""
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN_FIELDS}
+
+
+def require_distinct_elements(spec: TensorSpec) -> None:
+    """Refuse a write to an expanded tensor on every rank, whatever each one's shard is like."""
+    if repeats_elements(spec):
+        raise LayoutError(
+            f"cannot write to {spec} with strides {spec.stride}, where more than one element "
+            "refers to a single memory location: clone it first"
+        )
+
+
+def repeats_elements(spec: TensorSpec) -> bool:
+    """Whether several elements lie at one address, as after `expand`."""
+    steps = zip(spec.shape, spec.stride, strict=True)
+    return bool(spec.numel) and any(size > 1 and not step for size, step in steps)
+
+
+def _restored(
+    whole: torch.Tensor, layout: Layout, requires_grad: bool, attributes: dict[str, object]
+) -> torch.Tensor:
     tensor = from_whole(whole, layout).requires_grad_(requires_grad)
     vars(tensor).update(attributes)
     return tensor
-
-
-def _check_operands(func: Callable[..., Any], arguments: Any) -> None:
-    """Refuse local tensors among the arguments, and prepare the global leaves for backward."""
-    operands: list[torch.Tensor] = []
-    _collect(arguments, operands)
-    for operand in operands:
-        if isinstance(operand, GlobalTensor):
-            if not operand._aligns_gradient and operand.requires_grad:
-                operand._align_gradient()
-        elif not (
-            func in _MAY_MIX
-            or getattr(operand, "is_lazy", False)
-            or is_local_twin(operand, operands)
-        ):
-            _require_broadcast(operand, getattr(func, "__name__", "op"), operands)
-
-
-def is_local_twin(local: torch.Tensor, operands: list[torch.Tensor]) -> bool:
-    """Whether it may be the weight average of a variable that was local until a graph moved it."""
-    if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
-        return False
-    others = [each for each in operands if isinstance(each, GlobalTensor)]
-    were_local = all(each._origin is not None and each._origin.mesh is None for each in others)
-    fits = any(each.shape == local.shape for each in others)
-    return were_local and fits and not current_global_mode().is_enabled
-
-
-def _require_broadcast(local: torch.Tensor, name: str, operands: list[torch.Tensor]) -> None:
-    """A constant that every rank has counts as broadcast under `global_mode`.
-
-    So does PyTorch's own 0-d tensor, such as the count of an `AveragedModel`.
-    """
-    from braidflow._tensor.creation.sharded import difference_between_ranks  # needs this class
-
-    more = ". If a library makes that one, call it in a graph or under global_mode"
-    is_number = type(local) is torch.Tensor and not local.ndim
-    if (current_global_mode().is_enabled or is_number) and not local.requires_grad:
-        if (difference := difference_between_ranks(local)) is None:
-            return
-        more = f". This one cannot count as broadcast, since {difference}"
-    raise mixed_error(name, map(spec_of, operands), [*map(layout_of, operands)], more)
-
-
-def _collect(arguments: Any, found: list[torch.Tensor]) -> None:
-    for argument in arguments:
-        if isinstance(argument, torch.Tensor):
-            found.append(argument)
-        elif type(argument) in (list, tuple):
-            _collect(argument, found)
-
-
-@functools.cache
-def _shortcuts() -> Any:
-    from braidflow._tensor.eager import shortcuts  # which needs this class
-
-    return shortcuts

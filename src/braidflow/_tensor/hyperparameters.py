@@ -11,7 +11,6 @@ import functools
 import operator
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -94,7 +93,7 @@ def _is_immutable(value: object) -> bool:
     return value is None or isinstance(value, (int, float, str))
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, float):
         return repr(float(value)).removesuffix(".0")
     if value is None or isinstance(value, (int, str, torch.dtype)):

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError, ShapeError
+from braidflow._base.torch_internals import OpOverload
 from braidflow._tensor.layout.calls import Call, TensorSpec, abstracted, filled
 from braidflow._tensor.layout.signatures import ON_NEW_RULE, base_name
 from braidflow._tensor.wrapper import spec_of
 
 aten = torch.ops.aten
+_T = TypeVar("_T")
 _CACHE_SIZE = 1 << 14
+# Ops whose operands must all have one dtype.
 _ONE_DTYPE = frozenset(
     getattr(aten, name).default
     for name in ("mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm", "convolution")
@@ -25,8 +29,8 @@ _BATCH_NORMS = (
     "_native_batch_norm_legit_functional",
     "native_batch_norm_backward",
 )
-_calls: dict[Any, Call] = {}
-# Every later cache is keyed by the identity of a call.
+_calls: dict[object, Call] = {}
+# The caches of layouts and kernels are keyed by a call's identity, so this clears them too.
 ON_NEW_RULE.append(_calls.clear)
 
 
@@ -39,24 +43,22 @@ class NeedsValues(Exception):
 
 
 def infer(
-    op: torch_internals.OpOverload, args: Any, kwargs: Any
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> tuple[Call, list[torch.Tensor]]:
     """Return a call with its outputs described, and its tensors. Equal calls are one object."""
     tensors: list[torch.Tensor] = []
     key = op, _key((*args, *kwargs.items()), tensors), torch.get_default_dtype()
     if (call := _calls.get(key)) is None:
-        args, kwargs = abstracted((tuple(args), dict(kwargs)), [])
-        call = _with_outputs(Call(op, args, kwargs, tuple(map(spec_of, tensors))), tensors)
+        positional, named = abstracted((tuple(args), dict(kwargs)), [])
+        call = _with_outputs(Call(op, positional, named, tuple(map(spec_of, tensors))), tensors)
         if len(_calls) >= _CACHE_SIZE:
             _calls.clear()
         _calls[key] = call
     return call, tensors
 
 
-def with_honest_schema(
-    op: torch_internals.OpOverload, args: Any
-) -> tuple[torch_internals.OpOverload, Any]:
-    """Replace batch norm, which changes its statistics without saying so, by a form that does."""
+def with_honest_schema(op: OpOverload, args: Sequence[_T]) -> tuple[OpOverload, Sequence[_T]]:
+    """Replace batch norm, whose schema hides its writes, by a form that declares them."""
     if op is not aten.native_batch_norm.default:
         return op, args
     x, weight, bias, mean, _, training, *rest = args
@@ -67,8 +69,8 @@ def with_honest_schema(
     return aten._native_batch_norm_legit_no_training.default, (*args[:5], *rest)
 
 
-def is_batch_norm(op: torch_internals.OpOverload) -> bool:
-    """Tell whether an op is one of those, forward or backward, that may use batch statistics."""
+def is_batch_norm(op: OpOverload) -> bool:
+    """Whether an op is one of those, forward or backward, that may use batch statistics."""
     return base_name(op) in _BATCH_NORMS
 
 
@@ -77,7 +79,7 @@ def uses_batch_statistics(call: Call) -> bool:
 
 
 @functools.cache
-def view_behind(op: torch_internals.OpOverload) -> torch_internals.OpOverload | None:
+def view_behind(op: OpOverload) -> OpOverload | None:
     """Return the view that an op such as `squeeze_` takes in place."""
     if torch.Tag.inplace_view not in op.tags:
         return None
@@ -90,7 +92,7 @@ def view_behind(op: torch_internals.OpOverload) -> torch_internals.OpOverload | 
 
 
 @functools.cache
-def returned_arguments(op: torch_internals.OpOverload) -> dict[int, str]:
+def returned_arguments(op: OpOverload) -> dict[int, str]:
     """Map each result that is really an argument, changed in place, to that argument's name."""
     schema = torch_internals.schema(op)
     return {
@@ -103,7 +105,7 @@ def returned_arguments(op: torch_internals.OpOverload) -> dict[int, str]:
     }
 
 
-def _key(argument: Any, tensors: list[torch.Tensor]) -> Any:
+def _key(argument: Any, tensors: list[torch.Tensor]) -> object:
     kind = type(argument)
     if kind is tuple or kind is list:
         return tuple([_key(item, tensors) for item in argument])
@@ -128,17 +130,19 @@ def _with_outputs(call: Call, tensors: list[torch.Tensor]) -> Call:
     except RuntimeError as error:
         if type(error) is not RuntimeError:
             raise
-        raise _misfit(call, str(error).rstrip(". "), "check the shape and dtype of each") from None
+        raise _shape_error(
+            call, str(error).rstrip(". "), "check the shape and dtype of each"
+        ) from None
     # Fake tensors let this pass, and the real kernel would fail only in the middle of a step.
     if call.op in _ONE_DTYPE and len({spec.dtype for spec in call.inputs}) > 1:
         fix = "cast the input with .to(dtype); NumPy makes float64, and a model is often float32"
-        raise _misfit(call, "they must have the same dtype", fix)
+        raise _shape_error(call, "they must have the same dtype", fix)
     if any(result.layout != torch.strided for result in results):
         raise LayoutError(f"{call.op}: global and lazy tensors cannot be sparse")
     return replace(call, outputs=tuple(map(spec_of, results)), returns=returns)
 
 
-def _misfit(call: Call, cause: str, fix: str) -> ShapeError:
+def _shape_error(call: Call, cause: str, fix: str) -> ShapeError:
     operands = ", ".join(map(str, call.inputs))
     return ShapeError(f"{base_name(call.op)} cannot take ({operands}): {cause}; {fix}")
 

@@ -4,7 +4,7 @@ import torch
 
 from braidflow._base.namespaces import facade
 from braidflow._eager.functional import fan_for_mode, fan_in_and_fan_out
-from braidflow._tensor.methods.initializers import (
+from braidflow._tensor.initializers import (
     kaiming_normal_,
     kaiming_uniform_,
     xavier_normal_,

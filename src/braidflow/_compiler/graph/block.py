@@ -18,7 +18,7 @@ from braidflow._compiler.graph.settings import GraphBlockType, GraphModule, Grap
 from braidflow._compiler.graph.tensor_block import TensorBlock
 from braidflow._compiler.trace.lazy_tensor import summary
 from braidflow._compiler.trace.recorder import current_recorder, map_tensors
-from braidflow._tensor.conversion.convert import to_global
+from braidflow._tensor.conversion import to_global
 from braidflow._tensor.layout.layout import Placement, moved
 from braidflow._tensor.wrapper import layout_of
 

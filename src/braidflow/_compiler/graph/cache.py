@@ -19,9 +19,9 @@ from braidflow._compiler.graph.step import GraphSpec, Step, Variables, first_pos
 from braidflow._compiler.runtime.agreement import ranks_of
 from braidflow._compiler.runtime.executable import Traits, VariableTraits, traits, variable_traits
 from braidflow._compiler.runtime.optimizers import TrainerTraits
+from braidflow._tensor import random_ops as positional_draws
 from braidflow._tensor.comm import groups, health, world
-from braidflow._tensor.creation.global_mode import GlobalMode, current_global_mode
-from braidflow._tensor.random import positional_draws
+from braidflow._tensor.creation import GlobalMode, current_global_mode
 
 _log = logging.getLogger("braidflow.graph")
 _FEW_PLANS = 16

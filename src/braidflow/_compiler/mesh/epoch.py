@@ -24,11 +24,11 @@ from braidflow._compiler.mesh import replay
 from braidflow._compiler.mesh.replay import DrawLog, EpochRecord, OrderSources, States
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.transport import TransferTag
-from braidflow._tensor.conversion.relayout import relayout
-from braidflow._tensor.creation.sharded import checksum, number_batch
+from braidflow._tensor.creation import checksum, number_batch
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on
+from braidflow._tensor.relayout import relayout
 
 _BATCHES = TransferTag("batches")
 _ARRAY_KINDS = "biufc"

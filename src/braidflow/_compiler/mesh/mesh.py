@@ -19,8 +19,7 @@ from braidflow._compiler.graph.settings import GraphModule
 from braidflow._compiler.mesh.batches import Batches
 from braidflow._eager.creation import tensor
 from braidflow._tensor.comm import world
-from braidflow._tensor.conversion.moving import move_in_place
-from braidflow._tensor.deferred.deferring import deferred
+from braidflow._tensor.deferred import deferred
 from braidflow._tensor.layout.layout import (
     B,
     Layout,
@@ -32,6 +31,7 @@ from braidflow._tensor.layout.layout import (
     split,
 )
 from braidflow._tensor.layout.regions import balanced
+from braidflow._tensor.moving import move_in_place
 
 DATA, TENSOR, PIPELINE = "data", "tensor", "pipeline"
 Model = TypeVar("Model", bound=torch.nn.Module)

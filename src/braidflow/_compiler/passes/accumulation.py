@@ -30,11 +30,11 @@ from braidflow._compiler.passes.gradients import UPDATE, from_whole_gradients, w
 from braidflow._compiler.passes.normalize import normalize, number_draws, prune, simplify
 from braidflow._compiler.passes.rows import EACH, Content, RewrittenRows, Rows, is_global, refusal
 from braidflow._compiler.passes.sweeps import count_levels, in_sweeps
-from braidflow._tensor.conversion.relayout import relayout
 from braidflow._tensor.inference import uses_batch_statistics
 from braidflow._tensor.layout.calls import Call, Operand, filled
 from braidflow._tensor.layout.layout import B, P, Partial
 from braidflow._tensor.layout.signatures import base_name
+from braidflow._tensor.relayout import relayout
 from braidflow._tensor.wrapper import layout_of
 
 MOST_LEVELS = 4

@@ -34,7 +34,6 @@ from braidflow._compiler.ir.options import Options
 from braidflow._compiler.ir.scope import Scope
 from braidflow._compiler.passes.normalize import decomposed
 from braidflow._compiler.trace.recorder import infer_values, operand_layouts
-from braidflow._tensor.conversion.relayout import boxed_spec
 from braidflow._tensor.layout.calls import Call
 from braidflow._tensor.layout.choice import Choice, choose
 from braidflow._tensor.layout.layout import (
@@ -48,6 +47,7 @@ from braidflow._tensor.layout.layout import (
     moved,
     shifted,
 )
+from braidflow._tensor.relayout import boxed_spec
 
 _ADD, _CAST = torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default
 

@@ -33,11 +33,11 @@ from braidflow._compiler.ir.options import Options
 from braidflow._compiler.passes.normalize import PureRecorder
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.clipping import beside, clip_coefficient, sum_over_placements
-from braidflow._tensor.conversion.relayout import boxed_spec, relayout
 from braidflow._tensor.layout.calls import TensorSpec, flattened
 from braidflow._tensor.layout.layout import Layout, Placement, moved
 from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION, reduced_axes
 from braidflow._tensor.layout.signatures import base_name
+from braidflow._tensor.relayout import boxed_spec, relayout
 
 
 def widen_sums(job: Job, options: Options) -> Job:

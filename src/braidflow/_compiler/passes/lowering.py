@@ -19,15 +19,14 @@ from braidflow._compiler.runtime import binding
 from braidflow._tensor.comm import world
 from braidflow._tensor.comm.exchange import async_converter, converter, dense_in_order
 from braidflow._tensor.comm.groups import BucketLayout
-from braidflow._tensor.conversion.pieces import adopt_piece
-from braidflow._tensor.eager.kernels import rank_kernel
+from braidflow._tensor.dispatch import rank_kernel
 from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.calls import Call, Operand, TensorSpec
 from braidflow._tensor.layout.layout import B, Layout, broadcast_on
 from braidflow._tensor.layout.regions import Window
 from braidflow._tensor.layout.signatures import Kernel
-from braidflow._tensor.random.noise import derived_seed
-from braidflow._tensor.random.positional_draws import positional, shared_seed
+from braidflow._tensor.random_ops import derived_seed, positional, shared_seed
+from braidflow._tensor.relayout import adopt_piece
 
 
 class Emitter:

@@ -33,7 +33,6 @@ from braidflow._compiler.ir.job import (
     stack_of,
 )
 from braidflow._compiler.passes.normalize import PureRecorder, decomposed
-from braidflow._tensor.conversion.relayout import relayout
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.inference import uses_batch_statistics
 from braidflow._tensor.layout import regions
@@ -44,6 +43,7 @@ from braidflow._tensor.layout.regions import Region
 from braidflow._tensor.layout.rules.layers import NO_REDUCTION
 from braidflow._tensor.layout.rules.views import placed
 from braidflow._tensor.layout.signatures import Kernel, Shard, Signature, base_name, rule_for
+from braidflow._tensor.relayout import relayout
 
 _FACTORIES = ("empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full")
 

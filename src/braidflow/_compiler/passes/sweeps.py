@@ -36,7 +36,6 @@ from braidflow._compiler.ir.scope import Scope
 from braidflow._compiler.passes.gradients import accumulator
 from braidflow._compiler.passes.normalize import PureRecorder
 from braidflow._compiler.passes.rows import EACH, Rows
-from braidflow._tensor.conversion.relayout import boxed_spec, relayout
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.layout.calls import TensorSpec, filled, flattened
 from braidflow._tensor.layout.choice import is_partial_max_or_min
@@ -52,6 +51,7 @@ from braidflow._tensor.layout.layout import (
     shifted,
 )
 from braidflow._tensor.layout.signatures import Kernel, Signature, base_name
+from braidflow._tensor.relayout import boxed_spec, relayout
 
 aten = torch.ops.aten
 

@@ -13,8 +13,8 @@ from braidflow._compiler.ir.analysis import data_axes, only_rearranges
 from braidflow._compiler.ir.job import Job, Op, Origin, ToLayout, Value
 from braidflow._compiler.ir.options import Options, Zero
 from braidflow._compiler.passes.normalize import prune
-from braidflow._tensor.conversion.relayout import boxed_spec
 from braidflow._tensor.layout.layout import B, Layout, Split
+from braidflow._tensor.relayout import boxed_spec
 
 
 def shard_variables(job: Job, options: Options) -> Job:

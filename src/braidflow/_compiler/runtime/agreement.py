@@ -12,7 +12,7 @@ from braidflow._compiler.ir.analysis import adopted_values, ranks_of
 from braidflow._compiler.ir.job import Job, Value, arguments_text, op_type
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.transport import TransferTag
-from braidflow._tensor.creation.sharded import checksum
+from braidflow._tensor.creation import checksum
 
 _AGREEMENT = TransferTag("agreement")
 _agreed: set[tuple[str, str]] = set()

@@ -19,10 +19,10 @@ from braidflow._compiler.passes.driver import Observer, compile_job
 from braidflow._compiler.runtime.agreement import require_agreement
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, Updates
 from braidflow._compiler.runtime.program import Program
-from braidflow._tensor.conversion.moving import move_in_place
+from braidflow._tensor import random_ops
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.random import positional_draws
+from braidflow._tensor.moving import move_in_place
 
 Preparation = Callable[[Job, Options, Mapping[str, int]], tuple[Job, Options]]
 """Runs before the passes and may change their options, as the layout search does. Its last
@@ -59,7 +59,7 @@ class Executable:
                 if isinstance(t, torch.nn.Parameter) or id(t) in trained
             ),
             skips_overflow=self.updates.may_skip,
-            positional_draws=positional_draws.is_enabled(),
+            positional_draws=random_ops.is_enabled(),
         )
         job = recorded
         for prepare in preparations:

@@ -25,7 +25,7 @@ from braidflow._compiler.runtime.rewrites import rewrite
 from braidflow._tensor.comm.exchange import dense_in_order
 from braidflow._tensor.comm.health import explain_lines
 from braidflow._tensor.comm.transport import TransferTag
-from braidflow._tensor.deferred.deferred_tensor import prepare_feeds
+from braidflow._tensor.deferred import prepare_feeds
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.local import tag
 

@@ -2,29 +2,54 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn, Protocol
 
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.context import OpenRecorder
 from braidflow._base.errors import JobError, LazyValueError
-from braidflow._compiler.ir.job import Value
-from braidflow._tensor.layout.calls import dtype_name
+from braidflow._base.torch_internals import OpOverload
+from braidflow._compiler.ir.job import Action, FromLocal, Op, Origin, ToLayout, ToLocal, Value
+from braidflow._tensor.layout.calls import TensorSpec, dtype_name
+from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.wrapper import WrapperTensor
 
-if TYPE_CHECKING:
-    from braidflow._compiler.trace.recorder import Recorder
+# Ops whose result has its operand's elements in the same order, if it has as many.
+_KEEP_ORDER = ("alias", "detach", "expand", "slice", "unsqueeze", "view", "_to_copy")
+
+
+class JobRecorder(OpenRecorder, Protocol):
+    """What a lazy tensor needs of the `Recorder` that made it."""
+
+    ops: list[Op]
+
+    def lazy(self, tensor: torch.Tensor) -> LazyTensor: ...
+
+    def tensor(self, value: Value) -> LazyTensor: ...
+
+    def record(self, op: OpOverload, args: Sequence[object], kwargs: dict[str, Any]) -> object: ...
+
+    def append(
+        self, action: Action, inputs: Sequence[torch.Tensor], outputs: Sequence[Value]
+    ) -> None: ...
+
+    def next_origin(self) -> Origin: ...
 
 
 class LazyTensor(WrapperTensor):
+    """Has a shape, a dtype and a layout, but no values. Its ops go to its recorder."""
+
     _value: Value
-    _recorder: Recorder
+    _recorder: JobRecorder
     _data_assigned = False
 
     __torch_function__ = torch_internals.disabled_torch_function  # type: ignore[assignment]
 
     @classmethod
-    def _of(cls, value: Value, recorder: Recorder) -> LazyTensor:
+    def _of(cls, value: Value, recorder: JobRecorder) -> LazyTensor:
         tensor = cls._described(value.spec, value.layout)
         tensor._value, tensor._recorder = value, recorder
         return tensor
@@ -36,10 +61,53 @@ class LazyTensor(WrapperTensor):
             self._reshape_in_place(value.spec)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        op: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         leaves = torch_internals.tree_flatten((args, kwargs))[0]
         recorder = next(leaf._recorder for leaf in leaves if isinstance(leaf, LazyTensor))
         return recorder.record(op, args, kwargs or {})
+
+    # The members of `RecordedTensor`, through which conversions and decompositions reach the job.
+
+    def _record_to_layout(self, spec: TensorSpec, layout: Layout) -> LazyTensor:
+        return self._record(ToLayout(), Value(spec, layout))
+
+    def _record_from_local(self, spec: TensorSpec, layout: Layout) -> LazyTensor:
+        return self._record(FromLocal(), Value(spec, layout))
+
+    def _record_to_local(self, spec: TensorSpec, layout: Layout) -> LazyTensor:
+        return self._record(ToLocal(layout), Value(spec))
+
+    def _record(self, action: Action, result: Value) -> LazyTensor:
+        self._recorder.append(action, [self], [result])
+        return self._recorder.tensor(result)
+
+    def _is_in_backward(self) -> bool:
+        return self._recorder.next_origin().phase == "backward"
+
+    def _is_arange(self) -> bool:
+        counting: set[Value] = set()  # Values that are such a sequence.
+        sharing: set[Value] = set()  # Values through which a write would change one.
+        for op in self._recorder.ops:
+            if (call := op.call) and any(op.inputs[written] in sharing for written in call.written):
+                return False
+            if call is None or not op.outputs:
+                continue
+            name, result = base_name(call.op), op.outputs[0]
+            if name == "arange":
+                counts = call.get("start", 0) == 0 and call.get("step", 1) == 1
+            else:
+                counts = name in _KEEP_ORDER and op.inputs[0] in counting
+            if counts and result.spec.numel == self.numel() and result.spec.dtype == torch.int64:
+                counting.add(result)
+            if result in counting or (call.op.is_view and op.inputs[0] in sharing):
+                sharing.update(op.outputs)
+        return self._value in counting
 
     @property
     def is_lazy(self) -> bool:
@@ -47,7 +115,7 @@ class LazyTensor(WrapperTensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return torch_internals.TensorBase.data.__get__(self)  # type: ignore[attr-defined]
+        return torch_internals.get_data(self)
 
     @data.setter
     def data(self, other: torch.Tensor) -> None:
@@ -67,10 +135,10 @@ class LazyTensor(WrapperTensor):
     def tolist(self) -> NoReturn:
         raise values_needed("tolist()")
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> NoReturn:
         raise values_needed("numpy()")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         return self.detach().clone()
 
     def __format__(self, spec: str) -> str:
@@ -78,7 +146,7 @@ class LazyTensor(WrapperTensor):
             raise values_needed(f"format({spec!r})")
         return repr(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return summary(self)
 
 
@@ -100,6 +168,7 @@ def summary(tensor: Any) -> str:
 
 
 def values_needed(what: str, kind: type[Exception] = LazyValueError) -> Exception:
+    """Return the error for code that reads a tensor's values while a job is recorded."""
     return kind(
         f"{what} needs the values of a tensor, and a graph's `build` runs before there are "
         "any. Return the tensor from `build` and read it after the call, or use tensor ops of "

@@ -10,10 +10,10 @@ from braidflow._base.errors import GraphSetupError
 from braidflow._compiler.ir.job import Cut, Join, Origin, Value, stack_of
 from braidflow._compiler.ir.scope import current_scope
 from braidflow._compiler.trace.recorder import Recorder
-from braidflow._tensor.conversion.relayout import relayout
+from braidflow._tensor import random_ops
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.layout import shifted
-from braidflow._tensor.random import positional_draws
+from braidflow._tensor.relayout import relayout
 from braidflow._tensor.wrapper import layout_of, spec_of
 
 
@@ -49,7 +49,7 @@ class MicroBatches:
         shards = max(map(_shards, inputs.values()), default=1)
         even = by_shard and all(rows % shards == 0 for rows in self._rows)
         # Otherwise which rows share a micro-batch would depend on the layout.
-        self.shards = shards if even and not positional_draws.is_enabled() else 1
+        self.shards = shards if even and not random_ops.is_enabled() else 1
 
     def cut(self, batch: torch.Tensor) -> torch.Tensor:
         if not batch.ndim:

@@ -24,13 +24,13 @@ from braidflow._compiler.ir.job import Action, Feed, Job, Op, Origin, Value
 from braidflow._compiler.ir.scope import current_scope
 from braidflow._compiler.trace.lazy_tensor import LazyTensor, values_needed
 from braidflow._tensor import inference
-from braidflow._tensor.conversion.relayout import boxed_spec
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.global_tensor import GradientAligner, user_attributes
 from braidflow._tensor.layout.calls import Call, TensorSpec, filled
 from braidflow._tensor.layout.choice import choose
 from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on, checked_layout, moved
 from braidflow._tensor.layout.signatures import base_name
+from braidflow._tensor.relayout import boxed_spec
 from braidflow._tensor.wrapper import common_placement, layout_of, mixed_error, spec_of
 
 aten = torch.ops.aten
@@ -245,7 +245,7 @@ class Recorder:
         return new._value in computed
 
     def _variable_feed(self, name: str, tensor: torch.Tensor, value: Value) -> Feed:
-        from braidflow._tensor.conversion.moving import layout_before_zero
+        from braidflow._tensor.moving import layout_before_zero
 
         if (whole := layout_before_zero(tensor)) is not None:
             return Feed(name, "variable", Value(value.spec, whole), stored=value.layout)

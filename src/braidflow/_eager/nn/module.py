@@ -15,8 +15,8 @@ from torch.nn.parameter import is_lazy
 from braidflow._base.errors import LayoutError
 from braidflow._eager import creation
 from braidflow._eager.functional import class_labels, without_legacy_arguments
-from braidflow._tensor.conversion.convert import to_global, to_local
-from braidflow._tensor.creation.global_mode import global_mode
+from braidflow._tensor.conversion import to_global, to_local
+from braidflow._tensor.creation import global_mode
 from braidflow._tensor.layout.layout import Placement, Sbp
 from braidflow._tensor.local import Parameter, Tensor, tag
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError, OptimizerError
 from braidflow._eager.optim.updates import Algorithm, Options, Slots
-from braidflow._tensor.conversion.moving import laid_out
 from braidflow._tensor.layout.layout import B, Layout, P, broadcast_on
 from braidflow._tensor.local import tag
+from braidflow._tensor.moving import laid_out
 from braidflow._tensor.wrapper import layout_of, local_piece
 
 SCALAR_SLOTS = ("step", "mu_product", "eta", "mu")

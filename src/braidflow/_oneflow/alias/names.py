@@ -22,8 +22,8 @@ from braidflow._oneflow.scopes import (
     session,
     symbols,
 )
-from braidflow._oneflow.undetermined.description import UndeterminedTensor
-from braidflow._oneflow.undetermined.determining import (
+from braidflow._oneflow.undetermined import (
+    UndeterminedTensor,
     _default_initializer_for_determining,
     _initialized_job,
     _input_args_is_numpy,

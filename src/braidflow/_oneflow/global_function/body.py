@@ -19,8 +19,8 @@ from braidflow._oneflow.handbuilt.job import Job, JobBuilder
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._oneflow.scopes.scope_symbols import edited_scope, symbol_of
 from braidflow._tensor.comm import world
-from braidflow._tensor.conversion.relayout import boxed_spec, relayout
 from braidflow._tensor.layout.layout import Placement, moved
+from braidflow._tensor.relayout import boxed_spec, relayout
 from braidflow._tensor.wrapper import layout_of, spec_of
 
 

@@ -10,7 +10,6 @@ import torch
 from braidflow._compiler.ir.scope import Scope
 from braidflow._oneflow.scopes.scope_symbols import symbol_of
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.conversion.relayout import from_pieces
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
 from braidflow._tensor.layout.layout import (
     Layout,
@@ -20,6 +19,7 @@ from braidflow._tensor.layout.layout import (
     broadcast_on,
     checked_layout,
 )
+from braidflow._tensor.relayout import from_pieces
 
 
 def has_real_ranks() -> bool:

@@ -14,9 +14,9 @@ from braidflow._oneflow.global_function.recording import Recording, record
 from braidflow._oneflow.global_function.typing import Parameters
 from braidflow._oneflow.scopes.session import default_session
 from braidflow._tensor.comm import world
-from braidflow._tensor.conversion.relayout import from_pieces, relayout
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.layout import Layout, P, Placement
+from braidflow._tensor.relayout import from_pieces, relayout
 from braidflow._tensor.wrapper import layout_of
 
 _KEPT_SHAPES = 64

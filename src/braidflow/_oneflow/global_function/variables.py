@@ -28,8 +28,8 @@ from braidflow._oneflow.global_function.variable_conf import (
 from braidflow._oneflow.initializer_confs import initialize
 from braidflow._oneflow.scopes import lazy_mode
 from braidflow._oneflow.scopes.scope_symbols import symbol_of
-from braidflow._tensor.conversion.relayout import from_first_rank, relayout
 from braidflow._tensor.layout.layout import B, Layout, Split
+from braidflow._tensor.relayout import from_first_rank, relayout
 from braidflow._tensor.wrapper import layout_of, local_piece
 
 

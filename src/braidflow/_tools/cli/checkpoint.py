@@ -23,8 +23,8 @@ from braidflow._checkpoint.loading import OpenCheckpoint, ReadOptions, open_chec
 from braidflow._checkpoint.restoring import with_tensors
 from braidflow._checkpoint.tensor_files import DTYPES, SavedTensor, whole_share, write_file
 from braidflow._checkpoint.tree import Flattened
-from braidflow._tensor.deferred.deferred_tensor import DeferredTensor
-from braidflow._tensor.deferred.formulas import everything
+from braidflow._tensor.deferred import DeferredTensor
+from braidflow._tensor.formulas import everything
 from braidflow._tensor.layout.calls import dtype_name
 
 app = typer.Typer(rich_markup_mode=None, help="Show, verify and convert checkpoints.")

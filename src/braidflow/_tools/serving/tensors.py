@@ -11,7 +11,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import SavedModelError
 from braidflow._compiler.ir.job import Feed
-from braidflow._tensor.deferred.deferred_tensor import prepare_feeds
+from braidflow._tensor.deferred import prepare_feeds
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tools.serving.net import Net
 

@@ -64,6 +64,7 @@ def kaiming_normal_(
 
 
 def fans(shape: Sequence[int], data_format: str) -> dict[str, int]:
+    """Return the `fan_in` and `fan_out` of a weight."""
     if len(shape) < 2:
         raise ArgumentError(f"fans need a tensor of two or more dimensions, not {tuple(shape)}")
     if data_format.startswith("NC"):

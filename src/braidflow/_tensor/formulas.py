@@ -1,27 +1,42 @@
-"""Formulas: immutable descriptions of a tensor's values, of which any region can be computed."""
+"""Formulas: immutable descriptions of a tensor's values, of which any region can be computed.
+
+A deferred tensor holds one in place of its values, so that each rank can compute its shard alone.
+`formula_of` derives the formula of an op's result, and `evaluate` computes a region.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from braidflow._base import torch_internals
 from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.regions import Region, Shape, Window
-from braidflow._tensor.random.noise import noise, standard_normal
+from braidflow._tensor.random_ops import draw_seed, noise, standard_normal
 
-_BLOCK = 1 << 19
+aten = torch.ops.aten
+
+SeedSource = Callable[[torch.Generator | None], int]
+
+FILLS = frozenset(
+    {aten.normal_.default, aten.uniform_.default, aten.fill_.Scalar, aten.zero_.default}
+)
+_BLOCK = 1 << 19  # How many elements are computed at a time.
+_MAX_DEPTH = 48  # Evaluation recurses.
 _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
+    """The values of a whole tensor. Subclasses say how to compute them."""
+
     shape: Shape
     dtype: torch.dtype
 
@@ -42,11 +57,12 @@ class Formula:
 
     @cached_property
     def seeds(self) -> tuple[int, ...]:
+        """The seeds of the random draws in the formula, in a fixed order."""
         return tuple(dict.fromkeys(seed for operand in self.operands for seed in operand.seeds))
 
     @cached_property
     def digest(self) -> str:
-        """Equal for formulas that differ in their seeds at most."""
+        """A hash of everything but the seeds, for the ranks to compare."""
         values = [getattr(self, field.name) for field in fields(self) if field.name != "seed"]
         digest = hashlib.sha256(type(self).__name__.encode())
         for leaf in torch_internals.tree_flatten(values)[0]:
@@ -73,7 +89,9 @@ class Reading:
 
 @dataclass(frozen=True, eq=False)
 class Filled(Formula):
-    value: Any = 0
+    """One number everywhere."""
+
+    value: complex = 0
 
     def compute(self, region: Region, reading: Reading) -> torch.Tensor:
         one = torch.empty((), dtype=self.dtype, device=_CPU).fill_(self.value)
@@ -82,6 +100,8 @@ class Filled(Formula):
 
 @dataclass(frozen=True, eq=False)
 class Data(Formula):
+    """Values that are already in memory."""
+
     values: torch.Tensor
 
     @classmethod
@@ -125,9 +145,11 @@ class Drawn(Formula):
 
 @dataclass(frozen=True, eq=False)
 class Reseeded(Formula):
+    """Another formula, drawn with other seeds."""
+
     inner: Formula
     seed: tuple[int, ...]
-    """One in place of each of the inner formula's."""
+    """One in place of each of `inner.seeds`."""
 
     def compute(self, region: Region, reading: Reading) -> torch.Tensor:
         return Reading(dict(zip(self.inner.seeds, self.seed, strict=True)))(self.inner, region)
@@ -146,14 +168,17 @@ class Cast(Formula):
 
 @dataclass(frozen=True, eq=False)
 class Pointwise(Formula):
+    """The result of an elementwise op, whose tensor arguments are formulas."""
+
     op: torch_internals.OpOverload
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
 
     def compute(self, region: Region, reading: Reading) -> torch.Tensor:
-        def read(leaf: Any) -> Any:
-            is_operand = isinstance(leaf, Formula)
-            return reading(leaf, _operand_region(leaf, region)) if is_operand else leaf
+        def read(leaf: object) -> object:
+            if isinstance(leaf, Formula):
+                return reading(leaf, _operand_region(leaf, region))
+            return leaf
 
         (first, *rest), kwargs = torch_internals.tree_map(read, (self.args, self.kwargs))
         if torch_internals.schema(self.op).is_mutable:
@@ -172,12 +197,14 @@ class Block:
         return f"{self.box}{self.shape}"
 
     def outer(self, region: Region) -> Region:
+        """Translate a region of the box into one of the tensor around it."""
         result = list(self.box)
         for inner, outer in self._axes():
             result[outer] = _shifted(region[inner], self.box[outer][0][0])
         return tuple(result)
 
     def inner(self, region: Region) -> Region:
+        """Undo `outer`."""
         result = list(everything(self.shape))
         for inner, outer in self._axes():
             result[inner] = _shifted(region[outer], -self.box[outer][0][0])
@@ -191,6 +218,8 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Part(Formula):
+    """A block of another formula."""
+
     base: Formula
     block: Block
 
@@ -200,6 +229,8 @@ class Part(Formula):
 
 @dataclass(frozen=True, eq=False)
 class Patched(Formula):
+    """Another formula, with one block replaced."""
+
     base: Formula
     block: Block
     patch: Formula
@@ -214,6 +245,7 @@ class Patched(Formula):
 
 
 def everything(shape: Sequence[int]) -> Region:
+    """Return the region that is a whole tensor."""
     return tuple(map(regions.whole, shape))
 
 
@@ -233,6 +265,7 @@ def evaluate_into(target: torch.Tensor, formula: Formula, region: Region) -> Non
 
 
 def blocks(region: Region) -> Iterator[Region]:
+    """Cut a region into parts that are small enough to compute at once."""
     if (size := regions.size_of(region)) <= _BLOCK:
         yield from [region] if size else []
         return
@@ -243,6 +276,77 @@ def blocks(region: Region) -> Iterator[Region]:
             yield from blocks(
                 (*region[:axis], ((low, min(low + step, stop)),), *region[axis + 1 :])
             )
+
+
+def own_seed(generator: torch.Generator | None) -> int:
+    """Draw a seed from this rank's generator."""
+    with torch_internals.real_tensors():
+        return int(draw_seed(generator))
+
+
+def formula_of(
+    op: torch_internals.OpOverload,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    seed: SeedSource = own_seed,
+) -> Formula | None:
+    """Return the formula of an op's result, or None. Its tensors are given as formulas."""
+    leaves = torch_internals.tree_flatten((args, kwargs))[0]
+    operands = [leaf for leaf in leaves if isinstance(leaf, Formula)]
+    if any(operand.depth > _MAX_DEPTH for operand in operands):
+        return None
+    if op in FILLS:
+        return _fill(op, args[0], args[1:], kwargs.get("generator"), seed)
+    try:
+        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    except ValueError:
+        return None  # The op itself has the better message.
+    if torch_internals.schema(op).is_mutable and shape != args[0].shape:
+        return None
+    if op in (aten.copy_.default, aten.fill_.Tensor):
+        is_valid = op is aten.copy_.default or not args[1].shape
+        return Cast(shape, args[0].dtype, args[1]) if is_valid else None
+    # A trial on single elements checks the arguments, and gives the dtype.
+    trial_args, trial_kwargs = torch_internals.tree_map(_sample, (args, kwargs))
+    return Pointwise(shape, op(*trial_args, **trial_kwargs).dtype, op, tuple(args), kwargs)
+
+
+def has_formula(op: torch_internals.OpOverload) -> bool:
+    """Whether the op's result can be computed region by region."""
+    if op in FILLS or op in (aten.copy_.default, aten.fill_.Tensor):
+        return True
+    schema = torch_internals.schema(op)
+    return (
+        torch.Tag.pointwise in op.tags
+        and torch.Tag.nondeterministic_seeded not in op.tags
+        and [str(result.type) for result in schema.returns] == ["Tensor"]
+        and not any(argument.is_out for argument in schema.arguments)
+    )
+
+
+def _fill(
+    op: torch_internals.OpOverload,
+    old: Formula,
+    args: Sequence[float],
+    generator: torch.Generator | None,
+    seed: SeedSource,
+) -> Formula | None:
+    op(torch.empty(0, dtype=old.dtype, device="cpu"), *args)  # Checks the arguments.
+    if op in (aten.zero_.default, aten.fill_.Scalar):
+        return Filled(old.shape, old.dtype, args[0] if args else 0)
+    if not old.dtype.is_floating_point:
+        return None
+    distribution = "normal" if op is aten.normal_.default else "uniform"
+    parameters = (*map(float, args), *(0.0, 1.0)[len(args) :])
+    return Drawn(old.shape, old.dtype, seed(generator), distribution, parameters)
+
+
+def _sample(leaf: object) -> object:
+    if isinstance(leaf, Data) and not leaf.shape:
+        return leaf.values.clone()
+    if isinstance(leaf, Formula):
+        return torch.ones((1,) * len(leaf.shape), dtype=leaf.dtype, device="cpu")
+    return leaf
 
 
 def _operand_region(operand: Formula, region: Region) -> Region:

@@ -54,6 +54,7 @@ def format_tensor(
 
 
 def _op_name(node: torch.autograd.graph.Node) -> str:
+    """Return OneFlow's name for the op of an autograd node."""
     camel_case = re.sub(r"Backward\d*$", "", type(node).__name__)
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", camel_case).lower()
     if name in _ARITHMETIC:

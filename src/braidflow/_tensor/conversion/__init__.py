@@ -1,1 +1,0 @@
-"""Changing a tensor's layout, and going between local and global tensors."""

@@ -1,1 +1,0 @@
-"""Making new tensors, local or global."""

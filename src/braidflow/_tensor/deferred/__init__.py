@@ -1,1 +1,0 @@
-"""Tensors that hold a formula and no memory until their first use."""
