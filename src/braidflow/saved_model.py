@@ -2,7 +2,7 @@
 
 from braidflow._base.namespaces import facade
 from braidflow._tools.serving.builder import GraphBuilder, ModelBuilder, SignatureBuilder
-from braidflow._tools.serving.graphs import save
+from braidflow._tools.serving.saving import save
 
 __all__ = ["GraphBuilder", "ModelBuilder", "SignatureBuilder", "save"]
 

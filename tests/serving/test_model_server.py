@@ -18,9 +18,8 @@ from torch.testing import assert_close
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from braidflow._tools.cli.app import serve
-from braidflow._tools.serving.batching import Batcher
+from braidflow._tools.serving.batching import Batcher, rows_are_independent
 from braidflow._tools.serving.model import Model
-from braidflow._tools.serving.rows import rows_are_independent
 from braidflow.errors import LaunchError
 
 LIMIT = 100_000

@@ -250,7 +250,7 @@ def serve(
 ) -> None:
     """Serve saved models with the Open Inference Protocol."""
     require_extra("serve", "serving over HTTP")
-    from braidflow._tools.serving.repository import load_repository
+    from braidflow._tools.serving.server import load_repository
     from braidflow._tools.serving.session import device_for
 
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,9 +12,8 @@ from braidflow._oneflow.global_function.function import GlobalFunction
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import describe_blob
 from braidflow._tools.serving import files
-from braidflow._tools.serving.net import Net
-from braidflow._tools.serving.replay import inferring
-from braidflow._tools.serving.tensors import Tensors
+from braidflow._tools.serving.net import Net, inferring
+from braidflow._tools.serving.saving import Tensors
 
 
 class ModelBuilder(FixedAttributes):
@@ -140,7 +140,7 @@ class SignatureBuilder:
             describe_blob(signature.inputs[name].blob_conf, spec.shape, spec.dtype)
 
 
-def _new_name(name: Any, taken: Any, what: str) -> str:
+def _new_name(name: object, taken: Container[str], what: str) -> str:
     if not isinstance(name, str) or not name:
         raise SavedModelError(f"the {what}'s name must be a string that is not empty, not {name!r}")
     if name in taken:

@@ -9,7 +9,7 @@ import shutil
 import uuid
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors
 import safetensors.torch
@@ -29,6 +29,7 @@ MAX_MESSAGE_BYTES = 1 << 28
 BASENAME = "saved_model"
 _VARIABLES, _TENSORS, _SUMS = "variables", "tensors.safetensors", "SHA256SUMS"
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+_T = TypeVar("_T")
 PathLike = str | os.PathLike[str]
 
 
@@ -37,7 +38,7 @@ def versions(root: Path) -> list[int]:
     return sorted(int(e.name) for e in entries if _VERSION.fullmatch(e.name) and e.is_dir())
 
 
-def checked_version(version: Any) -> int:
+def checked_version(version: object) -> int:
     if type(version) is not int or not _VERSION.fullmatch(str(version)):
         raise SavedModelError(f"a model's version is an int from 0, not {version!r}")
     return version
@@ -134,9 +135,8 @@ def read_model(directory: Path, basename: str = BASENAME) -> tuple[Any, Path]:
     return model, variables
 
 
-def chosen(
-    options: Mapping[str, Any], name: str | None, default: str, what: str
-) -> tuple[str, Any]:
+def chosen(options: Mapping[str, _T], name: str | None, default: str, what: str) -> tuple[str, _T]:
+    """Look up a graph or a signature by name, or the default one."""
     name = default if name is None else name
     if not isinstance(name, str) or name not in options:
         raise SavedModelError(f"there is no {what} {name!r}, only {sorted(options)}")

@@ -1,4 +1,4 @@
-"""One signature of a saved graph, ready to run at any batch size that it allows."""
+"""One signature of a saved model, ready to run at any batch size that it allows."""
 
 from __future__ import annotations
 
@@ -7,27 +7,51 @@ import functools
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import InferenceInputError, SavedModelError
-from braidflow._compiler.ir.job import Feed, Job
+from braidflow._compiler.ir.job import Feed, Job, Op
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.runtime.executable import Executable
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import as_message
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tools.serving import files
-from braidflow._tools.serving import slopes as _slopes
-from braidflow._tools.serving.following import Following
-from braidflow._tools.serving.net import Net
-from braidflow._tools.serving.ports import Port, numpy_dtype
-from braidflow._tools.serving.replay import CPU, inferring, replay
+from braidflow._tools.serving import batch_rules, files
+from braidflow._tools.serving.batch_rules import ResizedArguments
+from braidflow._tools.serving.net import CPU, Net, inferring, replay
 
 KEPT_PLANS = 64
+
+
+class Port(NamedTuple):
+    """An input or an output, as NumPy sees it. A size that depends on the batch is -1."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, spec: TensorSpec, shape: Iterable[int] | None = None) -> Port:
+        dtype = torch.float32 if spec.dtype is torch.bfloat16 else spec.dtype  # NumPy lacks it.
+        return cls(spec.shape if shape is None else tuple(shape), dtype)
+
+    @property
+    def is_batched(self) -> bool:
+        return self.shape[:1] == (-1,)
+
+    def __str__(self) -> str:
+        return f"{numpy_dtype(self.dtype)}{list(self.shape)}".replace("-1", "batch")
+
+
+@functools.cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[np.generic]:
+    try:
+        return np.dtype(str(dtype).removeprefix("torch."))
+    except TypeError:
+        raise SavedModelError(f"NumPy has no {dtype}, so no input or output may have it") from None
 
 
 def _blob_name(lbi: Any) -> str:
@@ -35,10 +59,12 @@ def _blob_name(lbi: Any) -> str:
 
 
 class Model:
+    """Keeps a job and an executable for each recent batch size."""
+
     def __init__(
         self,
         name: str,
-        op_list: Iterable[Any],
+        op_list: Iterable[object],
         signature: Any,
         device: torch.device = CPU,
         fused: bool = False,
@@ -62,7 +88,7 @@ class Model:
         self._job = net.cut(inputs, outputs)
         self._inputs = self._job.feeds[: len(inputs)]
         self._largest: int | None = None
-        self._slopes: _slopes.Slopes | None = None
+        self._slopes: batch_rules.Slopes | None = None
         self._batched = [feed for feed in self._inputs if feed.value.spec.ndim]
         if rule is not None:
             self._largest, self._slopes = rule.largest, _read_slopes(rule, net.job)
@@ -121,6 +147,7 @@ class Model:
         raise InferenceInputError(f"{self.name} takes a batch size of {sizes}, not {size}")
 
     def fix_size(self, size: int) -> None:
+        """Allow this batch size only."""
         self.only_size = None
         self.require_size(size)
         self.job(size)
@@ -141,7 +168,7 @@ class Model:
         """Whether the sizes that have their own recordings compute what that program would."""
         try:
             return self.is_resizable() and all(
-                _slopes.computes_alike(job, self._general(size, CPU))
+                batch_rules.computes_alike(job, self._general(size, CPU))
                 for size, job in self._exact.items()
             )
         except SavedModelError:
@@ -151,7 +178,11 @@ class Model:
         ports = (Port.of(value.spec) for value in self.job(size).outputs)
         return dict(zip(self.output_names, ports, strict=True))
 
-    def bind(self, tensors: Mapping[str, torch.Tensor], shared: dict[Any, torch.Tensor]) -> None:
+    def bind(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        shared: dict[tuple[str, TensorSpec], torch.Tensor],
+    ) -> None:
         """Take the variables' values. `shared` lets the jobs of a session hold each one once."""
         for name, feed in self.feeds.items():
             spec, found = feed.value.spec.resized(feed.value.spec.shape), tensors.get(name)
@@ -175,8 +206,8 @@ class Model:
         self._plans.cache_clear()
         self.job.cache_clear()
 
-    def batch_size(self, arrays: Mapping[str, Any]) -> int:
-        """Check a call's inputs."""
+    def batch_size(self, arrays: Mapping[str, object]) -> int:
+        """Check a call's inputs, and return their batch size."""
         if arrays.keys() != self.inputs.keys():
             wanted = list(self.inputs)
             raise InferenceInputError(f"{self.name} takes the inputs {wanted}, not {list(arrays)}")
@@ -196,7 +227,7 @@ class Model:
         self.require_size(size := next(iter(sizes.values()), 1))
         return size
 
-    def run(self, arrays: Mapping[str, Any]) -> list[np.ndarray]:
+    def run(self, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         executable = self._plans(self.batch_size(arrays))
         weights = [tensor for tensor in executable.bound if tensor is not None]
         with self._turn, torch_internals.no_torch_functions():
@@ -230,13 +261,13 @@ class Model:
         if (slopes := self._slopes) is not None:
             rows = size - self._recorded_size
             return replay(
-                self._job, device, shapes, lambda op, _: _slopes.shifted(op, slopes, rows)
+                self._job, device, shapes, lambda op, _: batch_rules.shifted(op, slopes, rows)
             )
         try:
-            return replay(self._job, device, shapes, Following(leading_size_is_batch=False))
+            return replay(self._job, device, shapes, ResizedArguments(leading_size_is_batch=False))
         except SavedModelError:
             # In `reshape(x, (x.shape[0], -1))` it is the first size that stands for the batch.
-            return replay(self._job, device, shapes, Following(leading_size_is_batch=True))
+            return replay(self._job, device, shapes, ResizedArguments(leading_size_is_batch=True))
 
     def _declared_size(self, signature: Any) -> int:
         sizes = set()
@@ -259,10 +290,10 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.to("cpu", dtype).contiguous().numpy(force=True)
 
 
-def _read_slopes(rule: Any, job: Job) -> _slopes.Slopes:
-    slopes: dict[Any, dict[int, int]] = {}
+def _read_slopes(rule: Any, job: Job) -> batch_rules.Slopes:
+    slopes: dict[Op, dict[int, int]] = {}
     for slope in rule.slope:
-        values = _slopes.leaves(job.ops[slope.op].call) if slope.op < len(job.ops) else []
+        values = batch_rules.leaves(job.ops[slope.op].call) if slope.op < len(job.ops) else []
         if slope.position >= len(values) or type(values[slope.position]) is not int:
             raise SavedModelError(f"op {slope.op} has no integer argument {slope.position}")
         slopes.setdefault(job.ops[slope.op], {})[slope.position] = slope.per_row

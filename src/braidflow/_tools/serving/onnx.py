@@ -6,7 +6,6 @@ import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +17,10 @@ from braidflow._compiler.graph.graph import Graph
 from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.job import Job, Value
 from braidflow._tensor.layout.calls import filled, flattened
-from braidflow._tools.serving import files
-from braidflow._tools.serving import slopes as _slopes
-from braidflow._tools.serving.graphs import graph_definition
-from braidflow._tools.serving.model import Model
-from braidflow._tools.serving.ports import numpy_dtype
-from braidflow._tools.serving.replay import attention_arguments, inferring, is_attention
+from braidflow._tools.serving import batch_rules, files
+from braidflow._tools.serving.model import Model, numpy_dtype
+from braidflow._tools.serving.net import attention_arguments, inferring, is_attention
+from braidflow._tools.serving.saving import graph_definition
 
 aten = torch.ops.aten
 _TRACED_SIZE = 2
@@ -31,7 +28,9 @@ _TRACED_SIZE = 2
 _TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-6}
 
 
-def export_onnx(model: Graph | files.PathLike, path: files.PathLike, example: Any = None) -> Path:
+def export_onnx(
+    model: Graph | files.PathLike, path: files.PathLike, example: object = None
+) -> Path:
     """Write an ONNX file, once onnxruntime has given the model's answers with it.
 
     `model` is a saved model's directory, or a graph with an `example` as for `saved_model.save`.
@@ -60,8 +59,8 @@ def _export(model: Model, path: Path) -> None:
         )
     size = _TRACED_SIZE if free else model.default_size
     job = model.job(size)
-    slopes = _slopes.fit(job, model.job(size + 1)) if free else {}
-    if free and (fault := _slopes.difference(job, slopes, 1, model.job(size + 1))):
+    slopes = batch_rules.fit(job, model.job(size + 1)) if free else {}
+    if free and (fault := batch_rules.difference(job, slopes, 1, model.job(size + 1))):
         raise SavedModelError(f"{model.name} has other ops for other batch sizes: {fault}")
     batch = torch.export.Dim("batch")
     axes = [{0: batch} if free and p.is_batched else None for p in model.inputs.values()]
@@ -87,7 +86,7 @@ def _export(model: Model, path: Path) -> None:
 class _Module(torch.nn.Module):
     """Calls a job's ops with sizes that are computed from the batch, for the exporter to trace."""
 
-    def __init__(self, model: Model, job: Job, slopes: _slopes.Slopes) -> None:
+    def __init__(self, model: Model, job: Job, slopes: batch_rules.Slopes) -> None:
         super().__init__()
         self._job, self._slopes = job, slopes
         self._batched = [n for n, port in enumerate(model.inputs.values()) if port.is_batched]
@@ -105,7 +104,7 @@ class _Module(torch.nn.Module):
         }
         for op in self._job.ops:
             assert op.call is not None
-            function, arguments = op.call.op, _slopes.shifted(op, self._slopes, rows)
+            function, arguments = op.call.op, batch_rules.shifted(op, self._slopes, rows)
             if is_attention(op.call):
                 function = aten.scaled_dot_product_attention.default
                 arguments = attention_arguments(op.call)

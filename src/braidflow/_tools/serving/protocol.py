@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from braidflow._base.errors import InferenceInputError, SavedModelError
-from braidflow._tools.serving.model import Model
-from braidflow._tools.serving.ports import Port, numpy_dtype
+from braidflow._tools.serving.model import Model, Port, numpy_dtype
 
-_DTYPES: dict[str, np.dtype[Any]] = {
+_DTYPES: dict[str, np.dtype[np.generic]] = {
     "BOOL": np.dtype(bool),
     **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
     **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
@@ -31,7 +30,7 @@ class Inference(NamedTuple):
     """The outputs that are asked for, and whether each is to be binary."""
 
 
-def tensor_metadata(ports: Mapping[str, Port]) -> list[dict[str, Any]]:
+def tensor_metadata(ports: Mapping[str, Port]) -> list[dict[str, object]]:
     for name, port in ports.items():
         if numpy_dtype(port.dtype) not in _NAMES:
             raise SavedModelError(f"{name} is {port}, which the protocol cannot carry")
@@ -64,7 +63,7 @@ def decode(body: bytes, json_length: int, model: Model) -> Inference:
 
 
 def encode(
-    heading: dict[str, Any], request: Inference, results: Mapping[str, np.ndarray]
+    heading: dict[str, object], request: Inference, results: Mapping[str, np.ndarray]
 ) -> tuple[bytes, int | None]:
     """Return the body and, if it has binary tensors, the length of its JSON."""
     outputs, binary = [], []
@@ -81,7 +80,7 @@ def encode(
     return b"".join([text, *binary]), len(text) if binary else None
 
 
-def _array(name: str, tensor: Any, binary: memoryview) -> tuple[np.ndarray, memoryview]:
+def _array(name: str, tensor: object, binary: memoryview) -> tuple[np.ndarray, memoryview]:
     datatype, shape = _field(tensor, "datatype", str), _field(tensor, "shape", list)
     if (dtype := _DTYPES.get(datatype)) is None:
         raise InferenceInputError(f"the datatype of {name} must be one of {list(_DTYPES)}")
@@ -122,14 +121,14 @@ def _values(name: str, data: list[Any], dtype: np.dtype[Any]) -> np.ndarray:
         raise InferenceInputError(f"a value of {name} is too large for {_NAMES[dtype]}") from None
 
 
-def _parameters(tensor: Any, known: str) -> dict[str, Any]:
+def _parameters(tensor: object, known: str) -> dict[str, object]:
     parameters = _field(tensor, "parameters", dict, {})
     if unknown := parameters.keys() - {known}:
         raise InferenceInputError(f"a tensor's parameter {min(unknown)!r} is not supported")
     return parameters
 
 
-def _field(holder: Any, key: str, kind: type, default: Any = ...) -> Any:
+def _field(holder: object, key: str, kind: type, default: object = ...) -> Any:
     if type(holder) is not dict:
         raise InferenceInputError(f"expected a JSON object with {key!r}")
     if (value := holder.get(key)) is None and default is not ...:

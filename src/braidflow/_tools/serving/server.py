@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's HTTP routes, on Starlette and uvicorn."""
+"""The model server: load a folder of saved models, and answer the Open Inference Protocol."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import json
 import signal
 import socket
 import zlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
+import torch
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -19,14 +21,64 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from braidflow._base.errors import InferenceInputError
-from braidflow._tools.serving import protocol
-from braidflow._tools.serving.repository import Repository, Served
+from braidflow._base.errors import InferenceInputError, SavedModelError
+from braidflow._tools.serving import files, protocol
+from braidflow._tools.serving.batching import Batcher, rows_are_independent
+from braidflow._tools.serving.model import Model
+from braidflow._tools.serving.protocol import tensor_metadata
 
+_T = TypeVar("_T")
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_ERROR_CHARACTERS = 2000
-# For less, going to a thread and back takes longer than the work.
+# For fewer bytes, going to a thread and back takes longer than the work.
 _WORTH_A_THREAD = 1 << 16
+
+
+class Served(NamedTuple):
+    batcher: Batcher
+    tensors: dict[str, object]
+    """The inputs and outputs, as the protocol's metadata lists them."""
+
+
+Repository = dict[str, dict[str, Served]]
+"""By name and then by version, with the latest last."""
+
+
+def load_repository(
+    root: Path,
+    device: torch.device,
+    largest_batch: int,
+    assume_independent_rows: bool,
+    fused: bool = False,
+) -> Repository:
+    """`root` holds one model's versions, or a directory for each model."""
+    if not root.is_dir():
+        raise SavedModelError(f"{root} is not a directory")
+    homes = [root] if files.versions(root) else sorted(filter(files.versions, root.iterdir()))
+    if not homes:
+        raise files.no_model_in(root)
+    repository: Repository = {}
+    for home in homes:
+        loaded = {str(n): Model.load(home / str(n), device, fused) for n in files.versions(home)}
+        name = list(loaded.values())[-1][0]
+        if name in repository or not name or "/" in name or not name.isprintable():
+            raise SavedModelError(f"the name {name!r} of {home} is repeated, or unfit for a URL")
+        repository[name] = {}
+        for version, (_, model) in loaded.items():
+            batches = assume_independent_rows or rows_are_independent(model)
+            batcher = Batcher(model, largest_batch if batches else 1)
+            repository[name][version] = Served(batcher, _tensors(model))
+    return repository
+
+
+def _tensors(model: Model) -> dict[str, object]:
+    outputs = model.outputs(model.default_size)
+    for other in map(model.outputs, model.some_sizes()):
+        for name, port in outputs.items():
+            if len(port.shape) == len(shape := other[name].shape):
+                sizes = (a if a == b else -1 for a, b in zip(port.shape, shape, strict=True))
+                outputs[name] = port._replace(shape=tuple(sizes))
+    return {"inputs": tensor_metadata(model.inputs), "outputs": tensor_metadata(outputs)}
 
 
 @dataclass(frozen=True)
@@ -99,7 +151,7 @@ class _Api:
             length = _length(request, _JSON_LENGTH, len(body))
             if length > len(body):
                 raise InferenceInputError(f"{_JSON_LENGTH} is more than the body's length")
-            inference = await _sized(len(body), protocol.decode, body, length, model)
+            inference = await _off_loop_if_large(len(body), protocol.decode, body, length, model)
             outputs = await batcher.run(inference.arrays)
         except ClientDisconnect:
             raise HTTPException(400, "the request is cut short") from None
@@ -109,14 +161,14 @@ class _Api:
         finally:
             self._admitted -= 1
         results = dict(zip(model.output_names, outputs, strict=True))
-        heading, size = (
-            {"model_name": name, "model_version": version},
-            sum(y.nbytes for y in outputs),
+        heading = {"model_name": name, "model_version": version}
+        size = sum(y.nbytes for y in outputs)
+        content, json_length = await _off_loop_if_large(
+            size, protocol.encode, heading, inference, results
         )
-        content, length = await _sized(size, protocol.encode, heading, inference, results)
-        if length is None:
+        if json_length is None:
             return Response(content, media_type="application/json")
-        return Response(content, 200, {_JSON_LENGTH: str(length)}, "application/octet-stream")
+        return Response(content, 200, {_JSON_LENGTH: str(json_length)}, "application/octet-stream")
 
     async def _body(self, request: Request) -> bytes:
         limit, body = self._limits.request_bytes, bytearray()
@@ -154,7 +206,8 @@ class _Api:
         return name, version, versions[version]
 
 
-async def _sized(size: int, function: Callable[..., Any], *args: Any) -> Any:
+async def _off_loop_if_large(size: int, function: Callable[..., _T], *args: object) -> _T:
+    """Call the function in a thread if it has many bytes to go through, and else here."""
     return function(*args) if size < _WORTH_A_THREAD else await asyncio.to_thread(function, *args)
 
 
@@ -171,7 +224,7 @@ async def _server_metadata(request: Request) -> Response:
     return _json({"name": "braidflow", "version": version, "extensions": ["binary_tensor_data"]})
 
 
-def _health(state: str) -> Callable[[Request], Any]:
+def _health(state: str) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
         return _json({state: True})  # Every model is loaded before the first request is read.
 
@@ -184,5 +237,5 @@ async def _error(request: Request, error: Exception) -> Response:
     return _json({"error": error.detail[:_MAX_ERROR_CHARACTERS]}, error.status_code, error.headers)
 
 
-def _json(content: Any, status: int = 200, headers: Any = None) -> Response:
+def _json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(json.dumps(content), status, headers, "application/json")

@@ -28,9 +28,9 @@ from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import as_message, unwrapped, wrapped
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._oneflow.scopes.scope_symbols import initial_scope
+from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tools.serving import files
-from braidflow._tools.serving.model import Model
-from braidflow._tools.serving.ports import Port
+from braidflow._tools.serving.model import Model, Port
 
 
 class ModelVersionPolicy(enum.Enum):
@@ -116,7 +116,7 @@ class InferenceSession:
         self._check_status(self.SessionStatus.OPEN)
         self._checkpoint = Path(checkpoint_path)
 
-    def set_job_signature(self, job_name: str, signature: Any) -> None:
+    def set_job_signature(self, job_name: str, signature: object) -> None:
         """Choose a job's inputs and outputs, before it is compiled."""
         self._require_uncompiled(job_name)
         conf = unwrapped(self._get_job_conf(job_name))
@@ -137,7 +137,9 @@ class InferenceSession:
                 held.blob_conf.shape.dim[0] = batch_size
 
     @contextlib.contextmanager
-    def open(self, job_name: str, signature: Any = None, batch_size: Any = None) -> Iterator[Self]:
+    def open(
+        self, job_name: str, signature: object = None, batch_size: int | None = None
+    ) -> Iterator[Self]:
         """Make a job current, for `compile`. `load_saved_model` does both."""
         with self._changed:
             self._require_uncompiled(job_name)
@@ -156,7 +158,7 @@ class InferenceSession:
                 finally:
                     self.cur_job_name_ = None
 
-    def compile(self, op_list: Iterable[Any]) -> None:
+    def compile(self, op_list: Iterable[object]) -> None:
         """Keep the ops between the signature's inputs and outputs, and infer their shapes."""
         self._check_status(self.SessionStatus.OPEN)
         if (name := self.cur_job_name_) is None:
@@ -179,7 +181,7 @@ class InferenceSession:
                 not self._models or self._models.keys() - self._saved_variables
             ):
                 raise SessionError("there is no checkpoint: call set_checkpoint_path first")
-            shared: dict[Path | None, dict[Any, torch.Tensor]] = {}
+            shared: dict[Path | None, dict[tuple[str, TensorSpec], torch.Tensor]] = {}
             for name, model in self._models.items():
                 own = self._saved_variables.get(name)
                 model.bind(self._read(model, own), shared.setdefault(self._checkpoint or own, {}))
