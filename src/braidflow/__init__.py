@@ -36,6 +36,7 @@ try:
     from braidflow._eager.functional import deform_conv2d, quick_gelu, roi_align, softshrink
     from braidflow._oneflow import initializer_confs as _initializer_confs
     from braidflow._oneflow import late_names as _late_names
+    from braidflow._oneflow import members as _members
     from braidflow._oneflow import undetermined as _undetermined  # noqa: F401 (extends Tensor)
     from braidflow._tensor.conversion import (
         global_to_global,
@@ -90,6 +91,7 @@ _namespaces.reexport(__name__, _creation, _ops, _initializer_confs, _torch_names
 globals().update(_late_names.ops_of_both_apis(globals()))
 __getattr__ = _namespaces.facade(__name__, late=_LATE | _late_names.TOP_LEVEL)
 
+_members.install()
 _missing_names.explain_absent_members(Tensor, "Tensor")
 _missing_names.explain_absent_members(nn.Graph, "nn.Graph")
 _missing_names.explain_absent_members(optim.Optimizer, "optim.Optimizer")

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.types import Device
 
 from braidflow._base import torch_internals
+from braidflow._base.context import active_recorder
 from braidflow._base.errors import ArgumentError, CollectiveError, JobError
-from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.groups import all_reduced
 from braidflow._tensor.layout.calls import dtype_name
@@ -157,7 +157,7 @@ def _mismatch(tensors: Sequence[Tensor]) -> str | None:
 
 
 def _require_eager(name: str) -> None:
-    if current_recorder() is not None:
+    if active_recorder() is not None:
         raise JobError(f"flow.comm.{name} cannot be recorded; use to_global() in a graph")
 
 

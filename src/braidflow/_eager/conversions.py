@@ -51,8 +51,9 @@ def to_local(input: object, *, copy: bool = False) -> Any:
     """`to_local` for each global tensor in dicts, lists and tuples."""
 
     def converted(leaf: object) -> object:
-        is_global = isinstance(leaf, torch.Tensor) and layout_of(leaf) is not None
-        return conversion.to_local(leaf, copy=copy) if is_global else leaf
+        if isinstance(leaf, torch.Tensor) and layout_of(leaf) is not None:
+            return conversion.to_local(leaf, copy=copy)
+        return leaf
 
     return _mapped(converted, input, {})
 

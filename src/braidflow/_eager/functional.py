@@ -1,4 +1,4 @@
-"""The functions of `nn.functional` that PyTorch lacks, or whose arguments differ from PyTorch's.
+"""Neural network functions that PyTorch lacks, or whose arguments differ from PyTorch's.
 
 OneFlow's losses have no `size_average` or `reduce`, and take int32 class labels. Region pooling
 and deformable convolution have torchvision's arguments and results.
@@ -31,6 +31,7 @@ __all__ = [
 ]  # fmt: skip
 
 _LEGACY_ARGUMENTS = ("size_average", "reduce")
+
 Sizes = int | Sequence[int]
 """One number for all spatial dimensions, or one for each."""
 _R = TypeVar("_R")

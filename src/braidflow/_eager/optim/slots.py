@@ -10,6 +10,8 @@ from torch import Tensor
 from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError, OptimizerError
 from braidflow._eager.optim.updates import Algorithm, Options, Slots
+from braidflow._tensor.conversion import to_global
+from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.layout import B, Layout, P, broadcast_on
 from braidflow._tensor.local import tag
 from braidflow._tensor.moving import laid_out
@@ -44,7 +46,7 @@ def ensure_slots(
     return slots
 
 
-def laid_out_like(tensor: Any, param: Any) -> Tensor:
+def laid_out_like(tensor: Tensor, param: Tensor) -> Tensor:
     """Return the tensor with the dtype and the device or layout of `param`; itself if it has them.
 
     If the tensor is local and the parameter global, the tensor is taken to be the whole value.
@@ -56,13 +58,14 @@ def laid_out_like(tensor: Any, param: Any) -> Tensor:
         )
     if tensor.dtype != param.dtype:
         tensor = tensor.to(param.dtype)
-    if not _is_global(param):
-        if _is_global(tensor):
-            tensor = local_piece(tensor.to_global(sbp=[B] * len(tensor.sbp)))
+    own, wanted = layout_of(tensor), layout_of(param)
+    if wanted is None:
+        if own is not None:
+            tensor = local_piece(to_global(tensor, sbp=[B] * len(own.sbp)))
         return tensor if tensor.device == param.device else tensor.to(param.device)
-    if layout_of(tensor) is param._layout:
+    if own is wanted:
         return tensor
-    return laid_out(tensor if _is_global(tensor) else tag(tensor.detach()), param._layout)
+    return laid_out(tag(tensor.detach()) if own is None else tensor, wanted)
 
 
 def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> None:
@@ -92,18 +95,21 @@ def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> N
             slots.update({slot: follow(value, param, slot) for slot, value in slots.items()})
 
 
-def laid_out_slot(slot: Any, param: Any) -> Tensor:
+def laid_out_slot(slot: Tensor, param: Tensor) -> Tensor:
     """Return a slot of any shape and dtype in the layout that suits its parameter."""
-    if not _is_global(param):
-        return (slot._whole() if _is_global(slot) else slot).to(param.device)
-    if _is_global(slot) and slot.shape != param.shape and slot.placement == param.placement:
+    own, wanted = layout_of(slot), layout_of(param)
+    if wanted is None:
+        return (slot._whole() if isinstance(slot, GlobalTensor) else slot).to(param.device)
+    if own is not None and slot.shape != param.shape and own.placement == wanted.placement:
         return slot
-    return laid_out(slot if _is_global(slot) else tag(slot.detach()), slot_layout(slot, param))
+    return laid_out(tag(slot.detach()) if own is None else slot, slot_layout(slot, param))
 
 
-def slot_layout(slot: Tensor, param: Any) -> Layout:
+def slot_layout(slot: Tensor, param: Tensor) -> Layout:
     """A slot's layout: its global parameter's if their shapes are equal, and else broadcast."""
-    return param._layout if slot.shape == param.shape else broadcast_on(param.placement)
+    layout = layout_of(param)
+    assert layout is not None
+    return layout if slot.shape == param.shape else broadcast_on(layout.placement)
 
 
 def has_known_slots(optimizer: torch.optim.Optimizer) -> bool:
@@ -112,10 +118,6 @@ def has_known_slots(optimizer: torch.optim.Optimizer) -> bool:
 
 
 following = laid_out_slot
-
-
-def _is_global(tensor: Tensor) -> bool:
-    return getattr(tensor, "is_global", False)
 
 
 def _step_counter(count: Tensor | float, param: Tensor, group: Options) -> Tensor:

@@ -74,7 +74,11 @@ class Formula(ABC):
     ) -> None:
         if not params:
             return
-        count_steps(slots.get("step", []))
+        if "step" in slots:
+            count_steps(slots["step"])
+        if _is_one_batch(params, grads, slots):
+            self.run_fast(params, grads, slots, options, step)
+            return
         for batch in _batches(params, grads, slots):
             first = batch[0][0]
             run = self.run_fast if first.is_cpu or first.is_cuda else self.run_plain
@@ -94,7 +98,7 @@ class Formula(ABC):
     def run_fast(
         self, params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int
     ) -> None:
-        """Update one of `_batches` with PyTorch's fused kernel."""
+        """Update with one call of PyTorch's fused kernel. See `_batches` for what that can take."""
 
     def run_plain(
         self, params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int
@@ -381,11 +385,6 @@ def _batches(
     An operand in another form is replaced by a copy. Copies of parameters and slots are written
     back once the caller has asked for the next batch, so exhaust the iterator.
     """
-    columns = [column for name, column in slots.items() if name != "step"]
-    if _share_one_call(params) and all(map(_is_contiguous, chain(params, grads, *columns))):
-        yield params, grads, slots
-        return
-
     rows_by_form: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for row, param in enumerate(params):
         rows_by_form.setdefault((param.device, _working_dtype(param)), []).append(row)
@@ -407,8 +406,10 @@ def _batches(
                 original.copy_(updated)
 
 
-def _share_one_call(params: list[Tensor]) -> bool:
-    """Whether one call can take all these parameters where they are. This runs on every step."""
+def _is_one_batch(params: Tensors, grads: Tensors, slots: Slots) -> bool:
+    """Whether one fused call can take all the operands as they are. This runs on every step."""
+    if not all(map(_is_contiguous, chain(params, grads, *slots.values()))):
+        return False
     dtypes = set(map(_dtype, params))
     if all(map(_is_cpu, params)):
         return dtypes <= _FULL_PRECISION

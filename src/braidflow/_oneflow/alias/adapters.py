@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import torch
 
 from braidflow._base.errors import ArgumentError
 from braidflow._compiler.ir.scope import Scope, current_scope
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.proto.messages import as_message, wrapped
+from braidflow._oneflow.proto.messages import MessageSource, as_message, wrapped
 from braidflow._oneflow.scopes import contexts, runtime_mode, symbols
-from braidflow._oneflow.scopes.scope_symbols import InstructionsBuilder
+from braidflow._oneflow.scopes.scope_symbols import InstructionsBuilder, symbol_of
 from braidflow._oneflow.scopes.session import default_session
+
+_T = TypeVar("_T")
+_open_ranges: list[torch.profiler.record_function] = []
 
 
 def run_with_builder(build: Callable[[InstructionsBuilder], object]) -> None:
@@ -26,25 +29,32 @@ def make_scope(build: Callable[[Scope, InstructionsBuilder], Scope]) -> Scope:
 
 
 def make_initial_scope(
-    job_conf: Any, device_tag: str, machine_device_ids: Any, hierarchy: Any, is_mirrored: bool
+    job_conf: MessageSource,
+    device_tag: str,
+    machine_device_ids: Sequence[str],
+    hierarchy: Sequence[int] | None,
+    is_mirrored: bool,
 ) -> Scope:
     return InstructionsBuilder().BuildInitialScope(
         default_session().id, job_conf, device_tag, machine_device_ids, hierarchy, is_mirrored
     )
 
 
-def make_scope_symbol(job_conf: Any, parallel_conf: Any, is_mirrored: bool) -> int:
+def make_scope_symbol(
+    job_conf: MessageSource, parallel_conf: MessageSource, is_mirrored: bool
+) -> int:
     conf = as_message(messages.ParallelConf, parallel_conf)
     names, hierarchy = list(conf.device_name), list(conf.hierarchy.dim) or None
-    return make_initial_scope(job_conf, conf.device_tag, names, hierarchy, is_mirrored).symbol_id
+    scope = make_initial_scope(job_conf, conf.device_tag, names, hierarchy, is_mirrored)
+    return symbol_of(scope).symbol_id
 
 
 def build_initial_scope(
     builder: InstructionsBuilder,
     session_id: int,
-    job_conf: Any,
+    job_conf: MessageSource,
     device_tag: str,
-    machine_device_ids: Any,
+    machine_device_ids: Sequence[str],
     is_mirrored: bool,
 ) -> Scope:
     return builder.BuildInitialScope(
@@ -52,16 +62,16 @@ def build_initial_scope(
     )
 
 
-def make_parallel_conf(device_tag: str, machine_device_ids: Any) -> Any:
+def make_parallel_conf(device_tag: str, machine_device_ids: Sequence[str]) -> messages.Cfg:
     return wrapped(symbols.parallel_conf(device_tag, machine_device_ids))
 
 
-def scope_to_proto(scope: Scope) -> Any:
-    return scope.data
+def scope_to_proto(scope: Scope) -> messages.ScopeProto:
+    return symbol_of(scope).data
 
 
 def global_mode_placement_scope(
-    device_tag: str, machine_device_ids: Any, hierarchy: Any = None
+    device_tag: str, machine_device_ids: Sequence[str], hierarchy: Sequence[int] | None = None
 ) -> contexts.GlobalModePlacementScope:
     context = contexts.NormalModePlacementScope(device_tag, machine_device_ids, hierarchy)
     return contexts.GlobalModePlacementScope(context)
@@ -71,15 +81,13 @@ def mode_test(mode: str) -> Callable[..., bool]:
     return lambda ctx=None: runtime_mode.current_mode() == mode
 
 
-_open_ranges: list[Any] = []
-
-
-def script(obj: Any, *_: Any, **__: Any) -> Any:
+def script(obj: _T, *_: object, **__: object) -> _T:
     """Return `obj`, as OneFlow does: only `nn.Graph` compiles."""
     return obj
 
 
-def ignore(drop: Any = False, **_: Any) -> Callable[..., Any]:
+def ignore(drop: object = False, **_: object) -> Callable[..., object]:
+    """A decorator that changes nothing, with or without arguments."""
     return drop if callable(drop) else script
 
 
@@ -99,7 +107,7 @@ def synchronize() -> None:
 
 
 def profile(
-    activities: Iterable[Any] | None = None,
+    activities: Iterable[torch.profiler.ProfilerActivity] | None = None,
     record_shapes: bool = False,
     record_bandwidth_for_cuda: bool = False,
 ) -> torch.profiler.profile:

@@ -20,6 +20,7 @@ import torch
 
 from braidflow._base import missing_names, namespaces, torch_internals
 from braidflow._base.rank_variables import get_local_rank
+from braidflow._compiler.graph.config import Conventions
 from braidflow._compiler.graph.graph import Graph as NativeGraph
 from braidflow._oneflow.alias import names, printing
 
@@ -38,12 +39,13 @@ def install() -> None:
 
 
 class Graph(NativeGraph):
-    """Modules keep the mode of the first call, and accumulation averages over micro-batches."""
+    """OneFlow's graph: modules keep their first mode, and accumulation averages micro-batches."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.config._freezes_modes = self.config._cuts_by_shard = True
-        self.config._is_exact = False
+        self.config._conventions = Conventions(
+            freezes_modes=True, exact_accumulation=False, cuts_by_shard=True
+        )
 
 
 class _AliasFinder(MetaPathFinder):

@@ -11,13 +11,10 @@ from typing import Any, ClassVar
 import torch
 
 from braidflow._compiler.ir.scope import Scope, current_scope, entered
-from braidflow._oneflow import members
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.scopes import lazy_mode, runtime_mode, symbols
 from braidflow._oneflow.scopes.scope_symbols import InstructionsBuilder, edited_scope, symbol_of
 from braidflow._oneflow.scopes.session import default_session, set_attribute
-
-members.install()
 
 
 def namespace(name: str) -> contextlib.AbstractContextManager[Scope]:
