@@ -156,11 +156,11 @@ def test_each_mesh_axis_gets_the_link_that_it_crosses(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"links": []}, 'needs "links"'),
-        ({"flops": "fast"}, "flops must be a positive number"),
-        ({"flops": None}, "flops must be"),
-        ({"flop": 1}, "a cluster has"),
-        ({"links": [{"latency": -1, "bandwidth": 1}]}, "latency must be"),
+        ({"links": []}, r"length >= 1 - at `\$.links`"),
+        ({"flops": "fast"}, r"Expected `float`, got `str` - at `\$.flops`"),
+        ({"flops": None}, r"got `null` - at `\$.flops`"),
+        ({"flop": 1}, 'unknown field `flop`. A cluster has "flops"'),
+        ({"links": [{"latency": -1, "bandwidth": 1}]}, r"> 0.0 - at `\$.links\[0\].latency`"),
     ],
 )
 def test_bad_cluster_files(tmp_path, changes, message):

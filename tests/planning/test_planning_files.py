@@ -7,7 +7,7 @@ import torch
 from test_search import mlp, planned, sbp_of
 
 from braidflow._compiler.search.costs import Link, cluster_for, is_transcendental
-from braidflow._compiler.search.found import Found
+from braidflow._compiler.search.found import FoundLayout
 from braidflow._tensor.layout.calls import Call
 from braidflow._tensor.layout.layout import B, Split
 from braidflow.errors import PlanningError
@@ -33,15 +33,15 @@ def test_links_may_come_in_any_order_and_null_leaves_a_rate_out(tmp_path):
     ("more", "links", "message"),
     [
         ('"flops": 5,', FAR, "'flops' is given twice"),
-        ('"Memory": 5,', FAR, "not 'Memory'"),
-        ('"memory": "80 GB",', FAR, "memory must be a positive number, not '80 GB'"),
-        ('"half_flops": Infinity,', FAR, "half_flops must be"),
-        ('"half_flops": NaN,', FAR, "half_flops must be"),
-        ('"memory": true,', FAR, "memory must be"),
-        ("", NEAR.replace("4.0", "2.5"), "ranks must be a whole number"),
+        ('"Memory": 5,', FAR, "cluster.json is not a cluster: .* unknown field `Memory`"),
+        ('"memory": "80 GB",', FAR, r"got `str` - at `\$.memory`.* in FLOPs, bytes"),
+        ('"half_flops": Infinity,', FAR, r"at `\$.half_flops`"),
+        ('"half_flops": NaN,', FAR, r"at `\$.half_flops`"),
+        ('"memory": true,', FAR, r"got `bool` - at `\$.memory`"),
+        ("", NEAR.replace("4.0", "2.5"), r"links\[0\].ranks`.* whole number"),
         ("", f"{FAR}, {FAR}", "two links join the same ranks"),
         ("\n// rates\n", FAR, "line 2 .* in '// rates'; JSON has no comments"),
-        ("", "8", "a link is an object"),
+        ("", "8", r"Expected `object`, got `int` - at `\$.links\[0\]`"),
     ],
 )
 def test_a_cluster_file_is_never_misread(tmp_path, more, links, message):
@@ -51,7 +51,9 @@ def test_a_cluster_file_is_never_misread(tmp_path, more, links, message):
 
 def test_spaces_in_a_layout_mean_nothing():
     ops = {"mm": " S( 0 ), B   B ,B\tS(0),B "}
-    found = Found.from_json({"mesh": [2, 2.0], "variables": {"w": "B, S (1)"}, "ops": ops}, "file")
+    found = FoundLayout.from_json(
+        {"mesh": [2, 2.0], "variables": {"w": "B, S (1)"}, "ops": ops}, "file"
+    )
     assert (found.mesh, found.variables["w"]) == ((2, 2), (B, Split(1)))
     assert found.ops["mm"] == ((Split(0), B), (B, B), (Split(0), B))
 
@@ -59,13 +61,14 @@ def test_spaces_in_a_layout_mean_nothing():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"Zero": 3}, "not 'Zero'"),
-        ({"zero": True}, "zero must be a whole number"),
-        ({"mesh": "2"}, "mesh must be a JSON list"),
-        ({"mesh": [2.5]}, "mesh must be a whole number"),
-        ({"ops": None}, "ops must be a JSON object"),
+        ({"Zero": 3}, "l.json is not a layout: .* unknown field `Zero`"),
+        ({"zero": True}, r"got `bool` - at `\$.zero`"),
+        ({"zero": 4}, "zero is 0 to 3"),
+        ({"mesh": "2"}, r"Expected `array`, got `str` - at `\$.mesh`"),
+        ({"mesh": [2.5]}, r"at `\$.mesh\[0\]`.* whole numbers"),
+        ({"ops": None}, r"Expected `object`, got `null` - at `\$.ops`"),
         ({"variables": {"w": ["B"]}}, "w needs a string"),
-        ({"stages": {"model.0": 0.5}}, "stage must be a whole number"),
+        ({"stages": {"model.0": 0.5}}, r"at `\$.stages.* a whole number for each layer"),
         ({"stages": {"model.7": 0}}, "no layer model.7"),
     ],
 )

@@ -18,8 +18,8 @@ from training import B, P, S, Train, assert_same_state, sgd, train_plain, whole
 
 import braidflow as flow
 from braidflow._compiler.search.costs import cluster_for
-from braidflow._compiler.search.problem import Model, Savings
-from braidflow._compiler.search.search import Request, balanced_cuts, prepared
+from braidflow._compiler.search.problem import ProblemBuilder, Savings
+from braidflow._compiler.search.search import SearchSettings, balanced_cuts, prepare_for_search
 from braidflow._compiler.search.solver import solve
 from braidflow.errors import PlanningError
 from braidflow.parallel import Mesh, lay_out, simulate
@@ -98,8 +98,8 @@ def test_the_solver_equals_brute_force(sizes, room):
         model = lay_out(nn.Embedding(inner, columns), mesh)
         graph = Train(model, sgd(model.parameters()), lambda m, x: (x @ m.weight).sum())
         step = graph._steps().unready_step((mesh.batch(torch.ones(rows, inner)),), {})
-        job = prepared(step.recorded, Request())
-    _, problem = Model(job, mesh.placement, {}, 1, cluster_for(device_type())).problem(
+        job = prepare_for_search(step.recorded, SearchSettings())
+    _, problem = ProblemBuilder(job, mesh.placement, {}, 1, cluster_for(device_type())).problem(
         0, {}, Savings()
     )
     budget = problem.least_memory * (1 + 2 * room)
@@ -208,7 +208,7 @@ def test_pins_are_kept(ignores):
     [
         ("", "as JSON"),
         ('{"version": 2}', "version 2"),
-        ('{"mesh": [2]}', "lacks 'variables'"),
+        ('{"mesh": [2]}', "missing required field `variables`"),
         ('{"mesh": [4], "variables": {}}', r"for a mesh of \(4,\)"),
         ('{"mesh": [2], "variables": {"w float32[1]": "B"}}', "another model"),
         ('{"mesh": [2], "variables": {"model.0.0.bias float32[8]": "S(1)"}}', "cannot be laid out"),

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from training import Train, assert_same_state, sgd, train_plain, whole
 
 from braidflow._compiler.search.costs import Cluster, Link, cluster_for
+from braidflow._compiler.search.found import FoundLayout
 from braidflow._tensor.layout.layout import short_name
 from braidflow.parallel import Mesh, lay_out
 
@@ -48,3 +49,10 @@ def test_a_layout_for_a_step_with_accumulation(two_ranks):
 def test_a_cluster():
     links = Link(1e-5, 2e11, 8), Link(3e-5, 2.5e10)
     assert cluster_for("cpu", FILES / "cluster.json") == Cluster(5e13, 2e12, 6e-6, links, 5e14)
+
+
+def test_both_files_are_written_as_they_were(tmp_path):
+    cluster_for("cpu", FILES / "cluster.json").write(tmp_path / "cluster.json")
+    FoundLayout.read(FILES / "layout.json").write(tmp_path / "layout.json")
+    for name in ("cluster.json", "layout.json"):
+        assert (tmp_path / name).read_text() == (FILES / name).read_text()

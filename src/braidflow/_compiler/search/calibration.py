@@ -1,4 +1,8 @@
-"""Measure this machine for the cost model. Run on two ranks or more, with the file's name."""
+"""Measure this machine for the cost model.
+
+`braidflow calibrate` runs this module on two ranks or more, with the cluster file's path as its
+argument.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ from collections.abc import Callable
 
 import torch
 
+from braidflow._compiler.runtime import matmul, memory
 from braidflow._compiler.search.costs import Cluster, Link
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.exchange import converter
@@ -18,9 +23,7 @@ from braidflow._tensor.layout.layout import B, Layout, P, Placement, Split
 
 
 def measure() -> Cluster:
-    """All ranks work at once, as they will in a step."""
-    from braidflow._compiler.runtime import matmul, memory
-
+    """Time a matmul, an addition and two collectives. All ranks work at once, as in a step."""
     memory.keep_freed_memory()
     everyone = Placement.all("cuda" if torch.cuda.is_available() else "cpu")
     device, ranks = world.device_for(everyone.type), world.get_world_size()
@@ -28,7 +31,7 @@ def measure() -> Cluster:
     side, length = (8192, 1 << 26) if on_gpu else (768, 1 << 22)
     square, long, short = (torch.rand(s, device=device) for s in ((side, side), (length,), (64,)))
     other = long.clone()
-    product = torch.mm if on_gpu else matmul.library().mm
+    mm = torch.mm if on_gpu else matmul.library().mm
 
     def seconds(work: Callable[[], object], count: int) -> float:
         times = []
@@ -52,7 +55,7 @@ def measure() -> Cluster:
     sending = max(reduce - 2 * long.nbytes / bandwidth, reduce / 2)
     half = square.bfloat16()
     return Cluster(
-        flops=_rounded(2 * side**3 / seconds(lambda: product(square, square), 3)),
+        flops=_rounded(2 * side**3 / seconds(lambda: mm(square, square), 3)),
         memory_bandwidth=_rounded(bandwidth),
         op_seconds=_rounded(seconds(lambda: torch.add(short, short).view(8, 8).sum(0), 300) / 3),
         links=(Link(_rounded(gather), _rounded(bytes_sent(long.nbytes, P, B, ranks) / sending)),),

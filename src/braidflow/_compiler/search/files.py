@@ -1,26 +1,38 @@
-"""The small JSON files that users keep and edit: clusters and layouts."""
+"""Read, validate and write the JSON files that users keep and edit: clusters and layouts."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, TypeVar
+
+import msgspec
 
 from braidflow._base.errors import PlanningError
 
 VERSION = 1
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
+
+Count = Annotated[int, msgspec.Meta(ge=1)] | Annotated[float, msgspec.Meta(ge=1, multiple_of=1)]
+Index = Annotated[int, msgspec.Meta(ge=0)] | Annotated[float, msgspec.Meta(ge=0, multiple_of=1)]
+"""Whole numbers from 1 and from 0. Other tools may write 2 as 2.0."""
+_Schema = TypeVar("_Schema", bound=msgspec.Struct)
 
 
-def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_json(path: str | os.PathLike[str]) -> dict[str, object]:
+    """Return a file's JSON object, without its version, which must be this release's.
+
+    The standard parser is used because msgspec's reads only UTF-8, gives no line numbers and
+    accepts a repeated key.
+    """
     try:
         with open(path, "rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise ValueError(f"it has more than {_MOST_BYTES} bytes")
-        # From bytes, it tells UTF-8, -16 and -32 apart.
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise ValueError(f"it has more than {_MAX_BYTES} bytes")
+        # Given bytes, `json` detects UTF-8, UTF-16 and UTF-32.
         content = json.loads(data, object_pairs_hook=_each_key_once)
     except OSError as error:
         raise PlanningError(f"cannot read {path}: {error.strerror}") from None
@@ -41,25 +53,27 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     return content
 
 
-def write_json(path: str | os.PathLike[str], content: Mapping[str, Any]) -> None:
+def write_json(path: str | os.PathLike[str], content: Mapping[str, object]) -> None:
+    """Write a JSON object, with the version as its first key."""
     text = json.dumps({"version": VERSION, **content}, indent=2)
     Path(path).write_text(text + "\n", encoding="utf-8")
 
 
-def require_known_keys(given: Mapping[str, Any], known: Collection[str], what: str) -> None:
-    """A misspelt key must not leave its setting at the default."""
-    if unknown := [key for key in given if key not in known]:
-        raise ValueError(f"{what} has the keys {list(known)}, not {unknown[0]!r:.60}")
+def validated(
+    content: object, schema: type[_Schema], source: object, what: str, hint: str
+) -> _Schema:
+    """Convert parsed JSON to `schema`, or raise an error that names the source and the field.
+
+    `what` says what the source should have been, and `hint` what that is made of.
+    """
+    try:
+        return msgspec.convert(content, schema)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise PlanningError(f"{source} is not {what}: {error!s:.200}. {hint}") from None
 
 
-def whole_number(value: Any, what: str, least: int) -> int:
-    if type(value) not in (int, float) or not value >= least or value % 1 != 0:
-        raise ValueError(f"{what} must be a whole number from {least}, not {value!r:.50}")
-    return int(value)
-
-
-def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _each_key_once(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
     for key, value in pairs:
         if key in found and found[key] != value:
             raise ValueError(f"the key {key!r:.60} is given twice, with different values")

@@ -13,9 +13,9 @@ from braidflow._compiler.ir.job import Job, Op, Section, Value
 from braidflow._compiler.runtime.binding import may_overwrite
 from braidflow._compiler.search.costs import (
     Cluster,
-    layout_share,
+    layout_fraction,
     op_seconds,
-    share,
+    shard_fraction,
     traffic,
     update_seconds,
 )
@@ -23,20 +23,24 @@ from braidflow._tensor.layout.layout import Placement
 
 Instance = tuple[Value, int]
 """A value in one micro-batch."""
+_Execution = tuple[Op, int, list[Instance], list[Instance]]
+"""An op in one micro-batch, with its inputs and outputs."""
 
 
 @dataclass(eq=False)
-class Lane:
-    """The busiest rank of one stage's placement."""
+class StageTimeline:
+    """The time and memory of the busiest rank of one stage, as the step goes on."""
 
     placement: Placement | None
     clock: float = 0.0
     held: Counter[str] = field(default_factory=Counter)
+    """The bytes in use now, by kind of tensor."""
     total: int = 0
     peak: dict[str, int] = field(default_factory=dict)
     """The bytes of each kind when their sum is greatest."""
     peak_total: int = -1
     curve: list[tuple[float, int]] = field(default_factory=list)
+    """The time and the bytes in use after each op."""
     tasks: dict[tuple[Section, int], list[float]] = field(default_factory=dict)
     """When each section of each micro-batch starts and ends."""
 
@@ -48,23 +52,29 @@ class Lane:
 
 
 class Prediction:
+    """The predicted time and memory of each stage of a compiled job.
+
+    `slots` says how many tensors the optimizer keeps for each variable, by name.
+    """
+
     def __init__(self, job: Job, slots: Mapping[str, int], cluster: Cluster) -> None:
-        """`slots` says how many tensors the optimizer keeps for each variable, by name."""
         self.job, self._cluster = job, cluster
         self._slots = {feed.value: slots.get(feed.name, 0) for feed in job.feeds}
-        self.lanes = [Lane(placement) for placement in _stage_placements(job)] or [Lane(None)]
-        self._lanes_of = functools.cache(self._find_lanes)
+        self.timelines = [StageTimeline(placement) for placement in _stage_placements(job)] or [
+            StageTimeline(None)
+        ]
+        self._timelines_of = functools.cache(self._find_timelines)
         self._shards = functools.cache(self._find_shards)
         self.op_seconds = {op: self._seconds(op) for op in job.ops}
         self._walk()
 
     @property
     def seconds(self) -> float:
-        return max(lane.clock for lane in self.lanes)
+        return max(timeline.clock for timeline in self.timelines)
 
     @property
     def peak_bytes(self) -> int:
-        return max(lane.peak_total for lane in self.lanes)
+        return max(timeline.peak_total for timeline in self.timelines)
 
     def _seconds(self, op: Op) -> float:
         cluster, values = self._cluster, (*op.inputs, *op.outputs)
@@ -72,9 +82,11 @@ class Prediction:
             work = 1.0
             layouts = [(value.spec, value.layout) for value in values if value.layout]
             for axis, ranks in enumerate(layouts[0][1].mesh if layouts else ()):
-                work *= min(share(spec, layout.sbp[axis], ranks) for spec, layout in layouts)
-            shares = [layout_share(value.spec, value.layout) for value in values]
-            return op_seconds(call, shares, work, cluster)
+                work *= min(
+                    shard_fraction(spec, layout.sbp[axis], ranks) for spec, layout in layouts
+                )
+            fractions = [layout_fraction(value.spec, value.layout) for value in values]
+            return op_seconds(call, fractions, work, cluster)
         if isinstance(op.action, (ir.ToLayout, ir.Bucket)):
             return sum(
                 traffic(old.spec, old.layout, new.layout, cluster, bucketed=index > 0).seconds
@@ -85,6 +97,7 @@ class Prediction:
         return cluster.op_seconds + moved / cluster.memory_bandwidth
 
     def _walk(self) -> None:
+        """Go through the step in order, advancing the clocks and allocating and freeing tensors."""
         for feed in self.job.feeds:
             self._hold(feed.value, "variables" if feed.kind == "variable" else "inputs", 1)
             self._hold(feed.value, "optimizer", self._slots[feed.value])
@@ -94,12 +107,10 @@ class Prediction:
         ready: dict[Instance, float] = {}
         kinds: dict[Instance, str] = {}
         for position, (op, micro_batch, inputs, outputs) in enumerate(steps):
-            dying = [
-                o
-                for o in dict.fromkeys(owners.get(i) for i in (*inputs, *outputs))
-                if o and ends[o] == position
-            ]
+            used = dict.fromkeys(owners[each] for each in (*inputs, *outputs) if each in owners)
+            dying = [owner for owner in used if ends[owner] == position]
             if op.call is not None and may_overwrite(op.call.op) and owners.get(inputs[0]) in dying:
+                # The result is written over the first operand.
                 dying.remove(first := owners[inputs[0]])
                 self._hold(first[0], kinds.pop(first), -1)
             for output in outputs:
@@ -112,21 +123,22 @@ class Prediction:
                 self._hold(owner[0], kinds.pop(owner), -1)
         # Updates come last, in one op for all stages.
         for variable, slots in self._slots.items():
-            for lane in self._lanes_of(variable.layout and variable.layout.placement):
+            for timeline in self._timelines_of(variable.layout and variable.layout.placement):
                 if variable in self._updated:
-                    lane.clock += update_seconds(_shard_bytes(variable), slots, self._cluster)
+                    timeline.clock += update_seconds(_shard_bytes(variable), slots, self._cluster)
 
     @functools.cached_property
     def _updated(self) -> set[Value]:
         updates = [op for op in self.job.ops if isinstance(op.action, ir.Update)]
         return {v for op in updates for v in op.inputs} | {v for v, n in self._slots.items() if n}
 
-    def _steps(self) -> Iterator[tuple[Op, int, list[Instance], list[Instance]]]:
-        job, sections = self.job, dict[Section, list[Op]]()
+    def _steps(self) -> Iterator[_Execution]:
+        """Yield the ops in the order in which they run, once for each micro-batch."""
+        job = self.job
+        sections: dict[Section, list[Op]] = {}
         for op in job.ops:
-            sections.setdefault(op.origin.section if job.order else ("forward", 0, 0), []).append(
-                op
-            )
+            section: Section = op.origin.section if job.order else ("forward", 0, 0)
+            sections.setdefault(section, []).append(op)
         repeated = {v: op.origin for op in job.ops if op.is_per_micro_batch for v in op.outputs}
         last = dict(job.order)
 
@@ -145,9 +157,12 @@ class Prediction:
                 yield op, micro_batch, inputs, outputs
 
     def _lifetimes(
-        self, steps: list[tuple[Op, int, list[Instance], list[Instance]]]
+        self, steps: list[_Execution]
     ) -> tuple[dict[Instance, Instance], dict[Instance, int]]:
-        """Return whose memory each value uses, unless a feed's, and when that is last needed."""
+        """Return the owner of each value's memory, and the position of each owner's last use.
+
+        Feeds and their views are left out, since they live through the whole step.
+        """
         owners: dict[Instance, Instance] = {}
         ends: dict[Instance, int] = {}
         aliasing = {op for op in self.job.ops if self._aliases(op)}
@@ -174,34 +189,35 @@ class Prediction:
         return isinstance(op.action, (ir.Bucket, ir.Cut, ir.ToLocal))
 
     def _run(self, op: Op, micro_batch: int, earliest: float) -> float:
+        """Advance the clocks of the stages that run an op, and return when it ends."""
         first, end = next(iter(op.outputs or op.inputs), None), earliest
-        for lane in self._shards(first)[1] if first else ():
-            start = max(lane.clock, earliest)
-            end = lane.clock = start + self.op_seconds[op]
-            lane.curve.append((end, lane.total))
-            if (first and first.layout) or len(self.lanes) == 1:
-                lane.tasks.setdefault((op.origin.section, micro_batch), [start, end])[1] = end
+        for timeline in self._shards(first)[1] if first else ():
+            start = max(timeline.clock, earliest)
+            end = timeline.clock = start + self.op_seconds[op]
+            timeline.curve.append((end, timeline.total))
+            if (first and first.layout) or len(self.timelines) == 1:
+                timeline.tasks.setdefault((op.origin.section, micro_batch), [start, end])[1] = end
         return end
 
     def _hold(self, value: Value, kind: str, copies: int) -> None:
-        size, lanes = self._shards(value)
-        for lane in lanes:
-            lane.hold(kind, copies * size)
+        size, timelines = self._shards(value)
+        for timeline in timelines:
+            timeline.hold(kind, copies * size)
 
-    def _find_shards(self, value: Value) -> tuple[int, list[Lane]]:
-        return _shard_bytes(value), self._lanes_of(value.layout and value.layout.placement)
+    def _find_shards(self, value: Value) -> tuple[int, list[StageTimeline]]:
+        return _shard_bytes(value), self._timelines_of(value.layout and value.layout.placement)
 
-    def _find_lanes(self, placement: Placement | None) -> list[Lane]:
+    def _find_timelines(self, placement: Placement | None) -> list[StageTimeline]:
         return [
-            lane
-            for lane in self.lanes
-            if not (placement and lane.placement)
-            or lane.placement._members[0] in placement._coordinates
+            timeline
+            for timeline in self.timelines
+            if not (placement and timeline.placement)
+            or timeline.placement._members[0] in placement._coordinates
         ]
 
 
 def _stage_placements(job: Job) -> list[Placement]:
-    """Return the placements that compute, less those that are unions of others."""
+    """Return the placements that compute, without those that contain another."""
     values = (v for op in job.ops if op.call is not None for v in op.outputs)
     found = {v.layout.placement: None for v in values if v.layout}
     members = {placement: set(placement._members) for placement in found}
@@ -210,10 +226,11 @@ def _stage_placements(job: Job) -> list[Placement]:
 
 
 def _shard_bytes(value: Value) -> int:
-    return round(value.spec.nbytes * layout_share(value.spec, value.layout))
+    return round(value.spec.nbytes * layout_fraction(value.spec, value.layout))
 
 
 def _kind(op: Op, variables: set[Value]) -> str:
+    """Name the kind of tensor that an op produces, for the memory table."""
     if isinstance(op.action, ir.ToLayout) and op.inputs[0] in variables:
         return "gathered"
     return "activations" if op.origin.phase in ("prepare", "forward") else "gradients"

@@ -1,4 +1,4 @@
-"""What `explain` says of a compiled job, as plain data and as text."""
+"""The report that `explain` returns: its data, and that data as text tables or an HTML page."""
 
 from __future__ import annotations
 
@@ -6,96 +6,177 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from braidflow._base.errors import PlanningError
 from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.analysis import producers
 from braidflow._compiler.ir.job import Op, Value, op_type
 from braidflow._compiler.search.costs import Cluster, traffic
-from braidflow._compiler.search.prediction import Lane, Prediction
+from braidflow._compiler.search.prediction import Prediction, StageTimeline
 from braidflow._tensor.layout.layout import Layout, Placement, short_name
 from braidflow._tensor.layout.signatures import rule_for
 
 _CURVE_POINTS = 400
+_WIDTH, _LEFT, _ROW, _CHART = 900, 90, 26, 160
+_COLOURS = ("#1f6fb5", "#c8641b", "#2e8540", "#8a4fb5")
+_STYLE = """
+body { font: 14px system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em }
+details details { margin-left: 1.4em } summary { cursor: pointer; padding: 2px 0 }
+small, .source { color: #666 } li { overflow-wrap: anywhere } .fallback { color: #b3261e }
+svg { width: 100% } svg text { font-size: 11px } polyline { fill: none; stroke-width: 1.5 }
+rect { fill: #bbb; stroke: #fff } .forward { fill: #6aa6e0 } .backward { fill: #f0a35e }
+.weights { fill: #8fc98f } td, th { text-align: left; padding-right: 1.5em }
+"""
+_NameTree = dict[str, "_NameTree"]
 
 
 class Report:
-    """`print` it for tables. `data` is the same as plain dicts and lists."""
+    """A step's predicted time, memory, layouts and collectives.
 
-    def __init__(self, data: dict[str, Any]) -> None:
+    `print` it for tables. `data` is the same as plain dicts and lists.
+    """
+
+    def __init__(self, data: ReportData) -> None:
         self.data = data
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON, one self-contained page or text, as the suffix says."""
-        forms = {".json": lambda d: json.dumps(d, indent=1), ".html": as_page, ".txt": as_text}
+        """Write a `.json`, `.html` or `.txt` file, as the path's suffix says."""
+        forms: dict[str, Callable[[ReportData], str]] = {
+            ".json": lambda data: json.dumps(data, indent=1),
+            ".html": _as_html,
+            ".txt": _as_text,
+        }
         if (form := forms.get(Path(path).suffix.lower())) is None:
             raise PlanningError(f"a report is saved as {', '.join(forms)}, not as {path}")
         Path(path).write_text(form(self.data) + "\n", encoding="utf-8")
 
     def __str__(self) -> str:
-        return as_text(self.data)
+        return _as_text(self.data)
 
     __repr__ = __str__
 
 
-def describe(prediction: Prediction, cluster: Cluster, settings: dict[str, Any]) -> Report:
+class ReportData(TypedDict):
+    version: int
+    job: str
+    settings: Mapping[str, object]
+    predicted_seconds: float
+    peak_bytes: int
+    stages: list[StageData]
+    modules: dict[str, ModuleData]
+
+
+class StageData(TypedDict):
+    ranks: str
+    peak_bytes: int
+    peak_by_kind: dict[str, int]
+    memory: list[tuple[float, int]]
+    tasks: list[TaskData]
+
+
+class TaskData(TypedDict):
+    phase: str
+    stage: int
+    micro_batch: int
+    start: float
+    end: float
+
+
+class ModuleData(TypedDict):
+    source: str
+    seconds: float
+    variables: dict[str, str]
+    collectives: list[CollectiveData]
+    fallbacks: list[FallbackData]
+    output: NotRequired[str]
+
+
+class CollectiveData(TypedDict):
+    kind: str
+    bytes: int
+    times: int
+    phase: str
+    tensor: str
+    to: str
+    cause: str
+    source: str
+
+
+class FallbackData(TypedDict):
+    op: str
+    source: str
+
+
+def build_report(
+    prediction: Prediction, cluster: Cluster, settings: Mapping[str, object]
+) -> Report:
+    """Collect a prediction by module and by stage. `settings` are shown as they are."""
+    return Report(
+        {
+            "version": 1,
+            "job": prediction.job.name,
+            "settings": settings,
+            "predicted_seconds": prediction.seconds,
+            "peak_bytes": prediction.peak_bytes,
+            "stages": [_stage(timeline) for timeline in prediction.timelines],
+            "modules": _modules(prediction, cluster),
+        }
+    )
+
+
+def _modules(prediction: Prediction, cluster: Cluster) -> dict[str, ModuleData]:
     job = prediction.job
     repeats = Counter(section for section, _ in job.order)
-    modules: dict[str, dict[str, Any]] = defaultdict(
-        lambda: {"source": "", "seconds": 0.0, "variables": {}, "collectives": [], "fallbacks": []}
-    )
+    modules: dict[str, ModuleData] = defaultdict(_empty_module)
     readers = {value: op for op in reversed(job.ops) for value in op.inputs}
     makers = producers(job.ops)
     variables = {feed.value: feed.name for feed in job.feeds if feed.kind == "variable"}
     for op in job.ops:
         module, times = modules[op.origin.scope.name], repeats[op.origin.section] or 1
-        module["source"] = module["source"] or "".join(op.origin.source[:1])
+        module["source"] = module["source"] or op.origin.line
         module["seconds"] += prediction.op_seconds[op] * times
         if op.origin.phase == "forward" and op.call is not None and op.outputs:
             module["output"] = _tensor(op.outputs[0])
-        if isinstance(op.action, (ir.ToLayout, ir.Bucket)):
-            for old, new in zip(op.inputs, op.outputs, strict=True):
-                assert new.layout is not None
-                if (sent := traffic(old.spec, old.layout, new.layout, cluster)).kind:
-                    # A bucket gathers the gradients of many modules.
-                    owner = (
-                        makers.get(old, op)
-                        if op.origin.phase == "update" or len(op.inputs) > 1
-                        else op
-                    )
-                    entry = {"kind": sent.kind, "bytes": round(sent.bytes), "times": times}
-                    entry |= {
+        if _fell_back(op, makers):
+            module["fallbacks"].append({"op": op_type(op), "source": op.origin.line})
+        if not isinstance(op.action, (ir.ToLayout, ir.Bucket)):
+            continue
+        # A reduction of gradients counts with the module that computed each of them.
+        is_for_gradients = op.origin.phase == "update" or len(op.inputs) > 1
+        for old, new in zip(op.inputs, op.outputs, strict=True):
+            assert new.layout is not None
+            if (sent := traffic(old.spec, old.layout, new.layout, cluster)).kind:
+                owner = makers.get(old, op) if is_for_gradients else op
+                modules[owner.origin.scope.name]["collectives"].append(
+                    {
+                        "kind": sent.kind,
+                        "bytes": round(sent.bytes),
+                        "times": times,
                         "phase": op.origin.phase,
                         "tensor": _tensor(old),
                         "to": _sbp(new.layout),
+                        "cause": _cause(old, readers.get(new), makers, variables),
+                        "source": owner.origin.line,
                     }
-                    entry["cause"] = _cause(old, readers.get(new), makers, variables)
-                    entry["source"] = "".join(owner.origin.source[:1])
-                    modules[owner.origin.scope.name]["collectives"].append(entry)
-        elif _fell_back(op, makers):
-            module["fallbacks"].append({"op": op_type(op), "source": "".join(op.origin.source[:1])})
+                )
     for value, name in variables.items():
-        modules[name.rpartition(".")[0]]["variables"][name.rpartition(".")[2]] = _tensor(value)
-    return Report(
-        {
-            "version": 1,
-            "job": job.name,
-            "settings": settings,
-            "predicted_seconds": prediction.seconds,
-            "peak_bytes": prediction.peak_bytes,
-            "stages": [_stage(lane) for lane in prediction.lanes],
-            "modules": dict(modules),
-        }
-    )
+        path, _, leaf = name.rpartition(".")
+        modules[path]["variables"][leaf] = _tensor(value)
+    return dict(modules)
+
+
+def _empty_module() -> ModuleData:
+    return {"source": "", "seconds": 0.0, "variables": {}, "collectives": [], "fallbacks": []}
 
 
 def _cause(
     value: Value, reader: Op | None, makers: dict[Value, Op], names: dict[Value, str]
 ) -> str:
+    """Say why a value is converted."""
     if reader is None:
         return "a result of the step"
     if isinstance(reader.action, ir.Update) or reader.origin.phase == "update":
@@ -121,17 +202,17 @@ def _fell_back(op: Op, makers: dict[Value, Op]) -> bool:
     return any(layout and (layout.split_dims or layout.partial_axes) for layout in sources)
 
 
-def _stage(lane: Lane) -> dict[str, Any]:
-    step = max(1, len(lane.curve) // _CURVE_POINTS)
-    runs = (lane.curve[at : at + step] for at in range(0, len(lane.curve), step))
+def _stage(timeline: StageTimeline) -> StageData:
+    step = max(1, len(timeline.curve) // _CURVE_POINTS)
+    runs = (timeline.curve[at : at + step] for at in range(0, len(timeline.curve), step))
     return {
-        "ranks": _ranks(lane.placement),
-        "peak_bytes": lane.peak_total,
-        "peak_by_kind": {kind: size for kind, size in lane.peak.items() if size},
+        "ranks": _ranks(timeline.placement),
+        "peak_bytes": timeline.peak_total,
+        "peak_by_kind": {kind: size for kind, size in timeline.peak.items() if size},
         "memory": [max(run, key=lambda point: point[1]) for run in runs],
         "tasks": [
             {"phase": phase, "stage": stage, "micro_batch": number, "start": start, "end": end}
-            for ((phase, stage, _), number), (start, end) in lane.tasks.items()
+            for ((phase, stage, _), number), (start, end) in timeline.tasks.items()
         ],
     }
 
@@ -152,7 +233,8 @@ def _sbp(layout: Layout | None) -> str:
     return "local" if layout is None else ",".join(map(short_name, layout.plain().sbp))
 
 
-def as_text(data: dict[str, Any]) -> str:
+def _as_text(data: ReportData) -> str:
+    """Render tables for the terminal. Layers whose rows are alike are shown once."""
     modules = data["modules"].items()
     layouts = [
         [name, tensor, layout, module["source"]]
@@ -165,7 +247,7 @@ def as_text(data: dict[str, Any]) -> str:
             name,
             c["phase"],
             c["kind"],
-            size(c["bytes"]),
+            format_bytes(c["bytes"]),
             f"{c['tensor']} -> {c['to']}",
             c["cause"],
             c["source"],
@@ -176,55 +258,64 @@ def as_text(data: dict[str, Any]) -> str:
     fallbacks = [[name, f["op"], f["source"]] for name, m in modules for f in m["fallbacks"]]
     times: dict[str, float] = {}
     for name, module in modules:
-        times[_folded(name)] = times.get(_folded(name), 0) + module["seconds"]
+        times[_without_numbers(name)] = times.get(_without_numbers(name), 0) + module["seconds"]
     kinds = list(dict.fromkeys(kind for stage in data["stages"] for kind in stage["peak_by_kind"]))
     memory = [
-        [s["ranks"], size(s["peak_bytes"]), *(size(s["peak_by_kind"].get(k, 0)) for k in kinds)]
+        [
+            s["ranks"],
+            format_bytes(s["peak_bytes"]),
+            *(format_bytes(s["peak_by_kind"].get(k, 0)) for k in kinds),
+        ]
         for s in data["stages"]
     ]
     parts = [
-        _table("Layouts", ["module", "tensor", "layout", "source"], _once(layouts)),
+        _table("Layouts", ["module", "tensor", "layout", "source"], _without_repeats(layouts)),
         _table(
             "Collectives",
             ["module", "phase", "kind", "sent", "tensor", "cause", "source"],
-            _once(collectives),
+            _without_repeats(collectives),
         ),
         _table(
-            "Ops without a rule, run on whole tensors", ["module", "op", "source"], _once(fallbacks)
+            "Ops without a rule, run on whole tensors",
+            ["module", "op", "source"],
+            _without_repeats(fallbacks),
         ),
         _table(
-            "Time", ["module", "its own ops"], [[n, duration(s)] for n, s in times.items() if s]
+            "Time",
+            ["module", "its own ops"],
+            [[n, _format_seconds(s)] for n, s in times.items() if s],
         ),
         _table("Peak memory of a rank", ["ranks", "total", *kinds], memory),
     ]
-    return "\n\n".join([*filter(None, parts), headline(data)])
+    return "\n\n".join([*filter(None, parts), _headline(data)])
 
 
-def headline(data: dict[str, Any]) -> str:
+def _headline(data: ReportData) -> str:
     settings = "".join(f"; {name} {value}" for name, value in data["settings"].items())
     return (
-        f"{data['job']}: predicted {duration(data['predicted_seconds'])} a step and "
-        f"{size(data['peak_bytes'])} a rank{settings}"
+        f"{data['job']}: predicted {_format_seconds(data['predicted_seconds'])} a step and "
+        f"{format_bytes(data['peak_bytes'])} a rank{settings}"
     )
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     unit = next((u for u in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= u[0]), None)
     return f"{count / unit[0]:.1f} {unit[1]}" if unit else f"{count:.0f} B"
 
 
-def duration(seconds: float) -> str:
+def _format_seconds(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
-def _folded(name: str) -> str:
+def _without_numbers(name: str) -> str:
     return re.sub(r"\.\d+(?=\.|$)", ".*", name)
 
 
-def _once(rows: list[list[str]]) -> list[list[str]]:
+def _without_repeats(rows: list[list[str]]) -> list[list[str]]:
+    """Merge rows that differ only in their layer numbers, and count them."""
     alike: dict[tuple[str, ...], list[list[str]]] = {}
     for row in rows:
-        alike.setdefault(tuple(map(_folded, row)), []).append(row)
+        alike.setdefault(tuple(map(_without_numbers, row)), []).append(row)
     return [
         same[0] if len(same) == 1 else [f"{key[0]} (x{len(same)})", *key[1:]]
         for key, same in alike.items()
@@ -232,51 +323,40 @@ def _once(rows: list[list[str]]) -> list[list[str]]:
 
 
 def _table(title: str, heads: Sequence[str], rows: list[list[str]]) -> str:
-    # Names are the user's, and must not steer the terminal.
+    # Names are the user's, and must not send control codes to the terminal.
     cells = [[c if c.isprintable() else ascii(c)[1:-1] for c in row] for row in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     return "\n".join([title, *lines]) if rows else ""
 
 
-_WIDTH, _LEFT, _ROW, _CHART = 900, 90, 26, 160
-_STYLE = """
-body { font: 14px system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em }
-details details { margin-left: 1.4em } summary { cursor: pointer; padding: 2px 0 }
-small, .source { color: #666 } li { overflow-wrap: anywhere } .fallback { color: #b3261e }
-svg { width: 100% } svg text { font-size: 11px } polyline { fill: none; stroke-width: 1.5 }
-rect { fill: #bbb; stroke: #fff } .forward { fill: #6aa6e0 } .backward { fill: #f0a35e }
-.weights { fill: #8fc98f } td, th { text-align: left; padding-right: 1.5em }
-"""
-_COLOURS = ("#1f6fb5", "#c8641b", "#2e8540", "#8a4fb5")
-
-
-def as_page(data: dict[str, Any]) -> str:
+def _as_html(data: ReportData) -> str:
+    """Render one page, with no script and nothing to fetch."""
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{escape(data["job"])}</title><style>{_STYLE}</style>
-<h1>{escape(data["job"])}</h1><p>{escape(headline(data))}</p>
+<h1>{escape(data["job"])}</h1><p>{escape(_headline(data))}</p>
 <h2>Timeline</h2><p><small>Forward is blue, backward orange, weight gradients green, and the rest
-grey. Numbers are micro-batches.</small></p>{_timeline(data)}
-<h2>Memory over the step</h2>{_memory(data)}
-<h2>Modules</h2><div id="modules">{_tree(data["modules"])}</div></html>"""
+grey. Numbers are micro-batches.</small></p>{_timeline_svg(data)}
+<h2>Memory over the step</h2>{_memory_html(data)}
+<h2>Modules</h2><div id="modules">{_module_tree_html(data["modules"])}</div></html>"""
 
 
-def _x(seconds: float, data: dict[str, Any]) -> float:
+def _x_of(seconds: float, data: ReportData) -> float:
+    """Return the horizontal position of a time in the charts."""
     return round(_LEFT + (_WIDTH - _LEFT) * seconds / (data["predicted_seconds"] or 1), 1)
 
 
-def _timeline(data: dict[str, Any]) -> str:
+def _timeline_svg(data: ReportData) -> str:
     shapes = []
     for row, stage in enumerate(data["stages"]):
         top = row * _ROW
         shapes.append(f'<text y="{top + 16}">ranks {escape(stage["ranks"])}</text>')
         for task in stage["tasks"]:
-            left, right = _x(task["start"], data), _x(task["end"], data)
-            label = (
-                f"{task['phase']} {task['micro_batch']}: {duration(task['end'] - task['start'])}"
-            )
+            left, right = _x_of(task["start"], data), _x_of(task["end"], data)
+            duration = _format_seconds(task["end"] - task["start"])
+            label = f"{task['phase']} {task['micro_batch']}: {duration}"
             shapes.append(
                 f'<rect class="{task["phase"]}" x="{left}" y="{top}" width="{right - left:.1f}" '
                 f'height="{_ROW - 2}"><title>{label}</title></rect>'
@@ -287,19 +367,19 @@ def _timeline(data: dict[str, Any]) -> str:
     return f'<svg id="timeline" viewBox="0 0 {_WIDTH} {height}">{"".join(shapes)}</svg>'
 
 
-def _memory(data: dict[str, Any]) -> str:
+def _memory_html(data: ReportData) -> str:
     peak, rows = data["peak_bytes"] or 1, []
-    shapes = [f'<text y="14">{size(peak)}</text><text y="{_CHART}">0</text>']
+    shapes = [f'<text y="14">{format_bytes(peak)}</text><text y="{_CHART}">0</text>']
     for index, stage in enumerate(data["stages"]):
         colour = _COLOURS[index % len(_COLOURS)]
         points = (
-            f"{_x(t, data)},{_CHART - (_CHART - 10) * n / peak:.1f}" for t, n in stage["memory"]
+            f"{_x_of(t, data)},{_CHART - (_CHART - 10) * n / peak:.1f}" for t, n in stage["memory"]
         )
         shapes.append(f'<polyline stroke="{colour}" points="{" ".join(points)}"/>')
-        kinds = ", ".join(f"{kind} {size(n)}" for kind, n in stage["peak_by_kind"].items())
+        kinds = ", ".join(f"{kind} {format_bytes(n)}" for kind, n in stage["peak_by_kind"].items())
         rows.append(
             f'<tr><td style="color: {colour}">{escape(stage["ranks"])}'
-            f"<td>{size(stage['peak_bytes'])}<td>{kinds}"
+            f"<td>{format_bytes(stage['peak_bytes'])}<td>{kinds}"
         )
     return (
         f'<svg id="memory" viewBox="0 0 {_WIDTH} {_CHART + 4}">{"".join(shapes)}</svg>'
@@ -307,35 +387,40 @@ def _memory(data: dict[str, Any]) -> str:
     )
 
 
-def _tree(modules: dict[str, Any]) -> str:
-    root: dict[str, Any] = {}
+def _module_tree_html(modules: dict[str, ModuleData]) -> str:
+    root: _NameTree = {}
     for name in modules:
         branch = root
         for part in name.split("."):
             branch = branch.setdefault(part, {})
 
-    def show(path: str, name: str, children: dict[str, Any]) -> tuple[str, float]:
-        module = modules.get(path, {})
+    def show(path: str, name: str, children: _NameTree) -> tuple[str, float]:
+        module = modules.get(path) or _empty_module()
         inner = [show(f"{path}.{part}", part, below) for part, below in children.items()]
-        seconds = module.get("seconds", 0) + sum(time for _, time in inner)
-        body = _facts(module) + "".join(text for text, _ in inner)
-        summary = f"<summary><b>{escape(name)}</b> <small>{duration(seconds)}</small></summary>"
+        seconds = module["seconds"] + sum(time for _, time in inner)
+        body = _module_html(module) + "".join(text for text, _ in inner)
+        summary = (
+            f"<summary><b>{escape(name)}</b> <small>{_format_seconds(seconds)}</small></summary>"
+        )
         return f"<details{' open' * (path == name)}>{summary}{body}</details>", seconds
 
     return "".join(show(name, name, children)[0] for name, children in root.items())
 
 
-def _facts(module: dict[str, Any]) -> str:
-    lines = [("", f"{name}: {layout}", "") for name, layout in module.get("variables", {}).items()]
+def _module_html(module: ModuleData) -> str:
+    lines = [("", f"{name}: {layout}", "") for name, layout in module["variables"].items()]
     if "output" in module:
         lines.append(("", f"output: {module['output']}", module["source"]))
-    for c in module.get("collectives", []):
-        text = f"{c['phase']} {c['kind']}, {size(c['bytes'])} x {c['times']}: {c['tensor']}"
+    for c in module["collectives"]:
+        text = f"{c['phase']} {c['kind']}, {format_bytes(c['bytes'])} x {c['times']}: {c['tensor']}"
         lines.append(("", f"{text} to {c['to']}; {c['cause']}", c["source"]))
-    for entry in module.get("fallbacks", []):
+    for entry in module["fallbacks"]:
         lines.append(("fallback", f"{entry['op']} has no rule, and runs whole", entry["source"]))
     items = (
         f'<li class="{kind}">{escape(text)} <span class="source">{escape(source)}</span>'
         for kind, text, source in lines
     )
     return f"<ul>{''.join(items)}</ul>" if lines else ""
+
+
+describe = build_report

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,9 +14,9 @@ from braidflow._tensor.layout.layout import Sbp
 from braidflow._tensor.layout.signatures import Signature
 
 _EXACT_UP_TO = 5000
-"""In variables. Larger programs are rounded from their relaxation, as close as `_GAP` allows."""
+"""Programs with more variables are rounded from their linear relaxation, to within `_GAP`."""
 _GAP = 1e-2
-_SECONDS = 30
+_TIME_LIMIT_SECONDS = 30
 
 
 @dataclass
@@ -42,6 +41,8 @@ class Edge:
 
 @dataclass
 class Problem:
+    """A graph whose nodes each need a pick: the index of one of their signatures."""
+
     nodes: list[Node]
     edges: list[Edge]
 
@@ -63,37 +64,48 @@ class Problem:
 
 def solve(problem: Problem, budget: float = math.inf) -> list[int]:
     """Return the fastest picks within a memory budget, which is at least `least_memory`."""
-    program = _Program()
+    program = _IntegerProgram()
     picks = [[program.variable(s, binary=True) for s in node.seconds] for node in problem.nodes]
     for columns in picks:
         program.require(dict.fromkeys(columns, 1), 1, 1)
     for edge in problem.edges:
-        made = _by_sbp(
-            picks[edge.node], [s.outputs[edge.result] for s in problem.nodes[edge.node].signatures]
-        )
-        conversions: dict[tuple[Sbp, Sbp], int] = {}
-        for node, operand in edge.readers:
-            wanted = _by_sbp(
-                picks[node], [s.inputs[operand] for s in problem.nodes[node].signatures]
-            )
-            alone = len(edge.readers) == 1
-            pairs = {
-                (a, b): program.variable(alone * edge.seconds(a, b)) for a in made for b in wanted
-            }
-            for side, options in enumerate((made, wanted)):
-                for sbp, columns in options.items():
-                    row = {column: 1 for pair, column in pairs.items() if pair[side] == sbp}
-                    program.require(row | dict.fromkeys(columns, -1), 0, 0)
-            for pair, column in pairs.items() if not alone else ():
-                if (seconds := edge.seconds(*pair)) > 0:
-                    if pair not in conversions:
-                        conversions[pair] = program.variable(seconds)
-                    program.require({conversions[pair]: 1, column: -1}, 0, math.inf)
+        _add_edge(program, edge, problem.nodes, picks)
     if 0 < budget < math.inf:
         sizes = [size for node in problem.nodes for size in node.memory]
         program.require({c: size / budget for c, size in enumerate(sizes) if size}, 0, 1 + 1e-9)
     values = program.minimize()
     return [int(np.argmax(values[columns])) for columns in picks]
+
+
+def _add_edge(
+    program: _IntegerProgram, edge: Edge, nodes: list[Node], picks: list[list[int]]
+) -> None:
+    """Charge for the conversions between a result and its readers.
+
+    Each reader gets a variable for each pair (SBP produced, SBP wanted), which the constraints
+    set to 1 for the pair that is picked. With several readers, each pair is paid for only once.
+    """
+    produced = _by_sbp(
+        picks[edge.node], [s.outputs[edge.result] for s in nodes[edge.node].signatures]
+    )
+    is_shared = len(edge.readers) > 1
+    conversions: dict[tuple[Sbp, Sbp], int] = {}
+    for node, operand in edge.readers:
+        wanted = _by_sbp(picks[node], [s.inputs[operand] for s in nodes[node].signatures])
+        pairs = {
+            (old, new): program.variable(0.0 if is_shared else edge.seconds(old, new))
+            for old in produced
+            for new in wanted
+        }
+        for side, options in enumerate((produced, wanted)):
+            for sbp, columns in options.items():
+                row = {column: 1 for pair, column in pairs.items() if pair[side] == sbp}
+                program.require(row | dict.fromkeys(columns, -1), 0, 0)
+        for pair, column in pairs.items():
+            if is_shared and (seconds := edge.seconds(*pair)) > 0:
+                if pair not in conversions:
+                    conversions[pair] = program.variable(seconds)
+                program.require({conversions[pair]: 1, column: -1}, 0, math.inf)
 
 
 def _by_sbp(columns: list[int], sbps: list[Sbp]) -> dict[Sbp, list[int]]:
@@ -103,7 +115,9 @@ def _by_sbp(columns: list[int], sbps: list[Sbp]) -> dict[Sbp, list[int]]:
     return found
 
 
-class _Program:
+class _IntegerProgram:
+    """A linear program over variables from 0 to 1, some of them binary."""
+
     def __init__(self) -> None:
         self._costs: list[float] = []
         self._binary: list[bool] = []
@@ -115,7 +129,8 @@ class _Program:
         self._binary.append(binary)
         return len(self._costs) - 1
 
-    def require(self, row: dict[int, float] | dict[int, int], low: float, high: float) -> None:
+    def require(self, row: Mapping[int, float], low: float, high: float) -> None:
+        """Constrain a weighted sum of variables, given as weights by column."""
         self._entries += [(len(self._bounds), column, weight) for column, weight in row.items()]
         self._bounds.append((low, high))
 
@@ -131,17 +146,23 @@ class _Program:
         costs = np.array(self._costs) * 1e6  # HiGHS takes differences below 1e-7 for ties.
         binary = np.array(self._binary)
 
-        def solved(whole: np.ndarray, least: np.ndarray | int, gap: float) -> Any:
-            options = {"mip_rel_gap": gap, "time_limit": _SECONDS}
+        def solved(
+            integrality: np.ndarray, least: np.ndarray | int, gap: float
+        ) -> optimize.OptimizeResult:
+            options = {"mip_rel_gap": gap, "time_limit": _TIME_LIMIT_SECONDS}
             bounds = optimize.Bounds(least, 1)
             return optimize.milp(
-                costs, integrality=whole, bounds=bounds, constraints=constraints, options=options
+                costs,
+                integrality=integrality,
+                bounds=bounds,
+                constraints=constraints,
+                options=options,
             )
 
         if len(costs) <= _EXACT_UP_TO:
             result = solved(binary, 0, 0)
         elif (result := solved(binary * 0, 0, 0)).x is not None:
-            # Without integrality nearly all picks come out whole anyway. Those are kept.
+            # The relaxation makes nearly all picks 0 or 1 already. Fix the 1s, and solve the rest.
             result = solved(binary, 1.0 * (binary & (result.x > 1 - 1e-6)), _GAP)
         if result.x is None:
             raise PlanningError(f"the search found no layout: {result.message}")

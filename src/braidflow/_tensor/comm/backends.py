@@ -1,7 +1,7 @@
 """A group on gloo or NCCL.
 
-Gloo aborts on a message that is too long, and accepts one that is too short. So a header with
-the size and purpose goes before each, and the data travels in a channel named after both.
+Gloo aborts on a message that is too long, and accepts one that is too short. So a header with the
+size and tag goes before each, and the data travels in a channel named after both.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import datetime
 import struct
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +21,7 @@ from braidflow._tensor.comm.transport import Wait
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _HEADER = struct.Struct("qq")
 _HEADER_CHANNEL = 0
-_Transfer = tuple[Sequence[int], Any]
+_Transfer = tuple[Sequence[int], dist.Work]
 """The ranks that a piece of work depends on, and the work."""
 _abandoned: list[object] = []
 """Transfers that an error has cut short. Gloo may still write to their tensors."""
@@ -39,7 +38,7 @@ class BackendGroup:
         self._neighbours = sorted(neighbours - {world.get_rank()})
         # Only NCCL's own limit sees a stall on a GPU, where a wait does not block the host.
         on_gpu = device_type == "cuda"
-        limit = datetime.timedelta(seconds=world.timeout()) if on_gpu else world.backstop()
+        limit = datetime.timedelta(seconds=world.timeout()) if on_gpu else world.backend_timeout()
         health.start()
         try:
             with health.Waiting(self._others):
@@ -53,24 +52,24 @@ class BackendGroup:
         assert tensor.is_contiguous(), "gloo reduces a strided view wrongly, without an error"
         if self._device.type == "cpu":
             # Gloo reduces round a ring, so a rank's data reaches only its neighbours.
-            header = tensor.nbytes, transport.of_reduction(tensor, reduction)
+            header = tensor.nbytes, transport.reduction_tag(tensor, reduction)
             headers = dict.fromkeys(self._neighbours, header)
-            self._started(list, headers, headers)()
+            self._start(list, headers, headers)()
         return self._reduce(tensor, reduction)
 
     def _reduce(self, tensor: torch.Tensor, reduction: str) -> Wait:
         if tensor.dtype == torch.bool:
             tensor, reduction = tensor.view(torch.uint8), "min" if reduction == "min" else "max"
-        lost = None
-        if reduction != "sum" and tensor.is_floating_point():  # Gloo's extremes can drop a NaN.
-            self._reduce(lost := tensor.isnan(), "max")()
+        is_nan = None
+        if reduction != "sum" and tensor.is_floating_point():  # Gloo's max and min can drop a NaN.
+            self._reduce(is_nan := tensor.isnan(), "max")()
         operation = _REDUCTIONS[reduction]
-        wait = self._started(
+        wait = self._start(
             lambda: [(self._others, self._backend.allreduce([tensor], operation))], {}, {}
         )
-        if lost is not None:
+        if is_nan is not None:
             wait()
-            tensor.masked_fill_(lost, torch.nan)
+            tensor.masked_fill_(is_nan, torch.nan)
         return wait
 
     def exchange(
@@ -86,18 +85,18 @@ class BackendGroup:
             lists = [
                 [side.get(peer, nothing) for peer in self.ranks] for side in (incoming, outgoing)
             ]
-            return self._started(lambda: [(self._others, self._backend.alltoall(*lists))], {}, {})
-        tag = transport.of_exchange()
-        told = {peer: (t.nbytes, tag) for peer, t in outgoing.items()}
-        expected = {peer: (t.nbytes, tag) for peer, t in incoming.items()}
+            return self._start(lambda: [(self._others, self._backend.alltoall(*lists))], {}, {})
+        tag = transport.exchange_tag()
+        sent_headers = {peer: (t.nbytes, tag) for peer, t in outgoing.items()}
+        expected_headers = {peer: (t.nbytes, tag) for peer, t in incoming.items()}
         # Receives come first, since two facing sends would wait for each other.
-        return self._started(
+        return self._start(
             lambda: [
-                *(self._receive(p, t, _channel(expected[p])) for p, t in incoming.items()),
-                *(self._send(p, t, _channel(told[p])) for p, t in outgoing.items()),
+                *(self._receive(p, t, _channel(expected_headers[p])) for p, t in incoming.items()),
+                *(self._send(p, t, _channel(sent_headers[p])) for p, t in outgoing.items()),
             ],
-            told,
-            expected,
+            sent_headers,
+            expected_headers,
         )
 
     def _send(self, peer: int, data: torch.Tensor, channel: int) -> _Transfer:
@@ -106,19 +105,21 @@ class BackendGroup:
     def _receive(self, peer: int, data: torch.Tensor, channel: int) -> _Transfer:
         return [peer], self._backend.recv([data], self.ranks.index(peer), channel)
 
-    def _started(
+    def _start(
         self,
         start: Callable[[], list[_Transfer]],
-        told: Mapping[int, tuple[int, int]],
-        expected: Mapping[int, tuple[int, int]],
+        sent_headers: Mapping[int, tuple[int, int]],
+        expected_headers: Mapping[int, tuple[int, int]],
     ) -> Wait:
-        """Start the headers, given by peer, and then the transfers."""
-        heard = {peer: bytearray(_HEADER.size) for peer in expected}
+        """Start the headers, which are (size, tag) by peer, and then the transfers."""
+        received_headers = {peer: bytearray(_HEADER.size) for peer in expected_headers}
         try:
-            headers = [self._receive(p, _tensor(h), _HEADER_CHANNEL) for p, h in heard.items()]
+            headers = [
+                self._receive(p, _tensor(h), _HEADER_CHANNEL) for p, h in received_headers.items()
+            ]
             transfers = [
                 self._send(peer, _tensor(bytearray(_HEADER.pack(*header))), _HEADER_CHANNEL)
-                for peer, header in told.items()
+                for peer, header in sent_headers.items()
             ]
             transfers += start()
         except RuntimeError as error:
@@ -128,8 +129,8 @@ class BackendGroup:
             try:
                 while headers:
                     (peer,) = _finish_first(headers)
-                    if (header := _HEADER.unpack(heard[peer])) != expected[peer]:
-                        raise health.out_of_step(peer, expected[peer][0], header[0])
+                    if (header := _HEADER.unpack(received_headers[peer])) != expected_headers[peer]:
+                        raise health.out_of_step(peer, expected_headers[peer][0], header[0])
                 while transfers:
                     _finish_first(transfers)
             finally:
@@ -139,6 +140,7 @@ class BackendGroup:
 
 
 def _finish_first(transfers: list[_Transfer]) -> Sequence[int]:
+    """Wait for the first transfer and remove it. Return the ranks that it depended on."""
     peers, work = transfers.pop(0)
     try:
         with health.Waiting(peers):

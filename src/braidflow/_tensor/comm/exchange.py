@@ -1,4 +1,4 @@
-"""Carry out this rank's part of a boxing plan."""
+"""Carry out one rank's part of a boxing plan."""
 
 from __future__ import annotations
 
@@ -17,15 +17,17 @@ from braidflow._tensor.layout.layout import Layout
 from braidflow._tensor.layout.regions import Window
 
 Move = Callable[[torch.Tensor | None], torch.Tensor | None]
-"""From a rank's shard to its next one. A rank outside a placement has None."""
+"""Takes a rank's shard to its shard in another layout. A rank outside a placement has None."""
 Finish = Callable[[], torch.Tensor | None]
+"""Waits for a conversion that has been started, and returns the new shard."""
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def converter(spec: TensorSpec, source: Layout, target: Layout, rank: int | None = None) -> Move:
-    """Return the function that takes this rank's shard from one layout to the other.
+    """Return the function that takes a rank's shard from one layout to the other.
 
-    It never writes to its argument, and returns that very tensor if nothing has to move.
+    It never writes to its argument, and returns that very tensor if nothing has to move. The rank
+    is by default this process's.
     """
     moves, order = _moves(spec, source, target, rank), spec.axis_order
 
@@ -41,7 +43,7 @@ def converter(spec: TensorSpec, source: Layout, target: Layout, rank: int | None
 def async_converter(
     spec: TensorSpec, source: Layout, target: Layout, rank: int | None = None
 ) -> Callable[..., Finish]:
-    """As `converter`, for a plan that ends in an exchange: the function only starts that."""
+    """Like `converter`, but the function only starts the plan's last step, an exchange."""
     (*moves, last), order = _moves(spec, source, target, rank), spec.axis_order
     assert isinstance(last, _Exchange)
 
@@ -88,7 +90,7 @@ class _Exchange:
             for piece in step.pieces
             if piece.sender == rank
         }
-        # Each window comes with whether it is the first term to land there.
+        # The sender, where its piece goes, and whether it is the first term to arrive there.
         self._receives: list[tuple[int, Window, bool]] = []
         landed: set[regions.Region] = set()
         for piece in step.pieces:
@@ -101,7 +103,7 @@ class _Exchange:
         self._allocate = torch.empty if filled else torch.zeros
         members = (*source.members, *target.members)
         self._members = members if step.elements_moved and rank in members else ()
-        self._purpose = TransferTag(tuple(step.shape), dtype, source, target)
+        self._tag = TransferTag(tuple(step.shape), dtype, source, target)
         self._target_type = target.placement.type
         self._wire_type = (
             source.placement.type if source.placement.type == self._target_type else "cpu"
@@ -121,6 +123,7 @@ class _Exchange:
         result = self._allocate(
             (0,) if self._shape is None else self._shape, dtype=self._dtype, device=device
         )
+        # A piece that is contiguous in the result is received straight into it.
         buffers, direct = {}, set()
         for sender, window, first in self._receives:
             if sender == self._rank:
@@ -135,7 +138,7 @@ class _Exchange:
         if self._members:
             sends = {peer: part.contiguous() for peer, part in parts.items()}
             group = groups.group(self._members, self._wire_type)
-            with self._purpose:
+            with self._tag:
                 wait = group.exchange(sends, buffers, buffered)
 
         def finish() -> torch.Tensor | None:

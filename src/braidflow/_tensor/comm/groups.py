@@ -1,7 +1,7 @@
-"""Groups of ranks and the two transports that boxing needs: all-reduce and exchange.
+"""Make and cache groups of ranks, and the collectives that are built on them.
 
-Groups are made by their members alone and apart from `torch.distributed`'s default group, so
-ranks outside a placement never wait, and a program may use `torch.distributed` as well.
+A group is made by its members alone and apart from `torch.distributed`'s default group, so ranks
+outside a placement never wait, and a program may use `torch.distributed` as well.
 """
 
 from __future__ import annotations
@@ -21,6 +21,16 @@ from braidflow._tensor.comm.backends import BackendGroup
 from braidflow._tensor.comm.transport import Group, PretendedGroup, TransferTag, untagged
 from braidflow._tensor.layout.calls import TensorSpec
 
+_CARRIERS = {
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.int64,
+    torch.float8_e4m3fn: torch.float32,
+    torch.float8_e5m2: torch.float32,
+}
+"""The dtypes that the transports cannot reduce, each with a wider one that they can."""
+_ALIGNMENT = 64
 _VALUES = TransferTag("values")
 _GROUPS: dict[tuple[tuple[int, ...], str], Group] = {}
 # Gloo's threads must stop while the interpreter can still serve them.
@@ -40,8 +50,8 @@ def group(ranks: Sequence[int], device_type: str = "cpu") -> Group:
     return _GROUPS[key]
 
 
-def gather_values(value: Any, ranks: Sequence[int] | None = None) -> dict[int, Any]:
-    """Give each of `ranks` (by default all) every one's JSON value."""
+def gather_values(value: object, ranks: Sequence[int] | None = None) -> dict[int, Any]:
+    """All-gather a JSON value among `ranks`, by default all. Return the values by rank."""
     me = world.get_rank()
     members = sorted(range(world.get_world_size()) if ranks is None else ranks)
     text = json.dumps(value)
@@ -61,16 +71,6 @@ def gather_values(value: Any, ranks: Sequence[int] | None = None) -> dict[int, A
     return {rank: json.loads(texts[rank]) for rank in members}
 
 
-_CARRIERS = {
-    torch.int16: torch.int32,
-    torch.uint16: torch.int32,
-    torch.uint32: torch.int64,
-    torch.uint64: torch.int64,
-    torch.float8_e4m3fn: torch.float32,
-    torch.float8_e5m2: torch.float32,
-}
-
-
 def all_reduced(term: torch.Tensor, ranks: Sequence[int], reduction: str = "sum") -> torch.Tensor:
     """Return the reduction of the ranks' terms, as a new contiguous tensor."""
     carrier = _CARRIERS.get(term.dtype, term.dtype)
@@ -79,9 +79,6 @@ def all_reduced(term: torch.Tensor, ranks: Sequence[int], reduction: str = "sum"
         buffer = torch.view_as_real(total) if total.is_complex() else total
         groups.group(ranks, total.device.type).all_reduce(buffer, reduction)()
     return total.to(term.dtype)
-
-
-_ALIGNMENT = 64
 
 
 class BucketLayout:

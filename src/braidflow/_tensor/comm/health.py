@@ -1,7 +1,9 @@
-"""End the run when a rank has failed, or has been waited for too long, and say where each rank is.
+"""Failure detection: end the run when a rank fails or stalls, and say where each rank is.
 
-A rank only notes that it waits. One thread does the rest, and ends the process itself, since
-nothing can interrupt a wait inside gloo or the store.
+A rank only notes that it is waiting. A watcher thread in each rank does the rest, and ends the
+process itself, since nothing can interrupt a wait inside gloo or the store. The watchers talk
+through keys in the store: each rank's `fate` (how it ended), its `position` (where it is), and the
+one `verdict` (why the run ends).
 """
 
 from __future__ import annotations
@@ -27,25 +29,38 @@ from braidflow._base.errors import RankError
 from braidflow._base.source_lines import PACKAGE
 from braidflow._tensor.comm import world
 
+EXITED = "has exited"
+NEWS = "news"
+"""The key of a fact that is reported as it is, from a rank that has no others to compare."""
 _TICK_SECONDS = 0.25
 _ANSWER_SECONDS = 2
 _PATIENCE_SECONDS = 3
-"""What a rank sent before it ended may still be arriving, and others may be raising its error."""
-_SAME_CALLS = (
+"""The grace after a rank ends: its data may still be arriving, or others raising its error."""
+_MOST_DIFFERENCES = 4
+_SAME_CALLS_ADVICE = (
     "\nEvery rank must make the same calls on global tensors: keep item(), print and save out of "
     "`if rank ==`"
 )
-_SAME_STEPS = (
+_SAME_STEPS_ADVICE = (
     "\nEvery rank must make the same calls of the same graphs, with the same hyperparameters and "
     "the same Python values: skip a batch, or catch an error and go on, on all ranks or on none"
 )
-_MOST_DIFFERENCES = 4
-NEWS = "news"
-"""The name of a fact that is told as it is, since it leaves a rank with no others to compare."""
+_FRAMEWORK_PATHS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    PACKAGE,
+)
+_STDLIB_PATHS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_EXPLAINER = "__explain_line__"
+"""The global under which generated code keeps the function that explains its lines."""
+_T = TypeVar("_T")
+_waits: dict[int, Waiting] = {}
+"""What each thread is waiting for."""
+_facts: Mapping[str, object] = {}
+_watcher: _Watcher | None = None
 
 
 class Waiting:
-    """Wraps each place where a rank blocks on others."""
+    """A `with` block round each place where a rank blocks on others."""
 
     __slots__ = ("peers", "since")
 
@@ -60,7 +75,10 @@ class Waiting:
 
 
 class SharedFacts:
-    """Wraps a graph's call, with facts that all ranks should share, to explain a mismatch by."""
+    """A `with` block round a graph's call, with facts on which all ranks should agree.
+
+    If the ranks turn out to be out of step, the error shows the facts that differ.
+    """
 
     __slots__ = ("_facts",)
 
@@ -77,18 +95,101 @@ class SharedFacts:
             _facts = {}
 
 
+def start(report: Callable[[str], None] | None = None) -> _Watcher:
+    """Start watching, once. `report` takes the reason for ending, instead of standard error."""
+    global _watcher
+    if _watcher is None:
+        world.store()
+        _watcher = _Watcher(report)
+    return _watcher
+
+
+@atexit.register  # On import, so that it runs after the program's handlers, which may communicate.
+def _leave() -> None:
+    if _watcher is not None:
+        _watcher.leave()
+
+
+def tell(key: str, text: str) -> None:
+    """Set a key in the store, for another rank to `hear`."""
+    start()
+    try:
+        world.store().set(key, text)
+    except RuntimeError as error:
+        raise lost([0], error) from None
+
+
+def hear(key: str, peer: int) -> str:
+    """Wait for `peer` to set a key, and return its text."""
+    try:
+        with Waiting([peer]):
+            return world.store().get(key).decode()
+    except RuntimeError as error:
+        raise lost(sorted({0, peer} - {world.get_rank()}), error) from None
+
+
+def lost(peers: Sequence[int], detail: object = "") -> RankError:
+    """Return the error for a broken connection, with how the rank at its other end has ended."""
+    watcher, me = start(), world.get_rank()
+    deadline = time.monotonic() + 1  # A process closes its files just before it is seen to end.
+    while not (ended := watcher.fates(peers)) and time.monotonic() < deadline:
+        time.sleep(_TICK_SECONDS / 5)
+    watcher.exit_if_told()
+    if ended:
+        advice = _SAME_CALLS_ADVICE if ended[0].endswith(EXITED) else ""
+        return RankError(f"{' and '.join(ended)}, while rank {me} needs it{advice}")
+    if detail:
+        return RankError(f"rank {me} lost contact with {_ranks_text(peers)}: {detail}")
+    return RankError(f"{_ranks_text(peers)} has ended, while rank {me} needs it")
+
+
+def out_of_step(peer: int, expected: int, sent: int) -> RankError:
+    """Return the error for a message that is not the expected one, given both sizes in bytes."""
+    difference = (
+        f"expects {expected} bytes, and rank {peer} sends {sent}"
+        if expected != sent
+        else f"and rank {peer} differ in their operation, graph, shape, dtype or layout"
+    )
+    with Waiting([peer]):
+        positions = start().roll_call()
+    transfer = f"rank {world.get_rank()} {difference}{positions}"
+    if known := start().differences():
+        return RankError(f"the ranks are out of step: {known}\n  so {transfer}{_SAME_STEPS_ADVICE}")
+    return RankError(f"the ranks are out of step: {transfer}{_SAME_CALLS_ADVICE}")
+
+
+def describe_differences(stated: Mapping[int, Mapping[str, object]]) -> str:
+    """Given each rank's facts by name, say which differ, and what each rank has."""
+    lines = []
+    for name in dict.fromkeys(name for facts in stated.values() for name in facts):
+        holders: dict[str, list[int]] = {}
+        for rank, facts in stated.items():
+            holders.setdefault(str(facts.get(name, "absent")), []).append(rank)
+        if len(holders) > 1:
+            values = (f"{value} on {_ranks_text(ranks)}" for value, ranks in holders.items())
+            lines.append(f"{name} is {' and '.join(values)}")
+    return "; ".join(lines[:_MOST_DIFFERENCES])
+
+
+def _ranks_text(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+
+
 class _Watcher:
+    """The thread that checks this rank's waits, and answers the other ranks."""
+
     def __init__(self, report: Callable[[str], None] | None) -> None:
         self._report, self._rank, self._process = report, world.get_rank(), os.getpid()
         self._timeout = world.timeout()
         self._board = StatusBoard()
-        self._news, self._failure = 0, ""
+        self._alerts, self._failure = 0, ""
         self._first_seen: dict[object, float] = {}
         self._ending, self._stopped = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="braidflow-watch", daemon=True)
         self._thread.start()
 
     def leave(self) -> None:
+        """At exit, stop the thread and post how this rank has ended."""
         if os.getpid() != self._process:  # A child that the rank forked.
             return
         self._stopped.set()
@@ -100,23 +201,25 @@ class _Watcher:
         fate = f"raised {type(error).__name__}: {error}".splitlines()[0].rstrip(": ")
         self._board.post(fate_key(self._rank), fate)
         self._board.claim("failure", f"rank {self._rank} {fate}")
-        self._board.news(1)
+        self._board.alerts(1)
         self._let_others_read()
 
     def fates(self, peers: Iterable[int]) -> list[str]:
+        """Describe how each of these ranks has ended, if it has."""
         return [f"rank {peer} {fate}" for peer in peers if (fate := self._board.fate(peer))]
 
-    def obey_verdict(self) -> None:
+    def exit_if_told(self) -> None:
+        """End this process if any rank has posted a verdict."""
         if verdict := self._board.read("verdict"):
             self._exit(verdict)
 
     def roll_call(self) -> str:
         """Ask every rank where it is, and return a line for each answer."""
-        call, deadline = self._board.news(1), time.monotonic() + _ANSWER_SECONDS
+        call, deadline = self._board.alerts(1), time.monotonic() + _ANSWER_SECONDS
         answers = {self._rank: self._answer(call)}
         ranks = range(world.get_world_size())
         while True:
-            self.obey_verdict()  # A rank that called at the same time may end the store first.
+            self.exit_if_told()  # A rank that called at the same time may end the store first.
             for rank in set(ranks) - answers.keys():
                 number, _, position = self._board.read(f"position/{rank}").partition(" ")
                 if answer := position if number and int(number) >= call else self._board.fate(rank):
@@ -128,7 +231,7 @@ class _Watcher:
         alike: dict[str, list[int]] = {}
         for rank in ranks:
             alike.setdefault(answers.get(rank, silent), []).append(rank)
-        return "".join(f"\n  {_named(group)}: {answer}" for answer, group in alike.items())
+        return "".join(f"\n  {_ranks_text(group)}: {answer}" for answer, group in alike.items())
 
     def differences(self) -> str:
         """After a roll call, say on which facts the ranks differ."""
@@ -140,45 +243,48 @@ class _Watcher:
 
     def _watch(self) -> None:
         while not self._stopped.wait(_TICK_SECONDS):
-            if (news := self._board.news()) > self._news:
-                self._news = news
-                self._answer(news)
-                self.obey_verdict()
+            if (alerts := self._board.alerts()) > self._alerts:
+                self._alerts = alerts
+                self._answer(alerts)
+                self.exit_if_told()
                 self._failure = self._board.read("failure")
             if self._failure and self._has_lasted(self._failure):
                 self._end(self._failure)
             waits = list(_waits.values())
             for wait in waits:
-                self._judge(wait)
+                self._check_wait(wait)
             if not (waits or self._failure):
                 self._first_seen.clear()
 
-    def _judge(self, wait: Waiting) -> None:
+    def _check_wait(self, wait: Waiting) -> None:
         waited = time.monotonic() - wait.since
         if waited > self._timeout:
             self._end(
-                f"rank {self._rank} has waited {self._timeout:g} s for {_named(wait.peers)} "
+                f"rank {self._rank} has waited {self._timeout:g} s for {_ranks_text(wait.peers)} "
                 f"(--timeout or {world.TIMEOUT_VARIABLE} sets this limit){self.roll_call()}"
             )
         if waited > 1 and (ended := self.fates(wait.peers)) and self._has_lasted(wait):
-            advice = _SAME_CALLS if ended[0].endswith(EXITED) else ""
+            advice = _SAME_CALLS_ADVICE if ended[0].endswith(EXITED) else ""
             self._end(f"{ended[0]}, while rank {self._rank} needs it{self.roll_call()}{advice}")
 
     def _has_lasted(self, trouble: object) -> bool:
+        """Tell whether the grace period has passed since this trouble was first seen."""
         now = time.monotonic()
         return now - self._first_seen.setdefault(trouble, now) > _PATIENCE_SECONDS
 
     def _answer(self, call: int) -> str:
+        """Post this rank's position and facts, in answer to roll call number `call`."""
         thread, wait = next(iter(_waits.copy().items()), (threading.main_thread().ident or 0, None))
-        state = "running" if wait is None else f"waiting for {_named(wait.peers)}"
+        state = "running" if wait is None else f"waiting for {_ranks_text(wait.peers)}"
         position = f"{state} {describe_stack(sys._current_frames().get(thread))}"
         self._board.post(f"facts/{self._rank}", json.dumps(_facts))
         self._board.post(f"position/{self._rank}", f"{call} {position}")
         return position
 
     def _end(self, reason: str) -> NoReturn:
+        """End the run on all ranks. The first reason to be posted is the one reported."""
         verdict = self._board.claim("verdict", f"{self._rank} {reason}")
-        self._board.news(1)
+        self._board.alerts(1)
         self._exit(verdict)
 
     def _exit(self, verdict: str) -> NoReturn:
@@ -198,125 +304,40 @@ class _Watcher:
             os._exit(1)
 
     def _let_others_read(self) -> None:
+        """Linger if this process serves the store, so that the others can read its last keys."""
         if self._rank == 0 and not world.launcher_has_store():
             time.sleep(4 * _TICK_SECONDS)
 
 
-_waits: dict[int, Waiting] = {}
-_facts: Mapping[str, object] = {}
-_watcher: _Watcher | None = None
-
-
-def start(report: Callable[[str], None] | None = None) -> _Watcher:
-    """Start watching, once. `report` takes the reason for ending, instead of standard error."""
-    global _watcher
-    if _watcher is None:
-        world.store()
-        _watcher = _Watcher(report)
-    return _watcher
-
-
-@atexit.register  # On import, so that it runs after the program's handlers, which may communicate.
-def _leave() -> None:
-    if _watcher is not None:
-        _watcher.leave()
-
-
-def tell(key: str, text: str) -> None:
-    """Leave a text in the store for another rank to `hear`."""
-    start()
-    try:
-        world.store().set(key, text)
-    except RuntimeError as error:
-        raise lost([0], error) from None
-
-
-def hear(key: str, peer: int) -> str:
-    try:
-        with Waiting([peer]):
-            return world.store().get(key).decode()
-    except RuntimeError as error:
-        raise lost(sorted({0, peer} - {world.get_rank()}), error) from None
-
-
-def lost(peers: Sequence[int], detail: object = "") -> RankError:
-    """Return the error for a broken connection, with how the rank at its other end has ended."""
-    watcher, me = start(), world.get_rank()
-    deadline = time.monotonic() + 1  # A process closes its files just before it is seen to end.
-    while not (ended := watcher.fates(peers)) and time.monotonic() < deadline:
-        time.sleep(_TICK_SECONDS / 5)
-    watcher.obey_verdict()
-    if ended:
-        advice = _SAME_CALLS if ended[0].endswith(EXITED) else ""
-        return RankError(f"{' and '.join(ended)}, while rank {me} needs it{advice}")
-    if detail:
-        return RankError(f"rank {me} lost contact with {_named(peers)}: {detail}")
-    return RankError(f"{_named(peers)} has ended, while rank {me} needs it")
-
-
-def out_of_step(peer: int, expected: int, sent: int) -> RankError:
-    """Return the error for a message that is not the expected one, given both sizes in bytes."""
-    difference = (
-        f"expects {expected} bytes, and rank {peer} sends {sent}"
-        if expected != sent
-        else f"and rank {peer} differ in their operation, graph, shape, dtype or layout"
-    )
-    with Waiting([peer]):
-        positions = start().roll_call()
-    transfer = f"rank {world.get_rank()} {difference}{positions}"
-    if known := start().differences():
-        return RankError(f"the ranks are out of step: {known}\n  so {transfer}{_SAME_STEPS}")
-    return RankError(f"the ranks are out of step: {transfer}{_SAME_CALLS}")
-
-
-def describe_differences(stated: Mapping[int, Mapping[str, object]]) -> str:
-    """Given each rank's facts by name, say which differ, and what each rank has."""
-    lines = []
-    for name in dict.fromkeys(name for facts in stated.values() for name in facts):
-        holders: dict[str, list[int]] = {}
-        for rank, facts in stated.items():
-            holders.setdefault(str(facts.get(name, "absent")), []).append(rank)
-        if len(holders) > 1:
-            values = (f"{value} on {_named(ranks)}" for value, ranks in holders.items())
-            lines.append(f"{name} is {' and '.join(values)}")
-    return "; ".join(lines[:_MOST_DIFFERENCES])
-
-
-def _named(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
-
-
-EXITED = "has exited"
-T = TypeVar("T")
-
-
 class StatusBoard:
+    """The watchers' view of the store. No call waits for a rank, or raises if the store is gone."""
+
     def __init__(self) -> None:
         # The rank's first connection is busy for as long as it waits for a key.
         self._store = world.connect()
-        self._line = world.call_store()
+        self._idle_socket = world.wait_for_store()
         self.is_gone = False
         with contextlib.suppress(OSError):
             self.post(f"process/{world.get_rank()}", f"{host()} {os.getpid()}")
 
     def post(self, key: str, text: str) -> None:
-        self._use(lambda: self._store.set(key, text), None)
+        self._unless_gone(lambda: self._store.set(key, text), None)
 
     def claim(self, key: str, text: str) -> str:
-        """Post unless another rank has been first, and return what stands."""
-        return self._use(lambda: self._store.compare_set(key, "", text).decode(), text)
+        """Post unless another rank has been first, and return the text that the key then has."""
+        return self._unless_gone(lambda: self._store.compare_set(key, "", text).decode(), text)
 
     def read(self, key: str) -> str:
-        return self._use(
+        return self._unless_gone(
             lambda: self._store.get(key).decode() if self._store.check([key]) else "", ""
         )
 
-    def news(self, add: int = 0) -> int:
-        """Count the times that a rank has called for everyone's attention."""
-        return self._use(lambda: self._store.add("news", add), 0)
+    def alerts(self, add: int = 0) -> int:
+        """Add to the count of calls for every watcher's attention, and return it."""
+        return self._unless_gone(lambda: self._store.add("news", add), 0)
 
     def fate(self, rank: int) -> str:
-        """Say how a rank has ended, or nothing if it is not known to have."""
+        """Say how a rank has ended, or return "" if it is not known to have."""
         if told := self.read(fate_key(rank)):
             return told
         if self.is_gone:
@@ -327,9 +348,9 @@ class StatusBoard:
                 return self.read(fate_key(rank)) or "was killed or has crashed"
         return ""
 
-    def _use(self, action: Callable[[], T], otherwise: T) -> T:
-        # An idle line shows that the store has closed, without a page of its C++ warnings.
-        self.is_gone = self.is_gone or world.has_closed(self._line)
+    def _unless_gone(self, action: Callable[[], _T], otherwise: _T) -> _T:
+        # The idle socket shows that the store has closed. The store itself would log C++ warnings.
+        self.is_gone = self.is_gone or world.has_closed(self._idle_socket)
         if not self.is_gone:
             try:
                 return action()
@@ -344,7 +365,7 @@ def fate_key(rank: int) -> str:
 
 @functools.cache
 def host() -> str:
-    """Equal for processes that give the same meaning to a process id. Needs Linux."""
+    """Identify this host and process id namespace. Raises OSError except on Linux."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{os.readlink('/proc/self/ns/pid')}"
 
@@ -357,32 +378,24 @@ def _is_running(process: int) -> bool:
     return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
 
 
-_FRAMEWORKS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    PACKAGE,
-)
-_PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
-_EXPLAINER = "__explain_line__"
-
-
 def explain_lines(generated: Callable[..., object], explain: Callable[[int], str]) -> None:
     """Have `explain` say what each line of a generated function does."""
     generated.__globals__[_EXPLAINER] = explain
 
 
 def describe_stack(frame: FrameType | None) -> str:
-    """Describe the stack that ends in `frame`."""
+    """Say where a thread is: in which op or graph, and at which line of the user's code."""
     in_graph = op = entry = ""
     while frame is not None:
         code = frame.f_code
         if explain := frame.f_globals.get(_EXPLAINER):
             in_graph = in_graph or explain(frame.f_lineno)
-        elif code.co_filename.startswith(_FRAMEWORKS):
+        elif code.co_filename.startswith(_FRAMEWORK_PATHS):
             if not code.co_name.startswith("<"):
                 entry = code.co_qualname.rpartition("<locals>.")[2]
             if code.co_name in ("__torch_dispatch__", "__torch_function__"):
                 op = getattr(frame.f_locals.get("func"), "__name__", op)
-        elif "site-packages" in code.co_filename or not code.co_filename.startswith(_PYTHON):
+        elif "site-packages" in code.co_filename or not code.co_filename.startswith(_STDLIB_PATHS):
             break
         frame = frame.f_back
     parts = [f"in {operation}"] if (operation := in_graph or op or entry) else []

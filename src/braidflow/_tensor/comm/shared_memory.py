@@ -1,4 +1,11 @@
-"""A group of CPU ranks on one host. Gloo would send their tensors through TCP."""
+"""Groups of CPU ranks on one Linux host, which talk through shared memory instead of TCP.
+
+Each pair of ranks has a `Link`. A message crosses it in chunks, through a few slots of memory. A
+pipe announces each chunk and returns each free slot; it also wakes a sleeping rank, and closes when
+a rank dies. Memory and pipes have no names, so nothing outlives the ranks, however they end.
+
+Messages arrive in order, and move only while their ranks are in `wait`.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +25,21 @@ from dataclasses import dataclass
 import torch
 
 from braidflow._tensor.comm import health, transport, world
-from braidflow._tensor.comm.health import host
+from braidflow._tensor.comm.transport import Wait
 from braidflow._tensor.layout.regions import COMBINE, balanced
 
+CHUNK_BYTES = 1 << 19
+_SLOTS = 128
+_WINDOW = 4
+"""How many slots may be in use for unbuffered messages. Untouched slots take no memory."""
+_TOKEN = struct.Struct("qqq")
+"""What goes through a pipe: a slot, and then its message's size and tag, or `_FREED`."""
+_FREED = -1
+_SPIN_SECONDS = 2e-3
 _links: dict[int, Link | None] = {}
+"""The link to each peer met so far, or None if the two cannot share memory."""
+_busy: set[Link] = set()
+"""The links with messages under way."""
 
 
 class SharedMemoryGroup:
@@ -29,11 +47,11 @@ class SharedMemoryGroup:
         self.ranks, self._peers = ranks, peers
         self._tag = zlib.crc32(repr(ranks).encode())
 
-    def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Callable[[], None]:
-        """Reduce at once: the work is this core's own, so nothing could overlap with it."""
+    def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Wait:
+        """Reduce before returning: this core does the work, so nothing could overlap with it."""
         assert tensor.is_contiguous()
         combine = COMBINE[reduction]
-        tag = self._tag + transport.of_reduction(tensor, reduction)
+        tag = self._tag + transport.reduction_tag(tensor, reduction)
         if len(self._peers) == 1 and tensor.nbytes <= CHUNK_BYTES:
             (link,) = self._peers.values()
             link.swap(tensor, tag, combine)
@@ -57,9 +75,9 @@ class SharedMemoryGroup:
         sends: Mapping[int, torch.Tensor],
         receives: Mapping[int, torch.Tensor],
         buffered: bool = False,
-    ) -> Callable[[], None]:
+    ) -> Wait:
         assert all(tensor.is_contiguous() for tensor in (*sends.values(), *receives.values()))
-        tag = self._tag + transport.of_exchange()
+        tag = self._tag + transport.exchange_tag()
         messages = [
             *(
                 self._peers[peer].send(Message(_resolved(t), tag, buffered=buffered))
@@ -87,6 +105,7 @@ def join(ranks: tuple[int, ...]) -> SharedMemoryGroup | None:
 
 
 def _connect(peers: list[int]) -> None:
+    """Set up links with new peers. A link is kept only if both of its ends have connected."""
     me = world.get_rank()
     ends = {peer: _new_link(peer) for peer in peers}
     for peer, link in ends.items():
@@ -101,7 +120,7 @@ def _connect(peers: list[int]) -> None:
         both = health.hear(f"linked/{peer}/{me}", peer) == "True" and connected[peer]
         _links[peer] = link if both else None
         if link is not None:
-            link.settle()
+            link.close_setup_files()
 
 
 def _new_link(peer: int) -> Link | None:
@@ -124,7 +143,7 @@ def _connected(link: Link | None, address: str) -> bool:
 
 
 def _resolved(tensor: torch.Tensor) -> torch.Tensor:
-    """Bytes are copied, so a conjugate or negation that PyTorch has only noted must be done."""
+    """Apply a lazy conjugation or negation, since the tensor's bytes are copied as they are."""
     return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
@@ -132,18 +151,10 @@ def _done() -> None:
     pass
 
 
-CHUNK_BYTES = 1 << 19
-_SLOTS = 128
-_WINDOW = 4
-"""The slots that a message may fill unless it is buffered. Untouched ones take no memory."""
-_TOKEN = struct.Struct("qqq")
-"""A slot's number; then the size and tag of the message with a chunk in it, or `_FREED`."""
-_FREED = -1
-_SPIN_SECONDS = 2e-3
-
-
 @dataclass(slots=True)
 class Message:
+    """A tensor that is being sent or received."""
+
     tensor: torch.Tensor
     """Contiguous."""
     tag: int
@@ -152,36 +163,31 @@ class Message:
     """For a receiver: reduces what arrives into the tensor."""
     buffered: bool = False
     moved: int = 0
+    """The bytes sent or received so far."""
     done: bool = False
 
 
-def _nameless_file() -> int:
-    """Conda's Python is built against a C library so old that it lacks `os.memfd_create`."""
-    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
-    if create is None or (file := create(b"braidflow", 1)) < 0:  # 1 is MFD_CLOEXEC.
-        raise OSError(ctypes.get_errno(), "memfd_create failed")
-    return file
-
-
 class Link:
+    """This rank's end of its connection with one peer."""
+
     def __init__(self, peer: int) -> None:
         """Make this end's memory and pipe. The peer opens them by `address`."""
         self.peer = peer
-        self._memory_file = _nameless_file()
+        self._memory_file = _anonymous_file()
         os.ftruncate(self._memory_file, _SLOTS * CHUNK_BYTES)
         self.incoming, self._own_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.address = f"{host()} {os.getpid()} {self._memory_file} {self._own_end}"
+        self.address = f"{health.host()} {os.getpid()} {self._memory_file} {self._own_end}"
         self._sends: deque[Message] = deque()
         self._receives: deque[Message] = deque()
         self._announced: deque[tuple[int, int, int]] = deque()
         self._free_slots = list(reversed(range(_SLOTS)))
         self._peer_is_gone = False
-        self._term = functools.lru_cache(maxsize=256)(self._new_term)
+        self._slot_view = functools.lru_cache(maxsize=256)(self._new_slot_view)
 
     def connect(self, address: str) -> None:
-        """Raises OSError if the peer is on another host, or hidden from this process."""
+        """Open the peer's memory and pipe. Raise OSError if they cannot be reached from here."""
         place, process, memory, pipe = address.split()
-        if place != host():
+        if place != health.host():
             raise OSError(f"rank {self.peer} is on another host")
         with open(f"/proc/{int(process)}/fd/{int(memory)}", "r+b") as file:
             self._inbox = mmap.mmap(file.fileno(), 0)
@@ -189,8 +195,8 @@ class Link:
         self._inbox_start, self._outbox_start = map(_start_of, (self._inbox, self._outbox))
         self._outgoing = os.open(f"/proc/{int(process)}/fd/{int(pipe)}", os.O_WRONLY)
 
-    def settle(self) -> None:
-        """Call once the peer has connected: from now on only it keeps the pipe open."""
+    def close_setup_files(self) -> None:
+        """Call once the peer has connected, so that only it keeps the pipe open."""
         os.close(self._own_end)
         os.close(self._memory_file)
 
@@ -225,7 +231,7 @@ class Link:
             wait([self.receive(Message(tensor.view(-1), tag, combine))])
         else:
             slot = self._announced.popleft()[0]
-            combine(tensor, self._term(slot, tensor.dtype, tensor.shape), out=tensor)
+            combine(tensor, self._slot_view(slot, tensor.dtype, tensor.shape), out=tensor)
             self._write(_TOKEN.pack(slot, _FREED, 0))
 
     def advance(self) -> None:
@@ -257,7 +263,7 @@ class Link:
                 return
             count = min(CHUNK_BYTES, size - message.moved)
             self._put(message.tensor.data_ptr() + message.moved, count, size, message.tag)
-            _count(self._sends, count)
+            _record_progress(self._sends, count)
 
     def _put(self, source: int, count: int, size: int, tag: int) -> None:
         slot = self._free_slots.pop()
@@ -277,11 +283,11 @@ class Link:
             elif count:
                 first, length = message.moved // tensor.itemsize, count // tensor.itemsize
                 part = tensor if count == size else tensor[first : first + length]
-                message.combine(part, self._term(slot, tensor.dtype, part.shape), out=part)
+                message.combine(part, self._slot_view(slot, tensor.dtype, part.shape), out=part)
             self._write(_TOKEN.pack(slot, _FREED, 0))
-            _count(self._receives, count)
+            _record_progress(self._receives, count)
 
-    def _new_term(self, slot: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    def _new_slot_view(self, slot: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
         count, offset = shape.numel(), slot * CHUNK_BYTES
         return torch.frombuffer(self._inbox, dtype=dtype, count=count, offset=offset).view(shape)
 
@@ -289,14 +295,11 @@ class Link:
         try:
             os.write(self._outgoing, token)
         except BrokenPipeError:
-            return  # A peer may end once it has sent its all. If it is needed, reading finds out.
-
-
-_busy: set[Link] = set()
+            return  # A peer may exit after its last send. If it is still needed, a read notices.
 
 
 def wait(messages: Iterable[Message]) -> None:
-    """Return when the messages are through. All others move meanwhile, so none blocks a peer."""
+    """Block until the messages are done. All others move meanwhile, so none blocks a peer."""
     for message in messages:
         spin_until = time.monotonic() + _SPIN_SECONDS * _has_own_core()
         while not message.done:
@@ -304,6 +307,14 @@ def wait(messages: Iterable[Message]) -> None:
                 link.advance()
             if not message.done and time.monotonic() > spin_until:
                 _sleep()
+
+
+def _anonymous_file() -> int:
+    """Call `memfd_create` through ctypes, since conda's Python lacks `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None or (file := create(b"braidflow", 1)) < 0:  # 1 is MFD_CLOEXEC.
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return file
 
 
 def _sleep() -> None:
@@ -314,7 +325,7 @@ def _sleep() -> None:
         poll.poll()
 
 
-def _count(queue: deque[Message], count: int) -> None:
+def _record_progress(queue: deque[Message], count: int) -> None:
     message = queue[0]
     message.moved += count
     if message.moved == message.tensor.nbytes:

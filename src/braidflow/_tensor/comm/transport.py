@@ -1,27 +1,24 @@
-"""What a transfer is for, as a number that both its ends must give.
-
-Sizes alone would let ranks that run different programs swap data of the same length.
-"""
+"""What every transport shares: the `Group` interface, and the tags that transfers carry."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import torch
 
-_current = ContextVar("purpose", default=0)
-
+from braidflow._base.context import this_thread
 
 Wait = Callable[[], None]
 """Blocks until a transfer that has been started is over."""
 
 
 class Group(Protocol):
+    """A set of ranks, with the two collectives that boxing needs."""
+
     ranks: tuple[int, ...]
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Wait:
@@ -39,45 +36,13 @@ class Group(Protocol):
         """
 
 
-class TransferTag:
-    """Marks the transfers that start inside a `with`. The facts must print alike on all ranks."""
-
-    def __init__(self, *facts: object) -> None:
-        self._number = zlib.crc32(" ".join(map(str, facts)).encode())
-
-    def __enter__(self) -> None:
-        _current.set(_current.get() + self._number)
-
-    def __exit__(self, *_: object) -> None:
-        _current.set(_current.get() - self._number)
-
-
-@contextlib.contextmanager
-def untagged() -> Iterator[None]:
-    token = _current.set(0)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
-of_exchange = _current.get
-
-
-def of_reduction(tensor: torch.Tensor, reduction: str) -> int:
-    return _current.get() + _number(reduction, tensor.dtype, tensor.shape)
-
-
-@functools.lru_cache(maxsize=1 << 12)
-def _number(reduction: str, dtype: torch.dtype, shape: torch.Size) -> int:
-    return zlib.crc32(f"{reduction} {dtype} {tuple(shape)}".encode())
-
-
 class PretendedGroup:
+    """The group of a process that simulates its peers. Whatever it receives is zero."""
+
     def __init__(self, ranks: tuple[int, ...]) -> None:
         self.ranks = ranks
 
-    def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Callable[[], None]:
+    def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Wait:
         return lambda: None
 
     def exchange(
@@ -85,7 +50,43 @@ class PretendedGroup:
         sends: Mapping[int, torch.Tensor],
         receives: Mapping[int, torch.Tensor],
         buffered: bool = False,
-    ) -> Callable[[], None]:
+    ) -> Wait:
         for tensor in receives.values():
             tensor.zero_()
         return lambda: None
+
+
+class TransferTag:
+    """Tags the transfers that start inside a `with` block. Nested tags add up.
+
+    Both ends of a transfer must have the same tag. Sizes alone would let ranks that run different
+    programs swap data of the same length. The facts must print alike on all ranks.
+    """
+
+    def __init__(self, *facts: object) -> None:
+        self._number = zlib.crc32(" ".join(map(str, facts)).encode())
+
+    def __enter__(self) -> None:
+        this_thread.transfer_tag += self._number
+
+    def __exit__(self, *_: object) -> None:
+        this_thread.transfer_tag -= self._number
+
+
+def untagged() -> contextlib.AbstractContextManager[None]:
+    """Suspend the open tags for a `with` block."""
+    return this_thread.using(transfer_tag=0)
+
+
+def exchange_tag() -> int:
+    return this_thread.transfer_tag
+
+
+def reduction_tag(tensor: torch.Tensor, reduction: str) -> int:
+    """Return the tag of an all-reduce, which also covers its reduction, dtype and shape."""
+    return this_thread.transfer_tag + _reduction_number(reduction, tensor.dtype, tensor.shape)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _reduction_number(reduction: str, dtype: torch.dtype, shape: torch.Size) -> int:
+    return zlib.crc32(f"{reduction} {dtype} {tuple(shape)}".encode())

@@ -1,4 +1,7 @@
-"""Join the other ranks, at the first collective and not on import."""
+"""This rank's device, and the store through which it meets the others.
+
+The store is opened at the first collective, not on import.
+"""
 
 from __future__ import annotations
 
@@ -35,8 +38,8 @@ def timeout() -> float:
     return min(seconds, _LONGEST_TIMEOUT)
 
 
-def backstop() -> datetime.timedelta:
-    """Return the limit for PyTorch's own waits. They say less, so ours should end first."""
+def backend_timeout() -> datetime.timedelta:
+    """Return the limit for PyTorch's own waits. It is longer than ours, whose errors say more."""
     return datetime.timedelta(seconds=timeout() + 30)
 
 
@@ -73,7 +76,7 @@ def store() -> dist.Store:
     """Return the key-value store through which groups find their members."""
     # PyTorch's own default group, if there is one, already serves the port.
     if get_rank() != 0 or launcher_has_store() or dist.is_initialized():
-        call_store().close()  # The store would retry by itself, with C++ warnings each time.
+        wait_for_store().close()  # The store would retry by itself, with C++ warnings each time.
         return connect()
     listener = None
     if address := loopback_address():
@@ -88,7 +91,7 @@ def connect(is_master: bool = False, master_listen_fd: int | None = None) -> dis
     shared = dist.TCPStore(
         *_endpoint(),
         is_master=is_master,
-        timeout=backstop(),
+        timeout=backend_timeout(),
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=master_listen_fd,
@@ -97,16 +100,16 @@ def connect(is_master: bool = False, master_listen_fd: int | None = None) -> dis
 
 
 def of_attempt(shared: dist.Store, attempt: int) -> dist.Store:
-    """Return the ranks' part of a store. torchrun keeps one store through restarts."""
+    """Return one attempt's part of a store, since torchrun keeps the store through restarts."""
     return dist.PrefixStore(f"braidflow/{attempt}", shared)
 
 
-def call_store() -> socket.socket:
+def wait_for_store() -> socket.socket:
     """Wait until the store listens, and return an idle connection to it."""
     (host, port), deadline = _endpoint(), time.monotonic() + timeout()
     while True:
         try:
-            line = socket.create_connection((host, port), timeout=5)
+            connection = socket.create_connection((host, port), timeout=5)
         except OSError as error:
             if time.monotonic() > deadline:
                 raise RankError(
@@ -115,13 +118,14 @@ def call_store() -> socket.socket:
                 ) from None
             time.sleep(0.05)
         else:
-            line.setblocking(False)
-            return line
+            connection.setblocking(False)
+            return connection
 
 
-def has_closed(line: socket.socket) -> bool:
+def has_closed(connection: socket.socket) -> bool:
+    """Tell whether the other end has closed an idle, non-blocking socket."""
     try:
-        return not line.recv(1)
+        return not connection.recv(1)
     except OSError as error:
         return not isinstance(error, BlockingIOError)
 

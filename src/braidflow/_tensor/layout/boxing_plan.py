@@ -20,6 +20,8 @@ from braidflow._tensor.layout.regions import Region, Shape
 
 @dataclass(frozen=True, eq=False)
 class Piece:
+    """A region that one rank sends to another, or keeps if they are the same."""
+
     sender: int
     receiver: int
     region: Region
@@ -27,11 +29,13 @@ class Piece:
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
+    """Point-to-point transfers, whose terms the receivers reduce."""
+
     shape: Shape
     source: Layout
     target: Layout
     pieces: tuple[Piece, ...]
-    """Ordered by term, so that every replica adds in the same order."""
+    """Ordered by partial term, so that every replica adds in the same order."""
 
     @functools.cached_property
     def elements_moved(self) -> int:
@@ -39,6 +43,7 @@ class Exchange:
 
     @property
     def kind(self) -> str:
+        """The name of the collective that this exchange amounts to."""
         if self.source.members != self.target.members:
             return "transfer"
         if not self.elements_moved:
@@ -51,6 +56,8 @@ class Exchange:
 
 @dataclass(frozen=True, eq=False)
 class AllReduce:
+    """An all-reduce along some mesh axes."""
+
     shape: Shape
     source: Layout
     target: Layout
@@ -77,26 +84,12 @@ def plan(shape: Shape, source: Layout, target: Layout) -> tuple[Step, ...]:
 
 
 def reduction_of(layout: Layout) -> str:
+    """Return how a layout's partial terms are reduced: sum, max or min."""
     return next((s.reduction for s in layout.sbp if isinstance(s, Partial)), "sum")
 
 
-def _routes(shape: Shape, source: Layout, target: Layout) -> Iterator[tuple[Step, ...]]:
-    same_mesh = source.placement == target.placement
-    axes = tuple(a for a in source.partial_axes if not (same_mesh and a in target.partial_axes))
-    if axes:
-        summed = source.changed(dict.fromkeys(axes, B))
-        yield AllReduce(shape, source, summed, axes), *_exchange(shape, summed, target)
-        if same_mesh and (late := tuple(a for a in axes if target.sbp[a] == B)):
-            cut = target.changed({axis: source.sbp[axis] for axis in late})
-            yield *_exchange(shape, source, cut), AllReduce(shape, cut, target, late)
-        if shape:
-            scattered = source.changed(dict.fromkeys(axes, Split(shape.index(max(shape)))))
-            yield *_exchange(shape, source, scattered), *_exchange(shape, scattered, target)
-    yield _exchange(shape, source, target)
-
-
 def holders(shape: Shape, layout: Layout) -> dict[Region, dict[tuple[int, ...], list[int]]]:
-    """Group the ranks by region and then by term. The ranks in one list are replicas."""
+    """Group the ranks by region and then by partial term. The ranks in one list are replicas."""
     groups: dict[Region, dict[tuple[int, ...], list[int]]] = defaultdict(dict)
     for rank in layout.members:
         term = layout.coordinates(rank, layout.partial_axes)
@@ -104,7 +97,27 @@ def holders(shape: Shape, layout: Layout) -> dict[Region, dict[tuple[int, ...], 
     return groups
 
 
+def _routes(shape: Shape, source: Layout, target: Layout) -> Iterator[tuple[Step, ...]]:
+    """Yield the candidate sequences of steps."""
+    same_mesh = source.placement == target.placement
+    axes = tuple(a for a in source.partial_axes if not (same_mesh and a in target.partial_axes))
+    if axes:
+        # All-reduce, and then exchange.
+        summed = source.changed(dict.fromkeys(axes, B))
+        yield AllReduce(shape, source, summed, axes), *_exchange(shape, summed, target)
+        if same_mesh and (late := tuple(a for a in axes if target.sbp[a] == B)):
+            # Exchange first, so that less is left to all-reduce.
+            cut = target.changed({axis: source.sbp[axis] for axis in late})
+            yield *_exchange(shape, source, cut), AllReduce(shape, cut, target, late)
+        if shape:
+            # Reduce-scatter along the longest axis, and then exchange.
+            scattered = source.changed(dict.fromkeys(axes, Split(shape.index(max(shape)))))
+            yield *_exchange(shape, source, scattered), *_exchange(shape, scattered, target)
+    yield _exchange(shape, source, target)
+
+
 def _exchange(shape: Shape, source: Layout, target: Layout) -> tuple[Exchange, ...]:
+    """Return the one exchange between two layouts, or none if every rank has its shard."""
     held, wanted = holders(shape, source), holders(shape, target)
     if held == wanted and source.placement.type == target.placement.type:
         return ()
@@ -115,7 +128,7 @@ def _exchange(shape: Shape, source: Layout, target: Layout) -> tuple[Exchange, .
             if not regions.size_of(region):
                 continue
             for senders in terms.values():
-                # A partial target takes each term once, by preference where it already is.
+                # A partial target takes each term once, preferably on the rank that has it.
                 receivers = max(slots.values(), key=lambda r: len(set(r) & set(senders)))
                 for turn, receiver in enumerate(receivers):
                     sender = receiver if receiver in senders else senders[turn % len(senders)]

@@ -1,4 +1,4 @@
-"""An op call as hashable data, with descriptions in place of its tensors."""
+"""An op call as data: the op and its arguments, with a `TensorSpec` in place of each tensor."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ class TensorSpec(NamedTuple):
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> TensorSpec:
+        """Describe a contiguous tensor."""
         sizes = [max(size, 1) for size in shape]
         stride = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
         return cls(tuple(shape), stride, 0, dtype, device)
@@ -59,10 +60,10 @@ class TensorSpec(NamedTuple):
     @property
     def axis_order(self) -> tuple[int, ...] | None:
         """The axes from outermost to innermost in memory, or None if that is the usual order."""
-        real = [axis for axis in range(self.ndim) if self.shape[axis] > 1]
-        if any(self.stride[axis] == 0 for axis in real):
+        long_axes = [axis for axis in range(self.ndim) if self.shape[axis] > 1]
+        if any(self.stride[axis] == 0 for axis in long_axes):
             return None
-        if real == sorted(real, key=lambda axis: -self.stride[axis]):
+        if long_axes == sorted(long_axes, key=lambda axis: -self.stride[axis]):
             return None
         return tuple(sorted(range(self.ndim), key=lambda axis: -self.stride[axis]))
 
@@ -79,7 +80,7 @@ class TensorSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Operand:
-    """Stands for a call's tensor number `index`."""
+    """Stands for the tensor at position `index` among a call's inputs, or among its outputs."""
 
     index: int
 
@@ -101,13 +102,15 @@ class Call:
         position, default = _parameters(self.op)[name]
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> Any:
+        """Return the named argument, or `default` if the op has no such parameter."""
         return self[name] if name in _parameters(self.op) else default
 
     def spec(self, name: str) -> TensorSpec:
+        """Return the spec of the named tensor argument."""
         return self.inputs[self[name].index]
 
-    def replacing(self, **changes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def replacing(self, **changes: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the positional and keyword arguments, with some changed by name."""
         args, kwargs = list(self.args), dict(self.kwargs)
         for name, value in changes.items():
@@ -119,7 +122,7 @@ class Call:
 
     @functools.cached_property
     def written(self) -> tuple[int, ...]:
-        """The operands that the op changes in place."""
+        """The indices of the inputs that the op changes in place."""
         names = [a.name for a in torch_internals.schema(self.op).arguments if a.is_write]
         return tuple(o.index for name in names for o in operands_in(self[name]))
 
@@ -130,25 +133,25 @@ class Call:
         return self.get("dropout_p") != 0 and self.get("train") is not False
 
 
-def operands_in(argument: Any) -> list[Operand]:
+def operands_in(argument: object) -> list[Operand]:
     items = argument if isinstance(argument, (list, tuple)) else [argument]
     return [item for item in items if isinstance(item, Operand)]
 
 
-def abstracted(argument: Any, tensors: list[torch.Tensor]) -> Any:
-    """Replace the tensors in nested lists and tuples by operands, collecting them."""
+def abstracted(argument: object, tensors: list[torch.Tensor]) -> Any:
+    """Replace the tensors in nested containers by operands, and append them to `tensors`."""
     if isinstance(argument, torch.Tensor):
         tensors.append(argument)
         return Operand(len(tensors) - 1)
-    if type(argument) in (list, tuple):
+    if type(argument) is list or type(argument) is tuple:
         return type(argument)(abstracted(item, tensors) for item in argument)
     if type(argument) is dict:
         return {name: abstracted(item, tensors) for name, item in argument.items()}
     return argument
 
 
-def filled(argument: Any, tensors: Sequence[Any]) -> Any:
-    """Undo `abstracted`."""
+def filled(argument: Any, tensors: Sequence[object]) -> Any:
+    """Replace each operand in nested containers by its entry in `tensors`."""
     kind = type(argument)
     if kind is Operand:
         return tensors[argument.index]
@@ -159,7 +162,7 @@ def filled(argument: Any, tensors: Sequence[Any]) -> Any:
     return argument
 
 
-def flattened(result: Any) -> list[torch.Tensor]:
+def flattened(result: object) -> list[torch.Tensor]:
     """Return the tensors in an op's result, in the order of `Call.outputs`."""
     if isinstance(result, torch.Tensor):
         return [result]
@@ -169,6 +172,7 @@ def flattened(result: Any) -> list[torch.Tensor]:
 
 
 @functools.cache
-def _parameters(op: torch_internals.OpOverload) -> dict[str, tuple[int, Any]]:
+def _parameters(op: torch_internals.OpOverload) -> dict[str, tuple[int, object]]:
+    """Return each parameter's position and default, by name."""
     arguments = torch_internals.schema(op).arguments
     return {a.name: (position, a.default_value) for position, a in enumerate(arguments)}

@@ -1,4 +1,4 @@
-"""Choose an op's layouts, and the kernel that a rank runs for them."""
+"""Choose the layouts of an op's operands and results, and the kernel that each rank then runs."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.calls import Call, filled
 from braidflow._tensor.layout.layout import B, Layout, P, Partial, Placement, Sbp, Split
 from braidflow._tensor.layout.regions import Shape
+
+# Importing the rules registers them.
 from braidflow._tensor.layout.rules import arithmetic, indexing, layers, views  # noqa: F401
 from braidflow._tensor.layout.signatures import Dims, Kernel, Shard, Signature, rule_for
 
@@ -21,30 +23,23 @@ _LOCAL_STEP = 1e-3
 
 @dataclass(frozen=True)
 class Choice:
+    """The layouts that an op's operands are converted to, and those of its results."""
+
     inputs: tuple[Layout, ...]
     produced: tuple[Layout, ...]
+    """The layouts in which the kernel leaves its results."""
     outputs: tuple[Layout, ...]
     """As produced, except that partial maxima and minima are reduced at once."""
-
-
-def signatures(call: Call, present: Sequence[Sbp]) -> list[Signature]:
-    """List a call's legal signatures. The first, all broadcast, is right for any op."""
-    found = [Signature((B,) * len(call.inputs), (B,) * len(call.outputs))]
-    rule = rule_for(call.op)
-    if rule is not None and call.outputs and (description := rule.describe(call)) is not None:
-        for signature in description.signatures(call, present):
-            if all(signature.inputs[i] == signature.outputs[0] for i in call.written):
-                found.append(signature)
-    return found
 
 
 @functools.lru_cache(maxsize=1 << 13)
 def choose(
     call: Call, layouts: tuple[Layout, ...], pinned: frozenset[tuple[int, int, Sbp]] = frozenset()
 ) -> Choice:
-    """Pick, along each mesh axis, the signature that is cheapest to reach.
+    """Pick, along each mesh axis, the signature that is cheapest to convert the inputs to.
 
-    `pinned` holds (tensor, mesh axis, SBP) to be kept if possible. Results count after operands.
+    `pinned` holds (tensor, mesh axis, SBP) to be kept if possible. Tensors are numbered with the
+    operands first, and then the results.
     """
     placement = layouts[0].placement
     chosen: list[Signature] = []
@@ -66,6 +61,20 @@ def choose(
     )
 
 
+def signatures(call: Call, present: Sequence[Sbp]) -> list[Signature]:
+    """List a call's legal signatures along one mesh axis, where its inputs have `present`.
+
+    The first, all broadcast, is right for any op.
+    """
+    found = [Signature((B,) * len(call.inputs), (B,) * len(call.outputs))]
+    rule = rule_for(call.op)
+    if rule is not None and call.outputs and (description := rule.describe(call)) is not None:
+        for signature in description.signatures(call, present):
+            if all(signature.inputs[i] == signature.outputs[0] for i in call.written):
+                found.append(signature)
+    return found
+
+
 def kernel(call: Call, choice: Choice, rank: int) -> Kernel:
     """Return what a rank of the placement runs on its shards."""
     if not any(layout.split_dims for layout in (*choice.inputs, *choice.produced)):
@@ -79,29 +88,18 @@ def kernel(call: Call, choice: Choice, rank: int) -> Kernel:
     rule = rule_for(call.op)
     assert rule is not None
     description = rule.describe(call)
-    has_nothing = any(
+    has_empty_shard = any(
         spec.numel and not regions.size_of(region)
         for spec, region in zip(call.inputs, inputs, strict=True)
     )
-    if has_nothing and isinstance(description, Dims) and not description.added:
+    if has_empty_shard and isinstance(description, Dims) and not description.added:
         # Many kernels refuse or crash on empty tensors, and there is nothing to compute.
-        return Kernel(functools.partial(_neutral, call, choice, shard.output_shapes), (), {})
+        return Kernel(
+            functools.partial(_identity_results, call, choice, shard.output_shapes), (), {}
+        )
     if rule.localize is None:
         return Kernel(call.op, call.args, call.kwargs)
     return rule.localize(call, shard)
-
-
-def conversion_cost(shape: Shape, itemsize: int, source: Sbp, target: Sbp, ranks: int) -> float:
-    """Estimate the bytes that one of `ranks` ranks sends to change an SBP."""
-    if source == target:
-        return 0.0
-    if source == B or same_shards(shape, source, target, ranks):
-        return _LOCAL_STEP * (2 if target == P else 1)
-    size = torch.Size(shape).numel() * itemsize
-    if target == P:
-        # Padding moves nothing now, but leaves a whole tensor to reduce later.
-        return 3 * (bytes_sent(size, source, B, ranks) + 10 * _LOCAL_STEP)
-    return bytes_sent(size + 10 * _LOCAL_STEP * ranks / (ranks - 1), source, target, ranks)
 
 
 def bytes_sent(size: float, source: Sbp, target: Sbp, ranks: int) -> float:
@@ -114,32 +112,15 @@ def bytes_sent(size: float, source: Sbp, target: Sbp, ranks: int) -> float:
     return others if target == B else others / ranks
 
 
-def _signature_cost(call: Call, present: Sequence[Sbp], ranks: int, signature: Signature) -> float:
-    cost = 0.0
-    for index, (spec, source, target) in enumerate(
-        zip(call.inputs, present, signature.inputs, strict=True)
-    ):
-        cost += conversion_cost(spec.shape, spec.dtype.itemsize, source, target, ranks)
-        if index in call.written:
-            cost += conversion_cost(spec.shape, spec.dtype.itemsize, target, source, ranks)
-    splits = any(isinstance(sbp, Split) for sbp in signature.inputs)
-    if splits and not any(isinstance(sbp, Split) for sbp in present):
-        # A reduce-scatter is half an all-reduce, but a split of our own making is gathered again.
-        return 2 * cost + _LOCAL_STEP
-    if P in present and P in signature.outputs and not splits and not call.op.is_view:
-        # A sum that is passed on is reduced later. At equal cost wait, since terms may yet merge.
-        cost += 2 * sum(spec.nbytes for spec in call.outputs) * (ranks - 1) / ranks
-    return cost
-
-
 @functools.lru_cache(maxsize=1 << 14)
 def same_shards(shape: Shape, source: Sbp, target: Sbp, ranks: int) -> bool:
+    """Tell whether two SBPs are splits that give each rank the same elements."""
     if not (isinstance(source, Split) and isinstance(target, Split) and source.dim == target.dim):
         return False
     length = shape[source.dim]
     return all(
-        regions.share(length, source.outer, source.inner, [(ranks, i)])
-        == regions.share(length, target.outer, target.inner, [(ranks, i)])
+        regions.shard_runs(length, source.outer, source.inner, [(ranks, i)])
+        == regions.shard_runs(length, target.outer, target.inner, [(ranks, i)])
         for i in range(ranks)
     )
 
@@ -148,13 +129,46 @@ def is_partial_max_or_min(sbp: Sbp) -> bool:
     return isinstance(sbp, Partial) and sbp != P
 
 
+def _conversion_cost(shape: Shape, itemsize: int, source: Sbp, target: Sbp, ranks: int) -> float:
+    """Estimate the bytes that one of `ranks` ranks sends to change an SBP."""
+    if source == target:
+        return 0.0
+    if source == B or same_shards(shape, source, target, ranks):
+        return _LOCAL_STEP * (2 if target == P else 1)
+    size = torch.Size(shape).numel() * itemsize
+    if target == P:
+        # Padding moves nothing now, but leaves a whole tensor to reduce later.
+        return 3 * (bytes_sent(size, source, B, ranks) + 10 * _LOCAL_STEP)
+    return bytes_sent(size + 10 * _LOCAL_STEP * ranks / (ranks - 1), source, target, ranks)
+
+
+def _signature_cost(call: Call, present: Sequence[Sbp], ranks: int, signature: Signature) -> float:
+    """Estimate the bytes that a rank sends for a signature, now and for its results later."""
+    cost = 0.0
+    for index, (spec, source, target) in enumerate(
+        zip(call.inputs, present, signature.inputs, strict=True)
+    ):
+        cost += _conversion_cost(spec.shape, spec.dtype.itemsize, source, target, ranks)
+        if index in call.written:
+            cost += _conversion_cost(spec.shape, spec.dtype.itemsize, target, source, ranks)
+    splits = any(isinstance(sbp, Split) for sbp in signature.inputs)
+    if splits and not any(isinstance(sbp, Split) for sbp in present):
+        # A reduce-scatter is half an all-reduce, but a split that we introduce is gathered again.
+        return 2 * cost + _LOCAL_STEP
+    if P in present and P in signature.outputs and not splits and not call.op.is_view:
+        # A sum that is passed on is reduced later. At equal cost, wait: terms may yet be added.
+        cost += 2 * sum(spec.nbytes for spec in call.outputs) * (ranks - 1) / ranks
+    return cost
+
+
 def _combines(signature: Signature, chosen: Sequence[Signature]) -> bool:
     """Tell whether one tensor's partial axes would all reduce in the same way."""
     kinds = {o for s in (signature, *chosen) for o in s.outputs if isinstance(o, Partial)}
     return len(kinds) <= 1
 
 
-def _neutral(call: Call, choice: Choice, shapes: Sequence[Shape]) -> object:
+def _identity_results(call: Call, choice: Choice, shapes: Sequence[Shape]) -> object:
+    """Return the results of an empty shard, which leave any reduction unchanged."""
     results = [
         torch.full(shape, _identity(layout, spec.dtype), dtype=spec.dtype, device=spec.device)
         for spec, layout, shape in zip(call.outputs, choice.produced, shapes, strict=True)

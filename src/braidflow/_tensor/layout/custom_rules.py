@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -13,36 +12,42 @@ from braidflow._base.errors import ArgumentError, ArgumentTypeError, LayoutError
 from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.signatures import Dims, Labels, full_name, rule
 
-_ANY, _WHOLE = "...", "_"
+_ELLIPSIS, _WHOLE = "...", "_"
 _Term = tuple[str, ...]
 
 
-def register_rule(op: Any, annotation: str, *, linear: Sequence[str | Sequence[str]] = ()) -> None:
+def register_rule(
+    op: object, annotation: str, *, linear: Sequence[str | Sequence[str]] = ()
+) -> None:
     """Let a `torch.library` op run on shards, where it would otherwise gather its inputs.
 
     `annotation` names the axes of each tensor argument and result, as in `"m k, k n -> m n"`.
-    Any name may be split. One that a result lacks is summed over, so its split gives a partial
+    object name may be split. One that a result lacks is summed over, so its split gives a partial
     sum. `_` is an axis that must stay whole, and `...` stands for any number of axes.
 
     `linear` says where partial sums pass: `["a", "b"]` for an op that is linear in each of these
-    arguments, as a product is, and `[("a", "b")]` for one linear in both together, as a sum is.
+    arguments, as a matmul is, and `[("a", "b")]` for one linear in both together, as a sum is.
     """
     overload = _checked_op(op)
     arguments = _tensor_arguments(overload)
     inputs, outputs = _parsed(overload, annotation, arguments)
     if not isinstance(linear, (list, tuple)):
-        raise _bad(overload, f"linear must be a list of argument names, not {linear!r}")
+        raise _invalid(overload, f"linear must be a list of argument names, not {linear!r}")
     groups = tuple((entry,) if isinstance(entry, str) else entry for entry in linear)
     for group in groups:
         known = isinstance(group, (list, tuple)) and all(name in arguments for name in group)
         if not group or not known:
-            raise _bad(overload, f"linear has {group!r}, but the tensor arguments are {arguments}")
+            raise _invalid(
+                overload, f"linear has {group!r}, but the tensor arguments are {arguments}"
+            )
     terms = dict(zip(arguments, inputs, strict=True))
     rule(full_name(overload))(_Annotated(annotation, terms, outputs, groups))
 
 
 @dataclass(frozen=True)
 class _Annotated:
+    """The rule that an annotation gives: it turns each call into `Dims`."""
+
     text: str
     inputs: dict[str, _Term]
     outputs: list[_Term]
@@ -58,7 +63,7 @@ class _Annotated:
         for labels, spec in zip(labelled, specs, strict=True):
             for label, size in zip(labels, spec.shape, strict=True):
                 if label is not None and size != 1 and sizes.setdefault(label, size) != size:
-                    name = label if isinstance(label, str) else _ANY
+                    name = label if isinstance(label, str) else _ELLIPSIS
                     raise self._misfit(call, f"{name} is both {sizes[label]} and {size}")
         # An axis of size 1 is broadcast against the others of its name.
         labelled = [
@@ -73,12 +78,13 @@ class _Annotated:
         return Dims(inputs, outputs, linear=[group for group in groups if group])
 
     def _expanded(self, call: Call, term: _Term, spec: TensorSpec) -> Labels:
-        extra = spec.ndim - len(term) + (_ANY in term)
-        if extra < 0 or (extra and _ANY not in term):
+        """Return a tensor's labels, with `...` expanded to the axes that it stands for."""
+        extra = spec.ndim - len(term) + (_ELLIPSIS in term)
+        if extra < 0 or (extra and _ELLIPSIS not in term):
             raise self._misfit(call, f"{' '.join(term)!r} does not fit a tensor {spec}")
         labels: list[Hashable | None] = []
         for name in term:
-            labels += range(-extra, 0) if name == _ANY else [None if name == _WHOLE else name]
+            labels += range(-extra, 0) if name == _ELLIPSIS else [None if name == _WHOLE else name]
         return labels
 
     def _misfit(self, call: Call, cause: str) -> LayoutError:
@@ -88,24 +94,24 @@ class _Annotated:
         )
 
 
-def _bad(op: torch_internals.OpOverload, cause: str) -> ArgumentError:
+def _invalid(op: torch_internals.OpOverload, cause: str) -> ArgumentError:
     return ArgumentError(f"register_rule({op}): {cause}")
 
 
-def _checked_op(op: Any) -> torch_internals.OpOverload:
+def _checked_op(op: object) -> torch_internals.OpOverload:
     if (overload := torch_internals.overload_of(op)) is None:
         raise ArgumentTypeError(
             f"register_rule takes a torch.library.custom_op or an overload in torch.ops, not {op!r}"
         )
     schema = torch_internals.schema(overload)
     if overload.namespace == "aten":
-        raise _bad(overload, "the rules of PyTorch's own ops cannot be replaced")
+        raise _invalid(overload, "the rules of PyTorch's own ops cannot be replaced")
     if schema.is_mutable or overload.is_view:
-        raise _bad(overload, "an op that changes or aliases its arguments cannot have a rule")
+        raise _invalid(overload, "an op that changes or aliases its arguments cannot have a rule")
     if torch_internals.is_composite(overload):
-        raise _bad(overload, "the op is defined by other ops, and their rules apply")
+        raise _invalid(overload, "the op is defined by other ops, and their rules apply")
     if not schema.returns or any(r.type != torch.TensorType.get() for r in schema.returns):
-        raise _bad(overload, f"every result must be one tensor, but the op is {schema}")
+        raise _invalid(overload, f"every result must be one tensor, but the op is {schema}")
     return overload
 
 
@@ -113,7 +119,9 @@ def _tensor_arguments(op: torch_internals.OpOverload) -> list[str]:
     arguments = [a for a in torch_internals.schema(op).arguments if "Tensor" in str(a.type)]
     for argument in arguments:
         if "List" in str(argument.type):
-            raise _bad(op, f"{argument.name} is a list of tensors, which a rule cannot describe")
+            raise _invalid(
+                op, f"{argument.name} is a list of tensors, which a rule cannot describe"
+            )
     return [argument.name for argument in arguments]
 
 
@@ -121,22 +129,28 @@ def _parsed(
     op: torch_internals.OpOverload, annotation: str, arguments: list[str]
 ) -> tuple[list[_Term], list[_Term]]:
     if not isinstance(annotation, str) or annotation.count("->") != 1:
-        raise _bad(op, f"the annotation needs one '->', as in 'm k, k n -> m n': {annotation!r}")
+        raise _invalid(
+            op, f"the annotation needs one '->', as in 'm k, k n -> m n': {annotation!r}"
+        )
     inputs, outputs = (
         [tuple(term.split()) for term in side.split(",")] for side in annotation.split("->")
     )
     if len(inputs) != len(arguments):
-        raise _bad(op, f"{annotation!r} has {len(inputs)} input(s), for the tensors {arguments}")
+        raise _invalid(
+            op, f"{annotation!r} has {len(inputs)} input(s), for the tensors {arguments}"
+        )
     if len(outputs) != (count := len(torch_internals.schema(op).returns)):
-        raise _bad(op, f"{annotation!r} has {len(outputs)} result(s), and the op returns {count}")
+        raise _invalid(
+            op, f"{annotation!r} has {len(outputs)} result(s), and the op returns {count}"
+        )
     for term in (*inputs, *outputs):
         for name in term:
-            if name != _ANY and not name.isidentifier():
-                raise _bad(op, f"{name!r} in {annotation!r} is not a name, '_' or '...'")
+            if name != _ELLIPSIS and not name.isidentifier():
+                raise _invalid(op, f"{name!r} in {annotation!r} is not a name, '_' or '...'")
             if name != _WHOLE and term.count(name) > 1:
-                raise _bad(op, f"{name!r} is repeated in {' '.join(term)!r}")
+                raise _invalid(op, f"{name!r} is repeated in {' '.join(term)!r}")
             if name != _WHOLE and not any(name in other for other in inputs):
-                raise _bad(
+                raise _invalid(
                     op, f"{name!r} is in no input of {annotation!r}; write '_' for a new axis"
                 )
     return inputs, outputs

@@ -1,4 +1,7 @@
-"""Show users where a tensor's parts lie, and what a conversion would move. Nothing is sent."""
+"""`flow.sbp.explain` and `flow.sbp.plan`, which show a tensor's shards and a conversion's cost.
+
+Neither sends anything.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from braidflow._base.errors import TensorKindError
 from braidflow._tensor.layout import boxing_plan, regions
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import Layout, checked_layout
+from braidflow._tensor.layout.layout import Layout, Placement, Sbp, checked_layout
 from braidflow._tensor.layout.regions import Region, Runs
 
 _MOST_RUNS = 3
 
 
 class Drawing(str):
-    """Text that a prompt shows as `print` would."""
+    """Text that an interactive prompt shows without quotes or escapes."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -48,7 +53,9 @@ class Plan:
         return "\n".join([f"{self.title} moves {self.bytes_moved:,} bytes", *lines])
 
 
-def plan(tensor: Any, placement: Any = None, sbp: Any = None) -> Plan:
+def plan(
+    tensor: torch.Tensor, placement: Placement | None = None, sbp: Sbp | Sequence[Sbp] | None = None
+) -> Plan:
     """Return what `tensor.to_global(placement, sbp)` would do."""
     spec, source = _described(tensor, "plan")
     target = checked_layout(
@@ -63,7 +70,7 @@ def plan(tensor: Any, placement: Any = None, sbp: Any = None) -> Plan:
     return Plan(f"{spec} {source} -> {target}", tuple(steps))
 
 
-def explain(tensor: Any) -> Drawing:
+def explain(tensor: torch.Tensor) -> Drawing:
     """Draw which rank holds which part. Replicas are joined by commas, and terms by `+`."""
     spec, layout = _described(tensor, "explain")
     labels, idle = {}, []
@@ -87,6 +94,7 @@ def _described(tensor: Any, name: str) -> tuple[TensorSpec, Layout]:
 
 
 def _grid(labels: dict[Region, str], cut: Sequence[int]) -> list[str]:
+    """Draw the shards as a table, for a tensor that is cut along at most two axes."""
     ndim = len(next(iter(labels)))
     if not ndim:
         return [f"rank {label}" for label in labels.values()]

@@ -1,4 +1,8 @@
-"""How a tensor is laid out along one axis of a mesh: split, broadcast or partial."""
+"""Where a global tensor lives, and how it is divided among its ranks.
+
+A `Placement` is a mesh of ranks. Along each axis of the mesh the tensor has an SBP: it is split,
+broadcast or a partial sum. A `Layout` is a placement with its SBPs.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ import operator
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -18,6 +22,9 @@ from braidflow._base import rank_variables
 from braidflow._base.errors import ArgumentTypeError, LayoutError
 from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.regions import Region, Shape
+
+Ranks = Iterable["int | Ranks"] | Mapping[int, int | Iterable[int]]
+"""Nested lists of ranks or, in OneFlow's older form, each host's devices."""
 
 
 class Sbp:
@@ -31,9 +38,9 @@ class Sbp:
 class Split(Sbp):
     """Each rank holds some indices of axis `dim`.
 
-    The axis is read as three factors (outer, parts, inner), and the middle one is shared out.
-    Users only see outer = inner = 1. The others follow a split through reshapes: 3 + 2 rows of
-    8 flatten to 24 + 16 elements (inner = 8), where a plain split would give 20 + 20.
+    The axis is read as three factors (outer, parts, inner), and the middle one is divided among the
+    ranks. Users only see outer = inner = 1. Other, *factored* splits let a split survive a reshape:
+    3 + 2 rows of 8 flatten to 24 + 16 elements (inner = 8), where a plain split would give 20 + 20.
     """
 
     dim: int
@@ -54,7 +61,10 @@ class Broadcast(Sbp):
 
 @dataclass(frozen=True, repr=False)
 class Partial(Sbp):
-    """Each rank holds a full-shaped term. Only sums outlive the op that made them."""
+    """Each rank holds a term of the full shape, and the tensor is their reduction.
+
+    A partial maximum or minimum is reduced right after the op that produces it.
+    """
 
     reduction: Literal["sum", "max", "min"] = "sum"
 
@@ -93,7 +103,7 @@ class Placement:
 
     __slots__ = ("_coordinates", "_hash", "_members", "_mesh", "_type")
 
-    def __init__(self, type: str, ranks: Any, hierarchy: Sequence[int] | None = None) -> None:
+    def __init__(self, type: str, ranks: Ranks, hierarchy: Sequence[int] | None = None) -> None:
         self._type = "cuda" if type == "gpu" else type
         if self._type not in ("cpu", "cuda"):
             raise LayoutError(f'a placement\'s type is "cpu" or "cuda", not {type!r}')
@@ -138,14 +148,14 @@ class Placement:
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Placement], tuple[object, ...]]:
         return Placement, (self._type, self.ranks.tolist())
 
     def __repr__(self) -> str:
         return f'oneflow.placement(type="{self._type}", ranks={self.ranks.tolist()})'
 
 
-def _mesh_of(ranks: Any, hierarchy: Sequence[int] | None) -> np.ndarray:
+def _mesh_of(ranks: Ranks, hierarchy: Sequence[int] | None) -> np.ndarray:
     if isinstance(ranks, Mapping):
         per_node = rank_variables.get_world_size() // rank_variables.get_node_size()
         ranks = [
@@ -167,7 +177,10 @@ def _mesh_of(ranks: Any, hierarchy: Sequence[int] | None) -> np.ndarray:
 
 
 class Layout:
-    """Interned, so that the caches on every op's path compare and hash it by identity."""
+    """A placement, with one SBP for each axis of its mesh.
+
+    Equal layouts are one object, so the caches on every op's path hash and compare by identity.
+    """
 
     __slots__ = ("placement", "sbp")
     placement: Placement
@@ -176,7 +189,7 @@ class Layout:
     def __new__(cls, placement: Placement, sbp: Iterable[Sbp]) -> Layout:
         return _intern(placement, tuple(sbp))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Layout], tuple[object, ...]]:
         return Layout, (self.placement, self.sbp)
 
     def __repr__(self) -> str:
@@ -185,15 +198,17 @@ class Layout:
 
     @property
     def members(self) -> tuple[int, ...]:
+        """The placement's ranks, in mesh order."""
         return self.placement._members
 
     @property
     def mesh(self) -> tuple[int, ...]:
+        """The shape of the mesh."""
         return self.placement._mesh
 
     @property
     def partial_axes(self) -> tuple[int, ...]:
-        """The mesh axes along which there really are several terms."""
+        """The partial mesh axes that have more than one rank."""
         return tuple(
             axis
             for axis, sbp in enumerate(self.sbp)
@@ -202,7 +217,7 @@ class Layout:
 
     @property
     def split_dims(self) -> frozenset[int]:
-        """The tensor axes that really are cut."""
+        """The tensor axes that are split over more than one rank."""
         return frozenset(
             sbp.dim
             for sbp, size in zip(self.sbp, self.mesh, strict=True)
@@ -218,6 +233,7 @@ class Layout:
         return rank in self.placement._coordinates
 
     def coordinates(self, rank: int, axes: Iterable[int]) -> tuple[int, ...]:
+        """Return a rank's position along the given mesh axes."""
         position = self.placement._coordinates[rank]
         return tuple(position[axis] for axis in axes)
 
@@ -232,15 +248,17 @@ class Layout:
         return _region(self, tuple(shape), rank)
 
     def local_shape(self, shape: Shape, rank: int) -> Shape:
+        """Return the shape of a rank's shard, which is empty outside the placement."""
         if not self.holds(rank):
             return (0,) * max(len(shape), 1)
         return regions.shape_of(self.region(shape, rank))
 
     def changed(self, by_axis: Mapping[int, Sbp]) -> Layout:
+        """Return the layout with other SBPs along some mesh axes."""
         return Layout(self.placement, (by_axis.get(a, s) for a, s in enumerate(self.sbp)))
 
     def plain(self) -> Layout:
-        """Return the layout as users see it, where every split is of a whole axis."""
+        """Return the layout as users see it, with plain splits in place of factored ones."""
         return Layout(
             self.placement, (Split(s.dim) if isinstance(s, Split) else s for s in self.sbp)
         )
@@ -251,6 +269,7 @@ class Layout:
 
 
 def broadcast_on(placement: Placement) -> Layout:
+    """Return the layout in which every rank of the placement holds the whole tensor."""
     return Layout(placement, (B,) * len(placement._mesh))
 
 
@@ -273,7 +292,7 @@ def shifted(layout: Layout, axes: int) -> Layout:
     return Layout(layout.placement, sbp)
 
 
-def checked_layout(placement: Any, sbp: Any, shape: Shape | None = None) -> Layout:
+def checked_layout(placement: object, sbp: object, shape: Shape | None = None) -> Layout:
     """Make a layout from a user's arguments, for a tensor of `shape` if that is known."""
     if not isinstance(placement, Placement):
         raise ArgumentTypeError(
@@ -314,7 +333,7 @@ def _intern(placement: Placement, sbp: tuple[Sbp, ...]) -> Layout:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _region(layout: Layout, shape: Shape, rank: int) -> Region:
-    # Equal splits nest in mesh order; different factors of one axis intersect.
+    # Equal splits cut each other's parts, in mesh order. Different factors of an axis intersect.
     cuts: dict[Split, list[tuple[int, int]]] = {}
     position = layout.placement._coordinates[rank]
     for sbp, parts, index in zip(layout.sbp, layout.mesh, position, strict=True):
@@ -322,6 +341,6 @@ def _region(layout: Layout, shape: Shape, rank: int) -> Region:
             cuts.setdefault(sbp, []).append((parts, index))
     region = [regions.whole(length) for length in shape]
     for split, sequence in cuts.items():
-        held = regions.share(shape[split.dim], split.outer, split.inner, sequence)
+        held = regions.shard_runs(shape[split.dim], split.outer, split.inner, sequence)
         region[split.dim] = regions.common(region[split.dim], held)
     return tuple(region)

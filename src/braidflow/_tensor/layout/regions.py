@@ -1,4 +1,4 @@
-"""Split arithmetic: which indices of a tensor a rank holds."""
+"""Index arithmetic for shards: which indices a rank holds, and where they lie in its shard."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -17,7 +16,15 @@ Shape = tuple[int, ...]
 Runs = tuple[tuple[int, int], ...]
 """Indices along one axis, as sorted half-open ranges that do not touch."""
 Region = tuple[Runs, ...]
-"""The product of one set of indices per axis."""
+"""A part of a tensor: the Cartesian product of one set of indices for each axis."""
+ELSEWHERE = -1
+"""The position of an index that another rank holds."""
+COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+"""The elementwise op of each reduction."""
 
 
 def whole(length: int) -> Runs:
@@ -31,19 +38,23 @@ def balanced(length: int, parts: int, index: int) -> tuple[int, int]:
     return start, start + size + (index < longer)
 
 
-def share(length: int, outer: int, inner: int, cuts: Iterable[tuple[int, int]]) -> Runs:
-    """Cut the split's middle factor by each (parts, index) in turn, and return what is left."""
+def shard_runs(length: int, outer: int, inner: int, cuts: Iterable[tuple[int, int]]) -> Runs:
+    """Return the indices that a rank holds of an axis with the factors (outer, middle, inner).
+
+    The middle factor is cut by each (number of parts, index of the rank's part) in turn.
+    """
     middle = length // (outer * inner)
     start, stop = 0, middle
     for parts, index in cuts:
         low, high = balanced(stop - start, parts, index)
         start, stop = start + low, start + high
-    return _joined(
+    return _merged(
         ((row * middle + start) * inner, (row * middle + stop) * inner) for row in range(outer)
     )
 
 
 def common(left: Runs, right: Runs) -> Runs:
+    """Return the intersection of two sets of indices."""
     shared = []
     i = j = 0
     while i < len(left) and j < len(right):
@@ -52,10 +63,11 @@ def common(left: Runs, right: Runs) -> Runs:
             i += 1
         else:
             j += 1
-    return _joined(shared)
+    return _merged(shared)
 
 
 def overlap(left: Region, right: Region) -> Region:
+    """Return the intersection of two regions."""
     return tuple(map(common, left, right))
 
 
@@ -68,7 +80,7 @@ def positions_in(holder: Runs, part: Runs) -> Runs:
         run = bisect.bisect_right(starts, start) - 1
         shift = offsets[run] - starts[run]
         found.append((start + shift, stop + shift))
-    return _joined(found)
+    return _merged(found)
 
 
 def shape_of(region: Region) -> Shape:
@@ -79,7 +91,8 @@ def size_of(region: Region) -> int:
     return math.prod(shape_of(region))
 
 
-def _joined(ranges: Iterable[tuple[int, int]]) -> Runs:
+def _merged(ranges: Iterable[tuple[int, int]]) -> Runs:
+    """Drop empty ranges, and join those that touch."""
     runs: list[tuple[int, int]] = []
     for start, stop in ranges:
         if start >= stop:
@@ -91,16 +104,14 @@ def _joined(ranges: Iterable[tuple[int, int]]) -> Runs:
     return tuple(runs)
 
 
-COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
-
-
 def indices_of(runs: Runs, device: torch.device) -> torch.Tensor:
+    """Return the indices as a tensor."""
     ranges = [torch.arange(start, stop, device=device) for start, stop in runs or [(0, 0)]]
     return torch.cat(ranges)
 
 
 class Window:
-    """The position of `part` within a shard that stores `held`."""
+    """Reads and writes the region `part` in a shard that stores the region `held`."""
 
     def __init__(self, held: Region, part: Region) -> None:
         self.shape = regions.shape_of(part)
@@ -150,12 +161,8 @@ def _scatter(target: torch.Tensor, part: torch.Tensor, scattered: list[tuple[int
     target.index_copy_(axis, index, part)
 
 
-ELSEWHERE = -1
-"""The position of an index that another rank holds."""
-
-
 class Positions:
-    """The part of an axis of `length` indices that a rank holds."""
+    """Maps global indices along an axis of `length` to positions in the shard that has `held`."""
 
     def __init__(self, length: int, held: Runs) -> None:
         self._length, self._held = length, held
@@ -163,8 +170,8 @@ class Positions:
         self.is_whole = self.count == length
 
     def of(self, indices: torch.Tensor) -> torch.Tensor:
-        """Return each index's position in the shard. One outside the whole axis raises."""
-        table = _table(self._length, self._held, indices.device)
+        """Return each index's position, or `ELSEWHERE`. An index outside the axis raises."""
+        table = _position_table(self._length, self._held, indices.device)
         return table.index_select(0, indices.reshape(-1)).view(indices.shape)
 
     def before(self, index: int) -> int:
@@ -173,7 +180,7 @@ class Positions:
 
 
 @functools.lru_cache(maxsize=64)
-def _table(length: int, held: Runs, device: torch.device) -> torch.Tensor:
+def _position_table(length: int, held: Runs, device: torch.device) -> torch.Tensor:
     table = torch.full((length,), ELSEWHERE, dtype=torch.int64, device=device)
     position = 0
     for start, stop in held:

@@ -1,4 +1,8 @@
-"""SBP signatures, and how they follow from a description of an op's dimensions."""
+"""SBP rules: how an op is described, how its signatures follow, and the table of rules.
+
+A rule is a function from a `Call` to a description, usually `Dims`, which names the op's axes as
+einsum does. The rules themselves are in `rules/`.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +18,20 @@ from braidflow._tensor.layout.calls import Call
 from braidflow._tensor.layout.layout import B, P, Partial, Sbp, Split
 from braidflow._tensor.layout.regions import Region, Shape
 
+POINTWISE = "pointwise"
+"""The name under which the rule for every op tagged as pointwise is registered."""
+ON_NEW_RULE: list[Callable[[], None]] = []
+"""Callbacks that clear cached choices when a rule is added."""
+_RULES: dict[str, Rule] = {}
 Labels = Sequence[Hashable | None]
-"""A name for each axis of a tensor. An axis named None must stay whole."""
+"""A name for each axis of a tensor, as in einsum. An axis named None cannot be split."""
+
+
+class Signature(NamedTuple):
+    """SBPs along one mesh axis. Given these inputs, the op run on shards gives these outputs."""
+
+    inputs: tuple[Sbp, ...]
+    outputs: tuple[Sbp, ...]
 
 
 @dataclass(frozen=True)
@@ -26,27 +42,11 @@ class Grouped:
     size: int
 
 
-class Signature(NamedTuple):
-    """If the inputs are laid out so along a mesh axis, the op on shards gives these outputs."""
+class Description(Protocol):
+    """What a rule says of one call."""
 
-    inputs: tuple[Sbp, ...]
-    outputs: tuple[Sbp, ...]
-
-
-class Kernel(NamedTuple):
-    """What one rank runs. Its arguments hold operands, which stand for that rank's shards."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-class Shard(NamedTuple):
-    """The part of a call that falls to one rank."""
-
-    inputs: tuple[Region, ...]
-    outputs: tuple[Region, ...]
-    output_shapes: tuple[Shape, ...]
+    def signatures(self, call: Call, present: Sequence[Sbp]) -> Iterable[Signature]:
+        """List the legal signatures, including those that keep the factored splits in `present`."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,9 @@ class Dims:
 
     def signatures(self, call: Call, present: Sequence[Sbp]) -> Iterator[Signature]:
         labelled = (*self.inputs, *self.outputs)
-        names = dict.fromkeys(_grouping(label)[0] for labels in labelled for label in labels or ())
+        names = dict.fromkeys(
+            _name_and_size(label)[0] for labels in labelled for label in labels or ()
+        )
         for name in names:
             if name is not None:
                 for factor in dict.fromkeys((*self._factors(name, present), Split(0))):
@@ -83,15 +85,18 @@ class Dims:
             yield Signature((P, *[B] * (len(self.inputs) - 1)), (B,) * len(self.outputs))
 
     def _factors(self, name: Hashable, present: Sequence[Sbp]) -> Iterator[Split]:
+        """Yield the ways in which the inputs are already split by `name`, as splits of axis 0."""
         for sbp, labels in zip(present, self.inputs, strict=True):
             if isinstance(sbp, Split):
-                split_name, size = _grouping(labels[sbp.dim])
+                split_name, size = _name_and_size(labels[sbp.dim])
                 if split_name == name and sbp.inner % size == 0:
                     yield Split(0, sbp.outer, sbp.inner // size)
 
     def _split(self, name: Hashable, factor: Split) -> Signature:
+        """Return the signature that splits every axis called `name`."""
+
         def sbp(labels: Labels, otherwise: Sbp) -> Sbp:
-            for dim, (axis_name, size) in enumerate(map(_grouping, labels)):
+            for dim, (axis_name, size) in enumerate(map(_name_and_size, labels)):
                 if axis_name == name:
                     return Split(dim, factor.outer, factor.inner * size)
             return otherwise
@@ -104,12 +109,12 @@ class Dims:
         return Signature(inputs, outputs)
 
 
-def _grouping(label: Hashable | None) -> tuple[Hashable | None, int]:
+def _name_and_size(label: Hashable | None) -> tuple[Hashable | None, int]:
     return (label.name, label.size) if isinstance(label, Grouped) else (label, 1)
 
 
 def _keeps_sums(call: Call, group: Sequence[int]) -> bool:
-    """Tell whether converting each term gives the converted sum: not so to or from integers."""
+    """Tell whether the op's dtype conversion is linear. Narrowing and integer casts are not."""
     dtypes = {call.inputs[i].dtype for i in group} | {out.dtype for out in call.outputs}
     if len(dtypes) == 1:
         return True
@@ -134,7 +139,7 @@ def aligned(shape: Shape, to: Shape, labels: Labels | None = None) -> list[Hasha
 
 
 def named(call: Call, **labels: Labels) -> list[Labels]:
-    """Order labels by operand. Operands that are not named stay whole."""
+    """Put labels given by argument name in the order of the inputs. Other inputs stay whole."""
     ordered: list[Labels] = [[None] * spec.ndim for spec in call.inputs]
     for name, names in labels.items():
         if (operand := call.get(name)) is not None:
@@ -142,16 +147,24 @@ def named(call: Call, **labels: Labels) -> list[Labels]:
     return ordered
 
 
-class Description(Protocol):
-    def signatures(self, call: Call, present: Sequence[Sbp]) -> Iterable[Signature]:
-        """List the legal signatures, including those that keep the inputs' present factors."""
+class Kernel(NamedTuple):
+    """What one rank runs. Its arguments hold operands, which stand for that rank's shards."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
-Describe = TypeVar("Describe", bound=Callable[[Call], Description | None])
+class Shard(NamedTuple):
+    """The regions of a call's inputs and outputs that one rank holds."""
+
+    inputs: tuple[Region, ...]
+    outputs: tuple[Region, ...]
+    output_shapes: tuple[Shape, ...]
+
+
 Localize = Callable[[Call, Shard], Kernel]
-
-POINTWISE = "pointwise"
-"""The name under which the rule for every op tagged as pointwise is registered."""
+_Describe = TypeVar("_Describe", bound=Callable[[Call], Description | None])
 
 
 class Rule(NamedTuple):
@@ -161,16 +174,10 @@ class Rule(NamedTuple):
     """Adapts the call to a shard, for ops that take sizes or positions."""
 
 
-_RULES: dict[str, Rule] = {}
+def rule(names: str, localize: Localize | None = None) -> Callable[[_Describe], _Describe]:
+    """Register a rule for the ops in `names`, such as `"mm max.dim library::op"`."""
 
-ON_NEW_RULE: list[Callable[[], None]] = []
-"""Called when a rule is added, so that choices made without it are forgotten."""
-
-
-def rule(names: str, localize: Localize | None = None) -> Callable[[Describe], Describe]:
-    """Register a rule for ops, given as `mm`, `max.dim` or `library::op`, between spaces."""
-
-    def register(describe: Describe) -> Describe:
+    def register(describe: _Describe) -> _Describe:
         for name in names.split():
             _RULES[name] = Rule(describe, localize)
         for forget in ON_NEW_RULE:
@@ -181,7 +188,7 @@ def rule(names: str, localize: Localize | None = None) -> Callable[[Describe], D
 
 
 def sized(argument: str) -> Localize:
-    """Localize an op whose named argument is the shape of its result."""
+    """Return the `localize` of an op whose named argument is the shape of its result."""
 
     def localize(call: Call, shard: Shard) -> Kernel:
         return Kernel(call.op, *call.replacing(**{argument: list(shard.output_shapes[0])}))
@@ -189,15 +196,9 @@ def sized(argument: str) -> Localize:
     return localize
 
 
-@functools.cache
-def base_name(op: torch_internals.OpOverload) -> str:
-    """Return the name that an op shares with its overloads and its in-place form."""
-    name = torch_internals.schema(op).name.removeprefix("aten::")
-    return name.removesuffix("_") if not name.endswith("__") else name
-
-
-def full_name(op: torch_internals.OpOverload) -> str:
-    return f"{base_name(op)}.{torch_internals.schema(op).overload_name or 'default'}"
+def rule_for(op: torch_internals.OpOverload) -> Rule | None:
+    name = rule_name(op)
+    return None if name is None else _RULES[name]
 
 
 def rule_name(op: torch_internals.OpOverload) -> str | None:
@@ -210,18 +211,25 @@ def rule_name(op: torch_internals.OpOverload) -> str | None:
     return POINTWISE if _is_pointwise(op) else None
 
 
-@functools.cache
-def _is_pointwise(op: torch_internals.OpOverload) -> bool:
-    """PyTorch leaves the tag off the in-place forms of some ops."""
-    packet = getattr(torch.ops.aten, base_name(op), None) if op.namespace == "aten" else None
-    pure = getattr(packet, torch_internals.schema(op).overload_name or "default", op)
-    return torch.Tag.pointwise in (*op.tags, *pure.tags)
-
-
 def rule_names() -> frozenset[str]:
     return frozenset(_RULES)
 
 
-def rule_for(op: torch_internals.OpOverload) -> Rule | None:
-    name = rule_name(op)
-    return None if name is None else _RULES[name]
+@functools.cache
+def base_name(op: torch_internals.OpOverload) -> str:
+    """Return the name that an op shares with its overloads and its in-place form."""
+    name = torch_internals.schema(op).name.removeprefix("aten::")
+    return name.removesuffix("_") if not name.endswith("__") else name
+
+
+def full_name(op: torch_internals.OpOverload) -> str:
+    """Return the base name with the overload, as in `max.dim`."""
+    return f"{base_name(op)}.{torch_internals.schema(op).overload_name or 'default'}"
+
+
+@functools.cache
+def _is_pointwise(op: torch_internals.OpOverload) -> bool:
+    """Look for the tag on the op's out-of-place form too, as some in-place forms lack it."""
+    packet = getattr(torch.ops.aten, base_name(op), None) if op.namespace == "aten" else None
+    pure = getattr(packet, torch_internals.schema(op).overload_name or "default", op)
+    return torch.Tag.pointwise in (*op.tags, *pure.tags)

@@ -1,4 +1,4 @@
-"""Ops that work on each element alone, and ops that make a tensor like another."""
+"""Rules for pointwise ops, ops that make a tensor like another, reductions and scans."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from braidflow._tensor.layout.signatures import (
     rule,
 )
 
+HALF_PRECISION = (torch.float16, torch.bfloat16)
 # Pointwise, though PyTorch does not tag them so (or tags only some overloads).
 _UNTAGGED = """
     _to_copy copy alias detach lift_fresh_copy lift_fresh fill masked_fill where rsub floor_divide
@@ -34,6 +35,7 @@ _UNTAGGED = """
 
 
 def _linear_groups(call: Call) -> list[tuple[int, ...]]:
+    """Return the groups of inputs in which a pointwise op is linear."""
     name, count = base_name(call.op), len(call.inputs)
     if name in ("neg", "clone", "alias", "detach", "_to_copy", "copy"):
         return [tuple(range(count))]
@@ -83,8 +85,8 @@ def like(call: Call) -> Dims:
     return Dims([labels], [labels], shape_only=True)
 
 
-class _New:
-    """The input gives only a dtype, so it may stay as it is. The result follows a like shape."""
+class _NewTensor:
+    """`x.new_*` reads no values, so `x` keeps its SBP. The result shares a split that fits it."""
 
     def signatures(self, call: Call, present: Sequence[Sbp]) -> list[Signature]:
         (sbp,), (before,), (after,) = present, call.inputs, call.outputs
@@ -104,19 +106,17 @@ def _new_kernel(call: Call, shard: Shard) -> Kernel:
 
 
 @rule("new_empty new_empty_strided new_zeros new_ones new_full", _new_kernel)
-def new(call: Call) -> _New:
-    return _New()
-
-
-HALF_PRECISION = (torch.float16, torch.bfloat16)
+def new(call: Call) -> _NewTensor:
+    return _NewTensor()
 
 
 def reduced_axes(ndim: int, dim: int | list[int] | None) -> list[int]:
+    """Return the axes that a reduction's `dim` argument means."""
     dims = [dim] if isinstance(dim, int) else dim or range(ndim)
     return [axis % ndim for axis in dims] if ndim else []
 
 
-def _labels(call: Call) -> tuple[list[int], Labels]:
+def _reduction_labels(call: Call) -> tuple[list[int], Labels]:
     """Return the reduced axes and the names of the result's axes."""
     ndim = call.inputs[0].ndim
     reduced = reduced_axes(ndim, call.get("dim"))
@@ -128,23 +128,23 @@ def _labels(call: Call) -> tuple[list[int], Labels]:
 
 
 @rule("sum nansum count_nonzero")
-def total(call: Call) -> Dims:
+def sum_(call: Call) -> Dims:
     linear = [[0]] if base_name(call.op) == "sum" else []
-    return Dims([axes(call.inputs[0].ndim)], [_labels(call)[1]], linear=linear)
+    return Dims([axes(call.inputs[0].ndim)], [_reduction_labels(call)[1]], linear=linear)
 
 
 @rule("amax amin max.default min.default any all")
-def extreme(call: Call) -> Dims:
+def max_or_min(call: Call) -> Dims:
     kind = Partial("max") if base_name(call.op) in ("amax", "max", "any") else Partial("min")
-    return Dims([axes(call.inputs[0].ndim)], [_labels(call)[1]], reduction=kind)
+    return Dims([axes(call.inputs[0].ndim)], [_reduction_labels(call)[1]], reduction=kind)
 
 
 @rule("""
     mean prod var std var_mean std_mean logsumexp linalg_vector_norm norm
     argmax argmin max.dim min.dim aminmax median.dim nanmedian.dim mode kthvalue
 """)
-def along_whole_axes(call: Call) -> Dims:
-    reduced, out = _labels(call)
+def reduction_of_whole_axes(call: Call) -> Dims:
+    reduced, out = _reduction_labels(call)
     linear = [[0]] if base_name(call.op) == "mean" else []
     return Dims([axes(call.inputs[0].ndim, *reduced)], [out] * len(call.outputs), linear=linear)
 
@@ -153,7 +153,7 @@ def along_whole_axes(call: Call) -> Dims:
     _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
     cumsum cumprod cummax cummin logcumsumexp sort topk glu glu_backward
 """)
-def scan(call: Call) -> Dims:
+def along_one_axis(call: Call) -> Dims:
     labels = axes(call.inputs[0].ndim, call["dim"])
     # In half precision, the running sum of one term may overflow where that of the total does not.
     is_linear = base_name(call.op) == "cumsum" and call.outputs[0].dtype not in HALF_PRECISION

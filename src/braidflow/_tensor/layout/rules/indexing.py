@@ -1,18 +1,19 @@
-"""Lookups along one axis, and the sums by index that are their gradients.
+"""Rules for lookups, their gradients, advanced indexing and writes by index.
 
-The table may be split along that axis, as a vocabulary is. Each rank then answers for the rows
-it holds and gives zeros for the others, so a lookup is a partial sum and the table never moves.
+A lookup's table may be split along the indexed axis, as a vocabulary is. Each rank then answers for
+the rows that it holds and gives zeros for the others, so the result is a partial sum and the table
+never moves. In advanced indexing and overwrites, the indexed axes stay whole.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from braidflow._base.torch_internals import OpOverload
 from braidflow._tensor.layout.calls import Call
 from braidflow._tensor.layout.regions import ELSEWHERE, Positions
 from braidflow._tensor.layout.signatures import (
@@ -27,7 +28,7 @@ from braidflow._tensor.layout.signatures import (
 )
 
 
-def labels_beside_dim(call: Call) -> Labels | None:
+def _labels_beside_dim(call: Call) -> Labels | None:
     """Name the axes that the operands of a gather or scatter share."""
     shapes = [spec.shape for spec in call.inputs]
     if len({len(shape) for shape in shapes}) != 1:
@@ -37,7 +38,7 @@ def labels_beside_dim(call: Call) -> Labels | None:
     return axes(len(shapes[0]), call["dim"], *uneven)
 
 
-def _naming(call: Call, labels: Labels, name: str) -> Labels:
+def _with_dim_named(call: Call, labels: Labels, name: str) -> Labels:
     return [name if axis == call["dim"] % len(labels) else n for axis, n in enumerate(labels)]
 
 
@@ -61,7 +62,7 @@ def _viewed_along(mask: Tensor, dim: int, ndim: int) -> Tensor:
     return mask.view([-1 if axis == dim % ndim else 1 for axis in range(ndim)])
 
 
-def _embed(rows: Positions, op: Any, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+def _embed(rows: Positions, op: OpOverload, table: Tensor, indices: Tensor, *_: object) -> Tensor:
     positions = rows.of(indices)
     return op(table, positions.clamp(min=0)).masked_fill_((positions == ELSEWHERE)[..., None], 0)
 
@@ -73,7 +74,13 @@ def embedding(call: Call) -> Dims:
 
 
 def _embed_backward(
-    rows: Positions, op: Any, grad: Tensor, indices: Tensor, _: int, padding: int, by_count: bool
+    rows: Positions,
+    op: OpOverload,
+    grad: Tensor,
+    indices: Tensor,
+    _: int,
+    padding: int,
+    by_count: bool,
 ) -> Tensor:
     positions = rows.of(indices)
     # What this rank skips goes to a padding row past its last one.
@@ -88,7 +95,7 @@ def embedding_backward(call: Call) -> Dims:
     return Dims([[*indices, "width"], indices], [["rows", "width"]], linear=[[0]])
 
 
-def _select(rows: Positions, op: Any, table: Tensor, dim: int, index: Tensor) -> Tensor:
+def _select(rows: Positions, op: OpOverload, table: Tensor, dim: int, index: Tensor) -> Tensor:
     positions = rows.of(index)
     absent = _viewed_along(positions == ELSEWHERE, dim, table.ndim)
     return op(table, dim, positions.clamp(min=0)).masked_fill_(absent, 0)
@@ -98,12 +105,18 @@ def _select(rows: Positions, op: Any, table: Tensor, dim: int, index: Tensor) ->
 def index_select(call: Call) -> Dims | None:
     if not (labels := axes(call.inputs[0].ndim)) or call.inputs[1].ndim != 1:
         return None
-    table, picked = _naming(call, labels, "rows"), _naming(call, labels, "picked")
+    table, picked = _with_dim_named(call, labels, "rows"), _with_dim_named(call, labels, "picked")
     return Dims([table, ["picked"]], [picked], linear=[[0]])
 
 
 def _add_slices(
-    rows: Positions, op: Any, table: Tensor, dim: int, index: Tensor, source: Tensor, **alpha: Any
+    rows: Positions,
+    op: OpOverload,
+    table: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    **alpha: float,
 ) -> Tensor:
     positions = rows.of(index)
     if not table.numel():
@@ -116,25 +129,27 @@ def _add_slices(
 def index_add(call: Call) -> Dims | None:
     if not (labels := axes(call.inputs[0].ndim)) or call.inputs[1].ndim != 1:
         return None
-    table, picked = _naming(call, labels, "rows"), _naming(call, labels, "picked")
+    table, picked = _with_dim_named(call, labels, "rows"), _with_dim_named(call, labels, "picked")
     return Dims([table, ["picked"], picked], [table], linear=[[0, 2]], added=[0])
 
 
-def _gather(rows: Positions, op: Any, table: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
+def _gather(
+    rows: Positions, op: OpOverload, table: Tensor, dim: int, index: Tensor, **_: object
+) -> Tensor:
     positions = rows.of(index)
     return op(table, dim, positions.clamp(min=0)).masked_fill_(positions == ELSEWHERE, 0)
 
 
 @rule("gather", _on_held_rows(_gather))
 def gather(call: Call) -> Dims | None:
-    if not (labels := labels_beside_dim(call)):
+    if not (labels := _labels_beside_dim(call)):
         return None
-    picked = _naming(call, labels, "picked")
-    return Dims([_naming(call, labels, "rows"), picked], [picked], linear=[[0]])
+    picked = _with_dim_named(call, labels, "picked")
+    return Dims([_with_dim_named(call, labels, "rows"), picked], [picked], linear=[[0]])
 
 
 def _add_elements(
-    rows: Positions, op: Any, table: Tensor, dim: int, index: Tensor, source: Tensor
+    rows: Positions, op: OpOverload, table: Tensor, dim: int, index: Tensor, source: Tensor
 ) -> Tensor:
     positions = rows.of(index)
     if not table.numel():
@@ -145,17 +160,17 @@ def _add_elements(
 
 @rule("scatter_add", _on_held_rows(_add_elements))
 def scatter_add(call: Call) -> Dims | None:
-    if not (labels := labels_beside_dim(call)):
+    if not (labels := _labels_beside_dim(call)):
         return None
-    table, (_, index, source) = _naming(call, labels, "rows"), call.inputs
+    table, (_, index, source) = _with_dim_named(call, labels, "rows"), call.inputs
     if index.shape[call["dim"]] == source.shape[call["dim"]]:
-        labels = _naming(call, labels, "picked")
+        labels = _with_dim_named(call, labels, "picked")
     return Dims([table, labels, labels], [table], linear=[[0, 2]], added=[0])
 
 
 @rule("scatter scatter_reduce")
 def scatter(call: Call) -> Dims | None:
-    if (labels := labels_beside_dim(call)) is None:
+    if (labels := _labels_beside_dim(call)) is None:
         return None
     linear = [[0, 2]] if len(call.inputs) == 3 and call.get("reduce") is None else []
     return Dims([labels] * len(call.inputs), [labels], linear=linear)
@@ -171,7 +186,7 @@ def overwrite_slices(call: Call) -> Dims:
 
 
 def _advanced(call: Call) -> tuple[Labels, list[Labels], Labels, tuple[int, ...]] | None:
-    """Name the axes of the indexed tensor, of each index and of the picked elements."""
+    """Return the labels of the table, of each index and of the result, and the result's shape."""
     table, entries = call.inputs[0].shape, call["indices"]
     indices = [call.inputs[entry.index] for entry in entries if entry is not None]
     if not indices or any(spec.dtype.itemsize == 1 for spec in indices):
@@ -208,7 +223,7 @@ def index_put(call: Call) -> Dims | None:
 
 
 def _masked_put(call: Call) -> Dims | None:
-    """`x[mask] = number` writes to each element alone."""
+    """Describe `x[mask] = number`, which is pointwise."""
     if len(call.inputs) != 3 or call.inputs[2].numel != 1:
         return None
     table, mask, value = call.inputs

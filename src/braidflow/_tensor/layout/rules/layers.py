@@ -1,4 +1,8 @@
-"""Matrix products, attention and convolution."""
+"""Rules for matmuls, attention, convolution, norms, pooling, resampling and losses.
+
+A loss with a mean has no rule: it is first decomposed into a sum and a division by the global
+count.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
+from braidflow._base.torch_internals import OpOverload
 from braidflow._tensor.layout.calls import Call, TensorSpec, operands_in
 from braidflow._tensor.layout.regions import ELSEWHERE, Positions, shape_of
 from braidflow._tensor.layout.signatures import (
@@ -21,29 +26,42 @@ from braidflow._tensor.layout.signatures import (
     rule,
 )
 
-_PRODUCTS = {
+NO_REDUCTION, MEAN, SUM = 0, 1, 2
+"""The values of a loss's `reduction` in ATen."""
+ELEMENT_LOSSES = [
+    "mse_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "soft_margin_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+]
+ELEMENT_LOSS_GRADIENTS = [f"{name}_backward" for name in ELEMENT_LOSSES if "logits" not in name]
+MARGIN_LOSSES = ["multi_margin_loss", "multilabel_margin_loss_forward"]
+MARGIN_LOSS_GRADIENTS = ["multi_margin_loss_backward", "multilabel_margin_loss_backward"]
+_MATMULS = {
     "dot": ("k", "k", ""),
     "mv": ("mk", "k", "m"),
     "mm": ("mk", "kn", "mn"),
     "bmm": ("bmk", "bkn", "bmn"),
 }
 _WITH_ADDEND = {
-    "addmv": _PRODUCTS["mv"],
-    "addmm": _PRODUCTS["mm"],
-    "baddbmm": _PRODUCTS["bmm"],
+    "addmv": _MATMULS["mv"],
+    "addmm": _MATMULS["mm"],
+    "baddbmm": _MATMULS["bmm"],
     "addbmm": ("bmk", "bkn", "mn"),
     "addr": ("m", "n", "mn"),
 }
 
 
-@rule(" ".join(_PRODUCTS))
-def product(call: Call) -> Dims:
-    left, right, out = map(list, _PRODUCTS[base_name(call.op)])
+@rule(" ".join(_MATMULS))
+def matmul(call: Call) -> Dims:
+    left, right, out = map(list, _MATMULS[base_name(call.op)])
     return Dims([left, right], [out], linear=[[0], [1]])
 
 
 @rule(" ".join(_WITH_ADDEND))
-def product_with_addend(call: Call) -> Dims:
+def matmul_with_addend(call: Call) -> Dims:
     left, right, out = map(list, _WITH_ADDEND[base_name(call.op)])
     addend = aligned(call.inputs[0].shape, call.outputs[0].shape, out)
     return Dims([addend, left, right], [out], linear=[[0, 1], [0, 2]], added=[0])
@@ -100,7 +118,7 @@ def attention(call: Call) -> Dims | None:
             aligned(s.shape, query, [*names, None, None]) if index in mask else labels(s.shape)
             for index, s in enumerate(call.inputs)
         ],
-        # The GPU kernels also return their random state, which is only good on this rank.
+        # The GPU kernels also return their random state, which is valid only on this rank.
         [labels(s.shape) if s.ndim >= 3 else None for s in call.outputs],
     )
 
@@ -210,6 +228,7 @@ def _spatial_kernel(call: Call, shard: Shard) -> Kernel:
 
 
 def _register_spatial(count: int, names: str) -> None:
+    """Register ops, and their backward ops, that keep their last `count` axes whole."""
     backward = [f"{name}_backward" for name in names.split()]
 
     @rule(" ".join([names, *backward]), _spatial_kernel)
@@ -258,10 +277,10 @@ def _affine_grid_kernel(call: Call, shard: Shard) -> Kernel:
 
 rule("affine_grid_generator", _affine_grid_kernel)(per_image)
 
-NO_REDUCTION, MEAN, SUM = 0, 1, 2
 
-
-def _on_held_classes(op: Any, classes: Positions, at: int, ignored: int, *args: Any) -> Any:
+def _on_held_classes(
+    op: OpOverload, classes: Positions, at: int, ignored: int, *args: Any
+) -> object:
     """Run a class loss whose target is argument `at`, ignoring the classes of other ranks."""
     target = args[at].long()
     skipped = target == ignored
@@ -302,21 +321,11 @@ def class_loss(call: Call) -> Dims | None:
 @rule("nll_loss_backward nll_loss2d_backward", _class_loss_kernel)
 def class_loss_backward(call: Call) -> Dims:
     scores, targets = _class_loss_labels(call)
-    each = {"grad_output": targets} if call.spec("grad_output").ndim == len(targets) > 0 else {}
-    if call["reduction"] != NO_REDUCTION:
-        each = {}
+    is_per_target = (
+        call["reduction"] == NO_REDUCTION and call.spec("grad_output").ndim == len(targets) > 0
+    )
+    each = {"grad_output": targets} if is_per_target else {}
     return Dims(named(call, self=scores, target=targets, weight=["class"], **each), [scores])
-
-
-ELEMENT_LOSSES = [
-    "mse_loss",
-    "smooth_l1_loss",
-    "huber_loss",
-    "soft_margin_loss",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-]
-ELEMENT_LOSS_GRADIENTS = [f"{name}_backward" for name in ELEMENT_LOSSES if "logits" not in name]
 
 
 @rule(" ".join(ELEMENT_LOSSES + ELEMENT_LOSS_GRADIENTS))
@@ -328,10 +337,6 @@ def element_loss(call: Call) -> Dims | None:
         return None
     out = call.outputs[0]
     return Dims([aligned(spec.shape, shape) for spec in call.inputs], [axes(out.ndim)])
-
-
-MARGIN_LOSSES = ["multi_margin_loss", "multilabel_margin_loss_forward"]
-MARGIN_LOSS_GRADIENTS = ["multi_margin_loss_backward", "multilabel_margin_loss_backward"]
 
 
 @rule(" ".join(MARGIN_LOSSES + MARGIN_LOSS_GRADIENTS))

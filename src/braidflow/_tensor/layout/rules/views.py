@@ -1,4 +1,7 @@
-"""Ops that rearrange tensors. They are linear, and keep the axes they work on whole."""
+"""Rules for ops that rearrange elements: views, reshapes, slices and concatenation.
+
+These ops are linear, and most keep the axes that they work on whole.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +28,16 @@ from braidflow._tensor.layout.signatures import (
     sized,
 )
 
+aten = torch.ops.aten
 
-def _moving(call: Call, inputs: list[Labels], output: Labels) -> Dims:
+
+def _rearranging(call: Call, inputs: list[Labels], output: Labels) -> Dims:
     return Dims(inputs, [output] * len(call.outputs), linear=[range(len(inputs))])
 
 
 def _along(call: Call, *dims: int) -> Dims:
     labels = axes(call.inputs[0].ndim, *dims)
-    return _moving(call, [labels] * len(call.inputs), labels)
+    return _rearranging(call, [labels] * len(call.inputs), labels)
 
 
 def _without(labels: Labels, dim: int) -> Labels:
@@ -48,7 +53,7 @@ def permute(call: Call) -> Dims:
     elif ndim > 1:
         first, second = call.get("dim0", 0), call.get("dim1", 1)
         order[first], order[second] = order[second], order[first]
-    return _moving(call, [axes(ndim)], order)
+    return _rearranging(call, [axes(ndim)], order)
 
 
 @rule("expand", sized("size"))
@@ -62,25 +67,25 @@ def expand(call: Call) -> Dims:
 @rule("select unbind")
 def select(call: Call) -> Dims:
     labels = axes(call.inputs[0].ndim, call["dim"])
-    return _moving(call, [labels], _without(labels, call["dim"]))
+    return _rearranging(call, [labels], _without(labels, call["dim"]))
 
 
 @rule("select_backward", sized("input_sizes"))
 def select_backward(call: Call) -> Dims:
     labels = axes(call.outputs[0].ndim, call["dim"])
-    return _moving(call, [_without(labels, call["dim"])], labels)
+    return _rearranging(call, [_without(labels, call["dim"])], labels)
 
 
 @rule("select_scatter")
 def select_scatter(call: Call) -> Dims:
     labels = axes(call.outputs[0].ndim, call["dim"])
-    return _moving(call, [labels, _without(labels, call["dim"])], labels)
+    return _rearranging(call, [labels, _without(labels, call["dim"])], labels)
 
 
 @rule("stack")
 def stack(call: Call) -> Dims:
     labels = axes(call.outputs[0].ndim, call["dim"])
-    return _moving(call, [_without(labels, call["dim"])] * len(call.inputs), labels)
+    return _rearranging(call, [_without(labels, call["dim"])] * len(call.inputs), labels)
 
 
 @rule("flip roll rot90")
@@ -97,7 +102,7 @@ def triangle(call: Call) -> Dims:
 def repeat(call: Call) -> Dims:
     labels = [axis if count == 1 else None for axis, count in enumerate(call["repeats"])]
     extra = len(labels) - call.inputs[0].ndim
-    return _moving(call, [labels[extra:]], [None] * extra + labels[extra:])
+    return _rearranging(call, [labels[extra:]], [None] * extra + labels[extra:])
 
 
 @rule("constant_pad_nd")
@@ -117,13 +122,13 @@ def complex_pairs(call: Call) -> Dims:
 @rule("unfold")
 def windows(call: Call) -> Dims:
     labels = axes(call.inputs[0].ndim, call["dimension"])
-    return _moving(call, [labels], [*labels, None])
+    return _rearranging(call, [labels], [*labels, None])
 
 
 @rule("unfold_backward", sized("input_sizes"))
 def windows_backward(call: Call) -> Dims:
     labels = axes(call.outputs[0].ndim, call["dim"])
-    return _moving(call, [[*labels, None]], labels)
+    return _rearranging(call, [[*labels, None]], labels)
 
 
 def _diagonal_labels(call: Call, matrices: TensorSpec) -> tuple[Labels, Labels]:
@@ -135,17 +140,19 @@ def _diagonal_labels(call: Call, matrices: TensorSpec) -> tuple[Labels, Labels]:
 @rule("diagonal")
 def diagonal(call: Call) -> Dims:
     matrices, diagonals = _diagonal_labels(call, call.inputs[0])
-    return _moving(call, [matrices], diagonals)
+    return _rearranging(call, [matrices], diagonals)
 
 
 @rule("diagonal_backward", sized("input_sizes"))
 @rule("diag_embed diagonal_scatter")
 def onto_diagonal(call: Call) -> Dims:
     matrices, diagonals = _diagonal_labels(call, call.outputs[0])
-    return _moving(call, [matrices, diagonals][-len(call.inputs) :], matrices)
+    return _rearranging(call, [matrices, diagonals][-len(call.inputs) :], matrices)
 
 
 class _Reshape:
+    """A split is a factor of the flat index. It survives if it lies within one new axis."""
+
     def signatures(self, call: Call, present: Sequence[Sbp]) -> Iterator[Signature]:
         before, after = call.inputs[0].shape, call.outputs[0].shape
         yield Signature((P,), (P,))
@@ -164,7 +171,7 @@ class _Reshape:
 
 
 def _common_factors(before: Shape, after: Shape) -> Iterator[tuple[int, int]]:
-    """Yield (elements outside, size) for the largest factor that starts at each axis border."""
+    """Yield (outer size, size) of the largest factor that starts at each axis border."""
     borders = [{math.prod(shape[:n]) for n in range(len(shape) + 1)} for shape in (before, after)]
     for start in sorted(borders[0] | borders[1])[:-1]:
         ends = [min(border for border in side if border > start) for side in borders]
@@ -173,7 +180,10 @@ def _common_factors(before: Shape, after: Shape) -> Iterator[tuple[int, int]]:
 
 
 def placed(shape: Shape, outer: int, size: int) -> Split | None:
-    """Find the axis of `shape` that holds a factor of `size` with `outer` elements outside."""
+    """Return the split of `shape` for the factor of `size` that follows `outer` elements.
+
+    There is none if the factor does not lie within one axis.
+    """
     for dim, length in enumerate(shape):
         start = math.prod(shape[:dim])
         if outer % start == 0 and (start * length) % (outer * size) == 0:
@@ -191,16 +201,19 @@ def reshape(call: Call) -> _Reshape:
     return _Reshape()
 
 
-aten = torch.ops.aten
-
-
 @dataclass(frozen=True)
 class _Cut:
+    """Slicing, splitting or joining along `dim`.
+
+    A split of that same axis survives if every cut falls between two of its outer blocks: a fused
+    projection laid out as (3, heads, head size) falls into three tensors split by heads.
+    """
+
     others: Dims
     """The signatures that keep the axis whole."""
     dim: int
     borders: Sequence[int]
-    """Where the pieces start and end, beside the lengths of the tensors themselves."""
+    """Where the pieces start and end along `dim`."""
 
     def signatures(self, call: Call, present: Sequence[Sbp]) -> Iterator[Signature]:
         yield from self.others.signatures(call, present)
@@ -216,7 +229,8 @@ class _Cut:
                     yield Signature(splits[: len(present)], splits[len(present) :])
 
 
-def _keeping_whole(call: Call, *whole: int) -> Dims:
+def _cut_dims(call: Call, *whole: int) -> Dims:
+    """Describe a cut or join in which the axes `whole` are not split."""
     ndim = call.outputs[0].ndim
     labels = axes(ndim, *whole)
     # An empty vector may be joined to tensors of any rank.
@@ -225,7 +239,7 @@ def _keeping_whole(call: Call, *whole: int) -> Dims:
 
 
 def _cut(call: Call, *borders: int) -> _Cut:
-    return _Cut(_keeping_whole(call, call["dim"]), call["dim"] % call.outputs[0].ndim, borders)
+    return _Cut(_cut_dims(call, call["dim"]), call["dim"] % call.outputs[0].ndim, borders)
 
 
 @rule("cat")
@@ -266,6 +280,6 @@ def _slice_kernel(call: Call, shard: Shard) -> Kernel:
 def slice_(call: Call) -> Dims | _Cut:
     start, end, length = _bounds(call)
     if call["step"] != 1:
-        return _keeping_whole(call, call["dim"])
-    # `x[:, 0]` slices all of axis 0 first, which must not cost its split.
-    return _keeping_whole(call) if (start, end) == (0, length) else _cut(call, start, end)
+        return _cut_dims(call, call["dim"])
+    # `x[:, 0]` slices all of axis 0 first, which must not lose its split.
+    return _cut_dims(call) if (start, end) == (0, length) else _cut(call, start, end)
