@@ -16,7 +16,7 @@ from braidflow._compiler.ir.scope import ROOT, Scope
 from braidflow._compiler.passes.schedules import SCHEDULES
 
 if TYPE_CHECKING:
-    from braidflow._compiler.search.automatic import AutomaticLayout
+    from braidflow._compiler.search.search import AutomaticLayout
 
 _ORDERS = ("MemoryFirst", "Disable", "SpeedFirst", "OverlapCpuGpu")
 
@@ -150,7 +150,7 @@ class GraphConfig(FixedAttributes):
         `memory_limit` is in bytes a rank, `stages` asks for a pipeline, and `cluster` is a file
         that describes the machines. `layout` is a file from `save_layout`, used without a search.
         """
-        from braidflow._compiler.search.automatic import AutomaticLayout, Request
+        from braidflow._compiler.search.search import AutomaticLayout, Request
 
         self._require_uncompiled("enable_auto_parallel")
         if layout is not None and (memory_limit is not None or stages != 1):

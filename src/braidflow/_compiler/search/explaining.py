@@ -11,11 +11,12 @@ from braidflow._compiler.runtime.executable import Executable
 from braidflow._compiler.runtime.program import Program
 from braidflow._compiler.search.costs import cluster_for
 from braidflow._compiler.search.prediction import Prediction
-from braidflow._compiler.search.report import Report, describe
+from braidflow._compiler.search.report import Report, build_report
 from braidflow._compiler.search.tracing import Trace
 
 
 def explain(executable: Executable, cluster_file: str | os.PathLike[str] | None) -> Report:
+    """Predict a compiled step's time and memory, and report them with its settings."""
     job, options = executable.job, executable.options
     on_gpu = any(feed.value.spec.device.type == "cuda" for feed in job.feeds)
     cluster = cluster_for("cuda" if on_gpu else "cpu", cluster_file)
@@ -28,7 +29,7 @@ def explain(executable: Executable, cluster_file: str | os.PathLike[str] | None)
         settings["ZeRO stage"] = options.zero.stage
     if blocks := {op.origin.scope.checkpointed_block for op in job.ops} - {None}:
         settings["checkpointed blocks"] = len(blocks)
-    return describe(Prediction(job, executable.updates.slots, cluster), cluster, settings)
+    return build_report(Prediction(job, executable.updates.slots, cluster), cluster, settings)
 
 
 @contextlib.contextmanager

@@ -222,12 +222,3 @@ def _parse_sbps(text: str, mesh_axes: int) -> Sbps:
     if len(sbps) != mesh_axes:
         raise ValueError(f"{text!r:.40} needs one SBP for each axis of the mesh")
     return tuple(sbps)
-
-
-Found = FoundLayout
-
-
-def apply(
-    found: Found, job: Job, keys: object, whole: Placement, options: Options
-) -> tuple[Job, Options]:
-    return found.apply(job, whole, options)

@@ -431,6 +431,3 @@ def _has_no_empty_shard(specs: Iterable[TensorSpec], sbps: Iterable[Sbp], ranks:
         for spec, sbp in zip(specs, sbps, strict=True)
         if isinstance(sbp, Split)
     )
-
-
-keys = node_keys

@@ -421,6 +421,3 @@ def _module_html(module: ModuleData) -> str:
         for kind, text, source in lines
     )
     return f"<ul>{''.join(items)}</ul>" if lines else ""
-
-
-describe = build_report

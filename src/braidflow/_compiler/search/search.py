@@ -18,6 +18,7 @@ from typing import NamedTuple
 import msgspec
 
 from braidflow._base.errors import PlanningError
+from braidflow._checkpoint.together import on_first_rank
 from braidflow._compiler.ir.job import Feed, Job, Op, ToLayout, Value
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.passes.driver import compile_job
@@ -36,6 +37,7 @@ from braidflow._compiler.search.problem import (
 )
 from braidflow._compiler.search.report import format_bytes
 from braidflow._compiler.search.solver import solve
+from braidflow._tensor.comm import world
 from braidflow._tensor.layout.layout import Layout, Placement, Split
 from braidflow._tensor.layout.signatures import base_name
 
@@ -60,14 +62,53 @@ class SearchSettings:
     """Each layer's stage, if that is settled already."""
 
 
-def search(
-    job: Job, options: Options, slots: Mapping[str, int], request: SearchSettings, whole: Placement
-) -> FoundLayout:
-    """Find the layout of a job from `prepare_for_search`, on the placement of all its stages.
+class AutomaticLayout:
+    """A graph's automatic layout. The first rank searches or reads it, and tells the others."""
 
-    `slots` counts the optimizer's tensors for each variable, by name.
-    """
-    return _Search(job, options, slots, request, whole).best()
+    def __init__(self, request: SearchSettings, file: str | os.PathLike[str] | None) -> None:
+        self.request, self._file = request, file
+        self._found: FoundLayout | None = None
+        self._whole: Placement | None = None
+
+    @property
+    def stages(self) -> list[Placement]:
+        """The stages' placements, if an earlier compilation has cut a pipeline."""
+        if self._found is None or self._whole is None or not self._found.stages:
+            return []
+        return stage_homes(self._whole, len(set(self._found.stages.values())))
+
+    def lay_out(self, job: Job, options: Options, slots: Mapping[str, int]) -> tuple[Job, Options]:
+        """Mark a recorded job with its layout, and turn on ZeRO if the layout needs it.
+
+        `slots` counts the optimizer's tensors for each variable, by name.
+        """
+        if (whole := self._whole or _whole_placement(job)) is None:
+            if self.request.memory_limit or self.request.stages > 1 or self._file:
+                raise PlanningError(f"{job.name} has only local tensors: make its model global")
+            return job, options
+        job = prepare_for_search(job, self.request)
+        content = on_first_rank(
+            lambda: self._find(job, options, slots, whole).to_json(), PlanningError
+        )
+        found = FoundLayout.from_json(content, "the search's result")
+        result = found.apply(job, whole, options)
+        self._found, self._whole = found, whole
+        return result
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if self._found is None:
+            raise PlanningError("there is no layout yet: call the graph, or its explain(), first")
+        if world.get_rank() == 0:
+            self._found.write(path)
+
+    def _find(
+        self, job: Job, options: Options, slots: Mapping[str, int], whole: Placement
+    ) -> FoundLayout:
+        if self._file is not None:
+            return FoundLayout.read(self._file)
+        # A later plan shares the variables, and so must share the cut into stages.
+        cut = self._found.stages if self._found else {}
+        return _Search(job, options, slots, replace(self.request, cut=cut), whole).best()
 
 
 def prepare_for_search(job: Job, request: SearchSettings) -> Job:
@@ -93,7 +134,7 @@ def prepare_for_search(job: Job, request: SearchSettings) -> Job:
     return simplify(job.rewritten(ops, renamed))
 
 
-def whole_placement(job: Job) -> Placement | None:
+def _whole_placement(job: Job) -> Placement | None:
     """Return the placement to lay the job out on: its first stage's, or its variables'."""
     feeds = sorted(job.feeds, key=lambda feed: feed.kind != "variable")
     homes = (feed.value.layout.placement for feed in feeds if feed.value.layout)
@@ -109,6 +150,8 @@ class _Trial(NamedTuple):
 
 
 class _Search:
+    """One search, of a prepared job on the placement `whole` of all its stages."""
+
     def __init__(
         self,
         job: Job,
@@ -314,4 +357,4 @@ def _only_changes_sbp(op: Op) -> bool:
     return before is not None and after is not None and before.placement == after.placement
 
 
-Request, prepared = SearchSettings, prepare_for_search
+Request = SearchSettings

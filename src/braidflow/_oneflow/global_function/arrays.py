@@ -1,11 +1,13 @@
-"""The top-level ops of a function's body. None holds a batch size that it does not need."""
+"""The top-level ops, such as `flow.reshape`, as they work in a global function's body.
+
+They record -1 for the batch size wherever they can, so that a saved model takes other batch sizes.
+"""
 
 from __future__ import annotations
 
 import builtins
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,24 +16,6 @@ from torch.nn import functional as F
 from braidflow._base.errors import ArgumentError
 from braidflow._oneflow.global_function.body import body, named
 from braidflow._oneflow.global_function.variables import default_dtype
-
-
-def checked_axis(axis: int, ndim: int) -> int:
-    if not -ndim <= axis < ndim:
-        raise ArgumentError(f"axis {axis} is out of range for {ndim} axes")
-    return axis % ndim
-
-
-def _view(x: Tensor, shape: Sequence[int]) -> Tensor:
-    # `reshape` would replace the -1, and a single row is contiguous where several need not be.
-    if x.shape[0] == 1 or not x.is_contiguous():
-        x = x.clone(memory_format=torch.contiguous_format)
-    return x.view(*shape)
-
-
-def _rows_of(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Reshape, leaving the size of axis 0 to be inferred."""
-    return _view(x, (-1, *shape[1:]) if math.prod(shape[1:]) else shape)
 
 
 def reshape(x: Tensor, shape: Sequence[int], name: str | None = None) -> Tensor:
@@ -50,7 +34,9 @@ def flatten(
     start, end = checked_axis(start_dim, len(shape)), checked_axis(end_dim, len(shape)) + 1
     if start >= end:
         raise ArgumentError(f"start_dim {start_dim} comes after end_dim {end_dim}")
-    return named(_rows_of(input, (*shape[:start], math.prod(shape[start:end]), *shape[end:])), name)
+    return named(
+        _view_any_batch(input, (*shape[:start], math.prod(shape[start:end]), *shape[end:])), name
+    )
 
 
 def matmul(
@@ -68,12 +54,12 @@ def matmul(
         raise ArgumentError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)}")
     shape = (*a.shape[:-1], b.shape[-1])
     if a.ndim > 2 and b.ndim == 2:
-        product = _rows_of(flatten(a, 0, -2).mm(b), shape)
+        result = _view_any_batch(flatten(a, 0, -2).mm(b), shape)
     elif a.ndim > 2 and a.shape[:-2] == b.shape[:-2]:
-        product = _rows_of(flatten(a, 0, -3).bmm(flatten(b, 0, -3)), shape)
+        result = _view_any_batch(flatten(a, 0, -3).bmm(flatten(b, 0, -3)), shape)
     else:
-        product = a @ b
-    return named(product if alpha == 1 else product * alpha, name)
+        result = a @ b
+    return named(result if alpha == 1 else result * alpha, name)
 
 
 def transpose(a: Tensor, perm: Sequence[int] | None = None, name: str | None = None) -> Tensor:
@@ -120,7 +106,7 @@ def constant(
     shape: Sequence[int] | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """A blob filled with `value`, of the shape `(1,)` unless another is given."""
+    """Return a blob filled with `value`, of the shape `(1,)` unless another is given."""
     device, dtype = body("constant").device, dtype or default_dtype()
     return named(torch.full(tuple(shape or (1,)), value, dtype=dtype, device=device), name)
 
@@ -144,7 +130,7 @@ def gather(
     batch_dims: int = 0,
     name: str | None = None,
 ) -> Tensor:
-    """NumPy's `take`. The first `batch_dims` axes of both blobs go together."""
+    """Pick along `axis`, as NumPy's `take` does. The first `batch_dims` axes are paired."""
     axis = checked_axis(batch_dims if axis is None else axis, params.ndim)
     require_integers(indices)
     if not 0 <= batch_dims <= axis or params.shape[:batch_dims] != indices.shape[:batch_dims]:
@@ -153,20 +139,25 @@ def gather(
             f"{tuple(indices.shape)} must agree, and lie before axis {axis}"
         )
     shape = (*params.shape[:axis], *indices.shape[batch_dims:], *params.shape[axis + 1 :])
-    places = indices.long()
-    places = torch.where(places < 0, places + params.shape[axis], places)
+    positions = indices.long()
+    positions = torch.where(positions < 0, positions + params.shape[axis], positions)
     if batch_dims == 0:
-        return named(_rows_of(params.index_select(axis, flatten(places)), shape), name)
-    form, sizes = [1] * params.ndim, [-1, *params.shape[1:]]
-    form[:batch_dims] = params.shape[:batch_dims]
-    form[axis] = sizes[axis] = math.prod(indices.shape[batch_dims:])
-    return named(_rows_of(params.gather(axis, _rows_of(places, form).expand(sizes)), shape), name)
+        return named(_view_any_batch(params.index_select(axis, flatten(positions)), shape), name)
+    index_shape, sizes = [1] * params.ndim, [-1, *params.shape[1:]]
+    index_shape[:batch_dims] = params.shape[:batch_dims]
+    index_shape[axis] = sizes[axis] = math.prod(indices.shape[batch_dims:])
+    return named(
+        _view_any_batch(
+            params.gather(axis, _view_any_batch(positions, index_shape).expand(sizes)), shape
+        ),
+        name,
+    )
 
 
 def slice(
     x: Tensor, begin: Sequence[int | None], size: Sequence[int | None], name: str | None = None
 ) -> Tensor:
-    """A `begin` of None starts at 0, and a `size` of None or -1 takes the rest."""
+    """Cut out a block. A `begin` of None starts at 0, and a `size` of None or -1 takes the rest."""
     if not len(begin) == len(size) <= x.ndim:
         raise ArgumentError(f"{begin} and {size} do not suit {x.ndim} axes")
     cuts = []
@@ -201,10 +192,28 @@ def one_hot(
     return named(torch.where(hits, on, off).movedim(-1, axis), name)
 
 
+def checked_axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise ArgumentError(f"axis {axis} is out of range for {ndim} axes")
+    return axis % ndim
+
+
 def require_integers(indices: Tensor) -> None:
     if indices.is_floating_point():
         raise ArgumentError(f"indices and class labels are integers, not {indices.dtype}")
 
 
-def _is_pair_of_sizes(pair: Any) -> bool:
+def _view(x: Tensor, shape: Sequence[int]) -> Tensor:
+    # `reshape` would record the size in place of -1. One row is copied too, as several might be.
+    if x.shape[0] == 1 or not x.is_contiguous():
+        x = x.clone(memory_format=torch.contiguous_format)
+    return x.view(*shape)
+
+
+def _view_any_batch(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshape, leaving the size of axis 0 to be inferred."""
+    return _view(x, (-1, *shape[1:]) if math.prod(shape[1:]) else shape)
+
+
+def _is_pair_of_sizes(pair: object) -> bool:
     return isinstance(pair, (list, tuple)) and len(pair) == 2 and min(pair) >= 0

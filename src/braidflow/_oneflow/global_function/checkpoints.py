@@ -1,10 +1,9 @@
-"""Save and load the session's variables as snapshots."""
+"""Save and load the variables of all global functions, as OneFlow's snapshots."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ _Path = str | os.PathLike[str]
 
 
 class VariableValue:
-    """A variable as it is at the time of reading, or its value in a snapshot."""
+    """A variable, whose current value `numpy()` reads, or a value from a snapshot."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
@@ -39,13 +38,15 @@ def get_all_variables() -> dict[str, VariableValue]:
     return {name: VariableValue(variable) for name, variable in _variables().items()}
 
 
-def load_variables(value_dict: Mapping[str, Any], ignore_mismatch: bool = True) -> None:
+def load_variables(
+    value_dict: Mapping[str, VariableValue | np.ndarray], ignore_mismatch: bool = True
+) -> None:
     """Overwrite variables with arrays or saved values. A refused load changes nothing."""
     with state.lock:
         known = _variables()
         if not ignore_mismatch and (unknown := sorted(value_dict.keys() - known)):
             raise CheckpointError(f"no function has the variables {unknown}")
-        values = {name: _values(name, value_dict[name]) for name in known if name in value_dict}
+        values = {name: _as_tensor(name, value_dict[name]) for name in known if name in value_dict}
         for name, value in values.items():
             require_form(name, value, known[name].shape, known[name].dtype)
         for name, value in values.items():
@@ -61,21 +62,22 @@ def get(path: _Path) -> dict[str, VariableValue]:
     return {name: VariableValue(each) for name, each in found.items()}
 
 
-def save(path: _Path, var_dict: Mapping[str, Any] | None = None) -> None:
+def save(path: _Path, var_dict: Mapping[str, VariableValue | np.ndarray] | None = None) -> None:
     """Write a snapshot, by default of all variables. Every rank calls this; the first writes."""
     with state.lock:
         chosen = get_all_variables() if var_dict is None else var_dict
-        values = {name: _values(name, value) for name, value in chosen.items()}
+        values = {name: _as_tensor(name, value) for name, value in chosen.items()}
     on_first_rank(lambda: write_snapshot(path, values), CheckpointError)
 
 
 def _variables() -> dict[str, torch.Tensor]:
+    """Return all variables, first recording the functions that have yet to create theirs."""
     state.require_normal_mode("a checkpoint call")
     state.program().record_functions()
     return state.program().variables
 
 
-def _values(name: str, value: Any) -> torch.Tensor:
+def _as_tensor(name: str, value: object) -> torch.Tensor:
     if isinstance(value, VariableValue):
         return devices.whole(value._tensor).clone()
     if isinstance(value, np.ndarray):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import sys
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 from braidflow._base.errors import ArgumentError, SessionError
 from braidflow._base.missing_names import SettersModule
@@ -54,8 +55,8 @@ def _set(name: str, count: int, least: int) -> None:
     setattr(resource, name, count)
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    """Tunes a part of OneFlow's runtime that braidflow does not have, and changes no result."""
+def _ignore(*args: object, **kwargs: object) -> None:
+    """Accept a tuning option for a part of OneFlow's runtime that braidflow does not have."""
 
 
 def _init_environment() -> bool:
@@ -63,7 +64,7 @@ def _init_environment() -> bool:
     return True
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> ModuleType | Callable[..., None]:
     if name in _TUNING_GROUPS:
         return sys.modules[__name__]
     if name in _TUNING_SETTERS.split():

@@ -1,9 +1,8 @@
-"""`flow.distribute`: how a variable or a blob lies on its devices."""
+"""`flow.distribute`: how a variable or a blob is divided among its devices."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from braidflow._base.errors import ArgumentError
 from braidflow._tensor.layout.layout import B, Sbp, Split
@@ -23,6 +22,9 @@ class SplitDistribute:
     axis: int
 
 
+Distribute = BroadcastDistribute | SplitDistribute
+
+
 def broadcast() -> BroadcastDistribute:
     """Give every device the whole."""
     return BroadcastDistribute()
@@ -35,7 +37,8 @@ def split(axis: int) -> SplitDistribute:
     return SplitDistribute(axis)
 
 
-def sbp_of(distribute: Any, ndim: int) -> Sbp:
+def sbp_of(distribute: object, ndim: int) -> Sbp:
+    """Check a user's `distribute` for a tensor of `ndim` axes, and return its SBP."""
     if isinstance(distribute, BroadcastDistribute):
         return B
     if not isinstance(distribute, SplitDistribute):

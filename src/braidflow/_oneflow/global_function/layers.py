@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from google.protobuf.message import Message
 from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError
 from braidflow._oneflow.global_function import arrays, nn
 from braidflow._oneflow.global_function.body import is_training, named
-from braidflow._oneflow.global_function.distribute import BroadcastDistribute
+from braidflow._oneflow.global_function.distribute import BroadcastDistribute, Distribute
 from braidflow._oneflow.global_function.variables import get_variable, overwrite
 from braidflow._oneflow.initializer_confs import constant_initializer, xavier_uniform_initializer
 from braidflow._oneflow.scopes.contexts import namespace
@@ -31,16 +32,16 @@ def dense(
     units: int,
     activation: _Activation = None,
     use_bias: bool = True,
-    kernel_initializer: Any = None,
-    bias_initializer: Any = None,
-    kernel_regularizer: Any = None,
-    bias_regularizer: Any = None,
+    kernel_initializer: Message | None = None,
+    bias_initializer: Message | None = None,
+    kernel_regularizer: Message | None = None,
+    bias_regularizer: Message | None = None,
     trainable: bool = True,
     name: str = "Dense",
-    model_distribute: Any = _BROADCAST,
+    model_distribute: Distribute = _BROADCAST,
 ) -> Tensor:
-    """The weight has the shape `(units, in)`. It starts at zero unless it has an initializer."""
-    new = _maker(inputs, trainable, model_distribute)
+    """A fully connected layer. The weight is `(units, in)`, and zero without an initializer."""
+    new = _variable_maker(inputs, trainable, model_distribute)
     with namespace(name):
         shape = units, inputs.shape[-1]
         weight = new("weight", shape, kernel_initializer or _ZEROS, kernel_regularizer)
@@ -56,21 +57,24 @@ def conv2d(
     filters: int,
     kernel_size: nn.Sizes = 1,
     strides: nn.Sizes = 1,
-    padding: Any = "VALID",
+    padding: nn.Padding = "VALID",
     data_format: str = "NCHW",
     dilation_rate: nn.Sizes | None = None,
     groups: int = 1,
     activation: _Activation = None,
     use_bias: bool = True,
-    kernel_initializer: Any = None,
-    bias_initializer: Any = None,
-    kernel_regularizer: Any = None,
-    bias_regularizer: Any = None,
+    kernel_initializer: Message | None = None,
+    bias_initializer: Message | None = None,
+    kernel_regularizer: Message | None = None,
+    bias_regularizer: Message | None = None,
     trainable: bool = True,
     name: str = "Conv2d",
 ) -> Tensor:
-    """The weight has the shape `(out, in / groups, h, w)`; for NHWC, `(out, h, w, in / groups)`."""
-    new, kernel = _maker(inputs, trainable), nn.pair("kernel_size", kernel_size)
+    """A 2-D convolution layer.
+
+    The weight is `(out, in / groups, h, w)`, or for NHWC `(out, h, w, in / groups)`.
+    """
+    new, kernel = _variable_maker(inputs, trainable), nn.pair("kernel_size", kernel_size)
     channels = nn.channels_first(inputs, data_format).shape[1]
     if groups < 1 or channels % groups or filters % groups:
         raise ArgumentError(f"{groups} groups must divide {channels} and {filters}")
@@ -95,19 +99,26 @@ def batch_normalization(
     epsilon: float = 1e-3,
     center: bool = True,
     scale: bool = True,
-    beta_initializer: Any = None,
-    gamma_initializer: Any = None,
-    beta_regularizer: Any = None,
-    gamma_regularizer: Any = None,
-    moving_mean_initializer: Any = None,
-    moving_variance_initializer: Any = None,
+    beta_initializer: Message | None = None,
+    gamma_initializer: Message | None = None,
+    beta_regularizer: Message | None = None,
+    gamma_regularizer: Message | None = None,
+    moving_mean_initializer: Message | None = None,
+    moving_variance_initializer: Message | None = None,
     trainable: bool = True,
     training: bool = True,
     name: str = "BatchNorm",
 ) -> Tensor:
-    """`momentum` weighs the old value. Only a layer that is being trained uses the batch's own."""
+    """Batch norm along `axis`. `momentum` is the weight of the old moving statistics.
+
+    The batch's own statistics are used only while the layer is being trained.
+    """
     axis = arrays.checked_axis(axis, inputs.ndim)
-    shape, new, new_fixed = (inputs.shape[axis],), _maker(inputs, trainable), _maker(inputs, False)
+    shape, new, new_fixed = (
+        (inputs.shape[axis],),
+        _variable_maker(inputs, trainable),
+        _variable_maker(inputs, False),
+    )
     with namespace(name):
         beta = new("beta", shape, beta_initializer or _ZEROS, beta_regularizer) if center else None
         gamma = None
@@ -117,12 +128,12 @@ def batch_normalization(
             new_fixed("moving_mean", shape, moving_mean_initializer or _ZEROS),
             new_fixed("moving_variance", shape, moving_variance_initializer or _ONES),
         )
-    learns = training and trainable and is_training()
+    uses_batch = training and trainable and is_training()
     # The op's own write would miss a variable that lives on other devices.
-    mean, variance = [each.clone() for each in moving] if learns else moving
+    mean, variance = [each.clone() for each in moving] if uses_batch else moving
     x = inputs.movedim(axis, 1)
-    y = F.batch_norm(x, mean, variance, gamma, beta, learns, 1 - momentum, epsilon)
-    if learns:
+    y = F.batch_norm(x, mean, variance, gamma, beta, uses_batch, 1 - momentum, epsilon)
+    if uses_batch:
         with namespace(name):
             overwrite("moving_mean", mean)
             overwrite("moving_variance", variance)
@@ -155,20 +166,25 @@ def layer_norm(
     """Normalize the axes from `begin_norm_axis` on. `gamma` and `beta` start at their own axis."""
     normalized = inputs.shape[arrays.checked_axis(begin_norm_axis, inputs.ndim) :]
     shape = inputs.shape[arrays.checked_axis(begin_params_axis, inputs.ndim) :]
-    y, new = F.layer_norm(inputs, normalized, eps=epsilon), _maker(inputs, trainable)
+    y, new = F.layer_norm(inputs, normalized, eps=epsilon), _variable_maker(inputs, trainable)
     with namespace(name):
         beta = new("beta", shape, _ZEROS) if center else None
         y = y * new("gamma", shape, _ONES) if scale else y
     return named(y if beta is None else y + beta, name)
 
 
-def _maker(inputs: Tensor, trainable: bool, distribute: Any = _BROADCAST) -> Callable[..., Tensor]:
+def _variable_maker(
+    inputs: Tensor, trainable: bool, distribute: Distribute = _BROADCAST
+) -> Callable[..., Tensor]:
+    """Return a function that creates a layer's variables, in a dtype that suits its input."""
     # Under mixed precision an input may be a half, while variables keep their precision.
     dtype = inputs.dtype
     if torch.is_autocast_enabled(inputs.device.type):
         dtype = torch.promote_types(dtype, torch.float32)
 
-    def new(name: str, shape: Sequence[int], initializer: Any, regularizer: Any = None) -> Tensor:
+    def new(
+        name: str, shape: Sequence[int], initializer: Message, regularizer: Message | None = None
+    ) -> Tensor:
         return get_variable(
             name, shape, dtype, initializer, regularizer, trainable,
             distribute=distribute, reuse=False,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,14 +32,15 @@ def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 
 
 def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    def op(x: Any, y: Any, name: str | None = None) -> Tensor:
+    def op(x: Tensor | float, y: Tensor | float, name: str | None = None) -> Tensor:
         """Combine two blobs, or a blob and a number, element by element, with broadcasting."""
-        return named(function(_beside(x, y), _beside(y, x)), name)
+        return named(function(_as_blob(x, y), _as_blob(y, x)), name)
 
     return op
 
 
-def _beside(operand: Any, other: Any) -> Tensor:
+def _as_blob(operand: object, other: object) -> Tensor:
+    """Turn a number into a blob that suits the other operand."""
     if isinstance(operand, Tensor):
         return operand
     if not isinstance(other, Tensor) or not isinstance(operand, (int, float)):
@@ -67,7 +67,8 @@ def _reduction(function: Callable[[Tensor, list[int], bool], Tensor]) -> Callabl
     return op
 
 
-def _quotient(x: Tensor, y: Tensor) -> Tensor:
+def _divide(x: Tensor, y: Tensor) -> Tensor:
+    """Divide, rounding towards zero if both operands are integers."""
     is_exact = x.is_floating_point() or y.is_floating_point()
     return x / y if is_exact else torch.div(x, y, rounding_mode="trunc")
 
@@ -84,7 +85,7 @@ abs, exp, log, square = map(_unary, (torch.abs, torch.exp, torch.log, torch.squa
 sqrt, rsqrt, tanh, sigmoid = map(_unary, (torch.sqrt, torch.rsqrt, torch.tanh, torch.sigmoid))
 relu, gelu = _unary(torch.relu), _unary(F.gelu)
 add, subtract, multiply = _binary(torch.add), _binary(torch.sub), _binary(torch.mul)
-divide, pow = _binary(_quotient), _binary(torch.pow)
+divide, pow = _binary(_divide), _binary(torch.pow)
 maximum, minimum = _binary(torch.maximum), _binary(torch.minimum)
 equal, not_equal = _comparison(torch.eq), _comparison(torch.ne)
 less, less_equal = _comparison(torch.lt), _comparison(torch.le)

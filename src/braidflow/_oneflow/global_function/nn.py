@@ -1,10 +1,9 @@
-"""The ops of `flow.nn` in a function's body."""
+"""The ops of `flow.nn` in a global function's body."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +13,18 @@ from braidflow._base.errors import ArgumentError
 from braidflow._oneflow.global_function.arrays import checked_axis, require_integers
 from braidflow._oneflow.global_function.body import is_training, named
 
+Sizes = int | Sequence[int]
+Padding = str | Sequence[Sizes]
+_Pair = tuple[int, int]
+_Margins = list[_Pair]
+"""The padding before and after the height, and before and after the width."""
+
 
 def conv2d(
     input: Tensor,
     filters: Tensor,
     strides: Sizes,
-    padding: Any,
+    padding: Padding,
     data_format: str = "NCHW",
     dilations: Sizes | None = None,
     groups: int = 1,
@@ -32,60 +37,69 @@ def conv2d(
             f"filters {tuple(filters.shape)} in {groups} group(s) "
             f"do not suit the {data_format} input {tuple(input.shape)}"
         )
-    steps, gaps = pair("strides", strides), pair("dilations", dilations)
-    spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
-    cells = margins(x, padding, spans, steps, data_format)
-    if any(before != after for before, after in cells):
-        x, cells = padded(x, cells), [(0, 0), (0, 0)]
-    y = F.conv2d(x, weight, None, steps, (cells[0][0], cells[1][0]), gaps, groups)
-    return named(in_format(y, data_format), name)
+    stride, dilation = pair("strides", strides), pair("dilations", dilations)
+    window = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilation, strict=True)]
+    pads = _margins(x, padding, window, stride, data_format)
+    if any(before != after for before, after in pads):
+        x, pads = _padded(x, pads), [(0, 0), (0, 0)]
+    y = F.conv2d(x, weight, None, stride, (pads[0][0], pads[1][0]), dilation, groups)
+    return named(_in_format(y, data_format), name)
 
 
 def max_pool2d(
     input: Tensor,
     ksize: Sizes,
     strides: Sizes,
-    padding: Any,
+    padding: Padding,
     data_format: str = "NCHW",
     ceil_mode: bool = False,
     name: str | None = None,
 ) -> Tensor:
     """Take each window's largest element. `padding` is as for `conv2d`."""
-    x, spans, steps, cells, own = _pooling(input, ksize, strides, padding, data_format)
-    x = x if own else padded(x, cells, -math.inf)
-    y = F.max_pool2d(x, spans, steps, own or 0, ceil_mode=ceil_mode)
-    return named(in_format(y, data_format), name)
+    x, window, stride, pads, native = _pooling_arguments(
+        input, ksize, strides, padding, data_format
+    )
+    x = x if native else _padded(x, pads, -math.inf)
+    y = F.max_pool2d(x, window, stride, native or 0, ceil_mode=ceil_mode)
+    return named(_in_format(y, data_format), name)
 
 
 def avg_pool2d(
     input: Tensor,
     ksize: Sizes,
     strides: Sizes,
-    padding: Any,
+    padding: Padding,
     data_format: str = "NCHW",
     ceil_mode: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """Padding does not count towards an average."""
-    x, spans, steps, cells, own = _pooling(input, ksize, strides, padding, data_format)
-    if own:
-        y = F.avg_pool2d(x, spans, steps, own, ceil_mode, count_include_pad=False)
+    """Take each window's mean. Padding does not count towards it."""
+    x, window, stride, pads, native = _pooling_arguments(
+        input, ksize, strides, padding, data_format
+    )
+    if native:
+        y = F.avg_pool2d(x, window, stride, native, ceil_mode, count_include_pad=False)
     else:
         ones = torch.ones((1, 1, *x.shape[2:]), dtype=x.dtype, device=x.device)
         total, share = (
-            F.avg_pool2d(padded(each, cells), spans, steps, 0, ceil_mode) for each in (x, ones)
+            F.avg_pool2d(_padded(each, pads), window, stride, 0, ceil_mode) for each in (x, ones)
         )
         y = total / share
-    return named(in_format(y, data_format), name)
+    return named(_in_format(y, data_format), name)
 
 
-def _pooling(input: Tensor, ksize: Sizes, strides: Sizes, padding: Any, data_format: str) -> Any:
-    """The last result is the padding that PyTorch's kernel can add itself, if it can."""
+def _pooling_arguments(
+    input: Tensor, ksize: Sizes, strides: Sizes, padding: Padding, data_format: str
+) -> tuple[Tensor, _Pair, _Pair, _Margins, _Pair | None]:
+    """Return the NCHW input, window, stride and margins, and the padding for PyTorch's kernel.
+
+    The last is None if the kernel cannot add these margins itself.
+    """
     x = channels_first(input, data_format)
-    spans, steps = pair("ksize", ksize), pair("strides", strides)
-    cells = margins(x, padding, spans, steps, data_format)
-    fits = all(a == b <= span // 2 for (a, b), span in zip(cells, spans, strict=True))
-    return x, spans, steps, cells, (cells[0][0], cells[1][0]) if fits else None
+    window, stride = pair("ksize", ksize), pair("strides", strides)
+    pads = _margins(x, padding, window, stride, data_format)
+    fits = all(a == b <= span // 2 for (a, b), span in zip(pads, window, strict=True))
+    return x, window, stride, pads, (pads[0][0], pads[1][0]) if fits else None
 
 
 def bias_add(
@@ -116,7 +130,7 @@ def softmax(logits: Tensor, axis: int | None = -1, name: str | None = None) -> T
 
 
 def dropout(x: Tensor, rate: float, name: str | None = None) -> Tensor:
-    """Drops only in a train function."""
+    """Zero elements at random, in a train function only."""
     if not 0 <= rate < 1:
         raise ArgumentError(f"a dropout rate is from 0 and below 1, not {rate}")
     return named(F.dropout(x, rate) if rate and is_training() else x, name)
@@ -157,10 +171,6 @@ def _require_shape(labels: Tensor, shape: torch.Size) -> None:
         )
 
 
-Sizes = int | Sequence[int]
-Margins = list[tuple[int, int]]
-
-
 def is_channels_last(data_format: str) -> bool:
     if str(data_format).upper() not in ("NCHW", "NHWC"):
         raise ArgumentError(f'data_format is "NCHW" or "NHWC", not {data_format!r}')
@@ -173,21 +183,22 @@ def channels_first(x: Tensor, data_format: str) -> Tensor:
     return x.permute(0, 3, 1, 2) if is_channels_last(data_format) else x
 
 
-def in_format(x: Tensor, data_format: str) -> Tensor:
+def _in_format(x: Tensor, data_format: str) -> Tensor:
     return x.permute(0, 2, 3, 1) if is_channels_last(data_format) else x
 
 
 def pair(what: str, sizes: Sizes | None) -> tuple[int, int]:
+    """Return a size for the height and one for the width. `what` names the argument in errors."""
     found = [1] if sizes is None else list(sizes) if isinstance(sizes, Sequence) else [sizes]
     if len(found) not in (1, 2) or min(found) < 1:
         raise ArgumentError(f"{what} is a positive int or a pair of them, not {sizes!r}")
     return found[0], found[-1]
 
 
-def margins(
-    x: Tensor, padding: Any, spans: Sequence[int], strides: Sequence[int], data_format: str
-) -> Margins:
-    """Return the cells before and after the height and the width of `x`, which is NCHW."""
+def _margins(
+    x: Tensor, padding: Padding, window: Sequence[int], strides: Sequence[int], data_format: str
+) -> _Margins:
+    """Work out the margins of `x`, which is NCHW."""
     if not isinstance(padding, str):
         return _listed_margins(padding, data_format)
     if (kind := padding.upper()) == "VALID":
@@ -195,26 +206,24 @@ def margins(
     if kind not in ("SAME", "SAME_LOWER", "SAME_UPPER"):
         raise ArgumentError(f'padding is "VALID", "SAME" or "SAME_UPPER", not {padding!r}')
     found = []
-    for size, span, stride in zip(x.shape[2:], spans, strides, strict=True):
+    for size, span, stride in zip(x.shape[2:], window, strides, strict=True):
         total = max((size - 1) // stride * stride + span - size, 0)
         before = total // 2 if kind == "SAME_UPPER" else total - total // 2
         found.append((before, total - before))
     return found
 
 
-def padded(x: Tensor, cells: Margins, value: float = 0) -> Tensor:
-    return F.pad(x, (*cells[1], *cells[0]), value=value)
+def _padded(x: Tensor, pads: _Margins, value: float = 0) -> Tensor:
+    return F.pad(x, (*pads[1], *pads[0]), value=value)
 
 
-def _listed_margins(padding: Any, data_format: str) -> Margins:
+def _listed_margins(padding: Padding, data_format: str) -> _Margins:
     listed = padding if isinstance(padding, Sequence) else ()
-    pairs: list[Any] = [
-        tuple(each) if isinstance(each, Sequence) else (each,) * 2 for each in listed
-    ]
+    pairs = [tuple(each) if isinstance(each, Sequence) else (each, each) for each in listed]
     if len(pairs) == 4 and all(len(each) == 2 and min(each) >= 0 for each in pairs):
         outer = [pairs.pop(3 if is_channels_last(data_format) else 1), pairs.pop(0)]
         if outer == [(0, 0), (0, 0)]:
-            return pairs
+            return [(before, after) for before, after in pairs]
     raise ArgumentError(
         f"padding has an int or a pair for each axis of {data_format}, "
         f"with 0 for N and C, not {padding!r}"

@@ -1,4 +1,4 @@
-"""`flow.train`: the oldest checkpoint calls."""
+"""`flow.train`: OneFlow's oldest checkpoint API."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class CheckPoint:
     """Saves and loads the variables of all global functions, as a snapshot."""
 
     def init(self) -> None:
-        """Nothing is left to do: variables are initialized when they are created."""
+        """Do nothing, since variables are initialized when they are created."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write to a path that is absent or empty. Every rank calls this."""

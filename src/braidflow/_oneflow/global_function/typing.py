@@ -1,11 +1,12 @@
-"""`oneflow.typing`: the annotations of a global function's parameters and result."""
+"""`flow.typing`: the annotations of a global function, and the check of a call against them."""
 
 from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, TypeVar, get_args, get_origin
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, SupportsIndex, TypeVar, get_args, get_origin
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ _T = TypeVar("_T")
 
 
 class BasePlaceholder:
-    """Each placeholder is a class, so that `Tuple[...]` accepts it."""
+    """Describes one input. Each placeholder is a subclass, so that `Tuple[...]` accepts it."""
 
     shape: ClassVar[tuple[int, ...]]
     dtype: ClassVar[torch.dtype]
@@ -27,12 +28,16 @@ class BasePlaceholder:
     is_list: ClassVar[bool]
 
 
+_Declaration = type[BasePlaceholder] | tuple["_Declaration", ...]
+"""What a parameter is annotated with."""
+
+
 class _Arrays:
     @classmethod
     def Placeholder(
         cls, shape: Sequence[int], dtype: torch.dtype = torch.float32, batch_axis: int | None = 0
     ) -> Any:
-        """A parameter. Devices share out `batch_axis`; with None, each gets the whole."""
+        """Declare a parameter. It is split along `batch_axis`; with None, each device gets all."""
         if not (isinstance(shape, tuple) and shape and all(_is_size(size) for size in shape)):
             raise ArgumentError(f"a placeholder's shape is a tuple of sizes from 1, not {shape!r}")
         if dtype not in NUMBER_OF_DTYPE or dtype == torch.bfloat16:
@@ -61,12 +66,14 @@ class Bundle(Generic[_T]):
     """Any nesting of tuples, lists and dicts."""
 
 
-def _is_size(size: Any) -> bool:
-    return hasattr(size, "__index__") and size > 0
+def _is_size(size: object) -> bool:
+    return isinstance(size, SupportsIndex) and operator.index(size) > 0
 
 
 class Parameters:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    """A global function's parameters, as their annotations declare them."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
         self._name, self._signature = function.__name__, _signature(function)
         self.returns = self._signature.return_annotation
         self._declared = {
@@ -75,12 +82,15 @@ class Parameters:
         }
         self.placeholders = [leaf for each in self._declared.values() for leaf in _leaves(each)]
 
-    def call(self, function: Callable[..., Any], blobs: list[torch.Tensor]) -> Any:
+    def call(self, function: Callable[..., _T], blobs: list[torch.Tensor]) -> _T:
+        """Call the function with one blob for each placeholder."""
         remaining = iter(blobs)
         return function(**{name: _filled(each, remaining) for name, each in self._declared.items()})
 
-    def checked(self, args: Any, kwargs: Any, devices: int) -> list[Any]:
-        """Return what the call gives for each placeholder."""
+    def checked(
+        self, args: Sequence[object], kwargs: Mapping[str, object], devices: int
+    ) -> list[Any]:
+        """Check a call's arguments, and return the array or list of arrays for each placeholder."""
         try:
             given = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
@@ -91,8 +101,8 @@ class Parameters:
             for array in _checked(f"{name} of {self._name}", declared, given.get(name), devices)
         ]
 
-    def _declaration(self, parameter: inspect.Parameter) -> Any:
-        def parsed(annotation: Any) -> Any:
+    def _declaration(self, parameter: inspect.Parameter) -> _Declaration:
+        def parsed(annotation: object) -> _Declaration:
             if get_origin(annotation) is tuple:
                 return tuple(map(parsed, get_args(annotation)))
             if isinstance(annotation, type) and issubclass(annotation, BasePlaceholder):
@@ -109,7 +119,7 @@ class Parameters:
         return parsed(parameter.annotation if annotated else parameter.default)
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
+def _signature(function: Callable[..., object]) -> inspect.Signature:
     try:
         return inspect.signature(function, eval_str=True)
     except NameError as error:
@@ -119,28 +129,29 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         ) from None
 
 
-def _leaves(declared: Any) -> list[Any]:
+def _leaves(declared: _Declaration) -> list[type[BasePlaceholder]]:
     if isinstance(declared, tuple):
         return [leaf for each in declared for leaf in _leaves(each)]
     return [declared]
 
 
-def _filled(declared: Any, blobs: Iterator[torch.Tensor]) -> Any:
+def _filled(declared: _Declaration, blobs: Iterator[torch.Tensor]) -> object:
     if isinstance(declared, tuple):
         return tuple([_filled(each, blobs) for each in declared])
     return next(blobs)
 
 
-def _checked(what: str, declared: Any, given: Any, devices: int) -> Iterator[Any]:
+def _checked(what: str, declared: _Declaration, given: object, devices: int) -> Iterator[object]:
     if isinstance(declared, tuple):
-        _require_sequence(what, given, len(declared), "as in its annotation")
-        for index, pair in enumerate(zip(declared, given, strict=True)):
+        items = _as_sequence(what, given, len(declared), "as in its annotation")
+        for index, pair in enumerate(zip(declared, items, strict=True)):
             yield from _checked(f"item {index} of {what}", *pair, devices)
         return
-    if declared.is_list:
-        _require_sequence(what, given, devices, "one for each device")
+    arrays = (
+        _as_sequence(what, given, devices, "one for each device") if declared.is_list else [given]
+    )
     dtype, shape = np.dtype(str(declared.dtype).partition(".")[2]), declared.shape
-    for array in given if declared.is_list else [given]:
+    for array in arrays:
         if not isinstance(array, np.ndarray):
             raise ArgumentError(f"{what} must be an ndarray, not {type(array).__name__}")
         if array.dtype != dtype:
@@ -155,7 +166,8 @@ def _checked(what: str, declared: Any, given: Any, devices: int) -> Iterator[Any
     yield given
 
 
-def _require_sequence(what: str, given: Any, count: int, why: str) -> None:
+def _as_sequence(what: str, given: object, count: int, why: str) -> Sequence[object]:
     if not isinstance(given, (list, tuple)) or len(given) != count:
         found = len(given) if isinstance(given, (list, tuple)) else type(given).__name__
         raise ArgumentError(f"{what} must be a list or tuple of {count}, {why}, not {found}")
+    return given

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from google.protobuf.message import Message
 
 from braidflow._base.errors import ArgumentError
 from braidflow._oneflow.global_function.body import job_conf
-from braidflow._oneflow.global_function.distribute import BroadcastDistribute, sbp_of
+from braidflow._oneflow.global_function.distribute import BroadcastDistribute, Distribute, sbp_of
 from braidflow._oneflow.initializer_confs import require_initializer
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import data_type_of
@@ -24,15 +25,16 @@ def variable_op_conf(
     name: str,
     shape: Sequence[int],
     dtype: torch.dtype | None = None,
-    initializer: Any = None,
-    regularizer: Any = None,
+    initializer: Message | None = None,
+    regularizer: Message | None = None,
     trainable: bool | None = None,
     model_name: str | None = None,
     random_seed: int | None = None,
-    distribute: Any = BroadcastDistribute(),  # noqa: B008
+    distribute: Distribute = BroadcastDistribute(),  # noqa: B008
     parallel_distribution: Sequence[str] | None = None,
     nd_sbp: Sequence[str] | None = None,
 ) -> Any:
+    """Check the arguments of `get_variable`, and return them as an `OperatorConf`."""
     if dtype is None:
         raise ArgumentError(f"the variable {name} needs a dtype")
     op_conf = messages.OperatorConf(name=name)
@@ -63,7 +65,7 @@ def variable_op_conf(
     return op_conf
 
 
-def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
+def checked_shape(name: str, shape: object) -> tuple[int, ...]:
     if not isinstance(shape, (list, tuple)) or not all(
         hasattr(size, "__index__") and size >= 0 for size in shape
     ):
@@ -71,7 +73,7 @@ def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
     return tuple(map(operator.index, shape))
 
 
-def parsed_sbp(text: Any, ndim: int) -> Sbp:
+def parsed_sbp(text: object, ndim: int) -> Sbp:
     if text == "B":
         return B
     if not (split := re.fullmatch(r"S\(([0-9]+)\)", str(text))) or int(split[1]) >= ndim:
@@ -80,6 +82,7 @@ def parsed_sbp(text: Any, ndim: int) -> Sbp:
 
 
 def _snapshot_folder(name: str) -> str | None:
+    """Return the folder of the variable's initial value, if the job names a snapshot that has it."""
     if runtime_mode.current_mode() == runtime_mode.NORMAL_MODE:
         return None
     if not (root := job_conf().default_initialize_with_snapshot_path):

@@ -1,4 +1,4 @@
-"""`flow.optimizer.grad_clipping`."""
+"""`flow.optimizer.grad_clipping`: the values of an optimizer's `grad_clipping`."""
 
 from __future__ import annotations
 

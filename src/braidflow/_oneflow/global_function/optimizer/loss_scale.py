@@ -16,7 +16,7 @@ def static_loss_scale(loss_scale_factor: float) -> StaticGradScaler:
 def dynamic_loss_scale(
     initial_loss_scale: float = 2.0**30, increment_period: int = 2000, multiplier: float = 2.0
 ) -> GradScaler:
-    """A step whose gradients are not finite is skipped, and divides the scale by `multiplier`."""
+    """Adapt the scale: a step whose gradients are not finite is skipped, and lowers it."""
     if not multiplier >= 1:
         raise ArgumentError(f"multiplier must be at least 1, not {multiplier}")
     return GradScaler(initial_loss_scale, multiplier, 1 / multiplier, increment_period)

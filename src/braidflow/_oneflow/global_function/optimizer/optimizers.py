@@ -1,12 +1,16 @@
-"""What all optimizers of a train function do: record the gradients, and set up the update."""
+"""The optimizers of a train function.
+
+`minimize` records the gradients in the function's body. The update is then made by one of the eager
+optimizers, which each class here configures.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import torch
 
@@ -26,9 +30,21 @@ from braidflow._oneflow.scopes import lazy_mode
 from braidflow._tensor.clipping import beside, clip_coefficient
 
 Patterns = str | Sequence[str] | None
+"""Regular expressions that are searched for in variables' names."""
+
+
+class _SharedOptions(TypedDict, total=False):
+    """The keyword arguments that every optimizer takes."""
+
+    grad_clipping: by_global_norm | None
+    loss_scale_factor: float | None
+    loss_scale_policy: GradScaler | StaticGradScaler | None
+    variables: Sequence[str] | Callable[[], Sequence[str]] | None
 
 
 class Optimizer(FixedAttributes):
+    """The base of all. `make` builds the eager optimizer from parameter groups."""
+
     def __init__(
         self,
         make: Callable[[list[dict[str, Any]]], torch.optim.Optimizer],
@@ -58,16 +74,16 @@ class Optimizer(FixedAttributes):
 
     def minimize(self, loss: torch.Tensor | Sequence[torch.Tensor]) -> None:
         """Have each call take one step on the mean of the loss, or the sum of the losses' means."""
-        recorder = body("minimize()")
+        current = body("minimize()")
         if not is_training():
             raise FunctionError('minimize() needs global_function(type="train")')
         losses: list[Any] = list(loss) if isinstance(loss, (list, tuple)) else [loss]
         if not losses or not all(isinstance(each, torch.Tensor) for each in losses):
             raise ArgumentError(f"minimize() takes a blob or a list of them, not {loss!r}")
-        names = self._names(recorder)
-        blobs = [recorder.fed_variables[name] for name in names]
+        names = self._variable_names(current)
+        blobs = [current.fed_variables[name] for name in names]
         total = functools.reduce(torch.add, [_mean(each) for each in losses])
-        if (scale := self._scale(recorder)) is not None:
+        if (scale := self._loss_scale(current)) is not None:
             total = total * scale
             for blob in blobs:
                 blob.register_hook(lambda gradient: gradient / scale)
@@ -75,9 +91,11 @@ class Optimizer(FixedAttributes):
             total.backward(retain_graph=True, inputs=blobs)
         if all(blob.grad is None for blob in blobs):
             raise FunctionError("the loss depends on no variable that is to be trained")
-        recorder.minimized.append((self, names))
+        current.minimized.append((self, names))
 
-    def _decay(self, weight_decay: float | None, includes: Patterns, excludes: Patterns) -> None:
+    def _set_weight_decay(
+        self, weight_decay: float | None, includes: Patterns, excludes: Patterns
+    ) -> None:
         if includes is not None and excludes is not None:
             raise ArgumentError("give weight_decay_includes or weight_decay_excludes, not both")
         given = excludes if includes is None else includes
@@ -92,27 +110,30 @@ class Optimizer(FixedAttributes):
 
         self._decay_of = decay_of
 
-    def _names(self, recorder: Body) -> list[str]:
+    def _variable_names(self, current: Body) -> list[str]:
+        """Return the variables that this optimizer trains."""
         chosen = self._variables() if callable(self._variables) else self._variables
-        names = list(dict.fromkeys(recorder.trainable if chosen is None else chosen))
-        if unknown := [name for name in names if name not in recorder.variables]:
-            raise VariableError(f"{recorder.name} has no variables {unknown}")
-        names = [name for name in names if name in recorder.trainable]
-        if taken := [name for _, others in recorder.minimized for name in others if name in names]:
+        names = list(dict.fromkeys(current.trainable if chosen is None else chosen))
+        if unknown := [name for name in names if name not in current.variables]:
+            raise VariableError(f"{current.name} has no variables {unknown}")
+        names = [name for name in names if name in current.trainable]
+        if taken := [name for _, others in current.minimized for name in others if name in names]:
             raise VariableError(f"two optimizers would update {taken}: give variables=")
         return names
 
-    def _scale(self, recorder: Body) -> Any:
+    def _loss_scale(self, current: Body) -> torch.Tensor | float | None:
+        """Return the factor on the loss, which is a tensor in the job if it is dynamic."""
         if not isinstance(self._policy, GradScaler):
-            return self._policy and self._policy.scale_factor
-        if recorder.loss_scale is None:
+            return None if self._policy is None else self._policy.scale_factor
+        if current.loss_scale is None:
             with lazy_mode.guard(False):
-                recorder.loss_scale = LossScale(self._policy, recorder.name)
-        elif recorder.loss_scale._dynamic != self._policy:
+                current.loss_scale = LossScale(self._policy, current.name)
+        elif current.loss_scale._dynamic != self._policy:
             raise FunctionError("a function has only one dynamic loss scale")
-        return recorder._capture(recorder.loss_scale.tensor, "constant")
+        return current.recorder.capture(current.loss_scale.tensor, "constant")
 
     def _build(self, names: list[str], in_job: bool) -> tuple[torch.optim.Optimizer, Schedule]:
+        """Make the eager optimizer and its schedule. `in_job` says that the update is compiled."""
         by_decay: dict[float, list[torch.Tensor]] = {}
         for name in names:
             by_decay.setdefault(self._decay_of(name), []).append(state.program().variables[name])
@@ -121,28 +142,17 @@ class Optimizer(FixedAttributes):
             limit = self._clipping.clip_norm
             optimizer.param_groups[0].update(clip_grad_max_norm=limit, clip_grad_norm_type=2.0)
         elif self._clipping is not None:
-            optimizer.register_step_pre_hook(functools.partial(_clip, self._clipping.clip_norm))
+            optimizer.register_step_pre_hook(partial(_clip_all_groups, self._clipping.clip_norm))
         return optimizer, Schedule(self._scheduler, optimizer)
 
 
-def _mean(loss: torch.Tensor) -> torch.Tensor:
-    return loss.to(torch.promote_types(loss.dtype, torch.float32)).mean()
-
-
-@torch.no_grad()
-def _clip(limit: float, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-    """One norm covers all groups, whereas a compiled update would clip each alone."""
-    params = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    _, factor = clip_coefficient([param.grad for param in params], limit, 2.0)
-    for param in params:
-        param.grad = param.grad * beside(factor, param.grad)
-
-
 class SGD(Optimizer):
-    """`v = momentum * v - lr * g; w += v`."""
+    """SGD with momentum: `v = momentum * v - lr * g; w += v`."""
 
-    def __init__(self, lr_scheduler: Scheduler, momentum: float = 0.9, **shared: Any) -> None:
-        super().__init__(partial(VelocitySGD, momentum=momentum), lr_scheduler, **shared)
+    def __init__(
+        self, lr_scheduler: Scheduler, momentum: float = 0.9, **shared: Unpack[_SharedOptions]
+    ) -> None:
+        super().__init__(partial(_VelocitySGD, momentum=momentum), lr_scheduler, **shared)
 
 
 class SGDW(SGD):
@@ -155,10 +165,10 @@ class SGDW(SGD):
         weight_decay: float | None = None,
         weight_decay_includes: Patterns = None,
         weight_decay_excludes: Patterns = None,
-        **shared: Any,
+        **shared: Unpack[_SharedOptions],
     ) -> None:
         super().__init__(lr_scheduler, momentum, **shared)
-        self._decay(weight_decay, weight_decay_includes, weight_decay_excludes)
+        self._set_weight_decay(weight_decay, weight_decay_includes, weight_decay_excludes)
 
 
 class Adam(Optimizer):
@@ -171,7 +181,7 @@ class Adam(Optimizer):
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         do_bias_correction: bool = False,
-        **shared: Any,
+        **shared: Unpack[_SharedOptions],
     ) -> None:
         make = partial(
             standard.AdamW, betas=(beta1, beta2), eps=epsilon, do_bias_correction=do_bias_correction
@@ -192,10 +202,10 @@ class AdamW(Adam):
         weight_decay: float | None = None,
         weight_decay_includes: Patterns = None,
         weight_decay_excludes: Patterns = None,
-        **shared: Any,
+        **shared: Unpack[_SharedOptions],
     ) -> None:
         super().__init__(lr_scheduler, beta1, beta2, epsilon, do_bias_correction, **shared)
-        self._decay(weight_decay, weight_decay_includes, weight_decay_excludes)
+        self._set_weight_decay(weight_decay, weight_decay_includes, weight_decay_excludes)
 
 
 class RMSProp(Optimizer):
@@ -207,7 +217,7 @@ class RMSProp(Optimizer):
         decay_rate: float = 0.99,
         epsilon: float = 1e-8,
         centered: bool = False,
-        **shared: Any,
+        **shared: Unpack[_SharedOptions],
     ) -> None:
         make = partial(standard.RMSprop, alpha=decay_rate, eps=epsilon, centered=centered)
         super().__init__(make, lr_scheduler, **shared)
@@ -225,11 +235,11 @@ class LAMB(Optimizer):
         weight_decay: float | None = None,
         weight_decay_includes: Patterns = None,
         weight_decay_excludes: Patterns = None,
-        **shared: Any,
+        **shared: Unpack[_SharedOptions],
     ) -> None:
         make = partial(standard.LAMB, betas=(beta1, beta2), eps=epsilon)
         super().__init__(make, lr_scheduler, **shared)
-        self._decay(weight_decay, weight_decay_includes, weight_decay_excludes)
+        self._set_weight_decay(weight_decay, weight_decay_includes, weight_decay_excludes)
 
 
 class LARS(Optimizer):
@@ -244,16 +254,31 @@ class LARS(Optimizer):
         weight_decay: float | None = None,
         weight_decay_includes: Patterns = None,
         weight_decay_excludes: Patterns = None,
-        **shared: Any,
+        **shared: Unpack[_SharedOptions],
     ) -> None:
         make = partial(
             standard.LARS, momentum=momentum_beta, eps=epsilon, lars_coefficient=lars_coefficient
         )
         super().__init__(make, lr_scheduler, **shared)
-        self._decay(weight_decay, weight_decay_includes, weight_decay_excludes)
+        self._set_weight_decay(weight_decay, weight_decay_includes, weight_decay_excludes)
 
 
-def _update(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
+def _mean(loss: torch.Tensor) -> torch.Tensor:
+    return loss.to(torch.promote_types(loss.dtype, torch.float32)).mean()
+
+
+@torch.no_grad()
+def _clip_all_groups(limit: float, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Clip by one norm over all groups, whereas a compiled update would clip each alone."""
+    params = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    _, factor = clip_coefficient([param.grad for param in params], limit, 2.0)
+    for param in params:
+        param.grad = param.grad * beside(factor, param.grad)
+
+
+def _velocity_update(
+    params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int
+) -> None:
     if not params:
         return
     if decay := options["weight_decay"]:
@@ -266,12 +291,17 @@ def _update(params: Tensors, grads: Tensors, slots: Slots, options: Options, ste
     torch_internals.foreach_add_(params, slots["velocity"])
 
 
-def _slots(options: Options) -> dict[str, float]:
+def _velocity_slots(options: Options) -> dict[str, float]:
     return {"velocity": 0.0} if options["momentum"] else {}
 
 
-class VelocitySGD(StandardOptimizer):
-    _algorithm = Algorithm("velocity_sgd", _update, _slots, elementwise=True)
+class _VelocitySGD(StandardOptimizer):
+    """SGD with the learning rate inside the velocity.
 
-    def __init__(self, params: Any, momentum: float) -> None:
+    It differs from `flow.optim.SGD` once the rate changes, and its weight decay is decoupled.
+    """
+
+    _algorithm = Algorithm("velocity_sgd", _velocity_update, _velocity_slots, elementwise=True)
+
+    def __init__(self, params: Iterable[dict[str, Any]], momentum: float) -> None:
         super().__init__(params, {"lr": 0.0, "momentum": momentum, "weight_decay": 0.0})

@@ -14,6 +14,8 @@ from braidflow._oneflow.global_function.optimizer.warmup import _Warmup
 
 
 class Scheduler(FixedAttributes):
+    """The rate follows the warmup while that lasts, and `curve` after it."""
+
     def __init__(
         self, base_lr: float, curve: Callable[[int], float], warmup: _Warmup | None
     ) -> None:
@@ -58,7 +60,7 @@ class PiecewiseScalingScheduler(PiecewiseConstantScheduler):
 
 
 class CosineScheduler(Scheduler):
-    """Half a cosine, down to `alpha * base_lr`."""
+    """Decay along half a cosine, down to `alpha * base_lr` after `steps` steps."""
 
     def __init__(
         self, base_lr: float, steps: int, alpha: float = 0.0, warmup: _Warmup | None = None
@@ -72,7 +74,7 @@ class CosineScheduler(Scheduler):
 
 
 class PolynomialScheduler(Scheduler):
-    """With `cycle`, the decay ends at the next multiple of `steps`."""
+    """Decay to `end_learning_rate` in `steps` steps, or with `cycle` in their next multiple."""
 
     def __init__(
         self,
@@ -93,7 +95,7 @@ class PolynomialScheduler(Scheduler):
 
 
 class ExponentialScheduler(Scheduler):
-    """A factor of `decay_rate` in every `steps` steps."""
+    """Multiply the rate by `decay_rate` over every `steps` steps."""
 
     def __init__(
         self,
