@@ -11,12 +11,7 @@ import msgspec
 
 from braidflow._base.errors import PlanningError
 from braidflow._compiler.ir.analysis import shares_memory
-from braidflow._compiler.search.files import (
-    Count,
-    read_json,
-    validated,
-    write_json,
-)
+from braidflow._compiler.search.files import Count, read_json, validated, write_json
 from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.choice import bytes_sent, same_shards
 from braidflow._tensor.layout.layout import B, Layout, P, Placement, Sbp, Split, broadcast_on

@@ -60,9 +60,7 @@ class Prediction:
     def __init__(self, job: Job, slots: Mapping[str, int], cluster: Cluster) -> None:
         self.job, self._cluster = job, cluster
         self._slots = {feed.value: slots.get(feed.name, 0) for feed in job.feeds}
-        self.timelines = [StageTimeline(placement) for placement in _stage_placements(job)] or [
-            StageTimeline(None)
-        ]
+        self.timelines = list(map(StageTimeline, _stage_placements(job))) or [StageTimeline(None)]
         self._timelines_of = functools.cache(self._find_timelines)
         self._shards = functools.cache(self._find_shards)
         self.op_seconds = {op: self._seconds(op) for op in job.ops}

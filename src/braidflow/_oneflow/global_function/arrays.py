@@ -34,9 +34,8 @@ def flatten(
     start, end = checked_axis(start_dim, len(shape)), checked_axis(end_dim, len(shape)) + 1
     if start >= end:
         raise ArgumentError(f"start_dim {start_dim} comes after end_dim {end_dim}")
-    return named(
-        _view_any_batch(input, (*shape[:start], math.prod(shape[start:end]), *shape[end:])), name
-    )
+    flat = (*shape[:start], math.prod(shape[start:end]), *shape[end:])
+    return named(_view_any_batch(input, flat), name)
 
 
 def matmul(
@@ -146,12 +145,8 @@ def gather(
     index_shape, sizes = [1] * params.ndim, [-1, *params.shape[1:]]
     index_shape[:batch_dims] = params.shape[:batch_dims]
     index_shape[axis] = sizes[axis] = math.prod(indices.shape[batch_dims:])
-    return named(
-        _view_any_batch(
-            params.gather(axis, _view_any_batch(positions, index_shape).expand(sizes)), shape
-        ),
-        name,
-    )
+    picked = params.gather(axis, _view_any_batch(positions, index_shape).expand(sizes))
+    return named(_view_any_batch(picked, shape), name)
 
 
 def slice(
@@ -204,7 +199,8 @@ def require_integers(indices: Tensor) -> None:
 
 
 def _view(x: Tensor, shape: Sequence[int]) -> Tensor:
-    # `reshape` would record the size in place of -1. One row is copied too, as several might be.
+    # `reshape` would record the size in place of -1. A single row is copied too: it is always
+    # contiguous, but a larger batch need not be.
     if x.shape[0] == 1 or not x.is_contiguous():
         x = x.clone(memory_format=torch.contiguous_format)
     return x.view(*shape)

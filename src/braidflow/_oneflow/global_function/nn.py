@@ -217,9 +217,11 @@ def _padded(x: Tensor, pads: _Margins, value: float = 0) -> Tensor:
     return F.pad(x, (*pads[1], *pads[0]), value=value)
 
 
-def _listed_margins(padding: Padding, data_format: str) -> _Margins:
-    listed = padding if isinstance(padding, Sequence) else ()
-    pairs = [tuple(each) if isinstance(each, Sequence) else (each, each) for each in listed]
+def _listed_margins(padding: Sequence[Sizes], data_format: str) -> _Margins:
+    listed: Sequence[Sizes] = padding if isinstance(padding, Sequence) else ()
+    pairs: list[tuple[int, ...]] = [
+        tuple(each) if isinstance(each, Sequence) else (each, each) for each in listed
+    ]
     if len(pairs) == 4 and all(len(each) == 2 and min(each) >= 0 for each in pairs):
         outer = [pairs.pop(3 if is_channels_last(data_format) else 1), pairs.pop(0)]
         if outer == [(0, 0), (0, 0)]:

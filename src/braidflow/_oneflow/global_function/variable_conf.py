@@ -82,7 +82,7 @@ def parsed_sbp(text: object, ndim: int) -> Sbp:
 
 
 def _snapshot_folder(name: str) -> str | None:
-    """Return the folder of the variable's initial value, if the job names a snapshot that has it."""
+    """Return the folder of the variable's initial value, if the job's snapshot has one."""
     if runtime_mode.current_mode() == runtime_mode.NORMAL_MODE:
         return None
     if not (root := job_conf().default_initialize_with_snapshot_path):

@@ -54,7 +54,7 @@ class BackendGroup:
             # Gloo reduces round a ring, so a rank's data reaches only its neighbours.
             header = tensor.nbytes, transport.reduction_tag(tensor, reduction)
             headers = dict.fromkeys(self._neighbours, header)
-            self._start(list, headers, headers)()
+            self._start(list, headers, headers)()  # Headers alone, with no transfers.
         return self._reduce(tensor, reduction)
 
     def _reduce(self, tensor: torch.Tensor, reduction: str) -> Wait:

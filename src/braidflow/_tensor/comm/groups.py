@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from braidflow._base import rank_variables, torch_internals
-from braidflow._tensor.comm import groups, shared_memory, world
+from braidflow._tensor.comm import shared_memory, world
 from braidflow._tensor.comm.backends import BackendGroup
-from braidflow._tensor.comm.transport import Group, PretendedGroup, TransferTag, untagged
+from braidflow._tensor.comm.transport import Group, PretendedGroup, TransferTag, Wait, untagged
 from braidflow._tensor.layout.calls import TensorSpec
 
 _CARRIERS = {
@@ -77,7 +77,7 @@ def all_reduced(term: torch.Tensor, ranks: Sequence[int], reduction: str = "sum"
     total = term.to(carrier, copy=True, memory_format=torch.contiguous_format)
     if total.numel() and len(ranks) > 1:
         buffer = torch.view_as_real(total) if total.is_complex() else total
-        groups.group(ranks, total.device.type).all_reduce(buffer, reduction)()
+        group(ranks, total.device.type).all_reduce(buffer, reduction)()
     return total.to(term.dtype)
 
 
@@ -100,7 +100,7 @@ class BucketLayout:
         member = self._members[index]
         return member.shape, member.stride, self._offsets[index]
 
-    def start(self, buffer: torch.Tensor) -> groups.Wait:
+    def start(self, buffer: torch.Tensor) -> Wait:
         if not self._size:
             return lambda: None
-        return groups.group(self._ranks, self._device.type).all_reduce(buffer, self._reduction)
+        return group(self._ranks, self._device.type).all_reduce(buffer, self._reduction)

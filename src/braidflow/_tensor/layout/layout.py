@@ -148,7 +148,7 @@ class Placement:
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[type[Placement], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Placement, (self._type, self.ranks.tolist())
 
     def __repr__(self) -> str:
@@ -189,7 +189,7 @@ class Layout:
     def __new__(cls, placement: Placement, sbp: Iterable[Sbp]) -> Layout:
         return _intern(placement, tuple(sbp))
 
-    def __reduce__(self) -> tuple[type[Layout], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Layout, (self.placement, self.sbp)
 
     def __repr__(self) -> str:

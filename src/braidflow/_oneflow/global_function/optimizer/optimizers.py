@@ -268,7 +268,7 @@ def _mean(loss: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _clip_all_groups(limit: float, optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _clip_all_groups(limit: float, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
     """Clip by one norm over all groups, whereas a compiled update would clip each alone."""
     params = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     _, factor = clip_coefficient([param.grad for param in params], limit, 2.0)
