@@ -68,7 +68,7 @@ def test_spaces_in_a_layout_mean_nothing():
         ({"mesh": [2.5]}, r"at `\$.mesh\[0\]`.* whole numbers"),
         ({"ops": None}, r"Expected `object`, got `null` - at `\$.ops`"),
         ({"variables": {"w": ["B"]}}, "w needs a string"),
-        ({"stages": {"model.0": 0.5}}, r"at `\$.stages.* a whole number for each layer"),
+        ({"stages": {"model.0": 0.5}}, r"at `\$.stages.*a whole number for each layer"),
         ({"stages": {"model.7": 0}}, "no layer model.7"),
     ],
 )

@@ -14,7 +14,7 @@ import numpy as np
 from braidflow._base.errors import PlanningError
 from braidflow._compiler.ir.job import Action, Feed, Job, Op, Planned, Value
 from braidflow._compiler.ir.options import Options, Zero
-from braidflow._compiler.ir.scope import CHECKPOINTING, STAGE, Scope
+from braidflow._compiler.ir.scope import ROOT, Scope
 from braidflow._compiler.search.files import (
     Count,
     Index,
@@ -158,14 +158,11 @@ class FoundLayout:
         """Return the scope with its layer's stage, placement and checkpointing set."""
         if (layer := layer_of(scope.name)) is None or not (self.recompute or self.stages):
             return scope
-        stage = self.stages.get(layer, scope.attributes.get(STAGE))
+        stage = self.stages.get(layer, scope.stage)
         recomputes = self.recompute or scope.checkpointed_block is not None
         home = homes[stage or 0] if layer in self.stages else scope.placement
-        return (
-            Scope("")
-            .child(layer, {STAGE: stage, CHECKPOINTING: recomputes}, home)
-            .child(scope.name)
-        )
+        marked = ROOT.child(layer, stage=stage, checkpointing=recomputes, placement=home)
+        return marked.child(scope.name)
 
 
 def stage_homes(placement: Placement, stages: int) -> list[Placement]:

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from braidflow._tensor.layout import regions
-
 Shape = tuple[int, ...]
 Runs = tuple[tuple[int, int], ...]
 """Indices along one axis, as sorted half-open ranges that do not touch."""
@@ -114,11 +112,11 @@ class Window:
     """Reads and writes the region `part` in a shard that stores the region `held`."""
 
     def __init__(self, held: Region, part: Region) -> None:
-        self.shape = regions.shape_of(part)
+        self.shape = shape_of(part)
         self._slices: list[tuple[int, int, int]] = []
         self._scattered: list[tuple[int, Runs]] = []
         for axis, (holder, wanted) in enumerate(zip(held, part, strict=True)):
-            runs = regions.positions_in(holder, wanted) if holder != wanted else ()
+            runs = positions_in(holder, wanted) if holder != wanted else ()
             if len(runs) == 1:
                 self._slices.append((axis, runs[0][0], runs[0][1] - runs[0][0]))
             elif runs:
@@ -166,7 +164,7 @@ class Positions:
 
     def __init__(self, length: int, held: Runs) -> None:
         self._length, self._held = length, held
-        self.count = regions.shape_of((held,))[0]
+        self.count = shape_of((held,))[0]
         self.is_whole = self.count == length
 
     def of(self, indices: torch.Tensor) -> torch.Tensor:
