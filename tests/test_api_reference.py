@@ -80,7 +80,7 @@ def test_every_listed_name_has_a_docstring():
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("job: build", "::: braidflow._oneflow.handbuilt.job.build\n"),
+        ("job: build", "::: braidflow._oneflow.handbuilt.build\n"),
         ("math: add", "flow.math.add(x"),
     ],
 )

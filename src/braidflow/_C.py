@@ -3,7 +3,7 @@
 import braidflow
 from braidflow._base.namespaces import facade, reexport
 from braidflow._eager import raw_ops
-from braidflow._oneflow.handbuilt.op_exprs import (
+from braidflow._oneflow.job_calls import (
     dispatch_feed_input,
     dispatch_feed_variable,
     dispatch_fetch_output,

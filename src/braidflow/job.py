@@ -1,7 +1,7 @@
 """Jobs that a program opens, fills and closes itself."""
 
 from braidflow._base.namespaces import facade
-from braidflow._oneflow.handbuilt.job import Job, build, current, load
+from braidflow._oneflow.handbuilt import Job, build, current, load
 
 __all__ = ["Job", "build", "current", "load"]
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from training import B, S, assert_same_state, everyone, sgd, spread, train_plain, whole
 
 import braidflow as flow
-from braidflow._oneflow.scopes import lazy_mode
+from braidflow._base.context import this_thread
 from braidflow.errors import JobError, LayoutError
 
 
@@ -126,7 +126,7 @@ def test_mixed_precision_comes_from_the_config(name):
 def test_ops_run_at_once_while_lazy_mode_is_off(name):
     with flow.job.build(name) as job:
         lazy = flow.ones(2)
-        with lazy_mode.guard(False):
+        with this_thread.using(lazy_mode=False):
             drawn = torch.rand(2)
             assert (flow.ones(2) + 1).tolist() == [2, 2]
             with pytest.raises(JobError, match="lazy mode is off"):
@@ -173,7 +173,7 @@ def test_modes_and_scopes_belong_to_their_thread(name):
     seen, bottom = [], flow.current_scope()
 
     def look():
-        seen.extend([lazy_mode.is_enabled(), flow.current_scope(), flow.ones(1).is_lazy])
+        seen.extend([this_thread.lazy_mode, flow.current_scope(), flow.ones(1).is_lazy])
 
     with flow.job.build(name):
         thread = threading.Thread(target=look)

@@ -73,7 +73,7 @@ def test_blob_names_lead_to_values_of_the_job():
             y = flow.math.reduce_sum(x, 1, name="sum")
         names.extend(blob.logical_blob_name for blob in (x, y, y, y[:2]))
 
-    blobs = job._recording().recorder.blobs
+    blobs = job._recording().body.blobs
     assert [blobs[name].spec.shape for name in names] == [(5, 4), (5,), (5,), (2,)]
     assert names[:3] == ["Input_0/out", "head-sum/out_0", "head-sum/out_0"]
 

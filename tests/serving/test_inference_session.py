@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import braidflow as flow
 from braidflow._checkpoint.snapshots import write_snapshot
-from braidflow._oneflow.handbuilt.context import current_job_name
+from braidflow._oneflow.job_calls import current_job_name
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._tools.serving import model as _model
 from braidflow.errors import (

@@ -19,7 +19,7 @@ from braidflow._compiler.graph.step import GraphSpec, Step, Variables, first_pos
 from braidflow._compiler.runtime.agreement import ranks_of
 from braidflow._compiler.runtime.executable import Traits, VariableTraits, traits, variable_traits
 from braidflow._compiler.runtime.optimizers import TrainerTraits
-from braidflow._tensor import random_ops as positional_draws
+from braidflow._tensor import random_ops
 from braidflow._tensor.comm import groups, health, world
 from braidflow._tensor.creation import GlobalMode, current_global_mode
 
@@ -54,7 +54,6 @@ class StepCache:
         self._steps: dict[Step, Signature] = {}
         """The one used last is last. Steps of one signature differ in their Python state."""
         self._variables = Variables(self.spec.blocks)
-        self.recipe = spec
         self._modes, self._calls = Modes(), Calls()
         self._mixes_local_inputs = self._has_recorded_again = self._has_advised = False
         self._compilations = 1
@@ -83,7 +82,7 @@ class StepCache:
                 tuple([trainer.traits() for trainer in self.spec.trainers]),
                 self._variables.hooks(),
                 torch_internals.any_autocast() and _autocast_state(),
-                positional_draws.is_enabled(),
+                random_ops.is_layout_independent(),
                 current_global_mode(),
             )
             if self._mixes_local_inputs:

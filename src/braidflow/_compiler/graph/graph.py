@@ -30,7 +30,7 @@ from braidflow._compiler.graph.misuse import Absent, only_on_modules
 from braidflow._compiler.graph.printing import graph_text
 from braidflow._compiler.graph.step import GraphSpec, Step
 from braidflow._compiler.ir.job import Job
-from braidflow._compiler.runtime.optimizers import LossScale, Trainer
+from braidflow._compiler.runtime.optimizers import LossScale, Trainer, checked_trainer
 from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._eager.optim.optimizer import PendingGroups
@@ -40,17 +40,6 @@ if TYPE_CHECKING:
     from braidflow._compiler.search.report import Report
 
 _counters: dict[str, Any] = collections.defaultdict(itertools.count)
-
-
-def checked_trainer(optim: Any, lr_sch: Any) -> Trainer:
-    if not isinstance(optim, torch.optim.Optimizer):
-        raise ArgumentError(f"add_optimizer takes an optimizer, not {type(optim).__name__}")
-    if lr_sch is not None and getattr(lr_sch, "optimizer", None) is not optim:
-        raise ArgumentError("lr_sch must be a scheduler of the optimizer that it is added with")
-    closure = inspect.signature(type(optim).step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
-        raise ArgumentError(f"{type(optim).__name__} needs a closure, and a graph has none")
-    return Trainer(optim, lr_sch)
 
 
 class Graph:

@@ -1,6 +1,6 @@
 """Check at every call that the ranks agree on the graph, the call, the plan and hyperparameters.
 
-These facts go into the purpose of the step's transfers, so a step that all-reduces among all its
+These facts go into the tag of the step's transfers, so a step that all-reduces among all its
 ranks sends nothing more. Any other step sends one byte to each neighbouring rank.
 """
 
@@ -103,9 +103,8 @@ class Lockstep:
 
 
 def _reduces_among_all(job: Job) -> bool:
-    """Tell whether each rank hears from all, in one group whose transfers carry their purpose."""
-    values = [*(feed.value for feed in job.feeds), *(v for op in job.ops for v in op.outputs)]
-    layouts = {value.layout for value in values if value.layout is not None}
+    """Tell whether the job all-reduces among all its ranks, over a transport that checks tags."""
+    layouts = {value.layout for value in job.values if value.layout is not None}
     if len({layout.placement for layout in layouts}) != 1:
         return False
     layout = layouts.pop()

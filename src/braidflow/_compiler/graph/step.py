@@ -34,7 +34,6 @@ from braidflow._compiler.runtime.optimizers import (
     require_own_parameters,
     steps_refused,
 )
-from braidflow._compiler.runtime.program import Program
 from braidflow._compiler.trace.capture import Capture
 from braidflow._compiler.trace.lazy_tensor import summary
 from braidflow._compiler.trace.micro_batches import MicroBatches
@@ -279,11 +278,10 @@ class Step:
     def fingerprint(self) -> bytes:
         """Equal only for steps that one program can run."""
         job = self.job
-        values = [*(feed.value for feed in job.feeds), *(v for op in job.ops for v in op.outputs)]
         # The job's text leaves out what differs between ranks, and settings that no reader needs.
         unprinted = [(op.call.args, op.call.kwargs) if op.call else op.action for op in job.ops]
-        origins = [(op.origin.stage, op.origin.draw, op.origin.source[:1]) for op in job.ops]
-        facts = str(job), job.order, unprinted, origins, [tuple(v.spec) for v in values]
+        origins = [(op.origin.stage, op.origin.draw, op.origin.line) for op in job.ops]
+        facts = str(job), job.order, unprinted, origins, [tuple(v.spec) for v in job.values]
         return hashlib.sha256(repr(facts).encode()).digest()
 
     def explain(self) -> Report:
@@ -300,10 +298,6 @@ class Step:
 
         with profiling(self.executable, path):
             return self.run(inputs, variables)
-
-    @property
-    def program(self) -> Program:
-        return self.executable.program
 
 
 def _compile(spec: GraphSpec, recording: Recording) -> Executable:

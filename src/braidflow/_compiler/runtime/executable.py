@@ -59,7 +59,7 @@ class Executable:
                 if isinstance(t, torch.nn.Parameter) or id(t) in trained
             ),
             skips_overflow=self.updates.may_skip,
-            positional_draws=random_ops.is_enabled(),
+            positional_draws=random_ops.is_layout_independent(),
         )
         job = recorded
         for prepare in preparations:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +16,12 @@ from typing import Any
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._base.errors import GraphSetupError
+from braidflow._base.errors import ArgumentError, GraphSetupError
 from braidflow._checkpoint.restoring import LoadPlan
 from braidflow._compiler.ir.options import Group
 from braidflow._eager.optim.optimizer import clip_settings, refuse_misspelt_options
 from braidflow._eager.optim.slots import follow_parameters
-from braidflow._eager.optim.standard import Stepper, describe
+from braidflow._eager.optim.standard import Stepper, stepper_for
 from braidflow._eager.optim.updates import GroupUpdate, count_steps
 from braidflow._tensor.comm import world
 from braidflow._tensor.comm.transport import untagged
@@ -62,6 +63,17 @@ class Trainer:
         return max(self.steps, getattr(self.optimizer, "_steps_done", 0))
 
 
+def checked_trainer(optim: object, lr_sch: object) -> Trainer:
+    if not isinstance(optim, torch.optim.Optimizer):
+        raise ArgumentError(f"add_optimizer takes an optimizer, not {type(optim).__name__}")
+    if lr_sch is not None and getattr(lr_sch, "optimizer", None) is not optim:
+        raise ArgumentError("lr_sch must be a scheduler of the optimizer that it is added with")
+    closure = inspect.signature(type(optim).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ArgumentError(f"{type(optim).__name__} needs a closure, and a graph has none")
+    return Trainer(optim, lr_sch)
+
+
 class Updates:
     """One plan's link to the optimizers: `begin`, run the plan, `finish`."""
 
@@ -79,7 +91,7 @@ class Updates:
         self._eager: list[tuple[Trainer, list[torch.Tensor]]] = []
         self.functions: list[Any] = []
         for trainer in trainers:
-            optimizer, stepper = trainer.optimizer, describe(trainer.optimizer)
+            optimizer, stepper = trainer.optimizer, stepper_for(trainer.optimizer)
             planned, eager = [], []
             for index, group in enumerate(optimizer.param_groups):
                 refuse_misspelt_options(group, optimizer.defaults)
@@ -122,7 +134,7 @@ class Updates:
                 group.count_elsewhere()
         for trainer, params in self._eager:
             given = {id(param): next(grads) for param in params}
-            # An `item()` in there reaches ranks outside the plan too, which lack its purpose.
+            # An `item()` in there reaches ranks outside the plan too, which lack its transfer tag.
             with _grads_replaced(trainer.optimizer, given), untagged():
                 trainer.optimizer.step()
         for trainer in self._trainers:

@@ -49,7 +49,7 @@ class MicroBatches:
         shards = max(map(_shards, inputs.values()), default=1)
         even = by_shard and all(rows % shards == 0 for rows in self._rows)
         # Otherwise which rows share a micro-batch would depend on the layout.
-        self.shards = shards if even and not random_ops.is_enabled() else 1
+        self.shards = shards if even and not random_ops.is_layout_independent() else 1
 
     def cut(self, batch: torch.Tensor) -> torch.Tensor:
         if not batch.ndim:

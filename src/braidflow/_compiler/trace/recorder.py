@@ -30,6 +30,7 @@ from braidflow._tensor.layout.calls import Call, TensorSpec, filled
 from braidflow._tensor.layout.choice import choose
 from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on, checked_layout, moved
 from braidflow._tensor.layout.signatures import base_name
+from braidflow._tensor.moving import layout_before_zero
 from braidflow._tensor.relayout import boxed_spec
 from braidflow._tensor.wrapper import common_placement, layout_of, mixed_error, spec_of
 
@@ -245,8 +246,6 @@ class Recorder:
         return new._value in computed
 
     def _variable_feed(self, name: str, tensor: torch.Tensor, value: Value) -> Feed:
-        from braidflow._tensor.moving import layout_before_zero
-
         if (whole := layout_before_zero(tensor)) is not None:
             return Feed(name, "variable", Value(value.spec, whole), stored=value.layout)
         if value.layout is None and self._stages:  # The stages pass finds its real stage.

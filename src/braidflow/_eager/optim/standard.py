@@ -328,9 +328,6 @@ def stepper_for(optimizer: torch.optim.Optimizer) -> Stepper | None:
     return None
 
 
-describe = stepper_for
-
-
 def _inherits_step(optimizer: torch.optim.Optimizer, base: type[torch.optim.Optimizer]) -> bool:
     # PyTorch wraps `step` on each class that it instantiates.
     return inspect.unwrap(type(optimizer).step) is inspect.unwrap(base.step)

@@ -9,9 +9,9 @@ from braidflow._compiler.graph.block_base import Block
 from braidflow._compiler.graph.settings import GraphBlockType
 from braidflow._compiler.graph.tensor_block import TensorBlock
 from braidflow._compiler.ir import scope
+from braidflow._oneflow import job_calls
 from braidflow._oneflow.alias import adapters
-from braidflow._oneflow.handbuilt import context, op_exprs
-from braidflow._oneflow.handbuilt.job import close_job, open_job
+from braidflow._oneflow.handbuilt import close_job, open_job
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import cfg_class, data_type_of
 from braidflow._oneflow.scopes import (
@@ -80,13 +80,13 @@ LATE = {
         "braidflow._oneflow.global_function.state:sync_default_session_if_normal"
     ),
     "framework.compile_context.GetCurJobConfigProto": (
-        "braidflow._oneflow.global_function.interpreting:current_job_conf"
+        "braidflow._oneflow.global_function.function:current_job_conf"
     ),
     "framework.compiler.InterpretScope": (
-        "braidflow._oneflow.global_function.interpreting:interpret_scope"
+        "braidflow._oneflow.global_function.function:interpret_scope"
     ),
     "framework.compiler._JobBuildAndInferCtx": (
-        "braidflow._oneflow.global_function.interpreting:job_context"
+        "braidflow._oneflow.global_function.function:job_context"
     ),
     "framework.function_util.global_function_or_identity": (
         "braidflow._oneflow.global_function.function:global_function_or_identity"
@@ -131,15 +131,15 @@ MODULES: dict[str, dict[str, object]] = {
         "GetCurrentScope": scope.current_scope,
         "JobBuildAndInferCtx_Open": open_job,
         "JobBuildAndInferCtx_Close": close_job,
-        "JobBuildAndInferCtx_GetCurrentJobName": context.current_job_name,
-        "CurJobBuildAndInferCtx_Complete": context.complete_job,
+        "JobBuildAndInferCtx_GetCurrentJobName": job_calls.current_job_name,
+        "CurJobBuildAndInferCtx_Complete": job_calls.complete_job,
         "MutableCfgAttrMap": dict,
     },
     "_oneflow_internal.eager": {"Sync": adapters.synchronize},
     "_oneflow_internal.one": {
-        "FeedInputOpExpr": op_exprs.FeedInputOpExpr,
-        "FeedVariableOpExpr": op_exprs.FeedVariableOpExpr,
-        "FetchOutputOpExpr": op_exprs.FetchOutputOpExpr,
+        "FeedInputOpExpr": job_calls.FeedInputOpExpr,
+        "FeedVariableOpExpr": job_calls.FeedVariableOpExpr,
+        "FetchOutputOpExpr": job_calls.FetchOutputOpExpr,
     },
     "_oneflow_internal.deprecated": {
         "GetProtoDtype4OfDtype": data_type_of,
@@ -198,8 +198,8 @@ MODULES: dict[str, dict[str, object]] = {
     },
     "framework.c_api_util": {
         "JobBuildAndInferCtx_Open": open_job,
-        "CurJobBuildAndInferCtx_SetJobConf": context.set_job_conf,
-        "GetCurrentJob": context.current_job_message,
+        "CurJobBuildAndInferCtx_SetJobConf": job_calls.set_job_conf,
+        "GetCurrentJob": job_calls.current_job_message,
     },
     "framework.distribute": {
         "DistributeConsistentStrategy": contexts.ConsistentView,
@@ -209,7 +209,7 @@ MODULES: dict[str, dict[str, object]] = {
     "framework.graph_build_util": {
         "lazy_mode": lazy_mode,
         "scope_to_proto": adapters.scope_to_proto,
-        "JobBuildAndInferCtx": context.JobBuildAndInferCtx,
+        "JobBuildAndInferCtx": job_calls.JobBuildAndInferCtx,
     },
     "framework.hob": {
         "in_normal_mode": adapters.mode_test(runtime_mode.NORMAL_MODE),

@@ -12,10 +12,12 @@ from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.job import Origin, ToLayout, Value
 from braidflow._compiler.ir.scope import Scope, current_scope
+from braidflow._compiler.runtime.optimizers import LossScale
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
-from braidflow._compiler.trace.recorder import map_tensors, open_recorder
+from braidflow._compiler.trace.recorder import Recorder, map_tensors, open_recorder
 from braidflow._oneflow.global_function import devices, distribute, state
-from braidflow._oneflow.handbuilt.job import Job, JobBuilder
+from braidflow._oneflow.handbuilt import Job, JobBuilder
+from braidflow._oneflow.proto import messages
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._oneflow.scopes.scope_symbols import edited_scope, symbol_of
 from braidflow._tensor.comm import world
@@ -27,6 +29,7 @@ from braidflow._tensor.wrapper import layout_of, spec_of
 class Blob(LazyTensor):
     """The lazy tensor of a global function, which has a name."""
 
+    _recorder: Recorder
     _op_name: str | None = None
     _blob_name = "out_0"
 
@@ -35,7 +38,7 @@ class Blob(LazyTensor):
         """`"op/blob"`, by which a saved model's signature finds this value."""
         return self._body.name_blob(self)
 
-    def with_distribute(self, distribute: Any) -> torch.Tensor:
+    def with_distribute(self, distribute: object) -> torch.Tensor:
         """Return the same value, split or broadcast over the current placement."""
         return self._body.distributed(self, distribute)
 
@@ -63,7 +66,7 @@ class Body(JobBuilder):
         """Each optimizer, with the names of its variables."""
         self.replicas: dict[str, torch.Tensor] | None = None
         """In the job of one mirrored device, the local tensors that stand for the variables."""
-        self.loss_scale: Any = None
+        self.loss_scale: LossScale | None = None
         self.root = current_scope()
         self.device = torch.device("cpu")
 
@@ -80,6 +83,7 @@ class Body(JobBuilder):
         return devices.placement_of(current_scope(), self.device.type)
 
     def name_blob(self, blob: Blob) -> str:
+        """Return a blob's logical name, which is made unique when it is first read."""
         stem = name = blob._op_name or f"Blob-{len(self.blobs)}"
         repeats = 0
         while self.blobs.setdefault(f"{name}/{blob._blob_name}", blob._value) is not blob._value:
@@ -87,7 +91,7 @@ class Body(JobBuilder):
         blob._op_name = name
         return f"{name}/{blob._blob_name}"
 
-    def distributed(self, blob: Blob, wanted: Any) -> torch.Tensor:
+    def distributed(self, blob: Blob, wanted: object) -> torch.Tensor:
         sbp = distribute.sbp_of(wanted, blob.ndim)
         if not self.is_global or (blob._layout is None and not blob._value.uniform):
             return blob
@@ -151,7 +155,7 @@ def body(what: str) -> Body:
     return found
 
 
-def job_conf() -> Any:
+def job_conf() -> messages.JobConfigProto:
     return symbol_of(current_scope()).job_desc_symbol._message
 
 
@@ -166,7 +170,7 @@ def full_name(name: str) -> str:
 
 
 def named(result: torch.Tensor, name: str | None) -> torch.Tensor:
-    """Return an op's result as a blob of that name. There are no scalars."""
+    """Return an op's result as a blob of that name. OneFlow 0.4 has no 0-d blobs."""
     if result.ndim == 0:
         result = result.unsqueeze(0)
     if name is not None and isinstance(result, Blob):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -69,7 +67,7 @@ def gather_arrays(own: dict[str, np.ndarray]) -> dict[int, dict[str, np.ndarray]
     data = b"".join(array.tobytes() for array in own.values()).ljust(longest, b"\0")
     row = torch.frombuffer(bytearray(data), dtype=torch.uint8)[None]
     rows = whole(from_pieces(row, Layout(Placement.all("cpu"), [Split(0)]))).numpy()
-    found: dict[int, dict[str, Any]] = {rank: {} for rank in forms}
+    found: dict[int, dict[str, np.ndarray]] = {rank: {} for rank in forms}
     for rank, each in forms.items():
         start = 0
         for name, dtype, shape, size in each:

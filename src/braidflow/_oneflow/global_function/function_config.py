@@ -32,8 +32,10 @@ _TUNING_PREFIXES = (
 
 @dataclass(slots=True)
 class FunctionAttribute:
-    default_placement_scope: Any = None
-    default_distribute_strategy: Any = None
+    default_placement_scope: (
+        contexts.EmptyPlacementScope | contexts.GlobalModePlacementScope | None
+    ) = None
+    default_distribute_strategy: contexts.View | None = None
 
 
 @dataclass
@@ -42,7 +44,7 @@ class FunctionDesc:
     job_config_proto: Any = field(default_factory=cfg_class(messages.JobConfigProto))
     function_attribute: FunctionAttribute = field(default_factory=FunctionAttribute)
 
-    def _copy_for(self, job_func: Callable[..., Any]) -> FunctionDesc:
+    def _copy_for(self, job_func: Callable[..., object]) -> FunctionDesc:
         conf = self.job_config_proto
         return FunctionDesc(job_func, type(conf)(conf), copy.copy(self.function_attribute))
 
@@ -64,7 +66,7 @@ class FunctionConfig(FixedAttributes):
         """The dtype of variables and constants that name none."""
         self.function_desc.job_config_proto.set_default_data_type(data_type_of(value))
 
-    def default_logical_view(self, value: Any) -> None:
+    def default_logical_view(self, value: object) -> None:
         """`flow.scope.consistent_view()` or `mirrored_view()`."""
         if not isinstance(value, contexts.View):
             raise ArgumentError(f"expected consistent_view() or mirrored_view(), not {value!r}")
@@ -72,14 +74,14 @@ class FunctionConfig(FixedAttributes):
 
     default_distribute_strategy = default_logical_view
 
-    def default_placement_scope(self, value: Any) -> None:
+    def default_placement_scope(self, value: object) -> None:
         """The devices of ops that name none: a `flow.scope.placement(...)`."""
         kinds = contexts.EmptyPlacementScope, contexts.GlobalModePlacementScope
         if not isinstance(value, kinds):
             raise ArgumentError(f"expected flow.scope.placement(...), not {value!r}")
         self.function_desc.function_attribute.default_placement_scope = value
 
-    def default_initializer_conf(self, value: Any) -> None:
+    def default_initializer_conf(self, value: object) -> None:
         """The initializer of variables that name none."""
         require_initializer(value)
         self.function_desc.job_config_proto.set_default_initializer_conf(value)

@@ -15,7 +15,8 @@ from braidflow._oneflow.global_function.typing import Bundle, Callback, ListNump
 
 _Pieces = Sequence[list[np.ndarray]]
 """For each output, its array on each device. A consistent output has just one."""
-_Former = Callable[[_Pieces], Any]
+Former = Callable[[_Pieces], object]
+"""Builds a call's result from its arrays."""
 
 
 class Fetched:
@@ -33,24 +34,27 @@ class Fetched:
 
 
 class Future:
-    def __init__(self, result: Any) -> None:
+    """What a function without a return annotation gives. Its result is there already."""
+
+    def __init__(self, result: object) -> None:
         self._result = result
 
     def get(self) -> Any:
         return self._result
 
-    def async_get(self, callback: Callable[[Any], object]) -> None:
+    def async_get(self, callback: Callable[..., object]) -> None:
         callback(self._result)
 
 
-_LEAVES: dict[Any, Callable[[Fetched], Any]] = {
+_LEAVES: dict[object, Callable[[Fetched], object]] = {
     Numpy: Fetched.numpy,
     ListNumpy: Fetched.numpy_list,
     Fetched: lambda fetched: fetched,
 }
 
 
-def require_known(annotation: Any, outermost: bool = True) -> None:
+def require_known(annotation: object, outermost: bool = True) -> None:
+    """Refuse a return annotation that a global function cannot have."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if annotation in (Numpy, ListNumpy, None, type(None), inspect.Signature.empty):
         return
@@ -63,8 +67,8 @@ def require_known(annotation: Any, outermost: bool = True) -> None:
             require_known(argument, outermost=False)
 
 
-def former(annotation: Any, returned: Any, outputs: list[torch.Tensor]) -> _Former:
-    """Append the blobs in `returned` to `outputs`. The result shapes their values in each call."""
+def former(annotation: object, returned: object, outputs: list[torch.Tensor]) -> Former:
+    """Append the blobs in `returned` to `outputs`, and return what builds a result from them."""
     if annotation is inspect.Signature.empty:
         if returned is None:
             return lambda pieces: None
@@ -76,7 +80,7 @@ def former(annotation: Any, returned: Any, outputs: list[torch.Tensor]) -> _Form
     return _former(annotation, returned, outputs)
 
 
-def _former(annotation: Any, returned: Any, outputs: list[torch.Tensor]) -> _Former:
+def _former(annotation: object, returned: object, outputs: list[torch.Tensor]) -> Former:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if returned is None and (origin is Bundle or annotation in (None, type(None))):
         return lambda pieces: None
@@ -101,7 +105,7 @@ def _former(annotation: Any, returned: Any, outputs: list[torch.Tensor]) -> _For
     raise FunctionError(f"the body returns {_summary(returned)} where {annotation!r} is expected")
 
 
-def _summary(returned: Any) -> str:
+def _summary(returned: object) -> str:
     if isinstance(returned, (tuple, list)):
         return f"a {type(returned).__name__} of {len(returned)}"
     return "a blob" if isinstance(returned, torch.Tensor) else f"a {type(returned).__name__}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -19,17 +19,19 @@ lock = threading.RLock()
 
 
 class Program:
+    """The variables and functions that a program has defined since the session was cleared."""
+
     def __init__(self) -> None:
         self.variables: dict[str, torch.Tensor] = {}
-        self.unrecorded: list[Any] = []
+        self.unrecorded: list[Callable[[], object]] = []
         self.has_started = False
         self._has_advised = False
 
     def record_functions(self) -> None:
-        """Record all that wait, in order of definition. One that fails is not tried again here."""
+        """Record the new functions, in order of definition. One that fails is not retried here."""
         with lock:
             while self.unrecorded:
-                self.unrecorded.pop(0)._record()
+                self.unrecorded.pop(0)()
 
     def advise_ranks(self, devices: int) -> None:
         if devices > 1 and not self._has_advised:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from braidflow._base.context import this_thread
 from braidflow._base.errors import VariableError
 from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER, read_tensor_directory
 from braidflow._compiler.ir.scope import current_scope
 from braidflow._oneflow.global_function import devices, state
 from braidflow._oneflow.global_function.body import (
+    Blob,
     Body,
     body,
     full_name,
@@ -26,7 +27,7 @@ from braidflow._oneflow.global_function.variable_conf import (
     variable_op_conf,
 )
 from braidflow._oneflow.initializer_confs import initialize
-from braidflow._oneflow.scopes import lazy_mode
+from braidflow._oneflow.proto import messages
 from braidflow._oneflow.scopes.scope_symbols import symbol_of
 from braidflow._tensor.layout.layout import B, Layout, Split
 from braidflow._tensor.relayout import from_first_rank, relayout
@@ -37,12 +38,12 @@ def get_variable(
     name: str,
     shape: Sequence[int] | None = None,
     dtype: torch.dtype | None = None,
-    initializer: Any = None,
-    regularizer: Any = None,
+    initializer: messages.InitializerConf | None = None,
+    regularizer: messages.RegularizerConf | None = None,
     trainable: bool | None = None,
     model_name: str | None = None,
     random_seed: int | None = None,
-    distribute: Any = BroadcastDistribute(),  # noqa: B008
+    distribute: object = BroadcastDistribute(),
     reuse: bool = True,
     *,
     parallel_distribution: Sequence[str] | None = None,
@@ -52,7 +53,7 @@ def get_variable(
     recorder, name, known = body("get_variable"), full_name(name), state.program().variables
     shape, dtype = checked_shape(name, shape), dtype or default_dtype()
     if name in known:
-        with lazy_mode.guard(False):
+        with this_thread.using(lazy_mode=False):
             form = tuple(known[name].shape), known[name].dtype
         if form != (shape, dtype):
             raise VariableError(
@@ -68,14 +69,15 @@ def get_variable(
         distribute, parallel_distribution, nd_sbp,
     ).variable_conf  # fmt: skip
     layout = _layout(recorder, name, conf)
-    with lazy_mode.guard(False), torch.no_grad():
+    with this_thread.using(lazy_mode=False), torch.no_grad():
         if name not in known:
             value = _initial_value(name, conf).to(recorder.device)
             value = value if layout is None else from_first_rank(value, layout).detach()
             known[name] = value.requires_grad_(dtype.is_floating_point)
         tensor = _stand_in(recorder, name, known[name])
     weights = conf.regularizer.l1_l2_conf
-    blob: Any = recorder.add_variable(name, tensor, weights.l1, weights.l2)
+    blob = recorder.add_variable(name, tensor, weights.l1, weights.l2)
+    assert isinstance(blob, Blob)
     if conf.trainable and dtype.is_floating_point:
         recorder.trainable.append(name)
     blob.requires_grad_(is_training() and name in recorder.trainable)
@@ -98,7 +100,7 @@ def assign(variable: torch.Tensor, value: torch.Tensor) -> None:
     local_piece(variable).copy_(local_piece(spread))
 
 
-def _layout(recorder: Body, name: str, conf: Any) -> Layout | None:
+def _layout(recorder: Body, name: str, conf: messages.VariableOpConf) -> Layout | None:
     hierarchy = tuple(symbol_of(current_scope()).device_parallel_desc_symbol.hierarchy)
     axis, ndim = conf.split_axis.value, len(conf.shape.dim)
     sbp = [parsed_sbp(text, ndim) for text in conf.nd_sbp]
@@ -108,7 +110,7 @@ def _layout(recorder: Body, name: str, conf: Any) -> Layout | None:
     return Layout(recorder.placement(), sbp) if devices.has_real_ranks() else None
 
 
-def _initial_value(name: str, conf: Any) -> torch.Tensor:
+def _initial_value(name: str, conf: messages.VariableOpConf) -> torch.Tensor:
     shape, dtype = tuple(conf.shape.dim), DTYPE_OF_NUMBER[conf.data_type]
     if conf.HasField("initialize_with_snapshot"):
         root = Path(job_conf().default_initialize_with_snapshot_path)

@@ -83,7 +83,7 @@ class GraphBuilder:
 
     def _write(self, definition: Any, tensors: Tensors) -> Net:
         recording = self._function._recording()
-        job, blobs = recording.job, dict(recording.recorder.blobs)
+        job, blobs = recording.job, dict(recording.body.blobs)
         recorded = job._finished()
         named = [lbn for each in self._signatures.values() for lbn in each._blob_names()]
         for lbn in named:

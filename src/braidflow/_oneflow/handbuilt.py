@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -39,7 +38,7 @@ class Job:
         self._config = GraphConfig()
         self._builder: JobBuilder | None = None
         self._recorded: ir.Job | None = None
-        self._conf: Any = None
+        self._conf: messages.JobConfigProto | None = None
         self._output_names: list[str] = []
         self._tensors: dict[str, torch.Tensor] = {}
         self._trainers: list[Trainer] = []
@@ -86,7 +85,7 @@ class Job:
         self._trainers.append(checked_trainer(optim, lr_sch))
         self._config._training = True
 
-    def to_message(self) -> Any:
+    def to_message(self) -> messages.Job:
         """Return the job as a protobuf message, without the values of its `tensors`."""
         if (builder := self._builder) is None:
             return job_to_message(self._finished(), self._conf, self._output_names)
@@ -162,7 +161,7 @@ class JobBuilder:
 
     def __init__(self, job: Job) -> None:
         self.job, self.name = job, job.name
-        self.conf: Any = None
+        self.conf: messages.JobConfigProto | None = None
         self.outputs: dict[str, LazyTensor] = {}
         self._completed: ir.Job | None = None
         self._variable_names: dict[int, str] = {}
@@ -342,8 +341,10 @@ def load(
     return job
 
 
-def _micro_batches(conf: Any) -> int:
-    return max(conf.num_gradient_accumulation_steps, 1) if conf.HasField("train_conf") else 1
+def _micro_batches(conf: messages.JobConfigProto | None) -> int:
+    if conf is None or not conf.HasField("train_conf"):
+        return 1
+    return max(conf.num_gradient_accumulation_steps, 1)
 
 
 def _require_bindable(job: ir.Job, tensors: Mapping[str, torch.Tensor]) -> None:

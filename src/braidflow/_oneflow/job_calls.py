@@ -1,17 +1,22 @@
-"""OneFlow's ops at the boundary of a job, and the `_C` calls that apply them."""
+"""OneFlow's low-level calls on the open job: configure it, feed it, fetch from it and close it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, Self
 
 import torch
+from google.protobuf.message import Message
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
-from braidflow._oneflow.handbuilt.job import current
+from braidflow._compiler.ir.scope import current_scope
+from braidflow._compiler.trace.recorder import Recorder, open_recorder
+from braidflow._oneflow.handbuilt import JobBuilder, close_job, current, open_job
 from braidflow._oneflow.proto import messages
+from braidflow._oneflow.proto.jobs import job_to_message
 from braidflow._oneflow.proto.messages import as_message
+from braidflow._oneflow.scopes.scope_symbols import symbol_of
 from braidflow._tensor.comm import world
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
@@ -20,8 +25,52 @@ from braidflow._tensor.local import tag
 __all__ = ["dispatch_feed_input", "dispatch_feed_variable", "dispatch_fetch_output"]
 
 
+def set_job_conf(job_conf: object) -> None:
+    current()._open().configure(job_conf)
+
+
+def complete_job() -> None:
+    current()._open().complete()
+
+
+def current_job_name() -> str:
+    return _recorder().name
+
+
+def current_job_message() -> messages.Job:
+    """Return what the open job holds so far, a graph's too."""
+    if isinstance((recorder := _recorder()).front_end, JobBuilder):
+        return current().to_message()
+    return job_to_message(recorder.job(), symbol_of(current_scope()).job_desc_symbol._message)
+
+
+class JobBuildAndInferCtx:
+    """Opens and configures a job, and closes it on leaving."""
+
+    def __init__(self, job_conf: object) -> None:
+        self._conf = as_message(messages.JobConfigProto, job_conf)
+
+    def __enter__(self) -> Self:
+        open_job(self._conf.job_name)
+        try:
+            set_job_conf(self._conf)
+        except BaseException:
+            close_job(complete=False)
+            raise
+        return self
+
+    def __exit__(self, kind: object = None, *exception: object) -> None:
+        close_job(complete=kind is None)
+
+
+def _recorder() -> Recorder:
+    if (recorder := open_recorder()) is None:
+        raise JobError("no job is open")
+    return recorder
+
+
 class _OpExpr:
-    _conf_type: ClassVar[Any]
+    _conf_type: ClassVar[type[Message]]
 
     def __init__(
         self, op_name: str, conf: object, inputs: Sequence[str], outputs: Sequence[str]

@@ -1,1 +1,0 @@
-"""Jobs that a program opens, fills and closes itself."""
