@@ -8,6 +8,7 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 _REQUIRED = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK")
 _TASKS = (
@@ -24,13 +25,22 @@ _CHOICES = {
     "TIMEOUT": None,
 }
 """Our own variables. Those without choices are checked where they are read."""
-_pretended: list[tuple[int, int, int, int]] = []
+
+
+class _Identity(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+
+
+_pretended: list[_Identity] = []
 
 
 @contextlib.contextmanager
 def pretending(size: int) -> Iterator[None]:
-    """Be rank 0 of `size` ranks, of which the others do not exist."""
-    _pretended.append((0, size, 0, size))
+    """Act as rank 0 of a simulated run of `size` ranks, of which the others do not exist."""
+    _pretended.append(_Identity(0, size, 0, size))
     try:
         yield
     finally:
@@ -41,12 +51,12 @@ def is_pretending() -> bool:
     return bool(_pretended)
 
 
-def _identity() -> tuple[int, int, int, int]:
+def _identity() -> _Identity:
     return _pretended[-1] if _pretended else _from_environment()
 
 
 @functools.cache
-def _from_environment() -> tuple[int, int, int, int]:
+def _from_environment() -> _Identity:
     if mistake := misspelt_variable():
         raise ValueError(mistake)
     missing = [name for name in _REQUIRED if name not in os.environ]
@@ -54,14 +64,14 @@ def _from_environment() -> tuple[int, int, int, int]:
         if len(missing) < len(_REQUIRED):
             warnings.warn(f"{', '.join(missing)} not set: running as one process", stacklevel=4)
         _warn_of_lone_tasks()
-        return 0, 1, 0, 1
+        return _Identity(0, 1, 0, 1)
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_rank = int(os.environ.get("LOCAL_RANK", rank))
-    return rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    return _Identity(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
 
 
 def misspelt_variable() -> str | None:
-    """Describe the first mistake. Names that are unlike ours may be the user's own."""
+    """Describe the first misspelt `BRAIDFLOW_` name or value. Very different names are ignored."""
     for variable, value in os.environ.items():
         if not variable.upper().startswith(_PREFIX):
             continue
@@ -76,6 +86,7 @@ def misspelt_variable() -> str | None:
 
 
 def _warn_of_lone_tasks() -> None:
+    """Warn if Slurm or MPI has started several processes that lack the rank variables."""
     for count, number, launcher in _TASKS:
         if os.environ.get(count, "1") != "1" and os.environ.get(number) == "0":
             warnings.warn(
@@ -87,19 +98,19 @@ def _warn_of_lone_tasks() -> None:
 
 def get_rank() -> int:
     """Return this process's number, from 0."""
-    return _identity()[0]
+    return _identity().rank
 
 
 def get_world_size() -> int:
     """Return the number of processes in the run."""
-    return _identity()[1]
+    return _identity().world_size
 
 
 def get_local_rank() -> int:
     """Return this process's number on its own host, which is also the number of its GPU."""
-    return _identity()[2]
+    return _identity().local_rank
 
 
 def get_node_size() -> int:
     """Return the number of hosts in the run."""
-    return max(1, get_world_size() // _identity()[3])
+    return max(1, get_world_size() // _identity().local_world_size)

@@ -25,7 +25,7 @@ _PLACE = re.compile(r"([^:\n]*(?:\.py|>)):(\d+): ")
 
 
 def user_lines(depth: int = 1, only_user: bool = True) -> tuple[str, ...]:
-    """Return up to `depth` places as `file:line`, innermost first."""
+    """Return up to `depth` lines of the call stack as `file:line`, innermost first."""
     lines: list[str] = []
     for frame in _frames():
         if len(lines) >= depth:
@@ -46,7 +46,7 @@ def located(message: str) -> str:
 
 
 def advise(message: str) -> None:
-    """Warn of something that every rank does, once for the whole run."""
+    """Warn at the user's line. Only rank 0 does, so that a run warns once."""
     if rank_variables.get_rank() != 0:
         return
     if place := _PLACE.match(message := located(message)):

@@ -10,7 +10,8 @@ import logging
 import os
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from types import CodeType
 from typing import Any
 
@@ -23,88 +24,77 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-OpOverload = torch._ops.OpOverload
+# Tensors and their subclasses.
+
 TensorBase = torch._C.TensorBase
-no_subclass_functions = torch._C.DisableTorchFunctionSubclass
-no_torch_functions = torch._C.DisableTorchFunction
 make_subclass = torch.Tensor._make_subclass
-
-
-# Optimizers: multi-tensor kernels, and the hooks that torch.optim.Optimizer keeps.
-fused_adam_ = torch._fused_adam_
-fused_adamw_ = torch._fused_adamw_
-fused_sgd_ = torch._fused_sgd_
-foreach_add = torch._foreach_add
-foreach_add_ = torch._foreach_add_
-foreach_addcdiv_ = torch._foreach_addcdiv_
-foreach_addcmul = torch._foreach_addcmul
-foreach_addcmul_ = torch._foreach_addcmul_
-foreach_div_ = torch._foreach_div_
-foreach_lerp_ = torch._foreach_lerp_
-foreach_mul_ = torch._foreach_mul_
-foreach_neg = torch._foreach_neg
-foreach_sqrt = torch._foreach_sqrt
-foreach_sqrt_ = torch._foreach_sqrt_
-
-
-def optimizer_hooks(optimizer: torch.optim.Optimizer, event: str) -> list:
-    """The hooks for an event such as "step_pre" or "load_state_dict_post"."""
-    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
-
-
-_own_step_hooks: set[int] = set()
-
-
-def add_own_step_hook(hook: Callable[..., None]) -> None:
-    """Run a hook before the step of every optimizer. `has_step_hooks` does not count it."""
-    _own_step_hooks.add(register_optimizer_step_pre_hook(hook).id)
-
-
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether calling `optimizer.step()` runs user code beside the class's own method."""
-    replaced = vars(optimizer).get("step")
-    return bool(
-        _global_optimizer_pre_hooks.keys() - _own_step_hooks
-        or _global_optimizer_post_hooks
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or (replaced is not None and not hasattr(replaced, "_wrapped_by_lr_sched"))
-    )
-
-
-def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Tell PyTorch's schedulers that an update has run, or they warn about the order."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-# Eager API
-format_values = torch._tensor_str._tensor_str
-add_repr_suffixes = torch._tensor_str._add_suffixes
-foreach_norm = torch._foreach_norm
-no_torch_dispatch = torch._C._disabled_torch_dispatch_impl
-
-
-def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether the class gives the tensor its meaning, as for global, lazy and fake tensors."""
-    return type(tensor).__torch_dispatch__ is not no_torch_dispatch
-
-
-# Wrapper tensors, and the modes under which jobs are recorded and run.
-DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
-disabled_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper = torch.Tensor._make_wrapper_subclass
-below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
-no_autocast = torch._C._DisableAutocast
-any_autocast = torch._C._is_any_autocast_enabled
-tree_flatten = torch.utils._pytree.tree_flatten
-tree_unflatten = torch.utils._pytree.tree_unflatten
-tree_map = torch.utils._pytree.tree_map
-tree_map_only = torch.utils._pytree.tree_map_only
+disabled_torch_function = torch._C._disabled_torch_function_impl
+no_torch_dispatch = torch._C._disabled_torch_dispatch_impl
 # PyTorch's own `.data` property, for the classes that override it.
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(TensorBase)["data"].__get__
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(TensorBase)["data"].__set__
 may_assign_data = torch.ops.aten._has_compatible_shallow_copy_type.default
 """The op that `a.data = b` calls to ask whether the two tensors are compatible."""
+format_values = torch._tensor_str._tensor_str
+add_repr_suffixes = torch._tensor_str._add_suffixes
+tree_flatten = torch.utils._pytree.tree_flatten
+tree_unflatten = torch.utils._pytree.tree_unflatten
+tree_map = torch.utils._pytree.tree_map
+tree_map_only = torch.utils._pytree.tree_map_only
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the class has a `__torch_dispatch__`, as global, lazy and fake tensors do."""
+    return type(tensor).__torch_dispatch__ is not no_torch_dispatch
+
+
+def version(tensor: torch.Tensor) -> int:
+    """The count of writes that autograd keeps. An inference tensor has none, and gives 0."""
+    with no_torch_functions():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def swap_contents(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Give a tensor object another's class, contents and attributes. It keeps its hooks."""
+    tensor.__class__, new.__class__ = new.__class__, tensor.__class__
+    tensor.__dict__, new.__dict__ = new.__dict__, tensor.__dict__
+    torch._C._swap_tensor_impl(tensor, new)
+    # Assigning attaches the hooks to the new contents.
+    tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+def is_held_elsewhere(tensor: torch.Tensor) -> bool:
+    """Whether more than its Python object, such as a view or autograd, refers to the tensor."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def set_geometry(
+    wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offset: int, reach: int
+) -> None:
+    """Change the sizes that a wrapper tensor reports."""
+    before = torch._C._meta_in_tls_dispatch_include()
+    with torch._C._DisableTorchDispatch(), no_torch_functions():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            torch.ops.aten.resize_(wrapper, [reach])
+            torch.ops.aten.as_strided_(wrapper, shape, stride, offset)
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(before)
+
+
+def is_plain_data(tensor: torch.Tensor) -> bool:
+    """Whether the tensor needs no gradient, and has no pending conjugation or negation."""
+    return not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+
+
+# Ops.
+
+OpOverload = torch._ops.OpOverload
+_KEY = torch._C.DispatchKey
+_COMPOSITE = _KEY.CompositeImplicitAutograd
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -124,110 +114,6 @@ def binding(name: str) -> Callable[..., Any]:
     raise AttributeError(name)
 
 
-def version(tensor: torch.Tensor) -> int:
-    with no_torch_functions():
-        return 0 if tensor.is_inference() else tensor._version
-
-
-def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
-    return list((tensor._backward_hooks or {}).values())
-
-
-def hook_ids(tensor: torch.Tensor) -> tuple[int, ...]:
-    hooks, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return (*(hooks or ()), *(after or ())) if hooks or after else ()
-
-
-MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-MODULE_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "_hooks" in name)
-"""The attributes in which every module keeps its hooks."""
-GLOBAL_MODULE_HOOKS = frozenset(
-    name for name in vars(torch.nn.modules.module) if name.startswith("_global_")
-)
-"""The globals of `torch.nn.modules.module` with the hooks for all modules."""
-
-
-def calls_modules(code: CodeType) -> bool:
-    """Whether this is part of `Module.__call__`, which runs the hooks and `forward`."""
-    return code.co_filename == torch.nn.modules.module.__file__ and "call_impl" in code.co_qualname
-
-
-def module_hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
-    forward = module._forward_pre_hooks, module._forward_hooks
-    return [*forward, module._backward_pre_hooks, module._backward_hooks]
-
-
-def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._post_accumulate_grad_hooks)
-
-
-def swap_contents(tensor: torch.Tensor, new: torch.Tensor) -> None:
-    """Give a tensor object another's class and contents, keeping its attributes and hooks."""
-    tensor.__class__, new.__class__ = new.__class__, tensor.__class__
-    tensor.__dict__, new.__dict__ = new.__dict__, tensor.__dict__
-    torch._C._swap_tensor_impl(tensor, new)
-    # Assigning attaches the hooks to the new contents.
-    tensor._backward_hooks = tensor._backward_hooks
-    if tensor._post_accumulate_grad_hooks:
-        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
-
-
-def is_held_elsewhere(tensor: torch.Tensor) -> bool:
-    """Whether more than its Python object, such as a view or autograd, refers to the tensor."""
-    return tensor._use_count() > 1  # type: ignore[attr-defined]
-
-
-def truncated_normal_in_caller() -> tuple[Any, ...] | None:
-    """If `nn.init.trunc_normal_` called our caller, return its mean, std, a, b and generator."""
-    frame = sys._getframe(2)
-    if frame.f_code is not torch.nn.init._no_grad_trunc_normal_.__code__:
-        return None
-    return tuple(frame.f_locals[name] for name in ("mean", "std", "a", "b", "generator"))
-
-
-def enable_kernel_libraries(cudnn: Any, onednn: Any) -> None:
-    """The public flags refuse to be set once PyTorch's test utilities have been imported."""
-    torch._C._set_cudnn_enabled(cudnn)
-    torch._C._set_mkldnn_enabled(onednn)
-
-
-def is_plain_data(tensor: torch.Tensor) -> bool:
-    """Whether neither autograd nor a noted conjugate or negation concerns ops on the tensor."""
-    return not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
-
-
-def no_mode_is_on() -> bool:
-    """Whether no autocast, dispatch mode or forward-mode autograd wants to see an op."""
-    modes = torch._C._len_torch_dispatch_stack()
-    return not (modes or any_autocast() or torch.autograd.forward_ad._current_level >= 0)
-
-
-def caller_makes_parameter() -> bool:
-    """Whether our caller was called by the constructor of `torch.nn.Parameter`."""
-    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
-
-
-def caller_swaps_parameters() -> bool:
-    """Whether our caller was called by the code with which `functional_call` swaps tensors."""
-    swap = torch.nn.utils._named_member_accessor.swap_tensor
-    return sys._getframe(2).f_code is swap.__code__
-
-
-def set_geometry(wrapper: torch.Tensor, shape: Any, stride: Any, offset: int, reach: int) -> None:
-    """Change the sizes that a wrapper tensor reports."""
-    before = torch._C._meta_in_tls_dispatch_include()
-    with torch._C._DisableTorchDispatch(), no_torch_functions():
-        torch._C._set_meta_in_tls_dispatch_include(True)
-        try:
-            torch.ops.aten.resize_(wrapper, [reach])
-            torch.ops.aten.as_strided_(wrapper, shape, stride, offset)
-        finally:
-            torch._C._set_meta_in_tls_dispatch_include(before)
-
-
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-
 @functools.cache
 def is_composite(op: OpOverload) -> bool:
     """Whether the op is defined by other ops, and has no kernel of its own."""
@@ -235,12 +121,53 @@ def is_composite(op: OpOverload) -> bool:
     return (
         torch._C._dispatch_has_kernel(name)
         and has_kernel(name, _COMPOSITE)
-        and not has_kernel(name, torch._C.DispatchKey.CPU)
+        and not has_kernel(name, _KEY.CPU)
     )
 
 
-def decomposed(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+def decomposed(op: OpOverload, /, *args: object, **kwargs: object) -> Any:
+    """Run a composite op as the ops that define it."""
     return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def foreach_ops() -> list[OpOverload]:
+    """Every overload of the multi-tensor ops."""
+    names = [name for name in dir(torch._C._VariableFunctions) if name.startswith("_foreach_")]
+    packets = [getattr(torch.ops.aten, name) for name in names]
+    return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
+
+
+def overload_of(op: object) -> OpOverload | None:
+    """The op behind a `torch.library.custom_op`, or a `torch.ops` name with one overload."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverloadPacket) and len(op.overloads()) == 1:
+        op = getattr(op, op.overloads()[0])
+    return op if isinstance(op, OpOverload) else None
+
+
+def dispatched_op(namespace: str, name: str, overload: str) -> OpOverload | None:
+    """Look up a tensor op. `torch.ops` also holds TorchScript's built-ins, which are not such."""
+    qualified = f"{namespace}::{name}" + ("" if overload == "default" else f".{overload}")
+    if not torch._C._dispatch_has_kernel(qualified):
+        return None
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+
+
+# The modes under which jobs are recorded and run.
+
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
+no_torch_functions = torch._C.DisableTorchFunction
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+no_autocast = torch._C._DisableAutocast
+any_autocast = torch._C._is_any_autocast_enabled
+to_functional = torch._to_functional_tensor
+
+
+def no_mode_is_on() -> bool:
+    """Whether no autocast, dispatch mode or forward-mode autograd wants to see an op."""
+    modes = torch._C._len_torch_dispatch_stack()
+    return not (modes or any_autocast() or torch.autograd.forward_ad._current_level >= 0)
 
 
 @contextlib.contextmanager
@@ -250,8 +177,15 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Make tensors that have a shape, a dtype and a device but no data."""
+    with real_tensors(), no_autocast(), torch.no_grad(), _fake_mode():
+        yield
+
+
 @functools.cache
-def _fake_mode() -> Any:
+def _fake_mode() -> contextlib.AbstractContextManager[object]:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     # An op that fails on fake tensors is reported by the exception alone.
@@ -278,20 +212,15 @@ def _fake_mode() -> Any:
     return Corrected(allow_fallback_kernels=False)
 
 
-@contextlib.contextmanager
-def fake_tensors() -> Iterator[None]:
-    """Make tensors that have a shape, a dtype and a device but no data."""
-    with real_tensors(), no_autocast(), torch.no_grad(), _fake_mode():
-        yield
-
-
 def value_dependence_errors() -> tuple[type[Exception], ...]:
+    """What fake tensors raise for an op whose result depends on values."""
     from torch._subclasses import fake_tensor as fake
 
     return fake.DataDependentOutputException, fake.DynamicOutputShapeException
 
 
 def unsupported_fake_errors() -> tuple[type[Exception], ...]:
+    """What fake tensors raise for an op that has no fake kernel."""
     from torch._subclasses import fake_tensor as fake
 
     return (fake.UnsupportedOperatorException,)
@@ -308,30 +237,20 @@ def compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
-def backward_node_number() -> int | None:
-    """The sequence number of the autograd node that is running, if one is."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
-
-
-def in_custom_backward() -> bool:
-    return isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
-
-
-def newest_node_number() -> int:
-    return torch.autograd._get_sequence_nr() - 1
+def enable_kernel_libraries(cudnn: bool, onednn: Any) -> None:
+    """Switch cuDNN and oneDNN. The public flags are frozen by PyTorch's test utilities."""
+    torch._C._set_cudnn_enabled(cudnn)
+    torch._C._set_mkldnn_enabled(onednn)
 
 
 @contextlib.contextmanager
 def functionalizing() -> Iterator[None]:
+    """Turn in-place ops on tensors from `to_functional` into pure ones."""
     torch._enable_functionalization(reapply_views=True)
     try:
         yield
     finally:
         torch._disable_functionalization()
-
-
-to_functional = torch._to_functional_tensor
 
 
 def from_functional(tensor: torch.Tensor) -> torch.Tensor:
@@ -342,8 +261,176 @@ def from_functional(tensor: torch.Tensor) -> torch.Tensor:
     return torch._from_functional_tensor(tensor)
 
 
+# Autograd.
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def hook_ids(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The ids of a tensor's gradient hooks, which change when one is added or removed."""
+    hooks, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return (*(hooks or ()), *(after or ())) if hooks or after else ()
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def backward_node_number() -> int | None:
+    """The sequence number of the autograd node that is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def newest_node_number() -> int:
+    """The sequence number of the autograd node that was made last."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def in_custom_backward() -> bool:
+    """Whether the running autograd node is a user's `autograd.Function`."""
+    return isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward pass is over."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# Modules and data loaders.
+
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+MODULE_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "_hooks" in name)
+"""The attributes in which every module keeps its hooks."""
+GLOBAL_MODULE_HOOKS = frozenset(
+    name for name in vars(torch.nn.modules.module) if name.startswith("_global_")
+)
+"""The globals of `torch.nn.modules.module` with the hooks for all modules."""
+
+
+def calls_modules(code: CodeType) -> bool:
+    """Whether this is part of `Module.__call__`, which runs the hooks and `forward`."""
+    return code.co_filename == torch.nn.modules.module.__file__ and "call_impl" in code.co_qualname
+
+
+def module_hook_tables(module: torch.nn.Module) -> list[Mapping[int, object]]:
+    forward = module._forward_pre_hooks, module._forward_hooks
+    return [*forward, module._backward_pre_hooks, module._backward_hooks]
+
+
+def has_own_loading(module: torch.nn.Module) -> bool:
+    """Whether hooks or an override, other than PyTorch's own, take part in `load_state_dict`."""
+    return any(
+        each._load_state_dict_pre_hooks
+        or each._load_state_dict_post_hooks
+        or each._state_dict_hooks
+        or not each._load_from_state_dict.__module__.startswith("torch.nn.")
+        or not each.load_state_dict.__module__.startswith(("torch.", "braidflow."))
+        for each in module.modules()
+    )
+
+
+def is_module_state_dict(state: object) -> bool:
+    """Whether this is what `Module.state_dict()` returned, and not a dict of the user's own."""
+    return hasattr(state, "_metadata")
+
+
+def has_loader_iterator(loader: torch.utils.data.DataLoader) -> bool:
+    """Whether the loader's persistent workers are running."""
+    return loader._iterator is not None
+
+
+def drop_loader_iterator(loader: torch.utils.data.DataLoader) -> None:
+    loader._iterator = None
+
+
+# Optimizers: multi-tensor kernels, and the hooks that torch.optim.Optimizer keeps.
+
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
+fused_sgd_ = torch._fused_sgd_
+foreach_add = torch._foreach_add
+foreach_add_ = torch._foreach_add_
+foreach_addcdiv_ = torch._foreach_addcdiv_
+foreach_addcmul = torch._foreach_addcmul
+foreach_addcmul_ = torch._foreach_addcmul_
+foreach_div_ = torch._foreach_div_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
+foreach_neg = torch._foreach_neg
+foreach_sqrt = torch._foreach_sqrt
+foreach_sqrt_ = torch._foreach_sqrt_
+foreach_norm = torch._foreach_norm
+_own_step_hooks: set[int] = set()
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:
+    """The hooks for an event such as "step_pre" or "load_state_dict_post"."""
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
+
+
+def add_own_step_hook(hook: Callable[..., None]) -> None:
+    """Run a hook before the step of every optimizer. `has_step_hooks` does not count it."""
+    _own_step_hooks.add(register_optimizer_step_pre_hook(hook).id)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether calling `optimizer.step()` runs user code beside the class's own method."""
+    replaced = vars(optimizer).get("step")
+    return bool(
+        _global_optimizer_pre_hooks.keys() - _own_step_hooks
+        or _global_optimizer_post_hooks
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or (replaced is not None and not hasattr(replaced, "_wrapped_by_lr_sched"))
+    )
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tell PyTorch's schedulers that an update has run, or they warn about the order."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# Caller checks. Each of these three PyTorch functions gives a tensor subclass no hook, and patching
+# it would change PyTorch for every other library. So our method looks at who has called it.
+
+
+def caller_makes_parameter() -> bool:
+    """Whether our caller was called by the constructor of `torch.nn.Parameter`."""
+    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
+
+
+def caller_swaps_parameters() -> bool:
+    """Whether our caller was called by the code with which `functional_call` swaps tensors."""
+    swap = torch.nn.utils._named_member_accessor.swap_tensor
+    return sys._getframe(2).f_code is swap.__code__
+
+
+def truncated_normal_in_caller() -> tuple[Any, ...] | None:
+    """If `nn.init.trunc_normal_` called our caller, return its mean, std, a, b and generator."""
+    frame = sys._getframe(2)
+    if frame.f_code is not torch.nn.init._no_grad_trunc_normal_.__code__:
+        return None
+    return tuple(frame.f_locals[name] for name in ("mean", "std", "a", "b", "generator"))
+
+
+# Devices, process groups and oneDNN.
+
+
+def when_cuda_starts(callback: Callable[[], object]) -> None:
+    """Call back when CUDA is first used, or now if it has been."""
+    torch.cuda._lazy_call(callback)
+
+
 def process_group(
-    device_type: str, store: Any, rank: int, size: int, timeout: Any, address: str | None
+    device_type: str,
+    store: torch.distributed.Store,
+    rank: int,
+    size: int,
+    timeout: timedelta,
+    address: str | None,
 ) -> Any:
     """A gloo or NCCL group that `torch.distributed` does not know of."""
     import torch.distributed as dist
@@ -396,67 +483,8 @@ def onednn_packed(weight: torch.Tensor) -> torch.Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call back when the running backward pass is over."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+# Kernel fusion.
 
-
-def foreach_ops() -> list[OpOverload]:
-    """Every overload of the multi-tensor ops."""
-    names = [name for name in dir(torch._C._VariableFunctions) if name.startswith("_foreach_")]
-    packets = [getattr(torch.ops.aten, name) for name in names]
-    return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
-
-
-def overload_of(op: Any) -> OpOverload | None:
-    """The op behind a `torch.library.custom_op`, or a `torch.ops` name with one overload."""
-    op = getattr(op, "_opoverload", op)
-    if isinstance(op, torch._ops.OpOverloadPacket) and len(op.overloads()) == 1:
-        op = getattr(op, op.overloads()[0])
-    return op if isinstance(op, OpOverload) else None
-
-
-def when_cuda_starts(callback: Callable[[], object]) -> None:
-    """Call back when CUDA is first used, or now if it has been."""
-    torch.cuda._lazy_call(callback)
-
-
-def dispatched_op(namespace: str, name: str, overload: str) -> OpOverload | None:
-    """Look up a tensor op. `torch.ops` also holds TorchScript's built-ins, which are not such."""
-    qualified = f"{namespace}::{name}" + ("" if overload == "default" else f".{overload}")
-    if not torch._C._dispatch_has_kernel(qualified):
-        return None
-    return getattr(getattr(getattr(torch.ops, namespace), name), overload)
-
-
-def has_own_loading(module: torch.nn.Module) -> bool:
-    """Whether hooks or an override, other than PyTorch's own, take part in `load_state_dict`."""
-    return any(
-        each._load_state_dict_pre_hooks
-        or each._load_state_dict_post_hooks
-        or each._state_dict_hooks
-        or not each._load_from_state_dict.__module__.startswith("torch.nn.")
-        or not each.load_state_dict.__module__.startswith(("torch.", "braidflow."))
-        for each in module.modules()
-    )
-
-
-def is_module_state_dict(state: object) -> bool:
-    """Whether this is what `Module.state_dict()` returned, and not a dict of the user's own."""
-    return hasattr(state, "_metadata")
-
-
-def has_loader_iterator(loader: torch.utils.data.DataLoader) -> bool:
-    """Whether the loader's persistent workers are running."""
-    return loader._iterator is not None
-
-
-def drop_loader_iterator(loader: torch.utils.data.DataLoader) -> None:
-    loader._iterator = None
-
-
-# Kernel fusion
-_KEY = torch._C.DispatchKey
 # Spelled out, since braidflow may be imported under any mode. `no_autocast` does the excluding.
 _USUAL_KEYS = (
     torch._C.DispatchKeySet(_KEY.BackendSelect).add(_KEY.ADInplaceOrView),
@@ -476,23 +504,7 @@ def default_dispatch() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _exact_casts() -> Iterator[None]:
-    """Inductor otherwise skips a cast to lower precision and back, which a model may rely on."""
-    from unittest import mock
-
-    from torch._inductor import config
-    from torch._inductor.codegen.cpp import CppKernel
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(config.patch(emulate_precision_casts=True))
-        if torch.__version__ < "2.13":  # There, a pattern and the C++ writer ignore that setting.
-            stack.enter_context(config.patch(pattern_matcher=False))
-            stack.enter_context(mock.patch.object(CppKernel, "cache_dtype_convert"))
-        yield
-
-
-def inductor_kernel(function: Callable[..., Any], examples: list[torch.Tensor]) -> Any:
+def inductor_kernel(function: Callable[..., object], examples: list[torch.Tensor]) -> Any:
     """Compile a function of GPU tensors, through Inductor's own cache."""
     from torch._inductor.compile_fx import compile_fx
 
@@ -500,7 +512,7 @@ def inductor_kernel(function: Callable[..., Any], examples: list[torch.Tensor]) 
         return compile_fx(_traced(function, examples), examples)
 
 
-def inductor_library(function: Callable[..., Any], examples: list[torch.Tensor]) -> str:
+def inductor_library(function: Callable[..., object], examples: list[torch.Tensor]) -> str:
     """Compile a function of CPU tensors to one shared library, and return its path.
 
     The library has none of the wrappers with which Inductor makes results views of operands.
@@ -537,7 +549,23 @@ def load_inductor_library(path: str) -> Callable[[list[torch.Tensor]], list[torc
     return lambda tensors: unpack(entry(pack(tensors)))
 
 
-def _traced(function: Callable[..., Any], examples: list[torch.Tensor]) -> Any:
+@contextlib.contextmanager
+def _exact_casts() -> Iterator[None]:
+    """Inductor otherwise skips a cast to lower precision and back, which a model may rely on."""
+    from unittest import mock
+
+    from torch._inductor import config
+    from torch._inductor.codegen.cpp import CppKernel
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.patch(emulate_precision_casts=True))
+        if torch.__version__ < "2.13":  # There, a pattern and the C++ writer ignore that setting.
+            stack.enter_context(config.patch(pattern_matcher=False))
+            stack.enter_context(mock.patch.object(CppKernel, "cache_dtype_convert"))
+        yield
+
+
+def _traced(function: Callable[..., object], examples: list[torch.Tensor]) -> torch.fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return make_fx(function, tracing_mode="fake")(*examples)

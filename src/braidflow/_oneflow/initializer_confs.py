@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from braidflow._base.errors import ArgumentError, ArgumentTypeError
 from braidflow._tensor.initializers import fans
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
 
 __all__ = [
     "constant_initializer", "empty_initializer", "glorot_normal_initializer",
@@ -23,35 +26,36 @@ __all__ = [
 _MODES = ("fan_in", "fan_out", "fan_avg")
 _DISTRIBUTIONS = ("random_uniform", "random_normal", "truncated_normal")
 _FORMATS = {"": "NCHW", "channels_first": "NCHW", "channels_last": "NHWC"}
+# Of a standard normal that is truncated at two standard deviations.
 _MASS_WITHIN_CUT = math.erf(math.sqrt(2))
 _STD_AFTER_CUT = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / _MASS_WITHIN_CUT)
 
 
-def empty_initializer(dtype: torch.dtype = torch.float32) -> Any:
+def empty_initializer(dtype: torch.dtype = torch.float32) -> Message:
     """Leave a tensor of any dtype unfilled."""
     return _conf("empty_conf")
 
 
-def constant_initializer(value: float = 0, dtype: torch.dtype = torch.float32) -> Any:
+def constant_initializer(value: float = 0, dtype: torch.dtype = torch.float32) -> Message:
     """Fill with one value."""
     if dtype.is_floating_point or dtype.is_complex:
         return _conf("constant_conf", value=float(value))
     return _conf("constant_int_conf", value=int(value))
 
 
-def zeros_initializer(dtype: torch.dtype = torch.float32) -> Any:
+def zeros_initializer(dtype: torch.dtype = torch.float32) -> Message:
     """Fill with zeros."""
     return constant_initializer(0, dtype)
 
 
-def ones_initializer(dtype: torch.dtype = torch.float32) -> Any:
+def ones_initializer(dtype: torch.dtype = torch.float32) -> Message:
     """Fill with ones."""
     return constant_initializer(1, dtype)
 
 
 def random_uniform_initializer(
     minval: float = 0, maxval: float = 1, dtype: torch.dtype = torch.float32
-) -> Any:
+) -> Message:
     """Draw from `minval` up to, and not including, `maxval`."""
     if minval > maxval:
         raise ArgumentError(f"minval must not exceed maxval, got {minval} and {maxval}")
@@ -62,7 +66,7 @@ def random_uniform_initializer(
 
 def random_normal_initializer(
     mean: float = 0, stddev: float = 1, seed: None = None, dtype: torch.dtype | None = None
-) -> Any:
+) -> Message:
     """Draw normally. The message holds no seed: use `manual_seed`."""
     if seed is not None:
         raise ArgumentError("an initializer holds no seed: use manual_seed() or random_seed=")
@@ -71,7 +75,7 @@ def random_normal_initializer(
     return _conf("random_normal_conf", mean=mean, std=_not_negative("stddev", stddev))
 
 
-def truncated_normal_initializer(mean: float = 0, stddev: float = 1) -> Any:
+def truncated_normal_initializer(mean: float = 0, stddev: float = 1) -> Message:
     """Draw normally, within two standard deviations of the mean."""
     return _conf("truncated_normal_conf", mean=mean, std=_not_negative("stddev", stddev))
 
@@ -81,7 +85,7 @@ def variance_scaling_initializer(
     mode: str = "fan_in",
     distribution: str = "truncated_normal",
     data_format: str = "",
-) -> Any:
+) -> Message:
     """Draw with variance `scale / fan`."""
     if data_format not in _FORMATS:
         fans((1, 1), data_format)  # Checks the format.
@@ -95,12 +99,12 @@ def variance_scaling_initializer(
     )
 
 
-def xavier_uniform_initializer(data_format: str = "") -> Any:
+def xavier_uniform_initializer(data_format: str = "") -> Message:
     """Draw uniformly, with variance `2 / (fan_in + fan_out)`."""
     return variance_scaling_initializer(1, "fan_avg", "random_uniform", data_format)
 
 
-def xavier_normal_initializer(data_format: str = "") -> Any:
+def xavier_normal_initializer(data_format: str = "") -> Message:
     """Draw normally, with variance `2 / (fan_in + fan_out)`."""
     return variance_scaling_initializer(1, "fan_avg", "random_normal", data_format)
 
@@ -116,7 +120,7 @@ def kaiming_initializer(
     nonlinearity: str = "leaky_relu",
     negative_slope: float = 0,
     data_format: str = "NCHW",
-) -> Any:
+) -> Message:
     """Draw with standard deviation `gain / √fan`, for a weight of `shape`."""
     gain = torch.nn.init.calculate_gain(nonlinearity, negative_slope)  # type: ignore[arg-type]
     std = gain / math.sqrt(_fan(shape, _index("mode", mode, _MODES), data_format))
@@ -125,7 +129,8 @@ def kaiming_initializer(
     return random_uniform_initializer(-math.sqrt(3) * std, math.sqrt(3) * std)
 
 
-def require_initializer(conf: Any) -> None:
+def require_initializer(conf: object) -> None:
+    """Raise unless `conf` is an `InitializerConf` that has been filled in."""
     from braidflow._oneflow.proto.messages import InitializerConf
 
     if not isinstance(conf, InitializerConf) or conf.WhichOneof("type") is None:
@@ -151,12 +156,14 @@ def initialize(tensor: torch.Tensor, conf: Any, generator: torch.Generator | Non
         elif kind == "random_normal_conf":
             tensor.normal_(fields.mean, fields.std, generator=generator)
         elif kind == "truncated_normal_conf":
-            _truncated(tensor, fields.mean, fields.std, generator)
+            _fill_truncated_normal(tensor, fields.mean, fields.std, generator)
         elif kind == "variance_scaling_conf":
-            _scaled(tensor, fields, generator)
+            _fill_variance_scaled(tensor, fields, generator)
 
 
-def _scaled(tensor: torch.Tensor, fields: Any, generator: torch.Generator | None) -> None:
+def _fill_variance_scaled(
+    tensor: torch.Tensor, fields: Any, generator: torch.Generator | None
+) -> None:
     shape = (*tensor.shape, 1, 1)[: max(tensor.ndim, 2)]
     std = math.sqrt(fields.scale / _fan(shape, fields.variance_norm, fields.data_format))
     if (distribution := _DISTRIBUTIONS[fields.distribution]) == "random_uniform":
@@ -164,10 +171,12 @@ def _scaled(tensor: torch.Tensor, fields: Any, generator: torch.Generator | None
     elif distribution == "random_normal":
         tensor.normal_(0, std, generator=generator)
     else:
-        _truncated(tensor, 0, std / _STD_AFTER_CUT, generator)
+        _fill_truncated_normal(tensor, 0, std / _STD_AFTER_CUT, generator)
 
 
-def _truncated(tensor: Any, mean: float, std: float, generator: torch.Generator | None) -> None:
+def _fill_truncated_normal(
+    tensor: torch.Tensor, mean: float, std: float, generator: torch.Generator | None
+) -> None:
     tensor.uniform_(-_MASS_WITHIN_CUT, _MASS_WITHIN_CUT, generator=generator).erfinv_()
     tensor.mul_(std * math.sqrt(2)).clamp_(-2 * std, 2 * std).add_(mean)
 
@@ -177,7 +186,7 @@ def _fan(shape: Sequence[int], mode: int, data_format: str) -> float:
     return (fan_in, fan_out, (fan_in + fan_out) / 2)[mode]
 
 
-def _conf(kind: str, **fields: Any) -> Any:
+def _conf(kind: str, **fields: object) -> Message:
     from braidflow._oneflow.proto.messages import InitializerConf
 
     return InitializerConf(**{kind: fields})

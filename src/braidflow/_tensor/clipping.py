@@ -1,10 +1,9 @@
-"""The factor that clips gradients to a norm. It reads no values, so a job can record it."""
+"""Compute the factor that clips gradients to a norm. No value is read, so a job can record it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,40 +39,44 @@ def clip_coefficient(
 
 
 def scale_for(norm: Tensor, max_norm: float) -> Tensor:
+    """Return the factor, at most 1, that brings `norm` down to `max_norm`."""
     return torch.clamp(float(max_norm) / (norm + 1e-6), max=1.0)
 
 
-def sum_over_placements(scalars: Sequence[Any], home: Placement | None = None) -> Any:
+def sum_over_placements(scalars: Sequence[Tensor], home: Placement | None = None) -> Tensor:
     """Add scalars up with one reduction for each placement, and give the sum to all of them."""
-    by_layout: dict[Layout | None, list[Any]] = {}
+    by_layout: dict[Layout | None, list[Tensor]] = {}
     for scalar in scalars:
         by_layout.setdefault(layout_of(scalar), []).append(scalar)
-    sums: list[Any] = [
-        torch.stack([beside(s, same[0]) for s in same]).sum() for same in by_layout.values()
-    ]
-    by_placement: dict[Placement | None, Any] = {}
+    sums = [torch.stack([beside(s, same[0]) for s in same]).sum() for same in by_layout.values()]
+    by_placement: dict[Placement | None, Tensor] = {}
     for total in sums:
-        key = total.placement if layout_of(total) else None
+        key = _placement_of(total)
         by_placement[key] = by_placement[key] + total if key in by_placement else total
     if not (placements := [placement for placement in by_placement if placement is not None]):
         return sums[0]
     if home is None:
         ranks = sorted({rank for placement in placements for rank in placement._members})
         home = placements[0] if len(placements) == 1 else Placement(placements[0].type, ranks)
-    terms = [_on(total, home) for total in by_placement.values()]
+    terms = [_broadcast_to(total, home) for total in by_placement.values()]
     return sum(terms[1:], terms[0])
 
 
-def beside(scalar: Any, other: Any) -> Tensor:
+def beside(scalar: Tensor, other: Tensor) -> Tensor:
     """Move a scalar to the placement or device of `other`, if it is not there already."""
-    if layout_of(other) is not None:
-        return scalar if scalar.placement == other.placement else _on(scalar, other.placement)
+    if (placement := _placement_of(other)) is not None:
+        return scalar if _placement_of(scalar) == placement else _broadcast_to(scalar, placement)
     if layout_of(scalar) is not None:
         scalar = to_piece(scalar, broadcast_on(Placement.all(scalar.device.type)))
     return scalar if scalar.device == other.device else scalar.to(other.device)
 
 
-def _on(scalar: Any, placement: Placement) -> Any:
+def _placement_of(tensor: Tensor) -> Placement | None:
+    layout = layout_of(tensor)
+    return None if layout is None else layout.placement
+
+
+def _broadcast_to(scalar: Tensor, placement: Placement) -> Tensor:
     if layout_of(scalar) is None:  # Each rank's own parameters count once.
         terms = Layout(Placement.all(scalar.device.type), [P])
         scalar = from_pieces(scalar, terms, TensorSpec.dense((), scalar.dtype, scalar.device))
@@ -81,7 +84,7 @@ def _on(scalar: Any, placement: Placement) -> Any:
 
 
 def _power_sum(grad: Tensor, order: float) -> Tensor:
-    """Of a split gradient this is a partial sum, which can wait for the others."""
+    """Return `sum(|grad| ** order)`. For a split gradient it stays a partial sum, unreduced."""
     if (layout := layout_of(grad)) is not None and layout.split_dims:
         return (grad * grad if order == 2 else grad.abs() ** order).sum()
     return torch.linalg.vector_norm(grad, order) ** order

@@ -246,10 +246,10 @@ class CopiedPiece(Tensor):
     @classmethod
     def __torch_function__(
         cls,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: Sequence[type[torch.Tensor]],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         given = torch_internals.tree_flatten((args, kwargs))[0]
         pieces = [leaf for leaf in given if type(leaf) is cls]

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +91,7 @@ def with_mode_layout(options: dict[str, Any]) -> dict[str, Any]:
 def create(
     factory: _Factory,
     args: Sequence[object],
-    options: dict[str, Any],
+    options: Mapping[str, object],
     placement: Placement | None,
     sbp: SbpArgument | None,
 ) -> Any:

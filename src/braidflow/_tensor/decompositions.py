@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -55,9 +55,13 @@ def _decomposes(*ops: OpOverload) -> Callable[[_F], _F]:
     return register
 
 
-def widened(x: _T) -> _T:
+@overload
+def widened(x: Tensor) -> Tensor: ...
+@overload
+def widened(x: _T) -> _T: ...
+def widened(x: object) -> object:
     """Cast a half-precision tensor to float32, so that a shard's own sum does not overflow."""
-    return x.float() if isinstance(x, Tensor) and x.dtype in HALF_PRECISION else x  # type: ignore[return-value]
+    return x.float() if isinstance(x, Tensor) and x.dtype in HALF_PRECISION else x
 
 
 def _split_dims(*tensors: Tensor) -> set[int]:

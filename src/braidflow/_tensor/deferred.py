@@ -139,7 +139,7 @@ class DeferredTensor(WrapperTensor):
     @classmethod
     def __torch_function__(
         cls,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: Sequence[type[torch.Tensor]],
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,

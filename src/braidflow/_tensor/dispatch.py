@@ -96,7 +96,7 @@ _seen_once: set[tuple[object, ...]] = set()
 ON_NEW_RULE.append(_shortcuts.clear)
 
 
-def run_op(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None) -> object:
+def run_op(op: OpOverload, args: Sequence[Any], kwargs: dict[str, object] | None) -> object:
     """Run an ATen op that has a global operand."""
     if args and getattr(args[0], "_formula", None) and rewrite_formula(op, args, kwargs or {}):
         return args[0]
@@ -152,7 +152,7 @@ def rank_kernel(call: Call, choice: Choice) -> Kernel | None:
     return _random_kernel(call, layout, kernel) if call.is_random else kernel
 
 
-def _run_by_rules(op: OpOverload, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
+def _run_by_rules(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> Any:
     """The general way: choose layouts by the op's SBP rule, box, and run on the shards."""
     op, args = inference.with_honest_schema(op, args)
     special = _special_case(op)

@@ -60,7 +60,7 @@ def uses_waiting_tensor(
 
 
 def determine_and_call(
-    func: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object] | None
+    func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object] | None
 ) -> object:
     """Make a call for which `uses_waiting_tensor` is true."""
     kwargs = kwargs or {}

@@ -49,7 +49,10 @@ class GlobalTensor(WrapperTensor):
     _formula: Formula | None = None
     """The whole value of a deferred tensor. It holds only until `_local` is first read."""
     _writes: list[Any]
-    """Shared by all views of one tensor: the count of writes, then the views, held weakly."""
+    """Shared by all views of one tensor: the count of writes, then the views, held weakly.
+
+    It is a bare list because every op makes one.
+    """
     _copied: CopiedView | None = None
     _aligns_gradient = False
     """Whether the tensor has a `GradientAligner` among its hooks."""

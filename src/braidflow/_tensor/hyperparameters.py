@@ -48,7 +48,7 @@ class Hyperparameters:
 
 
 def of_global_groups(optimizer: torch.optim.Optimizer, name: str) -> list[Hyperparameters]:
-    """A group of local parameters is each rank's own, and so are its options."""
+    """Return the groups to compare. A group of local parameters is each rank's own."""
     return [
         Hyperparameters(optimizer, index, name)
         for index, group in enumerate(optimizer.param_groups)
@@ -58,7 +58,7 @@ def of_global_groups(optimizer: torch.optim.Optimizer, name: str) -> list[Hyperp
 
 @functools.cache
 def compare_at_every_step() -> None:
-    """Call once a global tensor is trained. Until then, PyTorch's optimizers get no hook."""
+    """Add the check to every optimizer. It is called only once a global tensor is trained."""
     torch_internals.add_own_step_hook(_require_agreement)
 
 

@@ -86,10 +86,10 @@ class Tensor(torch.Tensor):
     @classmethod
     def __torch_function__(
         cls,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: Sequence[type[torch.Tensor]],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         # Every eager op comes through here. Changing a fresh result's class costs far less than
         # PyTorch's default, which makes an alias of it and an autograd node for the alias.
@@ -312,14 +312,14 @@ class _ParameterType(type(torch.nn.Parameter)):  # type: ignore[misc]
 class Parameter(Tensor, torch.nn.Parameter, metaclass=_ParameterType):
     """A tensor that a module registers as trainable. It shares memory with `data`."""
 
-    def __new__(cls, data: torch.Tensor | None = None, requires_grad: bool = True) -> Parameter:
+    def __new__(cls, data: torch.Tensor | None = None, requires_grad: bool = True) -> Any:
         if data is None:
             data = torch.empty(0)
         if not isinstance(data, torch.Tensor):
             raise ArgumentTypeError(f"Parameter takes a tensor, not {type(data).__name__}")
         first_use.determine(data)
         if is_wrapper(data):
-            return torch.nn.Parameter(data, requires_grad)  # type: ignore[return-value]
+            return torch.nn.Parameter(data, requires_grad)
         return make_subclass(cls, data, requires_grad)
 
     def detach(self) -> torch.Tensor:

@@ -158,10 +158,10 @@ class _GlobalDispatch(GlobalTensor):
     @classmethod
     def __torch_function__(
         cls,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         """Check the user's call, above autograd."""
         if WAITING and first_use.uses_waiting_tensor(func, args, kwargs):
@@ -185,15 +185,15 @@ class _GlobalDispatch(GlobalTensor):
         cls,
         op: OpOverload,
         types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         """Run an ATen op, below autograd."""
         with torch_internals.no_subclass_functions():
             run = moving.run_beside_stages if moving.has_moved_variables else run_op
             result = run(op, args, kwargs)
-            if op.is_view and type(args[0]) is GlobalTensor:
-                args[0]._note_views(result)
+            if op.is_view and type(base := args[0]) is GlobalTensor:
+                base._note_views(result)
             return result
 
 

@@ -98,7 +98,7 @@ def is_local_average(local: torch.Tensor, operands: Sequence[torch.Tensor]) -> b
 
 
 def run_beside_stages(
-    op: OpOverload, args: Sequence[object], kwargs: dict[str, Any] | None
+    op: OpOverload, args: Sequence[object], kwargs: dict[str, object] | None
 ) -> object:
     """Run an eager op, in which a tensor on a mesh may meet one that has left it for a stage."""
     operands = _global_tensors((args, kwargs))
@@ -107,7 +107,7 @@ def run_beside_stages(
     ]
     if not staged or "_foreach_" in op.name():  # Those come back here pair by pair.
         return run_op(op, args, kwargs)
-    mesh, stage = staged[0][0].mesh, staged[0][1]
+    (mesh, _), stage = staged[0]
     if mesh is None and _is_local_work(op, args, kwargs or {}):
         args, kwargs = torch_internals.tree_map_only(GlobalTensor, _as_local, (args, kwargs or {}))
         return op(*args, **kwargs)
@@ -169,7 +169,7 @@ class _Move:
         return None
 
 
-def _is_local_work(op: OpOverload, args: Sequence[object], kwargs: dict[str, Any]) -> bool:
+def _is_local_work(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> bool:
     """Whether an op writes a local tensor, or makes a new one from a variable's local average."""
     if torch_internals.schema(op).is_mutable:
         call, tensors = inference.infer(op, args, kwargs)
@@ -187,10 +187,10 @@ def _as_local(each: GlobalTensor) -> torch.Tensor:
 def _on_one_placement(
     op: OpOverload,
     args: Sequence[object],
-    kwargs: dict[str, Any],
+    kwargs: dict[str, object],
     mesh: Placement,
     stage: Placement,
-) -> tuple[Sequence[object], dict[str, Any]]:
+) -> tuple[Sequence[object], dict[str, object]]:
     """Return the arguments on the stage; or on the mesh, if what is written cannot leave that."""
     written: list[GlobalTensor] = []
     if torch_internals.schema(op).is_mutable:

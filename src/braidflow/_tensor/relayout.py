@@ -74,6 +74,9 @@ def align_gradient(tensor: GlobalTensor) -> None:
         hyperparameters.compare_at_every_step()
 
 
+# The names of these three classes show in `grad_fn`, where `printing.py` translates them.
+
+
 class _Relayout(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -30,7 +30,9 @@ class JobRecorder(OpenRecorder, Protocol):
 
     def tensor(self, value: Value) -> LazyTensor: ...
 
-    def record(self, op: OpOverload, args: Sequence[object], kwargs: dict[str, Any]) -> object: ...
+    def record(
+        self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object: ...
 
     def append(
         self, action: Action, inputs: Sequence[torch.Tensor], outputs: Sequence[Value]
@@ -66,7 +68,7 @@ class LazyTensor(WrapperTensor):
         op: OpOverload,
         types: object,
         args: Sequence[object] = (),
-        kwargs: dict[str, Any] | None = None,
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         leaves = torch_internals.tree_flatten((args, kwargs))[0]
         recorder = next(leaf._recorder for leaf in leaves if isinstance(leaf, LazyTensor))
