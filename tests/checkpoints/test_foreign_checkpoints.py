@@ -21,7 +21,9 @@ from hypothesis import strategies as st
 from training import assert_same_state
 
 import braidflow as flow
+from braidflow._checkpoint import snapshots
 from braidflow._checkpoint.snapshots import read_snapshot, write_snapshot
+from braidflow._oneflow.proto.messages import DataType
 from braidflow._tools.cli.app import main
 from braidflow.errors import CheckpointError
 
@@ -172,6 +174,32 @@ def test_damaged_bytes_give_our_error(tmp_path, name):
             file.write_bytes(data)
 
     damage()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tensor: tensor.update(shape=[-2]), r">= 0 - at `\$.tensors\[0\].shape\[0\]`"),
+        (lambda tensor: tensor.update(shape=[2.0]), "Expected `int`, got `float`"),
+        (lambda tensor: tensor["pieces"][0].pop("key"), r"missing required field `key`.*pieces"),
+        (lambda tensor: tensor["pieces"][0].update(region=[[[0, 3]]]), "w has a malformed region"),
+    ],
+)
+def test_the_error_names_what_is_wrong_in_a_manifest(tmp_path, change, cause):
+    flow.save({"w": torch.ones(2)}, tmp_path)
+    rewrite_manifest(tmp_path, lambda top: change(top["contents"]["tensors"][0]))
+    with pytest.raises(CheckpointError, match=rf"braidflow.json: not a valid manifest .*{cause}"):
+        flow.load(tmp_path)
+
+
+def test_names_from_undecodable_file_names_survive(tmp_path):
+    flow.save(value := {"caf\udce9": torch.ones(2), "source": "caf\udce9.txt"}, tmp_path)
+    assert_same(flow.load(tmp_path), value)
+
+
+def test_the_table_of_dtypes_has_the_names_and_numbers_of_oneflows_enum():
+    table = {name: number for name, number, _ in snapshots._DATA_TYPES}
+    assert {"kInvalidDataType": 0, **table} == dict(DataType.items())
 
 
 def places(node):

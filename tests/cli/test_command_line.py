@@ -1,11 +1,16 @@
 """Command lines that are refused before any process starts."""
 
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
-from braidflow._tools.cli import app
+import braidflow.demo
+from braidflow._tools.cli import app, doctor
+from braidflow._tools.serving import repository
 from braidflow.distributed import launch
+from braidflow.errors import LaunchError
 
 
 @pytest.fixture(autouse=True)
@@ -79,3 +84,24 @@ def test_oneflows_launcher_raises_value_errors(line, complaint, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["launch", *line.split()])
     with pytest.raises(ValueError, match=complaint):
         launch.main()
+
+
+@pytest.mark.parametrize("module", [doctor, braidflow.demo])
+def test_a_script_started_by_path_has_no_sibling_that_hides_a_module(module):
+    siblings = {path.stem for path in Path(module.__file__).parent.glob("[a-z]*.py")}
+    assert siblings and not siblings & {
+        *sys.stdlib_module_names,
+        *metadata.packages_distributions(),
+    }
+
+
+@pytest.mark.parametrize(("flags", "expected"), [([], False), (["--fuse"], True)])
+def test_serve_passes_on_whether_to_fuse(flags, expected, monkeypatch, capsys):
+    def load_repository(*arguments, fused):
+        raise LaunchError(f"fused is {fused}")
+
+    monkeypatch.setattr(repository, "load_repository", load_repository)
+    monkeypatch.setattr(sys, "argv", ["braidflow", "serve", ".", "--cpu", *flags])
+    with pytest.raises(SystemExit):
+        app.main()
+    assert f"fused is {expected}" in capsys.readouterr().err

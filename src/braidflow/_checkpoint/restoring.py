@@ -54,12 +54,12 @@ class LoadPlan:
         self.by_rank: Collection[str] = ()
         """The saved entries in which the ranks differed."""
         self.loaded: set[int] = set()
-        """The ids of optimizers and schedulers that a graph loads. Their own entries are copies."""
+        """The ids of optimizers and schedulers that a graph loads, whose own entries are skipped."""
         self.names: list[str] = []
         """The entries that are read."""
         self.buffers: set[str] = set()
         self.of_first_rank: list[str] = []
-        """The entries of which only rank 0's matters."""
+        """The entries for which every rank takes rank 0's value."""
         self._calls: list[Callable[[], object]] = []
         self._last_calls: list[Callable[[], object]] = []
         self._writes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -68,7 +68,7 @@ class LoadPlan:
         self._parameters: dict[str, torch.Tensor] = {}
 
     def add(self, targets: object, saved: object) -> None:
-        """Plan to load `saved` into `targets`: graphs first and optimizers next, in any dict."""
+        """Plan to load `saved` into `targets`. Graphs go first and optimizers next."""
 
         def priority(entry: tuple[object, object, str]) -> tuple[bool, bool]:
             target = entry[0]

@@ -284,7 +284,7 @@ class BatchUnpickler(pickle.Unpickler):
 
 
 def from_rank(reader: int, read: Callable[[], _T]) -> _T:
-    """Return what one rank reads, on all."""
+    """Call `read` on one rank, and return its result on all. If it fails, all raise."""
     if world.get_rank() == reader:
         try:
             value = read()

@@ -161,7 +161,7 @@ def demo(context: typer.Context) -> None:
 
 
 def default_ranks(per_replica: int) -> int:
-    """Return the ranks for as many model replicas as the GPUs hold, or else for one, at least 2."""
+    """Use the GPUs that whole model replicas fill. Failing that, one replica or two ranks."""
     return torch.cuda.device_count() // per_replica * per_replica or max(2, per_replica)
 
 
@@ -247,6 +247,9 @@ def serve(
             help="Batch requests even if it cannot be shown that no row affects another.",
         ),
     ] = False,
+    fuse: Annotated[
+        bool, typer.Option("--fuse", help="Compile fused kernels, as enable_kernel_fusion does.")
+    ] = False,
 ) -> None:
     """Serve saved models with the Open Inference Protocol."""
     require_extra("serve", "serving over HTTP")
@@ -255,7 +258,9 @@ def serve(
 
     try:
         device = device_for("cpu" if cpu else "gpu")
-        repository = load_repository(directory, device, max_batch, assume_independent_rows)
+        repository = load_repository(
+            directory, device, max_batch, assume_independent_rows, fused=fuse
+        )
     except (BraidflowError, OSError) as error:
         raise LaunchError(str(error)) from error
     from braidflow._tools.serving import server

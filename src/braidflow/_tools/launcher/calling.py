@@ -177,7 +177,10 @@ def _run_call(folder: _CallFolder, deadline: float) -> None:
 
 
 class _OutputRelay:
-    """Copies the ranks' output to a replaced `sys.stdout`, as a notebook's, which no child gets."""
+    """Copies the ranks' output to `sys.stdout` if that has been replaced, as in a notebook.
+
+    A child process inherits only the real streams.
+    """
 
     def __init__(self, processes: Processes, ranks: range) -> None:
         self._logs: dict[Path, tuple[str, codecs.IncrementalDecoder]] = {}
@@ -201,7 +204,7 @@ class _OutputRelay:
 
 
 class _CallFolder:
-    """The files that the caller and its ranks exchange. Each has one of these on the folder."""
+    """The files through which the caller and its ranks exchange the call and the replies."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -335,7 +338,7 @@ class _ReplyUnpickler(pickle.Unpickler):
 
 @contextlib.contextmanager
 def _copying_module_of(fn: object) -> Iterator[None]:
-    """Pickle a function's module by value if ranks cannot import it, as one that pytest loaded."""
+    """Pickle a function's module by value if the ranks cannot import it, as under pytest."""
     name = getattr(fn, "__module__", None) or "__main__"
     with contextlib.ExitStack() as undo:
         if isinstance(fn, functools.partial):
