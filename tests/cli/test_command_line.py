@@ -8,7 +8,7 @@ import pytest
 
 import braidflow.demo
 from braidflow._tools.cli import app, doctor
-from braidflow._tools.serving import repository
+from braidflow._tools.serving import server
 from braidflow.distributed import launch
 from braidflow.errors import LaunchError
 
@@ -100,7 +100,7 @@ def test_serve_passes_on_whether_to_fuse(flags, expected, monkeypatch, capsys):
     def load_repository(*arguments, fused):
         raise LaunchError(f"fused is {fused}")
 
-    monkeypatch.setattr(repository, "load_repository", load_repository)
+    monkeypatch.setattr(server, "load_repository", load_repository)
     monkeypatch.setattr(sys, "argv", ["braidflow", "serve", ".", "--cpu", *flags])
     with pytest.raises(SystemExit):
         app.main()

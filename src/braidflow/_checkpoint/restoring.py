@@ -28,7 +28,7 @@ from braidflow._checkpoint.plain_state import (
 from braidflow._checkpoint.tensor_files import SavedTensor
 from braidflow._checkpoint.together import Divider
 from braidflow._eager.optim.optimizer import Optimizer, PendingGroups
-from braidflow._eager.optim.slots import SCALAR_SLOTS, following, has_known_slots, slot_layout
+from braidflow._eager.optim.slots import SCALAR_SLOTS, has_known_slots, laid_out_slot, slot_layout
 from braidflow._tensor.deferred import DeferredTensor, deferred_global, overwrite
 from braidflow._tensor.formulas import Cast, Data, Formula, everything
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
@@ -54,7 +54,7 @@ class LoadPlan:
         self.by_rank: Collection[str] = ()
         """The saved entries in which the ranks differed."""
         self.loaded: set[int] = set()
-        """The ids of optimizers and schedulers that a graph loads, whose own entries are skipped."""
+        """The ids of optimizers and schedulers that a graph loads. Their entries are skipped."""
         self.names: list[str] = []
         """The entries that are read."""
         self.buffers: set[str] = set()
@@ -235,7 +235,7 @@ class LoadPlan:
                 return deferred_global(cast, slot_layout(saved, param))
             if is_local:
                 return _materialized(_gathered(saved)).detach().clone().as_subclass(torch.Tensor)
-            return following(
+            return laid_out_slot(
                 _materialized(saved).detach().to(dtype or saved.dtype, copy=True), param
             )
 

@@ -117,9 +117,6 @@ def has_known_slots(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer).step.__module__.startswith(("torch.optim.", "braidflow."))
 
 
-following = laid_out_slot
-
-
 def _step_counter(count: Tensor | float, param: Tensor, group: Options) -> Tensor:
     """A parameter's own step count, kept where `torch.optim` keeps it."""
     device = local_piece(param).device if group.get("fused") else "cpu"
