@@ -6,7 +6,7 @@ from torch import nn
 from training import Train, sgd
 
 import braidflow as flow
-from braidflow._compiler.graph.block import Block, ModuleBlock, TensorBlock
+from braidflow._compiler.graph.blocks import Block, ModuleBlock, TensorBlock
 from braidflow._oneflow.proto.jobs import job_from_message
 from braidflow._oneflow.scopes import symbols
 from braidflow.errors import GraphSetupError

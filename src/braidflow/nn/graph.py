@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING
 
 from braidflow._base.namespaces import facade
-from braidflow._compiler.graph.config import GraphConfig
+from braidflow._compiler.graph.config import GraphBlockType, GraphConfig, GraphModule, GraphTensor
 from braidflow._compiler.graph.graph import Graph
-from braidflow._compiler.graph.settings import GraphBlockType, GraphModule, GraphTensor
 
 if TYPE_CHECKING:
     from braidflow._compiler.search.report import Report

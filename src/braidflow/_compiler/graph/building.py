@@ -1,98 +1,87 @@
-"""Ready a graph's blocks for one run of `build`, and tidy up after it."""
+"""One run of `build`: prepare the blocks, watch it, and put the modules back as they were.
+
+A tensor that `build` leaves in a plain attribute for the next step to read is "carried": it becomes
+an output of the step, and each call assigns it, as it does a buffer that `build` rebinds.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
+import gc
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphArgumentError, JobError
 from braidflow._compiler.graph import nest
-from braidflow._compiler.graph.accesses import Use
-from braidflow._compiler.graph.block import ModuleBlock, blocks_in, refresh
-from braidflow._compiler.graph.effects import Effect, holds_stand_in, settle, stand_ins
-from braidflow._compiler.graph.guards import Guards, Place, refill, same
-from braidflow._compiler.graph.tensor_block import TensorTable
-from braidflow._compiler.graph.watching import Usage, Watch
+from braidflow._compiler.graph.blocks import ModuleBlock, TensorTable, blocks_in, refresh
+from braidflow._compiler.graph.guards.code import Use
+from braidflow._compiler.graph.guards.footprint import (
+    Footprint,
+    guards_and_effects,
+    holds_proxy,
+    proxies_in,
+)
+from braidflow._compiler.graph.guards.locations import Location, is_equivalent, refill
+from braidflow._compiler.graph.guards.watcher import Usage, Watcher
 from braidflow._compiler.ir.job import Value
-from braidflow._compiler.trace.capture import Recorder
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
+from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.layout.signatures import base_name
 
-
-@dataclass
-class Footprint:
-    """The Python state that the latest run of `build` has read and changed."""
-
-    roots: Mapping[str, object]
-    """Where it starts from, besides the blocks: the function itself, and its arguments."""
-    guards: Guards = field(default_factory=lambda: Guards((), by_value=True))
-    effects: list[Effect] = field(default_factory=list)
-    modules: list[torch.nn.Module] = field(default_factory=list)
-    """All that it has reached."""
-    modes: dict[torch.nn.Module, bool] = field(default_factory=dict)
-    """Those that it has read."""
-    unrepeatable: str | None = None
+_all_modes: weakref.WeakSet[Modes] = weakref.WeakSet()
+"""Those of every graph that has been called."""
 
 
-_footprint: ContextVar[Footprint] = ContextVar("footprint")
+class Assignment(NamedTuple):
+    """An attribute that each call of the step sets to some of its outputs."""
+
+    owner: torch.nn.Module | _Carrier
+    name: str
+    value: torch.Tensor | None
 
 
 @contextlib.contextmanager
-def taking_footprint(roots: Mapping[str, object]) -> Iterator[Footprint]:
-    """Have `building` report what it finds."""
-    token = _footprint.set(footprint := Footprint(roots))
+def building(top_blocks: Sequence[ModuleBlock], roots: Mapping[str, object]) -> Iterator[BuildRun]:
+    """Watch a run of `build`, and then undo its changes to Python state, so that it can run again.
+
+    `roots` are the other objects that it starts from, by name, such as its arguments. Afterwards
+    the run has a `footprint`, from which each call of the graph makes those changes.
+    """
+    for block in top_blocks:
+        refresh(block)
+    blocks = [block for top in top_blocks for block in blocks_in(top)]
+    watcher = Watcher(roots, blocks)
+    run, before = BuildRun(blocks, watcher), [dict(vars(block)) for block in blocks]
+    for block in blocks:
+        _prepare(block)
+    in_modes = blocks[0]._block_settings._in_modes if blocks else contextlib.nullcontext
     try:
-        yield footprint
+        with in_modes(), watcher.watching():
+            yield run
     finally:
-        _footprint.reset(token)
+        leaves_hooks = any(map(_has_new_hooks, blocks))
+        for block, outside, left in zip(blocks, before, run.lazy_attributes(), strict=True):
+            refill(vars(block), outside | {"_block_lazy": left})
+        guards, effects = guards_and_effects(
+            watcher.usages(), run.carried, run.unused, leaves_hooks
+        )
+        seen = watcher.objects
+        run.footprint = Footprint(guards, effects, seen.modules(), seen.modes, watcher.unrepeatable)
+        run.restore_modules()
 
 
-class _Carrier:
-    """Is assigned a step's results as a module is its buffers, and puts them in their place."""
-
-    lazy_tensors: list[torch.Tensor]
-
-    def __init__(self, place: Place) -> None:
-        tensors: list[torch.Tensor] = []
-        try:
-            structure = _flatten_new(place, tensors)
-        except GraphArgumentError:
-            raise _not_carried(place.label, "keeps an object for the next step") from None
-        vars(self).update(lazy_tensors=tensors, _put=place.put, _structure=structure, _arrived=[])
-
-    def __setattr__(self, name: str, tensor: torch.Tensor) -> None:
-        own = vars(self)
-        own["_arrived"].append(tensor)
-        if len(own["_arrived"]) == len(self.lazy_tensors):
-            own["_put"](nest.rebuild(own["_structure"], iter(own["_arrived"])))
-            own["_arrived"].clear()
-
-
-def _flatten_new(place: Place, tensors: list[torch.Tensor]) -> Any:
-    """As `nest.flatten`, but a container's items with no lazy tensor stay the objects they are."""
-    value = place.get()
-    if place.key is not None:
-        return nest.flatten(value, tensors)
-    keys, items = (tuple(value), value.values()) if isinstance(value, dict) else (None, value)
-    parts = [
-        nest.flatten(item, tensors) if holds_stand_in(item) else nest.Constant(type(item), item)
-        for item in items
-    ]
-    return nest.Container(type(value), keys, tuple(parts))
-
-
-class Build:
+class BuildRun:
     """The blocks of one run of `build`, and what their modules held before it."""
 
-    def __init__(self, blocks: list[ModuleBlock], watch: Watch) -> None:
-        self._blocks, self._watch = blocks, watch
+    footprint: Footprint
+
+    def __init__(self, blocks: list[ModuleBlock], watcher: Watcher) -> None:
+        self._blocks, self._watcher = blocks, watcher
         self._attributes = [dict(vars(block._block_origin)) for block in blocks]
         self._buffers = [dict(block._block_origin._buffers) for block in blocks]
         self._containers = [
@@ -101,32 +90,39 @@ class Build:
             for name, value in attributes.items()
             if isinstance(value, (list, dict, set)) and name not in torch_internals.MODULE_TABLES
         ]
-        self.carried: list[Place] = []
+        self.carried: list[Location] = []
         self.unused: set[int] = set()
-        """The ids of the tensors that were in the carried places, and that no op has read."""
+        """The ids of the tensors that were in the carried locations, and that no op has read."""
 
-    def rebound_buffers(self) -> list[tuple[torch.nn.Module, str, Any]]:
+    def rebound_buffers(self) -> list[Assignment]:
         """List what the step is to assign: buffers, and attributes that the next step reads."""
-        found: list[tuple[Any, Any, Any]] = []
-        for place in self.carried:
-            carrier = _Carrier(place)
-            found += [(carrier, place.label, tensor) for tensor in carrier.lazy_tensors]
+        found: list[Assignment] = []
+        for location in self.carried:
+            carrier = _Carrier(location)
+            found += [
+                Assignment(carrier, location.label, tensor) for tensor in carrier.lazy_tensors
+            ]
         for block, before in zip(self._blocks, self._buffers, strict=True):
             for name, buffer in block._block_origin._buffers.items():
                 if name not in before:
                     raise JobError(f"register {_path(block, name)} before the graph is built")
                 if buffer is not before[name]:
-                    found.append((block._block_origin, name, buffer))
+                    found.append(Assignment(block._block_origin, name, buffer))
         return found
 
-    def write_rebound_buffers(self, recorder: Recorder) -> list[Any]:
-        """Turn rebinding into writing in place, which the next micro-batch sees. None remain."""
-        # Collected terms of a loss are spent by their backward, and no later one can use them.
-        self.carried = [p for p in self.carried if p.key is not None or not _has_history(p.get())]
+    def write_rebound_buffers(self, recorder: Recorder) -> list[Assignment]:
+        """Turn each rebinding into a write in place, which the next micro-batch sees.
+
+        That leaves the step nothing to assign, so the list is empty.
+        """
+        # Loss terms in a list are consumed by their backward, so no later micro-batch reads them.
+        self.carried = [p for p in self.carried if p.key is not None or not _requires_grad(p.get())]
         if self.carried:
             raise _not_carried(self.carried[0].label, "keeps a tensor for the next micro-batch")
         rebound = self.rebound_buffers()
-        before = {b._block_origin: old for b, old in zip(self._blocks, self._buffers, strict=True)}
+        before: dict[object, dict[str, torch.Tensor | None]] = {
+            b._block_origin: old for b, old in zip(self._blocks, self._buffers, strict=True)
+        }
         with torch.no_grad():
             for module, name, new in [(m, n, t if t is None else t.clone()) for m, n, t in rebound]:
                 old = before[module][name]
@@ -139,77 +135,133 @@ class Build:
         return []
 
     def find_carried_tensors(self, recorder: Recorder) -> None:
-        """Find the places that pass a tensor to the next step, and refuse those that cannot."""
-        usages = [u for u in self._watch.usages() if u.use & Use.READ and u.place.has_changed()]
-        for place in (usage.place for usage in usages):
-            old = place.before
-            if isinstance(old, torch.Tensor) and recorder.is_computed_from(place.get(), old):
-                raise _not_carried(place.label, "is assigned a value made from its last one")
+        """Find the locations that pass a tensor to the next step, and refuse those that cannot."""
+        usages = [
+            u for u in self._watcher.usages() if u.use & Use.READ and u.location.has_changed()
+        ]
+        for location in (usage.location for usage in usages):
+            old = location.before
+            if isinstance(old, torch.Tensor) and _is_computed_from(location.get(), old, recorder):
+                raise _not_carried(location.label, "is assigned a value made from its last one")
         carried = [p for p in _read_by_next_step(usages) if _differs_by_step(p.get(), recorder)]
-        whole = {id(place.owner) for place in carried if place.key is None}
+        whole = {id(location.owner) for location in carried if location.key is None}
         self.carried = [p for p in carried if p.key is None or id(p.owner) not in whole]
-        staying = {id(x) for x in _tensors_in([place.get() for place in carried])}
-        before = _tensors_in([place.before for place in carried])
+        staying = {id(x) for x in _tensors_in([location.get() for location in carried])}
+        before = _tensors_in([location.before for location in carried])
         self.unused = {id(x) for x in before if not recorder.has_captured(x)} - staying
 
-    def lazy_attributes(self) -> list[dict[str, Any]]:
-        """Return, for each block, what `forward` has assigned that its module cannot keep."""
+    def lazy_attributes(self) -> list[dict[str, object]]:
+        """Return, for each block, the attributes to which `forward` has assigned a proxy."""
         return [
             {
                 name: value
                 for name, value in (vars(block._block_origin) | block._block_assigned).items()
-                if value is not before.get(name) and holds_stand_in(value)
+                if value is not before.get(name) and holds_proxy(value)
             }
             for block, before in zip(self._blocks, self._attributes, strict=True)
         ]
 
     def restore_modules(self) -> None:
-        """A lazy tensor left in a module, as by a cache, would break it in eager use."""
+        """Take lazy tensors out of the modules. One left in a cache would break eager calls."""
         for block, attributes, buffers in zip(
             self._blocks, self._attributes, self._buffers, strict=True
         ):
             own = vars(block._block_origin)
             refill(own["_buffers"], buffers)
             for name in [n for n, value in own.items() if value is not attributes.get(n)]:
-                if holds_stand_in(own[name]):
+                if holds_proxy(own[name]):
                     del own[name]
                     own.update({name: attributes[name]} if name in attributes else {})
         for container, original in self._containers:
-            if not same(container, original) and holds_stand_in(container):
+            if not is_equivalent(container, original) and holds_proxy(container):
                 refill(container, original)
 
 
-@contextlib.contextmanager
-def building(roots: Sequence[ModuleBlock]) -> Iterator[Build]:
-    """Watch a run of `build`, and then undo its changes to Python state, so that it can run again.
+class Modes:
+    """The train or eval modes that one graph sees: the modules' own, or those of its first call."""
 
-    A call of the graph makes those changes, from the footprint.
-    """
-    for root in roots:
-        refresh(root)
-    blocks = [block for root in roots for block in blocks_in(root)]
-    footprint = _footprint.get(None) or Footprint({})
-    watch = Watch(footprint.roots, blocks)
-    build, before = Build(blocks, watch), [dict(vars(block)) for block in blocks]
-    for block in blocks:
-        _prepare(block)
-    in_modes = roots[0]._block_settings._in_modes if roots else contextlib.nullcontext
-    try:
-        with in_modes(), watch.tracing():
-            yield build
-    finally:
-        leaves_hooks = any(map(_has_new_hooks, blocks))
-        for block, outside, left in zip(blocks, before, build.lazy_attributes(), strict=True):
-            refill(vars(block), outside | {"_block_left": left})
-        footprint.guards, footprint.effects = settle(
-            watch.usages(), build.carried, build.unused, leaves_hooks
+    def __init__(self) -> None:
+        self._first: dict[torch.nn.Module, bool] = {}
+        self._seen: dict[torch.nn.Module, bool] = {}
+        """As `_first`, but with any mode that was set on the graph's own blocks."""
+        self._kept: Mapping[torch.nn.Module, bool] = {}
+        """Empty while the graph follows `train()` and `eval()`."""
+
+    def of(self, modules: Iterable[torch.nn.Module]) -> list[bool]:
+        kept = self._kept
+        return [kept.get(m, m.training) for m in modules] if kept else [m.training for m in modules]
+
+    def note_first_call(
+        self, modules: Iterable[torch.nn.Module], blocks: Iterable[ModuleBlock], keep: bool
+    ) -> None:
+        """Note the modes. Two graphs that start with a module in different modes keep theirs."""
+        self._first = {module: module.training for module in modules}
+        self._seen = dict(self._first)
+        for block in blocks:
+            self._seen[block._block_origin] = block.training
+            block._block_settings._in_modes = self.applied
+        if self._conflicting():
+            gc.collect()  # Or a dropped graph might still count on some ranks, and not on others.
+        conflicting = self._conflicting()
+        for graph in (self, *conflicting) if conflicting or keep else ():
+            graph._kept = graph._first
+        _all_modes.add(self)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the modules in the modes that this graph keeps, while `build` runs."""
+        present = {module: module.training for module in self._kept}
+        try:
+            for module, mode in self._kept.items():
+                module.training = mode
+            yield
+        finally:
+            for module, mode in present.items():
+                module.training = mode
+
+    def _conflicting(self) -> list[Modes]:
+        own = self._seen.items()
+        return [g for g in _all_modes if any(g._seen.get(m, mode) != mode for m, mode in own)]
+
+
+class _Carrier:
+    """Collects a step's outputs through `setattr`, and writes them to a carried location."""
+
+    lazy_tensors: list[torch.Tensor]
+
+    def __init__(self, location: Location) -> None:
+        tensors: list[torch.Tensor] = []
+        try:
+            structure = _flatten_new(location, tensors)
+        except GraphArgumentError:
+            raise _not_carried(location.label, "keeps an object for the next step") from None
+        vars(self).update(
+            lazy_tensors=tensors, _put=location.put, _structure=structure, _arrived=[]
         )
-        footprint.modules, footprint.modes = watch.heap.modules(), watch.heap.modes
-        footprint.unrepeatable = watch.unrepeatable
-        build.restore_modules()
+
+    def __setattr__(self, name: str, tensor: torch.Tensor) -> None:
+        own = vars(self)
+        own["_arrived"].append(tensor)
+        if len(own["_arrived"]) == len(self.lazy_tensors):
+            own["_put"](nest.rebuild(own["_structure"], iter(own["_arrived"])))
+            own["_arrived"].clear()
+
+
+def _flatten_new(location: Location, tensors: list[torch.Tensor]) -> nest.Structure:
+    """Like `nest.flatten`, but a container's items without a lazy tensor are kept whole."""
+    value = location.get()
+    if location.key is not None:
+        return nest.flatten(value, tensors)
+    keys, items = (tuple(value), value.values()) if isinstance(value, dict) else (None, value)
+    parts = [
+        nest.flatten(item, tensors) if holds_proxy(item) else nest.Constant(type(item), item)
+        for item in items
+    ]
+    return nest.Container(type(value), keys, tuple(parts))
 
 
 def _prepare(block: ModuleBlock) -> None:
+    """Give a block the hooks and the tables of tensors that it has while `build` runs."""
     own, origin = vars(block), block._block_origin
     for name, value in (vars(origin) | block._block_assigned).items():
         if name in torch_internals.MODULE_HOOKS:
@@ -217,7 +269,7 @@ def _prepare(block: ModuleBlock) -> None:
         elif hasattr(type(block), name):
             own[name] = block._adopted(value)  # The class's default would hide it.
     own["_compiled_call_impl"] = None
-    # The buffers' table is the module's own, so that all who reach the module see a rebinding.
+    # The buffers' table is the module's own, so that a rebinding is seen through both.
     own["_parameters"] = TensorTable(dict(origin._parameters), own["_parameters"])
     own["_buffers"] = TensorTable(origin._buffers, own["_buffers"])
     block._block_settings._scope = None
@@ -230,23 +282,23 @@ def _has_new_hooks(block: ModuleBlock) -> bool:
     return any(table.keys() - vars(block._block_origin).get(name, {}) for name, table in tables)
 
 
-def _read_by_next_step(usages: list[Usage]) -> Iterator[Place]:
-    """Of the places that `build` reads and changes, yield those whose new value it may read."""
+def _read_by_next_step(usages: list[Usage]) -> Iterator[Location]:
+    """Of the locations that `build` reads and changes, yield those whose new value it may read."""
     counters = [u for u in usages if u.is_input and u.use & (Use.COUNT | Use.UPDATE)]
-    # What sets a flag beside its tensor, as in `if self.first:`, will read that tensor later.
+    # Code that sets a flag along with a tensor, as for `if self.first:`, reads the tensor later.
     flags = [u for u in usages if u.is_input and u not in counters]
-    flagging = {code for u in flags if not holds_stand_in(u.place.get()) for code in u.writers}
+    flagging = {code for u in flags if not holds_proxy(u.location.get()) for code in u.writers}
     for usage in usages:
-        if usage.place.key is None:  # With a counter, each step may fill another item.
+        if usage.location.key is None:  # With a counter, each step may fill another item.
             stays = bool(counters) or usage.use & (Use.APPEND | Use.CLEAR) == Use.APPEND
         else:
             stays = bool(usage.writers & flagging)
         if stays or usage.is_read_first:
-            yield usage.place
+            yield usage.location
 
 
-def _has_history(value: object) -> bool:
-    return all(x.requires_grad for x in stand_ins(value) if isinstance(x, LazyTensor))
+def _requires_grad(value: object) -> bool:
+    return all(x.requires_grad for x in proxies_in(value) if isinstance(x, LazyTensor))
 
 
 def _tensors_in(values: object) -> list[torch.Tensor]:
@@ -254,8 +306,8 @@ def _tensors_in(values: object) -> list[torch.Tensor]:
 
 
 def _differs_by_step(value: object, recorder: Recorder) -> bool:
-    """Tell whether it holds a tensor made from the data, or a detached one from what is trained."""
-    if not (tensors := [x for x in stand_ins(value) if isinstance(x, LazyTensor)]):
+    """Tell whether a value holds a tensor made from inputs, or a detached one from weights."""
+    if not (tensors := [x for x in proxies_in(value) if isinstance(x, LazyTensor)]):
         return False
     inputs = {feed.value for feed in recorder.feeds if feed.kind == "input"}
     if _dependents(inputs, recorder) & {t._value for t in tensors}:
@@ -282,3 +334,24 @@ def _not_carried(name: str, reason: str) -> JobError:
 def _path(block: ModuleBlock, name: str) -> str:
     settings = block._block_settings
     return f"{settings.name_prefix}{settings.name}.{name}"
+
+
+def _is_computed_from(new: object, real: torch.Tensor, recorder: Recorder) -> bool:
+    """Tell whether `new` depends on a captured tensor, and is more than a view or a cast of it."""
+    if not isinstance(new, LazyTensor) or not recorder.has_captured(real):
+        return False
+    if recorder.lazy(real) is new:
+        return False
+    same = {value for value, tensor in recorder.bound.items() if tensor is real}
+    computed: set[Value] = set()
+    for op in recorder.ops:
+        if not computed.isdisjoint(op.inputs):
+            computed.update(op.outputs)
+        elif not same.isdisjoint(op.inputs):
+            keeps = (
+                op.call is None
+                or op.call.op.is_view
+                or op.call.op is torch.ops.aten._to_copy.default
+            )
+            (same if keeps else computed).update(op.outputs)
+    return new._value in computed

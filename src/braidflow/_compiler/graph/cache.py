@@ -13,8 +13,8 @@ from braidflow._base import rank_variables, torch_internals
 from braidflow._base.errors import GraphArgumentError, RecompileError, SimulatedCall
 from braidflow._base.source_lines import advise
 from braidflow._compiler.graph import nest
+from braidflow._compiler.graph.building import Modes
 from braidflow._compiler.graph.lockstep import Calls
-from braidflow._compiler.graph.modes import Modes
 from braidflow._compiler.graph.step import GraphSpec, Step, Variables, first_positions
 from braidflow._compiler.runtime.agreement import ranks_of
 from braidflow._compiler.runtime.executable import Traits, VariableTraits, traits, variable_traits
@@ -104,7 +104,10 @@ class StepCache:
     def unready_step(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Step:
         """Compile a step only to look at it. The graph and its variables stay as they are."""
         inputs: list[torch.Tensor] = []
-        arguments, variables = nest.flatten((args, kwargs), inputs), Variables(self.spec.blocks)
+        arguments, variables = (
+            nest.flatten_arguments(args, kwargs, inputs),
+            Variables(self.spec.blocks),
+        )
         tensors = variables.tensors() or []
         return Step(self.spec, arguments, inputs, tensors, variables.names, self._modes)
 

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -22,33 +22,59 @@ from braidflow._base.errors import (
 )
 from braidflow._checkpoint.restoring import LoadPlan
 from braidflow._compiler.graph import state
-from braidflow._compiler.graph.block import ModuleBlock, block_for
+from braidflow._compiler.graph.blocks import (
+    ModuleBlock,
+    block_for,
+    block_text,
+    port_lines,
+    tree_node,
+)
 from braidflow._compiler.graph.cache import StepCache
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
-from braidflow._compiler.graph.misuse import Absent, only_on_modules
-from braidflow._compiler.graph.printing import graph_text
 from braidflow._compiler.graph.step import GraphSpec, Step
-from braidflow._compiler.ir.job import Job
+from braidflow._compiler.ir.job import Job, Value, op_type
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, checked_trainer
 from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._eager.optim.optimizer import PendingGroups
 from braidflow._tensor.comm import world
+from braidflow._tensor.layout.calls import dtype_name
+from braidflow._tensor.layout.layout import short_name
 
 if TYPE_CHECKING:
     from braidflow._compiler.search.report import Report
 
-_counters: dict[str, Any] = collections.defaultdict(itertools.count)
+_NOT_A_MODULE = "a graph is not a module. Call model.{name}(), before the graph's first call"
+_counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+
+
+class _Absent:
+    """An attribute that only explains why a graph lacks it. A subclass can still define it.
+
+    A `__getattr__` would do the same, but slow down every call of a graph.
+    """
+
+    def __init__(self, fix: str) -> None:
+        self._fix = fix
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, graph: Graph | None, owner: type | None = None) -> _Absent:
+        if graph is None:
+            return self
+        fix = self._fix.format(name=self._name)
+        raise GraphAttributeError(f"{type(graph).__name__} has no attribute {self._name!r}: {fix}")
 
 
 class Graph:
     """Subclass it, call `super().__init__()`, assign modules as attributes and write `build`."""
 
-    config: GraphConfig = Absent("its __init__ must first call super().__init__()")  # type: ignore[assignment]
+    config: GraphConfig = _Absent("its __init__ must first call super().__init__()")  # type: ignore[assignment]
     """The graph's settings, such as ZeRO, accumulation and mixed precision."""
 
-    train, eval, to, cuda, parameters = (only_on_modules() for _ in range(5))
+    train, eval, to, cuda, parameters = map(_Absent, [_NOT_A_MODULE] * 5)
 
     def __init__(self) -> None:
         kind = type(self).__name__
@@ -69,7 +95,7 @@ class Graph:
             f"{type(self).__name__} must define build(), which takes the place of forward()"
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         """Run one step, compiling a plan first if none suits the arguments."""
         step, inputs, variables = self._prepare(args, kwargs)
         try:
@@ -78,15 +104,18 @@ class Graph:
             self._debug.report(f"run got error: {''.join(str(error).splitlines()[:1])}")
             raise
 
-    def _prepare(self, args: Any, kwargs: Any) -> tuple[Step, list[torch.Tensor], list[Any]]:
+    def _prepare(
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[Step, list[torch.Tensor], list[torch.Tensor | None]]:
+        """Return the step for a call, with its inputs and variables."""
         cache = self._steps()
         for trainer in self._trainers:
-            if later := PendingGroups.of(trainer.optimizer):
-                later.complete(is_stepping=True)
+            if pending := PendingGroups.of(trainer.optimizer):
+                pending.complete(is_stepping=True)
         prepared = cache.prepare(args, kwargs)
         self._called.add(prepared[0])
         if self._is_just_loaded:
-            state.settle(self._trainers)
+            state.place_loaded_state(self._trainers)
             self._is_just_loaded = False
         return prepared
 
@@ -105,7 +134,9 @@ class Graph:
         """Whether a first plan exists, after which the settings are fixed."""
         return self.config._compiled
 
-    def add_optimizer(self, optim: Any, *, lr_sch: Any = None, is_sparse: bool = False) -> None:
+    def add_optimizer(
+        self, optim: torch.optim.Optimizer, *, lr_sch: object = None, is_sparse: bool = False
+    ) -> None:
         """Have every call end with one step of the optimizer, and then of its scheduler."""
         self.config._require_uncompiled("add_optimizer")
         trainer = checked_trainer(optim, lr_sch)
@@ -129,7 +160,7 @@ class Graph:
         found = collections.OrderedDict() if destination is None else destination
         ops = (op for step in self._called for op in step.recorded.ops)
         draws = self._loaded_random_state or any(op.call and op.call.is_random for op in ops)
-        found.update(state.collect(self._origins(), self._trainers, self._scale, draws))
+        found.update(state.state_dict(self._modules_by_name(), self._trainers, self._scale, draws))
         return found
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
@@ -141,16 +172,16 @@ class Graph:
         plan.apply()
 
     def _plan_load(self, plan: LoadPlan, saved: Mapping[str, Any]) -> None:
-        state.plan_load(plan, self._origins(), self._trainers, saved)
+        state.plan_load(plan, self._modules_by_name(), self._trainers, saved)
         if self._scale is not None:
             self._scale.plan_load(plan, saved)
         draws = state.RANDOM_STATE in saved
         plan.call(lambda: vars(self).update(_is_just_loaded=True, _loaded_random_state=draws))
 
-    def _origins(self) -> dict[str, torch.nn.Module]:
+    def _modules_by_name(self) -> dict[str, torch.nn.Module]:
         return {name: block._block_origin for name, block in self._blocks.items()}
 
-    def explain(self, *args: Any, **kwargs: Any) -> Report:
+    def explain(self, *args: object, **kwargs: object) -> Report:
         """Report a step's layouts, collectives, memory and time, without running it.
 
         The arguments are those of a call. Without any, the latest call is explained.
@@ -159,7 +190,7 @@ class Graph:
         latest = None if args or kwargs else cache.latest
         return (latest or cache.unready_step(args, kwargs)).explain()
 
-    def profile(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> Any:
+    def profile(self, path: str | os.PathLike[str], /, *args: object, **kwargs: object) -> Any:
         """Call the graph, and have rank 0 write every rank's timed ops as a trace for Perfetto."""
         if not os.path.isdir(os.path.dirname(path) or ".") and world.get_rank() == 0:
             raise ArgumentError(f"cannot write {path}: its folder does not exist")
@@ -200,7 +231,7 @@ class Graph:
         debug.sources_in_repr = op_repr_with_py_stack
 
     @classmethod
-    def trace(cls, func: Callable[..., Any]) -> Graph:
+    def trace(cls, func: Callable[..., object]) -> Graph:
         """Make a graph whose `build` is a plain function."""
         if not inspect.isfunction(func):
             raise ArgumentError(f"Graph.trace takes a plain function, not {type(func).__name__}")
@@ -208,7 +239,7 @@ class Graph:
         graph: Graph = type(f"{func.__name__}_graph", (base,), {"build": staticmethod(func)})()
         return graph
 
-    def _compile(self, *args: Any, **kwargs: Any) -> None:
+    def _compile(self, *args: object, **kwargs: object) -> None:
         if self.is_compiled:
             raise GraphSetupError(f"{self.name} is compiled already")
         self._prepare(args, kwargs)
@@ -222,6 +253,7 @@ class Graph:
         return None if self._cache is None else self._cache.latest
 
     def _steps(self) -> StepCache:
+        """Return the cache of steps, which is made anew until one is compiled."""
         if "_blocks" not in vars(self):
             raise GraphAttributeError(
                 f"{type(self).__name__}.__init__ must call super().__init__()"
@@ -246,7 +278,7 @@ class Graph:
     def _before_compiling(self) -> None:
         """Do nothing. OneFlow's layer replaces this, to enter the graph in its session."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if isinstance(value, torch.nn.Module):
             self._add_module(name, value)
         elif isinstance(value, torch.Tensor):
@@ -276,13 +308,44 @@ class Graph:
         self.config._require_uncompiled("assigning a module")
         self._blocks[name] = vars(self)[name] = block_for(module, "", name, self.config)
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise ArgumentTypeError(
             "a graph cannot be copied or pickled: make another, and load its state_dict"
         )
 
     def __repr__(self) -> str:
-        blocks, debug = list(self._blocks.values()), self._debug
-        return graph_text(
-            debug.title, self._name, self.config, blocks, self._latest, debug.sources_in_repr
+        step, name = self._latest, self._name
+        operators = {} if step is None else _operators(step.job, self._debug.sources_in_repr)
+        lines = [repr(self.config)]
+        lines += port_lines("INPUT", name, step.input_summaries if step else [])
+        lines += [block_text(block, operators) for block in self._blocks.values()]
+        lines += [line for outside_blocks in operators.values() for line in outside_blocks]
+        lines += port_lines("OUTPUT", name, step.output_summaries if step else [])
+        return tree_node(self._debug.title, lines)
+
+
+def _operators(job: Job, with_sources: bool) -> dict[str, list[str]]:
+    """Describe each op, under the name of the scope in which it was recorded."""
+    names = {feed.value: f"{feed.name}/out" for feed in job.feeds}
+    lines = collections.defaultdict(list)
+    for number, op in enumerate(job.ops):
+        name = f"{op.origin.scope.name}-{op_type(op)}-{number}"
+        names.update({value: f"{name}/out_{n}" for n, value in enumerate(op.outputs)})
+        inputs, outputs = (
+            ", ".join(_operand(names[value], value) for value in side)
+            for side in (op.inputs, op.outputs)
         )
+        line = f"(OPERATOR: {name}({inputs}) -> ({outputs})"
+        if values := (*op.outputs, *op.inputs):
+            place = values[0].layout.placement if values[0].layout else values[0].spec.device.type
+            line += f", placement=({place})"
+        if with_sources:
+            line += f", location=({'; '.join(op.origin.source)})"
+        lines[op.origin.scope.name].append(line + ")")
+    return dict(lines)
+
+
+def _operand(name: str, value: Value) -> str:
+    sbp = ", ".join(map(short_name, value.layout.plain().sbp)) if value.layout else "B"
+    dtype = dtype_name(value.spec.dtype)
+    return f"{name}:(sbp=({sbp}), size={value.spec.shape}, dtype=(oneflow.{dtype}))"

@@ -7,8 +7,8 @@ import enum
 import functools
 import itertools
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +16,11 @@ import torch
 from braidflow._base.errors import GraphArgumentError
 from braidflow._tensor.layout.layout import Placement, Sbp
 
-MAX_DEPTH = 64
-TENSOR = "tensor"
-_ITEM = "the item of the same name"
+_MAX_DEPTH = 64
+TENSOR: Final = "tensor"
+"""Marks where a tensor was taken out."""
+_ITEM: Final = "item"
+"""Marks an attribute of a dict that is also its item of the same name."""
 _SEQUENCES = (tuple, list, set, slice)
 _CONSTANTS = (
     *(type(None), type(...), bool, int, complex, str, bytes, range, frozenset, enum.Enum),
@@ -29,7 +31,7 @@ _CONSTANTS = (
 
 class Constant(NamedTuple):
     kind: type  # 1, 1.0 and True are equal, but build different jobs.
-    value: Any
+    value: object
 
 
 class Float(NamedTuple):
@@ -41,19 +43,26 @@ class Float(NamedTuple):
 
 
 class Container(NamedTuple):
+    """A list, tuple, dict or plain object, with the structures of its items and attributes."""
+
     kind: type
-    keys: tuple[Any, ...] | None
-    items: tuple[Any, ...]
-    attributes: tuple[tuple[str, Any], ...] = ()
+    keys: tuple[Hashable, ...] | None
+    items: tuple[Structure, ...]
+    attributes: tuple[tuple[str, Structure | Literal["item"]], ...] = ()
 
 
-def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
-    """Append the nest's tensors to `tensors`, and return the rest."""
+Leaf = Literal["tensor"] | Constant | Float
+Structure = Leaf | Container
+"""A nest without its tensors."""
+
+
+def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Structure:
+    """Append the nest's tensors to `tensors`, and return its structure."""
     if isinstance(nest, torch.Tensor):
         tensors.append(nest)
         return TENSOR
-    if depth > MAX_DEPTH:
-        raise GraphArgumentError(f"a graph's inputs and outputs may nest {MAX_DEPTH} deep at most")
+    if depth > _MAX_DEPTH:
+        raise GraphArgumentError(f"a graph's inputs and outputs may nest {_MAX_DEPTH} deep at most")
     kind, depth = type(nest), depth + 1
     if kind is tuple or kind is list:
         return Container(kind, None, tuple([flatten(x, tensors, depth) for x in nest]))
@@ -68,31 +77,34 @@ def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
         return Constant(kind, nest)
     keys = tuple(nest) if isinstance(nest, dict) else None
     items = tuple([flatten(x, tensors, depth) for x in _items(nest)])
-    attributes = [
+    attributes: list[tuple[str, Structure | Literal["item"]]] = [
         (name, _ITEM if keys and name in keys and nest[name] is x else flatten(x, tensors, depth))
         for name, x in _attributes(nest).items()
     ]
     return Container(kind, keys, items, tuple(attributes))
 
 
-def flatten_arguments(args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
-    """As `flatten((args, kwargs), tensors)`, but quicker for the usual call."""
+def flatten_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, object], tensors: list[torch.Tensor]
+) -> Container:
+    """Like `flatten((args, kwargs), tensors)`, but quicker for the usual call."""
     if kwargs or not all(map(isinstance, args, itertools.repeat(torch.Tensor))):
-        return flatten((args, kwargs), tensors)
+        return Container(tuple, None, (flatten(args, tensors, 1), flatten(kwargs, tensors, 1)))
     tensors += args
     return _only_tensors(len(args))
 
 
 @functools.cache
 def _only_tensors(count: int) -> Container:
-    parts = Container(tuple, None, (TENSOR,) * count), Container(dict, (), ())
-    return Container(tuple, None, parts)
+    args = Container(tuple, None, tuple(TENSOR for _ in range(count)))
+    return Container(tuple, None, (args, Container(dict, (), ())))
 
 
-def rebuild(structure: Any, tensors: Iterator[Any]) -> Any:
-    if structure is TENSOR:
+def rebuild(structure: Structure, tensors: Iterator[object]) -> Any:
+    """Make the nest again, with the next of `tensors` wherever one was taken out."""
+    if structure == TENSOR:
         return next(tensors)
-    if type(structure) is not Container:
+    if not isinstance(structure, Container):
         return structure.value
     kind: Any = structure.kind
     items = [rebuild(part, tensors) for part in structure.items]
@@ -103,7 +115,7 @@ def rebuild(structure: Any, tensors: Iterator[Any]) -> Any:
         for key, item in zip(structure.keys or (), items, strict=True):
             nest[key] = item
     for name, part in structure.attributes:
-        object.__setattr__(nest, name, nest[name] if part is _ITEM else rebuild(part, tensors))
+        object.__setattr__(nest, name, nest[name] if part == _ITEM else rebuild(part, tensors))
     return nest
 
 
@@ -113,18 +125,18 @@ def argument_leaves(arguments: Container) -> Iterator[tuple[str, Any]]:
         yield from _leaves(structure, name)
 
 
-def _leaves(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if type(structure) is not Container:
+def _leaves(structure: Structure, path: str) -> Iterator[tuple[str, Leaf]]:
+    if not isinstance(structure, Container):
         yield path, structure
         return
     for index, item in enumerate(structure.items):
         yield from _leaves(item, f"{path}[{structure.keys[index] if structure.keys else index!r}]")
     for name, part in structure.attributes:
-        if part is not _ITEM:
+        if part != _ITEM:
             yield from _leaves(part, f"{path}.{name}")
 
 
-def _items(nest: Any) -> Iterable[Any]:
+def _items(nest: object) -> Iterable[object]:
     if isinstance(nest, slice):
         return nest.start, nest.stop, nest.step
     if isinstance(nest, dict):
@@ -142,7 +154,7 @@ def _items(nest: Any) -> Iterable[Any]:
     return ()
 
 
-def _attributes(instance: Any) -> dict[str, Any]:
+def _attributes(instance: object) -> dict[str, object]:
     state = object.__getstate__(instance)
     parts = state if isinstance(state, tuple) else (state,)  # With slots, it is a pair.
     found = {name: value for part in parts for name, value in (part or {}).items()}

@@ -1,27 +1,33 @@
-"""A graph's state dict: its modules' state, and its optimizers' and schedulers' own.
+"""A graph's state dict: the state of its modules, optimizers and schedulers.
 
-Slots that are tensors lie under OneFlow's flat names. An entry for each optimizer has the rest of
-its `state_dict()`, and its scheduler's. `flat_state` loads a state without that entry.
+An optimizer's per-parameter tensors, its "slots", are stored under OneFlow's flat names, such as
+`model.weight-m`. One entry for each optimizer has the rest of its `state_dict()`, and its
+scheduler's. A state that OneFlow wrote has no such entry, and is loaded from the flat names and the
+step count alone.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
+from braidflow._base import torch_internals
 from braidflow._base.errors import GraphSetupError, UnsuitableCheckpointError
 from braidflow._checkpoint import random_state
 from braidflow._checkpoint.loading import with_tensors
-from braidflow._checkpoint.plain_state import scheduler_state
+from braidflow._checkpoint.plain_state import load_scheduler, plain, scheduler_state
 from braidflow._checkpoint.restoring import LoadPlan, optimizer_state, resume_scheduler
-from braidflow._compiler.graph import flat_state
-from braidflow._compiler.graph.flat_state import SAVED_AS, TRAIN_STEP
-from braidflow._compiler.runtime.optimizers import LossScale, Trainer, require_own_parameters
+from braidflow._compiler.runtime.optimizers import (
+    LossScale,
+    Trainer,
+    needs_metric,
+    require_own_parameters,
+)
 from braidflow._eager.optim.optimizer import Optimizer, PendingGroups
 from braidflow._eager.optim.schedulers import LRScheduler
-from braidflow._eager.optim.slots import SCALAR_SLOTS, follow_parameters
+from braidflow._eager.optim.slots import SCALAR_SLOTS, follow_parameters, has_known_slots
 from braidflow._tensor.global_tensor import GlobalTensor, from_whole
 from braidflow._tensor.layout.layout import broadcast_on
 from braidflow._tensor.local import tag
@@ -32,23 +38,36 @@ Modules = Mapping[str, torch.nn.Module]
 RANDOM_STATE = "System-Train-RandomState"
 _SYSTEM = "System-Train-"
 _OPTIMIZER = "System-Train-Optimizer-"
+_TRAIN_STEP = "System-Train-TrainStep"
+_PLATEAU = "System-Train-Scheduler-"
+_FLAT_NAMES = {
+    "momentum_buf": "momentum",
+    "momentum_buffer": "momentum",
+    "exp_avg": "m",
+    "exp_avg_sq": "v",
+    "max_exp_avg_sq": "max_v",
+    "square_avg": "mean_square",
+    "grad_avg": "mean_gradient",
+}
+"""OneFlow's names for the slots."""
 
 
-def collect(
+def state_dict(
     modules: Modules, trainers: list[Trainer], scale: LossScale | None, draws: bool
 ) -> dict[str, Any]:
+    """Collect the state. `draws` says that the graph has random ops, whose state is saved too."""
     state: dict[str, Any] = {name: module.state_dict() for name, module in modules.items()}
     if not trainers:
         return state
     names = _names(modules)
     require_own_parameters(trainers, names, "the graph")
-    for later in filter(None, (PendingGroups.of(trainer.optimizer) for trainer in trainers)):
-        later.complete(is_stepping=False)
+    for pending in filter(None, (PendingGroups.of(trainer.optimizer) for trainer in trainers)):
+        pending.complete(is_stepping=False)
     frozen = [name for name, param in _parameters(modules).items() if not param.requires_grad]
     entries = [_entry(trainer, names, frozen, state) for trainer in trainers]
     counters = scale.state() if scale else {}
     if trainers[0].steps_done() or counters or len(state) > len(modules):
-        counters = {TRAIN_STEP: torch.tensor([trainers[0].steps_done()]), **counters}
+        counters = {_TRAIN_STEP: torch.tensor([trainers[0].steps_done()]), **counters}
     groups = trainers[0].optimizer.param_groups
     layout = next((layout_of(param) for group in groups for param in group["params"]), None)
 
@@ -67,18 +86,18 @@ def collect(
 
 
 def _entry(
-    trainer: Trainer, names: Mapping[int, str], frozen: list[str], flat: dict[str, Any]
+    trainer: Trainer, names: Mapping[int, str], frozen: list[str], flat: dict[str, object]
 ) -> dict[str, Any]:
     """Describe an optimizer and its scheduler, and put the slots' tensors into `flat`."""
     optimizer, scheduler = trainer.optimizer, trainer.scheduler
     params = [param for group in optimizer.param_groups for param in group["params"]]
     saved = optimizer_state(optimizer)
-    keys: dict[int, dict[Any, str]] = {}
-    local: dict[Any, None] = {}
+    keys: dict[int, dict[Hashable, str]] = {}
+    local: dict[Hashable, None] = {}
     for index, param in enumerate(params) if "state" in saved else ():
         slots = saved["state"].get(index, {})
         for slot, value in list(slots.items()):
-            key = f"{names[id(param)]}-{SAVED_AS.get(slot, slot)}"
+            key = f"{names[id(param)]}-{_FLAT_NAMES.get(slot, slot)}"
             if not isinstance(value, torch.Tensor) or key in flat:
                 continue
             value = tag(value.detach())
@@ -104,6 +123,7 @@ def _entry(
 def plan_load(
     plan: LoadPlan, modules: Modules, trainers: list[Trainer], state: Mapping[str, Any]
 ) -> None:
+    """Check a state against the graph, and add the steps that load it to `plan`."""
     if plan.strict and (missing := [name for name in modules if name not in state]):
         raise GraphSetupError(f"the state lacks the graph's modules {missing}")
     for key, value in state.items():
@@ -114,22 +134,22 @@ def plan_load(
     params, names = _parameters(modules), _names(modules)
     entries = [value for key, value in state.items() if key.startswith(_OPTIMIZER)]
     listed = {key for e in entries for keys in e["flat_slots"].values() for key in keys.values()}
-    unlisted = {k: v for k, v in state.items() if k not in listed and k != TRAIN_STEP}
+    unlisted = {k: v for k, v in state.items() if k not in listed and k != _TRAIN_STEP}
     for index, trainer in enumerate(trainers):
         groups = [[names.get(id(p)) for p in g["params"]] for g in trainer.optimizer.param_groups]
         if entry := _suitable_entry(entries, trainer, groups, params, plan.strict):
             _plan_entry(plan, trainer, entry, groups, params, state)
-            flat_state.plan_slots(plan, trainer, params, unlisted)
+            _plan_flat_slots(plan, trainer, params, unlisted)
         else:
-            flat_state.plan_slots(plan, trainer, params, state)
-            flat_state.plan_step_count(plan, trainer, state)
-            flat_state.plan_plateau(plan, trainer, index, state)
+            _plan_flat_slots(plan, trainer, params, state)
+            _plan_step_count(plan, trainer, state)
+            _plan_plateau(plan, trainer, index, state)
     if trainers and RANDOM_STATE in state:
         plan.call(random_state.restorer(state[RANDOM_STATE]))
 
 
-def settle(trainers: list[Trainer]) -> None:
-    """Once the compiler has placed the parameters, bring loaded slots to them, and read both."""
+def place_loaded_state(trainers: list[Trainer]) -> None:
+    """Once the compiler has laid the parameters out, move loaded slots to match, and read both."""
     for trainer in trainers:
         optimizer = trainer.optimizer
         for param in (param for group in optimizer.param_groups for param in group["params"]):
@@ -158,7 +178,7 @@ def _names(modules: Modules) -> dict[int, str]:
 
 
 def _kinds(trainer: Trainer) -> list[str | None]:
-    """Name the classes. OneFlow's have PyTorch's names, and another form of state."""
+    """Name the optimizer's and the scheduler's class. Ours are marked, as PyTorch's share names."""
     return [
         None if each is None else "flow." * isinstance(each, ours) + type(each).__name__
         for each, ours in ((trainer.optimizer, Optimizer), (trainer.scheduler, LRScheduler))
@@ -166,13 +186,13 @@ def _kinds(trainer: Trainer) -> list[str | None]:
 
 
 def _suitable_entry(
-    entries: list[Any],
+    entries: list[Mapping[str, Any]],
     trainer: Trainer,
     groups: list[list[Any]],
     params: Mapping[str, torch.Tensor],
     strict: bool,
-) -> Any:
-    """Find what this optimizer saved. The run may have added groups before or since."""
+) -> Mapping[str, Any] | None:
+    """Find this optimizer's entry. Either may have groups that were added during training."""
     ours = {name for group in groups for name in group}
     for entry in entries:
         saved = entry["parameters"]
@@ -199,13 +219,14 @@ def _plan_entry(
     params: Mapping[str, torch.Tensor],
     state: Mapping[str, Any],
 ) -> None:
+    """Load an optimizer and its scheduler from their entry."""
     optimizer, scheduler, present = trainer.optimizer, trainer.scheduler, len(groups)
     count = len(entry["parameters"])
     groups, dropped = groups[:count] + entry["parameters"][present:], groups[count:]
     saved = dict(entry["optimizer"])
     same_schedule = scheduler is None or entry["kinds"][1] == _kinds(trainer)[1]
     if not same_schedule:
-        flat_state.plan_step_count(plan, trainer, state)
+        _plan_step_count(plan, trainer, state)
     if "state" in saved:
         indices = {name: at for at, name in enumerate(n for g in entry["parameters"] for n in g)}
         saved["param_groups"] = [
@@ -234,3 +255,87 @@ def _plan_entry(
 
     plan.call(finish)
     plan.loaded |= {id(optimizer)} | ({id(scheduler)} if schedule is not None else set())
+
+
+# Loading from the flat names.
+
+
+def _plan_flat_slots(
+    plan: LoadPlan, trainer: Trainer, params: Mapping[str, torch.Tensor], state: Mapping[str, Any]
+) -> None:
+    """Load each `<parameter>-<slot>`. Those of a parameter in no group wait until it is in one."""
+    optimizer = trainer.optimizer
+    makers: dict[int, dict[str, Callable[[], object]]] = {}
+    for key, value in state.items():
+        name = key
+        while name and name not in params:  # A slot's name may have dashes too.
+            name = name.rpartition("-")[0]
+        if not name or name == key:
+            continue
+        slots = dict.fromkeys(_slots_saved_as(key[len(name) + 1 :], optimizer), value)
+        counts = isinstance(optimizer, (torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad))
+        if counts and f"{name}-step" not in state and _TRAIN_STEP in state:
+            slots["step"] = torch.tensor(float(state[_TRAIN_STEP].item()))
+        for slot, saved in slots.items():
+            make = plan.slot(optimizer, saved, params[name], slot, key)
+            makers.setdefault(id(params[name]), {})[slot] = make
+    has_stepped = trainer.steps_done() > 0
+
+    def load() -> None:
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            if has_stepped and _TRAIN_STEP in state:
+                optimizer.state.pop(param, None)
+            for slot, make in makers.pop(id(param), {}).items():
+                optimizer.state[param][slot] = make()
+        trainer.spare_slots = makers
+
+    plan.call(load, last=True)
+
+
+def _slots_saved_as(flat: str, optimizer: torch.optim.Optimizer) -> list[str]:
+    """Return the slots that a flat name stands for. A custom optimizer gets every candidate."""
+    slots = [slot for slot, saved in _FLAT_NAMES.items() if saved == flat]
+    if not slots or not has_known_slots(optimizer):
+        return [flat, *slots]
+    return slots[:1] if isinstance(optimizer, Optimizer) else slots[-1:]
+
+
+def _plan_step_count(plan: LoadPlan, trainer: Trainer, state: Mapping[str, Any]) -> None:
+    """Load the step count, and bring a scheduler that has no saved state to that step."""
+    if _TRAIN_STEP not in state:
+        return
+    steps, scheduler = int(state[_TRAIN_STEP].item()), trainer.scheduler
+    # PyTorch's schedules build each rate on the one before.
+    replays = not (
+        scheduler is None or isinstance(scheduler, LRScheduler) or needs_metric(scheduler)
+    )
+    done = getattr(scheduler, "last_epoch", trainer.steps)
+    if replays and done > steps:
+        raise GraphSetupError(f"a PyTorch scheduler cannot go back to step {steps}: use a new one")
+
+    def load() -> None:
+        if isinstance(scheduler, LRScheduler):
+            scheduler.last_step = steps - 1
+            scheduler.step()
+        elif replays:
+            torch_internals.mark_stepped(trainer.optimizer)
+            for _ in range(steps - getattr(scheduler, "last_epoch", trainer.steps)):
+                scheduler.step()
+        trainer.steps = steps
+        if isinstance(trainer.optimizer, Optimizer):
+            trainer.optimizer._steps_done = steps
+
+    plan.call(load)
+
+
+def _plan_plateau(plan: LoadPlan, trainer: Trainer, index: int, state: Mapping[str, Any]) -> None:
+    """Load `ReduceLROnPlateau` from its own entry, since no step count tells its state."""
+    if not needs_metric(trainer.scheduler) or not (saved := plain(state.get(f"{_PLATEAU}{index}"))):
+        return
+
+    def load() -> None:
+        load_scheduler(trainer.scheduler, saved["state"])
+        for group, rate in zip(trainer.optimizer.param_groups, saved["rates"], strict=True):
+            group["lr"] = rate
+
+    plan.call(load)

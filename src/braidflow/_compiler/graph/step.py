@@ -17,12 +17,12 @@ from braidflow._base import torch_internals
 from braidflow._base.context import this_thread
 from braidflow._base.errors import GraphSetupError
 from braidflow._compiler.graph import nest
-from braidflow._compiler.graph.block import ModuleBlock, blocks_in
-from braidflow._compiler.graph.building import building, taking_footprint
+from braidflow._compiler.graph.blocks import ModuleBlock, blocks_in
+from braidflow._compiler.graph.building import Modes, building
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
+from braidflow._compiler.graph.guards.footprint import Footprint
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
-from braidflow._compiler.graph.modes import Modes
 from braidflow._compiler.ir.job import Job, Value
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.ir.scope import entered
@@ -117,6 +117,7 @@ class Recording(NamedTuple):
     losses: list[Value]
     loss_scale_feed: str | None
     output_summaries: list[str]
+    footprint: Footprint
 
 
 def record(
@@ -124,6 +125,7 @@ def record(
     arguments: nest.Container,
     inputs: Mapping[str, torch.Tensor],
     variable_names: Mapping[int, str],
+    roots: Mapping[str, object] | None = None,
 ) -> Recording:
     """Call `build` on lazy tensors. `inputs` are the tensors that were taken out of `arguments`."""
     config = spec.config
@@ -143,7 +145,7 @@ def record(
             recorder, spec.micro_batches, inputs, config._conventions.cuts_by_shard
         )
     with (
-        building(spec.blocks) as build,
+        building(spec.blocks, roots or {}) as build,
         steps_refused(spec.trainers),
         entered(config._job_scope()),
         this_thread.using(lazy_mode=True),
@@ -165,7 +167,15 @@ def record(
         job = capture.finish(outputs)
     bound = [recorder.bound.get(feed.value) for feed in job.feeds]
     return Recording(
-        job, bound, result, returned, rebound, capture.losses, capture.loss_scale_feed, summaries
+        job,
+        bound,
+        result,
+        returned,
+        rebound,
+        capture.losses,
+        capture.loss_scale_feed,
+        summaries,
+        build.footprint,
     )
 
 
@@ -192,12 +202,9 @@ class Step:
         paths = [path for path, leaf in leaves if leaf is nest.TENSOR]
         roots = {path: leaf.value for path, leaf in leaves if leaf is not nest.TENSOR}
         roots |= {spec.name: getattr(spec.build, "__self__", None), "build": spec.build}
-        with (
-            modes.applied(),
-            taking_footprint(roots) as self._footprint,
-            spec.debug.phase("record"),
-        ):
-            recording = record(spec, arguments, dict(zip(paths, inputs, strict=True)), names)
+        with modes.applied(), spec.debug.phase("record"):
+            recording = record(spec, arguments, dict(zip(paths, inputs, strict=True)), names, roots)
+        self._footprint = recording.footprint
         self._read_modes = [*self._footprint.modes.values()]
         spec.debug.show_blocks(spec.blocks)
         _require_backward_with_optimizer(spec, recording.job)

@@ -14,8 +14,8 @@ import torch
 from braidflow._base import rank_variables
 from braidflow._base.errors import ArgumentError, GraphSetupError, LayoutError
 from braidflow._base.missing_names import FixedAttributes
-from braidflow._compiler.graph.block import ModuleBlock
-from braidflow._compiler.graph.settings import GraphModule
+from braidflow._compiler.graph.blocks import ModuleBlock
+from braidflow._compiler.graph.config import GraphModule
 from braidflow._compiler.mesh.batches import Batches
 from braidflow._eager.creation import tensor
 from braidflow._tensor.comm import world

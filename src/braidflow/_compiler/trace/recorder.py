@@ -231,20 +231,6 @@ class Recorder:
                     found[feed.value] = lazy.grad
         return found
 
-    def is_computed_from(self, new: torch.Tensor, real: torch.Tensor) -> bool:
-        """Tell whether `new` depends on a captured tensor, and is more than a view or a cast."""
-        if not isinstance(new, LazyTensor) or self._captured.get(id(real), new) is new:
-            return False
-        same = {value for value, tensor in self.bound.items() if tensor is real}
-        computed: set[Value] = set()
-        for op in self.ops:
-            if not computed.isdisjoint(op.inputs):
-                computed.update(op.outputs)
-            elif not same.isdisjoint(op.inputs):
-                keeps = op.call is None or op.call.op.is_view or op.call.op is aten._to_copy.default
-                (same if keeps else computed).update(op.outputs)
-        return new._value in computed
-
     def _variable_feed(self, name: str, tensor: torch.Tensor, value: Value) -> Feed:
         if (whole := layout_before_zero(tensor)) is not None:
             return Feed(name, "variable", Value(value.spec, whole), stored=value.layout)

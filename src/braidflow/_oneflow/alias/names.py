@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from braidflow._compiler.graph.block import ModuleBlock
-from braidflow._compiler.graph.block_base import Block
-from braidflow._compiler.graph.settings import GraphBlockType
-from braidflow._compiler.graph.tensor_block import TensorBlock
+from braidflow._compiler.graph.blocks import Block, ModuleBlock, TensorBlock
+from braidflow._compiler.graph.config import GraphBlockType
 from braidflow._compiler.ir import scope
 from braidflow._oneflow import job_calls
 from braidflow._oneflow.alias import adapters

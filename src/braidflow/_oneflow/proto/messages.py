@@ -16,7 +16,6 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
-from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 from google.protobuf.message import DecodeError, Message
 
@@ -165,7 +164,7 @@ def cfg_class(kind: type[Message]) -> type[Cfg]:
     return type(kind.__name__, (Cfg,), members)
 
 
-def _singular_accessors(field: FieldDescriptor) -> dict[str, Callable[..., object]]:
+def _singular_accessors(field: Any) -> dict[str, Callable[..., object]]:
     name = field.name
 
     def get(self: Cfg) -> Any:
@@ -189,7 +188,7 @@ def _singular_accessors(field: FieldDescriptor) -> dict[str, Callable[..., objec
     return {name: get, f"set_{name}": assign, f"has_{name}": has, f"mutable_{name}": mutable}
 
 
-def _repeated_accessors(field: FieldDescriptor) -> dict[str, Callable[..., object]]:
+def _repeated_accessors(field: Any) -> dict[str, Callable[..., object]]:
     name, entry = field.name, field.message_type
     is_map = entry is not None and entry.GetOptions().map_entry
 

@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from braidflow._base.context import this_thread
 from braidflow._compiler.ir.scope import Scope, current_scope, entered
 from braidflow._oneflow.proto import messages
-from braidflow._oneflow.scopes import lazy_mode, runtime_mode, symbols
+from braidflow._oneflow.scopes import runtime_mode, symbols
 from braidflow._oneflow.scopes.scope_symbols import InstructionsBuilder, edited_scope, symbol_of
 from braidflow._oneflow.scopes.session import default_session, set_attribute
 
@@ -41,7 +42,7 @@ def placement(
     context = NormalModePlacementScope(device_tag, machine_device_ids, hierarchy)
     if runtime_mode.current_mode() == runtime_mode.GLOBAL_MODE:
         return GlobalModePlacementScope(context)
-    if default_session().is_running or lazy_mode.is_enabled():
+    if default_session().is_running or this_thread.lazy_mode:
         return context
     return EmptyPlacementScope(device_tag, machine_device_ids, hierarchy)
 

@@ -191,7 +191,7 @@ class Recordings:
         args = args if type(args) is tuple else (args,)
         kwargs = dict(example) if isinstance(example, Mapping) else {}
         inputs: list[torch.Tensor] = []
-        self._arguments = nest.flatten((args, kwargs), inputs)
+        self._arguments = nest.flatten_arguments(args, kwargs, inputs)
         parameters = inspect.signature(graph.build).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         rest = range(len(names), len(args))
@@ -276,7 +276,7 @@ def _changed_tensors(job: Job) -> list[str]:
 def _named(values: object, stem: str) -> dict[str, torch.Tensor]:
     """Name the tensors of a nest by their keys and positions: `logits`, `output_0`, `past_1_0`."""
     tensors: list[torch.Tensor] = []
-    leaves = nest.argument_leaves(nest.flatten(((values,), {}), tensors))
+    leaves = nest.argument_leaves(nest.flatten_arguments((values,), {}, tensors))
     paths = [re.findall(r"[\w-]+", path)[2:] for path, leaf in leaves if leaf is nest.TENSOR]
     # Padded, so that sorting the names keeps the order of a long tuple.
     width = max((len(part) for path in paths for part in path if part.isdigit()), default=0)

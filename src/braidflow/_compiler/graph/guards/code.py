@@ -1,58 +1,44 @@
-"""List the variables, attributes and items that a function's bytecode reads and writes."""
+"""What code alone tells: whether it is worth watching, and which state it may read and write.
+
+An access is a chain such as `self.options["scale"]` in a function's bytecode, with what is done to
+its end. The bytecode is first reduced to tokens, which are the same in every Python version.
+"""
 
 from __future__ import annotations
 
+import collections
+import configparser
 import dis
 import functools
+import os
+import sys
+import sysconfig
 from collections.abc import Hashable, Iterator, Sequence
-from types import CodeType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from google import protobuf
 
-class Use:
-    """Bits. They are plain ints, since an enum's operators are slow."""
+from braidflow._base import torch_internals
+from braidflow._base.source_lines import PACKAGE
 
-    READ = 1
-    STORE = 2
-    COUNT = 4
-    """`+=` or `-=`, which does not show the value to the rest of the code."""
-    APPEND = 8
-    UPDATE = 16
-    """A store whose value is computed from the last one, as in `n = n + 1`."""
-    ANY_ATTRIBUTE = 32
-    """As by `vars`, or by `getattr` with a computed name."""
-    CLEAR = 64
-    FILL = 128
-    """Beside READ: `table[name] = value`, or `update` or `clear` of a dict."""
-    WRITE = STORE | COUNT | APPEND
+_TORCH, _NUMPY, _PROTOBUF = (
+    os.path.dirname(p.__file__ or "") + os.sep for p in (torch, np, protobuf)
+)
+_PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_STATEFUL = (
+    *(os.path.join(_TORCH, "nn", part) for part in ("modules", "utils")),
+    *(_TORCH + part for part in ("optim", "ao", "distributions")),
+    *(PACKAGE + part for part in ("_eager/nn", "_eager/optim", "demo")),
+    *(collections.__file__, "<frozen _collections_abc>"),
+)
+"""Library code that reads objects which a program may change, such as a layer's attributes."""
+_PRINTERS = ("tqdm", "rich", "loguru")
+"""Packages whose state only decides what is printed."""
 
-
-class Link(NamedTuple):
-    kind: str
-    """An "attribute" or an "item", or else a call of "getattr", "get" or "len"."""
-    key: Hashable
-
-
-class Access(NamedTuple):
-    """A chain such as `self.options["scale"]`, and what is done with its end."""
-
-    scope: str | None
-    """Where it starts: a "local", a "global", an "import", the "namespace", or a computed value."""
-    name: str
-    links: tuple[Link, ...]
-    use: int
-    line: int | None
-
-
-class _Token(NamedTuple):
-    kind: str
-    value: Any = None
-    line: int = 0
-    column: int | None = None
-    """Where its whole expression starts: for the `.b` of `a.b`, at the `a`."""
-
-
-# By the start of an instruction's name, which covers the variants of each Python version.
+# Instructions go by the start of their names, which covers each Python version's variants.
 _KINDS = {
     "local": ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE"),
     "global": ("LOAD_GLOBAL", "LOAD_NAME"),
@@ -71,13 +57,120 @@ _KINDS = {
     "nothing": ("EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL"),
 }
 _INSPECTORS = {"getattr", "hasattr", "vars", "asdict", "astuple", "replace", "copy", "deepcopy"}
-_LIST_METHODS = {Link("attribute", "append"): Use.APPEND, Link("attribute", "clear"): Use.CLEAR}
+"""Functions that look at an object's attributes."""
 _COUNTING = ("+=", "-=")
 
 
+class Use:
+    """What is done with a value, as bits. They are plain ints, since enum operators are slow."""
+
+    READ = 1
+    STORE = 2
+    COUNT = 4
+    """`+=` or `-=`, which changes a number without using it for anything else."""
+    APPEND = 8
+    """`append` to a list."""
+    UPDATE = 16
+    """A store whose value is computed from the last one, as in `n = n + 1`."""
+    ANY_ATTRIBUTE = 32
+    """Any attribute may be read, as by `vars` or by `getattr` with a computed name."""
+    CLEAR = 64
+    """`clear` of a list."""
+    FILL = 128
+    """Set together with READ, for `table[name] = value`, or a dict's `update` or `clear`."""
+    WRITE = STORE | COUNT | APPEND
+
+
+class Link(NamedTuple):
+    """One step of a chain, such as `.options` or `["scale"]`."""
+
+    kind: str
+    """An "attribute" or an "item", or else a call of "getattr", "get" or "len"."""
+    key: Hashable
+
+
+class Access(NamedTuple):
+    """A chain such as `self.options["scale"]`, and what is done with its end."""
+
+    start: str | None
+    """A "local", a "global", an "import" or the "namespace"; None for a computed value."""
+    name: str
+    links: tuple[Link, ...]
+    use: int
+    line: int | None
+
+
+_LIST_METHODS = {Link("attribute", "append"): Use.APPEND, Link("attribute", "clear"): Use.CLEAR}
+
+
+class _Token(NamedTuple):
+    """A bytecode instruction, reduced to one of the `_KINDS`."""
+
+    kind: str
+    value: Any = None
+    line: int = 0
+    column: int | None = None
+    """Where its whole expression starts: for the `.b` of `a.b`, at the `a`."""
+
+
+def source_file(frame: FrameType) -> str:
+    """Return the file of a frame's code. Generated code, as a dataclass's, goes by its module."""
+    file = frame.f_code.co_filename
+    if file != "<string>":
+        return file
+    if str(frame.f_globals.get("__name__")).startswith("namedtuple_"):
+        return "<frozen namedtuple>"
+    return frame.f_globals.get("__file__") or file
+
+
+def is_watched(frame: FrameType, file: str) -> bool:
+    """Tell whether a function may read state that decides what `build` records."""
+    if not _is_stateful(file):
+        return file == configparser.__file__
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _PRINTERS
+
+
+@functools.cache
+def _is_stateful(file: str) -> bool:
+    return file.startswith(_STATEFUL) or not is_library(file)
+
+
+@functools.cache
+def is_library(file: str) -> bool:
+    """Tell whether a file belongs to Python, PyTorch, NumPy, protobuf or braidflow."""
+    is_python = file.startswith(_PYTHON) and "-packages" not in file
+    return is_python or file.startswith((_TORCH, _NUMPY, _PROTOBUF, PACKAGE))
+
+
+def is_library_object(value: object) -> bool:
+    """Tell whether this is a class or a module of one of those libraries."""
+    if issubclass(type(value), type):
+        value = sys.modules.get(value.__module__)
+    if not issubclass(type(value), ModuleType):
+        return False
+    names = object.__getattribute__(value, "__dict__")  # Some modules load on any other access.
+    if file := names.get("__file__"):
+        return is_library(file)
+    package = names.get("__name__", "").partition(".")[0]
+    return package == "torch" or package in sys.builtin_module_names
+
+
 @functools.lru_cache(maxsize=1 << 12)
-def accesses(code: CodeType) -> tuple[Access, ...]:
-    """A chain from a local that the code assigns is also listed as one from a computed value."""
+def accesses(code: CodeType) -> Sequence[Access]:
+    """List a function's accesses. In `Module.__call__`, only the hooks and `forward` count."""
+    if not torch_internals.calls_modules(code):
+        return _parsed_accesses(code)
+    shared = [name for name in code.co_names if name in torch_internals.GLOBAL_MODULE_HOOKS]
+    own = [
+        name for name in code.co_names if name == "forward" or name in torch_internals.MODULE_HOOKS
+    ]
+    return [
+        *(Access("global", name, (), Use.READ, None) for name in shared),
+        *(Access("local", "self", (Link("attribute", name),), Use.READ, None) for name in own),
+    ]
+
+
+def _parsed_accesses(code: CodeType) -> tuple[Access, ...]:
     tokens = [*_tokens(code), *[_Token("end")] * 5]
     assigned = {t.value for t in tokens if t.kind == "store local"} - set(code.co_freevars)
     found: list[Access] = []
@@ -91,10 +184,11 @@ def accesses(code: CodeType) -> tuple[Access, ...]:
         a._replace(use=Use.STORE) if a.use & Use.UPDATE and (a.line, *a[1:3]) not in read else a
         for a in found
     ]
+    # A local that the code assigns may hold anything, so its chains also count as computed.
     aliases = [
-        a._replace(scope=None, name="")
+        a._replace(start=None, name="")
         for a in found
-        if a.scope == "local" and a.name in assigned and (a.links or a.use & Use.ANY_ATTRIBUTE)
+        if a.start == "local" and a.name in assigned and (a.links or a.use & Use.ANY_ATTRIBUTE)
     ]
     return tuple(dict.fromkeys(found + aliases))
 
@@ -118,18 +212,18 @@ def _tokens(code: CodeType) -> Iterator[_Token]:
 
 def _parse(tokens: Sequence[_Token], at: int) -> tuple[Access | None, int]:
     """Return the access that starts at a token, if any, and the position after it."""
-    start, first, before = at, tokens[at], tokens[at - 1]
+    begin, first, before = at, tokens[at], tokens[at - 1]
     store = Use.STORE | Use.UPDATE if before.kind == "operator" else Use.STORE
     if first.kind in ("store local", "store global"):
         return Access(first.kind.split()[1], first.value, (), store, first.line), at + 1
     if first.kind == "class pattern":
         return Access(None, "", (), Use.READ | Use.ANY_ATTRIBUTE, first.line), at + 1
     if first[:2] == ("global", "globals") and tokens[at + 1].kind == "call":
-        scope, name, at = "namespace", "", at + 2
+        start, name, at = "namespace", "", at + 2
     elif first.kind in ("local", "global", "import"):
-        scope, name, at = first.kind, first.value, at + 1
+        start, name, at = first.kind, first.value, at + 1
     elif first.kind == "attribute":
-        scope, name = None, ""
+        start, name = None, ""
     else:
         return None, at + 1
     links, at = _links(tokens, at)
@@ -147,8 +241,8 @@ def _parse(tokens: Sequence[_Token], at: int) -> tuple[Access | None, int]:
             links, use = [*links, Link("item", ahead[0].value)], _in_place(tokens[at:])
         case ["constant", "operator", *_] if ahead[1].value in _COUNTING:
             use = Use.COUNT
-        case ["constant", "operator", *_] if _is_stored_back(tokens[start:at], tokens[at + 1 :]):
-            use, at = Use.COUNT, at + 2 + (at - start)
+        case ["constant", "operator", *_] if _is_stored_back(tokens[begin:at], tokens[at + 1 :]):
+            use, at = Use.COUNT, at + 2 + (at - begin)
         case ["call", *_] if before[:2] == ("global", "len"):
             links.append(Link("len", None))
         case _ if inspector and _is_constant_argument(tokens[at:]):
@@ -161,10 +255,11 @@ def _parse(tokens: Sequence[_Token], at: int) -> tuple[Access | None, int]:
             tokens[at - 1], tokens[at:]
         ):
             use |= Use.FILL
-    return Access(scope, name, tuple(links), use, first.line), at
+    return Access(start, name, tuple(links), use, first.line), at
 
 
 def _links(tokens: Sequence[_Token], at: int) -> tuple[list[Link], int]:
+    """Return the links with constant keys that start at a token, and the position after them."""
     links: list[Link] = []
     while True:
         token, after = tokens[at : at + 2]
@@ -198,8 +293,8 @@ def _is_stored_back(chain: Sequence[_Token], rest: Sequence[_Token]) -> bool:
 def _is_filled(last: _Token, rest: Sequence[_Token]) -> bool:
     """Tell whether the chain that ends at `last` goes on as `chain[key] = value`.
 
-    Not if the key comes from an attribute or a global. The next step may have another key, and
-    then finds this step's item still there.
+    A key from an attribute or a global does not count: the next step may use another key, and
+    would then find this step's item still there.
     """
     for token in rest:
         if (token.line, token.column) == (last.line, last.column):  # The key starts further right.

@@ -1,4 +1,8 @@
-"""The Python state that a plan depends on, and the changes that its `build` makes to that state."""
+"""Locations: the attributes, items, cells and contents in which Python state is held.
+
+A location is read and written without running any of its owner's code, such as a property or an
+overridden `__getitem__`.
+"""
 
 from __future__ import annotations
 
@@ -32,11 +36,12 @@ class _Absent:
         return "absent"
 
 
-ABSENT: Any = _Absent()
+ABSENT = _Absent()
+"""The value of a location that holds nothing, such as a missing attribute."""
 
 
-class AnyLike:
-    """Stands, in a guard, for a tensor whose values `build` has not used."""
+class AnyTensorLike:
+    """In a guard, matches any tensor with this one's shape, dtype and layout."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         with torch_internals.no_torch_functions():
@@ -44,23 +49,25 @@ class AnyLike:
 
 
 @dataclass(eq=False)
-class Place:
-    """Something that holds a value: an attribute, an item, a cell, or the contents of an object."""
+class Location:
+    """Something that holds a value, with the functions that read and write it."""
 
     owner: object
     key: Hashable
-    """None if it is about the whole object, and then `get` returns a copy or a size."""
+    """None if the location is the whole object. Then `get` returns a copy or a size."""
     label: str
+    """Its name in messages, such as `model.scale`."""
     get: Callable[[], Any]
     put: Callable[[Any], object]
     before: Any = field(init=False)
+    """The value when the location was first seen."""
 
     def __post_init__(self) -> None:
         self.before = self.get()
 
     def has_changed(self, by_value: bool = True) -> bool:
         by_value = by_value or isinstance(self.owner, generator_types())
-        return not same(self.get(), self.before, by_value, self.key is None)
+        return not is_equivalent(self.get(), self.before, by_value, self.key is None)
 
     def describe_change(self) -> str:
         if isinstance(self.owner, generator_types()):
@@ -72,21 +79,21 @@ class Place:
 
 @functools.cache
 def generator_types() -> tuple[type, ...]:
-    """A function, so that importing braidflow does not import `numpy.random`."""
+    """Return the classes of random generators. A constant would import `numpy.random` early."""
     return random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator
 
 
-def is_a(value: object, kinds: Any) -> bool:
-    """As `isinstance`, which would run a proxy's `__class__`."""
+def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
+    """Like `isinstance`, but never runs a `__class__` property, which a proxy may have."""
     return issubclass(type(value), kinds)
 
 
-def entry(owner: object, table: Mapping[Any, Any], key: Hashable, label: str) -> Place:
-    """A key of a dict, which may hold the attributes of `owner`."""
+def entry_location(owner: object, table: Mapping[Any, Any], key: Hashable, label: str) -> Location:
+    """Return the location of a key in a dict, which is `owner` or holds its attributes."""
     kind: Any = dict if isinstance(table, dict) else type(table)
     writable: Any = table
 
-    def put(value: Any) -> None:
+    def put(value: object) -> None:
         if isinstance(owner, type):
             _set_attribute(owner, key, value)
         elif value is ABSENT:
@@ -94,47 +101,47 @@ def entry(owner: object, table: Mapping[Any, Any], key: Hashable, label: str) ->
         else:
             writable[key] = value
 
-    return Place(owner, key, label, functools.partial(kind.get, table, key, ABSENT), put)
+    return Location(owner, key, label, functools.partial(kind.get, table, key, ABSENT), put)
 
 
-def list_item(items: list[Any], index: int, label: str) -> Place:
-    def get() -> Any:
+def list_item_location(items: list[object], index: int, label: str) -> Location:
+    def get() -> object:
         return items[index] if -len(items) <= index < len(items) else ABSENT
 
-    def put(value: Any) -> None:
+    def put(value: object) -> None:
         if value is not ABSENT and get() is not ABSENT:
             items[index] = value
 
-    return Place(items, index, label, get, put)
+    return Location(items, index, label, get, put)
 
 
-def slot(owner: object, name: str, label: str) -> Place:
-    """An attribute that has no entry in a dict, such as a closure's `cell_contents`."""
+def slot_location(owner: object, name: str, label: str) -> Location:
+    """Return the location of an attribute that is in no dict, such as a cell's `cell_contents`."""
 
-    def get() -> Any:
+    def get() -> object:
         try:
             return object.__getattribute__(owner, name)
         except (AttributeError, ValueError):
             return ABSENT
 
-    return Place(owner, name, label, get, functools.partial(_set_attribute, owner, name))
+    return Location(owner, name, label, get, functools.partial(_set_attribute, owner, name))
 
 
-def variable(environment: Mapping[str, str], name: str) -> Place:
-    def get() -> Any:
+def environment_location(environment: Mapping[str, str], name: str) -> Location:
+    def get() -> object:
         return sys.intern(environment[name]) if name in environment else ABSENT
 
-    return Place(environment, name, f"the environment variable {name}", get, lambda _: None)
+    return Location(environment, name, f"the environment variable {name}", get, lambda _: None)
 
 
-def size(owner: object, table: Sized, label: str) -> Place:
-    return Place(owner, None, f"the size of {label}", table.__len__, lambda _: None)
+def size_location(owner: object, table: Sized, label: str) -> Location:
+    return Location(owner, None, f"the size of {label}", table.__len__, lambda _: None)
 
 
-def contents(owner: Any, label: str) -> Place:
-    """What a container, an array, a context variable or a random generator holds."""
-    get: Callable[[], Any]
-    put: Callable[[Any], object]
+def contents_location(owner: Any, label: str) -> Location:
+    """Return the location of all that a container, array, context variable or generator holds."""
+    get: Callable[[], object]
+    put: Callable[..., object]
     if isinstance(owner, CONTAINERS):
         get, put = functools.partial(_copy, owner), functools.partial(refill, owner)
     elif isinstance(owner, np.ndarray):
@@ -148,10 +155,11 @@ def contents(owner: Any, label: str) -> Place:
     else:
         bits = getattr(owner, "bit_generator", owner)
         get, put = lambda: bits.state, functools.partial(setattr, bits, "state")
-    return Place(owner, None, label, get, put)
+    return Location(owner, None, label, get, put)
 
 
 def refill(container: Any, items: Any) -> None:
+    """Replace a container's items in place."""
     kind = _built_in(container)
     kind.clear(container)
     if isinstance(container, dict):
@@ -161,23 +169,31 @@ def refill(container: Any, items: Any) -> None:
         (kind.update if kind is set else kind.extend)(container, items)
 
 
-def _copy(container: Any) -> Any:
+def _copy(container: Iterable[object]) -> object:
     if isinstance(container, dict):
         return dict(_built_in(container).items(container))
     return set(container) if isinstance(container, set) else list(container)
 
 
 def _built_in(container: object) -> Any:
-    """The methods of a subclass may do anything, such as loading items on demand."""
+    """Return the built-in base class. A subclass's methods may do anything, such as load items."""
     return next(k for k in (collections.OrderedDict, *CONTAINERS) if isinstance(container, k))
 
 
-def same(a: Any, b: Any, by_value: bool = True, is_copy: bool = False) -> bool:
-    """Tell whether code would do the same with either. `by_value` admits equal lists and dicts."""
+def is_equivalent(a: Any, b: Any, by_value: bool = True, is_copy: bool = False) -> bool:
+    """Tell whether code would do the same with either value.
+
+    Without `by_value`, two containers must be the same object, unless `is_copy` says that the
+    outermost ones are copies.
+    """
     if a is b:
         return True
     if (kind := type(a)) is not type(b):
-        return type(b) is AnyLike and is_a(a, torch.Tensor) and AnyLike(a).traits == b.traits
+        return (
+            type(b) is AnyTensorLike
+            and is_a(a, torch.Tensor)
+            and AnyTensorLike(a).traits == b.traits
+        )
     if issubclass(kind, _EQUAL_BY_TEXT):
         return repr(a) == repr(b)
     if kind is types.MethodType:
@@ -194,37 +210,10 @@ def same(a: Any, b: Any, by_value: bool = True, is_copy: bool = False) -> bool:
         return False
     if len(a) != len(b):
         return False
-    return all(map(operator.is_, a, b)) or all(map(same, a, b, itertools.repeat(by_value)))
+    return all(map(operator.is_, a, b)) or all(map(is_equivalent, a, b, itertools.repeat(by_value)))
 
 
-class Guards:
-    """Places that must hold what they held when `build` began."""
-
-    def __init__(self, places: Iterable[Place], by_value: bool) -> None:
-        self._places, self._by_value = list(places), by_value
-        # Nearly every call finds the very same objects, which needs no loop in Python.
-        single = [p for p in self._places if p.key is not None]
-        self._getters, self._values = [p.get for p in single], [p.before for p in single]
-        copies = [p for p in self._places if p.key is None]
-        empty = {p for p in copies if isinstance(p.owner, CONTAINERS) and not p.before}
-        self._empty = [p.owner for p in empty]
-        self._copies = [p for p in copies if p not in empty]
-
-    def hold(self) -> bool:
-        if any(self._empty):
-            return False
-        if not all(map(operator.is_, map(operator.call, self._getters), self._values)):
-            return not any(map(self._fails, self._places))
-        return not (self._copies and any(map(self._fails, self._copies)))
-
-    def failures(self) -> list[str]:
-        return [place.describe_change() for place in self._places if self._fails(place)]
-
-    def _fails(self, place: Place) -> bool:
-        return place.has_changed(self._by_value)
-
-
-def _set_attribute(owner: Any, name: Any, value: Any) -> None:
+def _set_attribute(owner: object, name: Hashable, value: object) -> None:
     kind: Any = type if isinstance(owner, type) else object
     if value is ABSENT:
         kind.__delattr__(owner, name)
@@ -233,7 +222,7 @@ def _set_attribute(owner: Any, name: Any, value: Any) -> None:
 
 
 def _brief(value: object) -> str:
-    """Objects are not printed: with a global tensor inside, that would be a collective."""
+    """Describe a value. Objects are not printed, since printing a global tensor is a collective."""
     items = value if isinstance(value, (*CONTAINERS, tuple)) else [value]
     plain = (types.NoneType, _Absent, enum.Enum, torch.dtype, *_EQUAL_BY_VALUE, *_EQUAL_BY_TEXT)
     if all(isinstance(x, plain) for x in (items.values() if isinstance(items, dict) else items)):

@@ -1,0 +1,1 @@
+"""Guards: find the Python state that `build` uses, and check it at every call."""

@@ -1,0 +1,173 @@
+"""The footprint of `build`: guards on the Python state that it read, and effects for what it wrote.
+
+A compiled step does not run `build`. Each call checks the guards instead, and repeats the effects,
+such as counting up or appending to a list.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from braidflow._base import torch_internals
+from braidflow._compiler.graph.blocks import Block
+from braidflow._compiler.graph.guards.code import Use
+from braidflow._compiler.graph.guards.locations import (
+    CONTAINERS,
+    AnyTensorLike,
+    Location,
+    contents_location,
+    generator_types,
+    is_a,
+)
+from braidflow._compiler.graph.guards.watcher import Usage
+from braidflow._compiler.trace.lazy_tensor import LazyTensor
+
+Effect = Callable[[], object]
+
+
+@dataclass
+class Footprint:
+    """The Python state that one run of `build` has read and changed."""
+
+    guards: Guards
+    effects: list[Effect]
+    modules: list[torch.nn.Module]
+    """All the modules that it reached."""
+    modes: dict[torch.nn.Module, bool]
+    """The `training` flags that it read."""
+    unrepeatable: str | None
+    """Why no guard can tell what another run would do, if that is so."""
+
+
+class Guards:
+    """Locations that must hold what they held when `build` began."""
+
+    def __init__(self, locations: Iterable[Location], by_value: bool) -> None:
+        self._locations, self._by_value = list(locations), by_value
+        # Nearly every call finds the very same objects, and that check needs no loop in Python.
+        single = [p for p in self._locations if p.key is not None]
+        self._getters, self._values = [p.get for p in single], [p.before for p in single]
+        copies = [p for p in self._locations if p.key is None]
+        empty = {p for p in copies if isinstance(p.owner, CONTAINERS) and not p.before}
+        self._empty = [p.owner for p in empty]
+        self._copies = [p for p in copies if p not in empty]
+
+    def hold(self) -> bool:
+        if any(self._empty):
+            return False
+        if not all(map(operator.is_, map(operator.call, self._getters), self._values)):
+            return not any(map(self._fails, self._locations))
+        return not (self._copies and any(map(self._fails, self._copies)))
+
+    def failures(self) -> list[str]:
+        """Say in words what has changed."""
+        return [location.describe_change() for location in self._locations if self._fails(location)]
+
+    def _fails(self, location: Location) -> bool:
+        return location.has_changed(self._by_value)
+
+
+def guards_and_effects(
+    usages: Sequence[Usage], carried: Sequence[Location], unused: Set[int], leaves_hooks: bool
+) -> tuple[Guards, list[Effect]]:
+    """Undo the changes of `build`, and return its guards and the effects that redo the changes.
+
+    State outside modules that `build` only writes is treated like its prints: neither undone nor
+    repeated. `carried` has the locations whose lazy tensors the step itself replaces with real
+    ones. `unused` has the ids of the tensors that the last step left there and this one ignores,
+    so that their guards accept any similar tensor.
+    """
+    usages = [usage for usage in usages if usage.in_module or usage.use & Use.READ]
+    changed = {u: u.location.get() for u in usages if u.location.has_changed(by_value=False)}
+    repeated = _changes_to_repeat(changed, carried, leaves_hooks)
+    for usage in reversed(changed):
+        usage.location.put(usage.location.before)
+    guarded, effects = [], []
+    for usage in usages:
+        location = usage.location
+        location.before = (
+            location.get()
+        )  # Locations overlap, and a later one may have seen a change.
+        if usage in repeated:
+            after = changed[usage]
+            relative = None if usage.is_input else _relative_effect(usage, after)
+            effects.append(relative or functools.partial(location.put, after))
+            needs_guard = usage.is_input or (
+                relative is None and usage.use & (Use.COUNT | Use.APPEND)
+            )
+            if location.key is not None and isinstance(after, CONTAINERS):
+                guarded.append(contents_location(after, location.label))
+        elif isinstance(location.owner, generator_types()):
+            needs_guard = False  # Nothing was drawn.
+        else:  # A store that changed nothing cannot be told from one that did not happen.
+            needs_guard = usage.is_input or (
+                usage.use & (Use.STORE | Use.CLEAR) and usage not in changed
+            )
+        if needs_guard:
+            guarded.append(location)
+    for location in guarded if unused else ():
+        if any(id(leaf) in unused for leaf in torch_internals.tree_flatten(location.before)[0]):
+            location.before = torch_internals.tree_map(
+                lambda leaf: AnyTensorLike(leaf) if id(leaf) in unused else leaf, location.before
+            )
+    # An equal list may replace another, unless the effects go to that very list.
+    by_value = not any(isinstance(usage.location.owner, CONTAINERS) for usage in repeated)
+    return Guards(guarded, by_value), effects
+
+
+def _changes_to_repeat(
+    changed: dict[Usage, object], carried: Sequence[Location], leaves_hooks: bool
+) -> set[Usage]:
+    """Leave out lazy tensors and hooks, which end with `build`, and flags that say they exist."""
+    lazy = {usage for usage, after in changed.items() if holds_proxy(after)}
+    caches = [usage for usage in lazy if usage.use & Use.READ and usage.location not in carried]
+    fillers = {code for usage in caches for code in usage.writers}
+    stores = [u for u in changed if u.use & (Use.STORE | Use.COUNT | Use.UPDATE) == Use.STORE]
+    return changed.keys() - lazy - {u for u in stores if leaves_hooks or u.writers & fillers}
+
+
+def holds_proxy(value: object) -> bool:
+    return next(proxies_in(value), None) is not None
+
+
+def proxies_in(value: Any) -> Iterator[LazyTensor | Block]:
+    """Yield the proxies that a value holds: lazy tensors and blocks, useless after `build`."""
+    pending, seen = [value], set()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if is_a(value, (LazyTensor, Block)):
+            yield value
+        elif is_a(value, FunctionType):
+            pending += value.__closure__ or ()
+        elif not is_a(value, (type, ModuleType, FrameType, torch.Tensor, torch.nn.Module)):
+            pending += gc.get_referents(value)
+
+
+def _relative_effect(usage: Usage, after: Any) -> Effect | None:
+    """Return an effect that adds or appends, if one fits. It needs no guard on the old value."""
+    location, before = usage.location, usage.location.before
+    if usage.use == Use.COUNT and _is_finite_number(before) and _is_finite_number(after):
+        return functools.partial(_add, location, after - before)
+    if usage.use == Use.APPEND and all(map(operator.is_, before, after)):
+        owner: Any = location.owner
+        return functools.partial(owner.extend, after[len(before) :])
+    return None
+
+
+def _is_finite_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _add(location: Location, step: float) -> None:
+    location.put(location.get() + step)
