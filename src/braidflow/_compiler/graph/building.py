@@ -267,7 +267,7 @@ def _prepare(block: ModuleBlock) -> None:
         if name in torch_internals.MODULE_HOOKS:
             own[name] = copy.copy(value)  # Some models add hooks to themselves in `forward`.
         elif hasattr(type(block), name):
-            own[name] = block._adopted(value)  # The class's default would hide it.
+            own[name] = block._bound_to_block(value)  # The class's default would hide it.
     own["_compiled_call_impl"] = None
     # The buffers' table is the module's own, so that a rebinding is seen through both.
     own["_parameters"] = TensorTable(dict(origin._parameters), own["_parameters"])
