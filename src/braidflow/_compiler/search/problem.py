@@ -78,7 +78,7 @@ class ProblemBuilder:
     def _node(
         self, key: str, options: list[Signature], axis: int, others: Chosen, savings: Savings
     ) -> Node:
-        """Cost the signatures that suit the other axes, one of each that shard alike."""
+        """Cost the signatures that suit the other axes. Of those with equal shards, keep one."""
         members, ranks = self._members[key], self.home._mesh[axis]
         values, node = _values(members[0]), Node([], [], [])
         parts = [self._fraction_off_axis(key, index, axis, others) for index in range(len(values))]
@@ -136,9 +136,8 @@ class ProblemBuilder:
                 self._fraction_along(key, index, other, others) for index in range(len(fractions))
             )
         seconds = costs.op_seconds(member.call, fractions, work, cluster)
-        if found in class_parallel_signatures(
-            member.call
-        ):  # Twice the passes, and two small reductions.
+        if found in class_parallel_signatures(member.call):
+            # Decomposed, it makes twice the passes over memory, and two small reductions.
             seconds = 2 * seconds + 2 * cluster.link_along(self.home, axis).latency
         for value, sbp in zip(member.outputs, found.outputs, strict=True):
             if isinstance(sbp, Partial) and sbp != P:  # A partial maximum is reduced at once.
@@ -201,6 +200,7 @@ class ProblemBuilder:
     def _conversion(
         self, spec: TensorSpec, part: float, axis: int, times: int, once: bool, old: Sbp, new: Sbp
     ) -> float:
+        """Estimate `times` conversions. Those made `once` a step are gradients, so bucketed."""
         old = B if isinstance(old, Partial) and old != P else old
         ranks, link = self.home._mesh[axis], self._cluster.link_along(self.home, axis)
         return times * costs.conversion_seconds(
@@ -319,7 +319,7 @@ def _candidates(
                     offer(key, call, operand, sbp if isinstance(sbp, Split) else B)
 
     spread_forward()
-    # Backward: an op that a reader wants factored offers that split to its own operands.
+    # If a reader wants a factored split of a result, try that split on the op's operands.
     for key, op, call in reversed(calls):
         for result, spec in enumerate(call.outputs):
             for split in _factored_splits(wanted[key, result], spec, ranks):
@@ -332,10 +332,8 @@ def _candidates(
                 wanted[made_by[value]].update({each.inputs[operand]: None for each in found[key]})
     # A variable that the user has left broadcast may be split along any axis.
     for key, spec in free.items():
-        for split in (
-            *map(Split, range(spec.ndim)),
-            *_factored_splits(wanted[key, 0], spec, ranks),
-        ):
+        factored = _factored_splits(wanted[key, 0], spec, ranks)
+        for split in (*map(Split, range(spec.ndim)), *factored):
             if _has_no_empty_shard([spec], [split], ranks):
                 found[key][Signature((split,), (split,))] = None
     spread_forward()

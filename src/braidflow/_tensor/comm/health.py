@@ -45,10 +45,7 @@ _SAME_STEPS_ADVICE = (
     "\nEvery rank must make the same calls of the same graphs, with the same hyperparameters and "
     "the same Python values: skip a batch, or catch an error and go on, on all ranks or on none"
 )
-_FRAMEWORK_PATHS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    PACKAGE,
-)
+_FRAMEWORK_PATHS = (os.path.dirname(torch.__file__) + os.sep, PACKAGE)
 _STDLIB_PATHS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _EXPLAINER = "__explain_line__"
 """The global under which generated code keeps the function that explains its lines."""
@@ -403,6 +400,3 @@ def describe_stack(frame: FrameType | None) -> str:
         file, line = frame.f_code.co_filename, frame.f_lineno
         parts.append(f"at {file}:{line}: {linecache.getline(file, line).strip()}".rstrip(": "))
     return ", ".join(parts) or "outside the program"
-
-
-describe = describe_stack

@@ -6,10 +6,9 @@ optimizers, which each class here configures.
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypedDict, Unpack
 
 import torch
@@ -82,7 +81,7 @@ class Optimizer(FixedAttributes):
             raise ArgumentError(f"minimize() takes a blob or a list of them, not {loss!r}")
         names = self._variable_names(current)
         blobs = [current.fed_variables[name] for name in names]
-        total = functools.reduce(torch.add, [_mean(each) for each in losses])
+        total = reduce(torch.add, [_mean(each) for each in losses])
         if (scale := self._loss_scale(current)) is not None:
             total = total * scale
             for blob in blobs:
