@@ -173,14 +173,16 @@ def test_the_cache_rebuilds_what_is_damaged_and_does_without_a_folder(monkeypatc
         return str(path)
 
     monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path / "cache"))
-    stored = inductor.library("one", build)
-    assert inductor.library("one", build) == stored != inductor.library("two", build)
+    stored = inductor.cached_library("one", build)
+    assert inductor.cached_library("one", build) == stored != inductor.cached_library("two", build)
     (tmp_path / stored).write_bytes(b"co")
-    assert (tmp_path / inductor.library("one", build)).read_bytes() == b"code" and len(builds) == 3
-    monkeypatch.setattr(inductor, "_surroundings", lambda: "another CPU")
-    assert inductor.library("one", build) != stored
+    assert (tmp_path / inductor.cached_library("one", build)).read_bytes() == b"code" and len(
+        builds
+    ) == 3
+    monkeypatch.setattr(inductor, "_environment", lambda: "another CPU")
+    assert inductor.cached_library("one", build) != stored
     monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(builds[0]))
-    assert inductor.library("one", build) == str(builds[4])
+    assert inductor.cached_library("one", build) == str(builds[4])
 
 
 def warnings_of_training():
@@ -199,7 +201,7 @@ def test_without_a_compiler_it_says_so_once(monkeypatch):
 
 
 @cpu_only
-def test_a_stretch_that_inductor_cannot_compile_runs_on_aten(monkeypatch, tmp_path, capsys):
+def test_a_region_that_inductor_cannot_compile_runs_on_aten(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(inductor, "_kernels", {})
     monkeypatch.setattr(inductor, "_warned", set())

@@ -17,7 +17,7 @@ import os
 import torch
 import torch.nn.functional as F
 import braidflow as flow
-from braidflow.runtime import matmul
+from braidflow._compiler.runtime import matmul
 
 def function(x, weight, images, filters):
     heads = F.linear(x, weight).view(1, 128, 4, 64).transpose(1, 2)

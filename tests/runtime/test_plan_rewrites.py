@@ -29,10 +29,9 @@ from training import (
 
 import braidflow as flow
 from braidflow._compiler.passes.lowering import lower
-from braidflow._compiler.runtime import matmul
+from braidflow._compiler.runtime import kernels, matmul, rewrites
+from braidflow._compiler.runtime.binding import run_setup
 from braidflow._compiler.runtime.program import Program
-from braidflow._compiler.runtime.rewrites import attention, convolutions, packing
-from braidflow._compiler.runtime.rewrites.constants import fold_constants
 
 pytestmark = on_every_device
 WORDS = 11
@@ -174,11 +173,11 @@ def test_large_transposed_operands_are_not_overwritten_in_another_order(name, tu
 
 
 @cpu_only
-def test_short_attention_is_multiplied_out(monkeypatch):
+def test_short_attention_runs_as_matmuls(monkeypatch):
     skip_without("onednn")
     monkeypatch.setenv("BRAIDFLOW_MATMUL", "onednn")
-    monkeypatch.setattr(attention, "FEWEST_SCORES", 1)
-    monkeypatch.setattr(attention, "MOST_SCORES", 50)
+    monkeypatch.setattr(rewrites, "FEWEST_SCORES", 1)
+    monkeypatch.setattr(kernels, "MOST_SCORES", 50)
     sizes, kinds = st.integers(1, 7), st.sampled_from(["plain", "causal", "masked"])
 
     @settings(max_examples=20)
@@ -196,16 +195,16 @@ def test_short_attention_is_multiplied_out(monkeypatch):
         with at_any_size():
             data = torch.randn(2, 1, 3, 7, 5)
             graph = assert_trains_like_pytorch(nn.Linear(5, 12 * heads), loss, data)
-        assert ("attend_back" in source(graph)) == (kind != "masked")
+        assert ("matmul_attention_backward" in source(graph)) == (kind != "masked")
 
     check()
 
 
 @cpu_only
-def test_pointwise_convolutions_are_multiplied_out(monkeypatch):
+def test_pointwise_convolutions_run_as_matmuls(monkeypatch):
     skip_without("onednn")
     monkeypatch.setenv("BRAIDFLOW_MATMUL", "onednn")
-    monkeypatch.setattr(convolutions, "FEWEST_PIXELS", 1)
+    monkeypatch.setattr(rewrites, "FEWEST_PIXELS", 1)
     others = [{"stride": 2}, {"padding": 1}, {"groups": 2}, {"kernel_size": 3, "padding": "same"}]
     shapes = st.lists(st.integers(1, 4), min_size=2, max_size=4)
 
@@ -223,7 +222,7 @@ def test_pointwise_convolutions_are_multiplied_out(monkeypatch):
         data = torch.randn(2, 1, shape[0], channels, *shape[1:])
         with at_any_size():
             graph = assert_trains_like_pytorch(model, lambda m, x: m(x).square().mean(), data)
-        assert source(graph).count("mix_channels_back") == 2
+        assert source(graph).count("pointwise_conv_backward") == 2
 
     check()
 
@@ -243,7 +242,7 @@ def test_pointwise_convolutions_take_any_strides(monkeypatch, form, of_weights):
 
     with at_any_size():
         graph = assert_trains_like_pytorch(model, loss, torch.randn(2, 1, 3, 3, 12, 26))
-    assert ("mix_channels" in source(graph)) == (form == of_weights == torch.contiguous_format)
+    assert ("pointwise_conv" in source(graph)) == (form == of_weights == torch.contiguous_format)
 
 
 @cpu_only
@@ -338,7 +337,7 @@ def matrix(draw, rows, columns):
 
 @cpu_only
 @pytest.mark.parametrize("library", ["aten", "onednn", "openblas"])
-def test_large_products_go_to_the_chosen_library(library, monkeypatch):
+def test_large_matmuls_go_to_the_chosen_library(library, monkeypatch):
     skip_without(library)
     monkeypatch.setenv("BRAIDFLOW_MATMUL", library)
     model = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128, bias=False))
@@ -381,7 +380,8 @@ def test_constants_are_computed_once_and_never_written_to():
         results = graph(x)
         assert_close(list(map(whole, results)), list(function(x)))
         results[1].zero_()
-    table, _ = fold_constants(lower(graph._compiled_job)).constants.values()
+    _, constants = run_setup(rewrites.fold_constants(lower(graph._compiled_job, 0)), {})
+    table, _ = constants.values()
     assert_close(table, torch.arange(6.0).sin())
 
 
@@ -412,4 +412,4 @@ def test_frozen_weights_are_packed_once_for_all_batch_sizes():
             program = Program(replace(job, feeds=tuple(feeds)), frozen=tensors)
         assert_close(whole(program.run([x, *tensors])[0]), whole(expected))
         assert program.source.count("onednn_linear") == (0 if rows == 1 else 2)
-    assert [len(packing._packed[weight]) for weight in (tensors[0], other)] == [1, 1]
+    assert [len(kernels._packed[weight]) for weight in (tensors[0], other)] == [1, 1]

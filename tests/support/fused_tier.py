@@ -1,6 +1,6 @@
 """`scripts/test --fused`: every graph, here and on the pools' ranks, has kernel fusion on.
 
-Compiling takes seconds for each distinct stretch. `--fused=interpreted` cuts plans in the same way,
+Compiling takes seconds for each distinct region. `--fused=interpreted` cuts plans in the same way,
 and runs the functions that Inductor would have been given.
 """
 

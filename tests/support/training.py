@@ -9,8 +9,7 @@ from devices import device_type
 from torch.testing import assert_close
 
 import braidflow as flow
-from braidflow._compiler.runtime import matmul
-from braidflow._compiler.runtime.rewrites import cross_entropy, destinations
+from braidflow._compiler.runtime import matmul, rewrites
 
 B, P, S = flow.sbp.broadcast, flow.sbp.partial_sum, flow.sbp.split
 
@@ -31,10 +30,10 @@ class Train(flow.nn.Graph):
 def at_any_size(rows=4):
     """Have small plans take the rewrites that are meant for large tensors."""
     with (
-        mock.patch.multiple(cross_entropy, SMALLEST_BYTES=0, FEWEST_ROWS=rows),
-        mock.patch.dict(cross_entropy.CHUNK_BYTES, cpu=0, cuda=0),
-        mock.patch.object(destinations, "SMALLEST_BYTES", 0),
-        mock.patch.object(matmul, "SMALLEST_PRODUCT", 1),
+        mock.patch.multiple(rewrites, SMALLEST_LOGITS_BYTES=0, FEWEST_CHUNK_ROWS=rows),
+        mock.patch.dict(rewrites.CHUNK_BYTES, cpu=0, cuda=0),
+        mock.patch.object(rewrites, "SMALLEST_GRADIENT_BYTES", 0),
+        mock.patch.object(matmul, "SMALLEST_MATMUL", 1),
     ):
         yield
 

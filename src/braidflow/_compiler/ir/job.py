@@ -154,6 +154,9 @@ Section = tuple[Phase, int, int]
 """A phase of one stage, in one sweep. A sweep is a loop over micro-batches of one size."""
 Order = tuple[tuple[Section, int], ...]
 """Sections as they run, each with the number of its micro-batch."""
+BatchRows = tuple[int, int, int, int]
+"""Where a sweep's first micro-batch lies in the whole batch: the axis, the number of blocks along
+it, the length of a whole block, and the start within each block."""
 
 
 @dataclass(frozen=True)
@@ -171,7 +174,7 @@ class Origin:
     sweep: int = 0
     draw: int | None = None
     """The number of a random op whose draws depend only on the step's seed and on positions."""
-    rows: tuple[int, int, int, int] | None = None
+    rows: BatchRows | None = None
     """Where in the whole batch's draw the sweep's first micro-batch lies: the axis, the number of
     blocks along it, the length of a whole block, and the start within each."""
     is_custom: bool = False

@@ -1,105 +1,97 @@
-"""Write a plan's instructions one by one, and know which register holds each value."""
+"""Lowering: cut one rank's plan out of a compiled job.
+
+It reads only the job and the rank that it is given. It sends nothing and makes no process group.
+"""
 
 from __future__ import annotations
-
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-
 import torch
-
 from braidflow._compiler.ir import job as ir
-from braidflow._compiler.ir.analysis import ranks_of, shares_memory
-from braidflow._compiler.ir.job import Bucket, Job, Op, Origin, Value
-from braidflow._compiler.ir.plan import Instruction, Plan, Register, needed
+from braidflow._compiler.ir.analysis import ranks_of
+from braidflow._compiler.ir.analysis import shares_memory
+from braidflow._compiler.ir.job import Bucket
+from braidflow._compiler.ir.job import Job
+from braidflow._compiler.ir.job import Op
+from braidflow._compiler.ir.job import Origin
+from braidflow._compiler.ir.job import Value
+from braidflow._compiler.ir.plan import Instruction
+from braidflow._compiler.ir.plan import Plan
+from braidflow._compiler.ir.plan import Register
+from braidflow._compiler.ir.plan import needed
 from braidflow._compiler.ir.scope import Scope
 from braidflow._compiler.runtime import binding
 from braidflow._tensor.comm import world
-from braidflow._tensor.comm.exchange import async_converter, converter, dense_in_order
+from braidflow._tensor.comm.exchange import async_converter
+from braidflow._tensor.comm.exchange import converter
+from braidflow._tensor.comm.exchange import dense_in_order
 from braidflow._tensor.comm.groups import BucketLayout
 from braidflow._tensor.dispatch import rank_kernel
 from braidflow._tensor.layout import boxing_plan
-from braidflow._tensor.layout.calls import Call, Operand, TensorSpec
-from braidflow._tensor.layout.layout import B, Layout, broadcast_on
+from braidflow._tensor.layout.calls import Call
+from braidflow._tensor.layout.calls import Operand
+from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.layout.layout import B
+from braidflow._tensor.layout.layout import Layout
+from braidflow._tensor.layout.layout import broadcast_on
 from braidflow._tensor.layout.regions import Window
 from braidflow._tensor.layout.signatures import Kernel
-from braidflow._tensor.random_ops import derived_seed, positional, shared_seed
+from braidflow._tensor.random_ops import derived_seed
+from braidflow._tensor.random_ops import positional
+from braidflow._tensor.random_ops import shared_seed
 from braidflow._tensor.relayout import adopt_piece
+import itertools
+import math
+from typing import NamedTuple
+from braidflow._base.torch_internals import OpOverload
+from braidflow._compiler.ir.analysis import producers
+from braidflow._compiler.ir.plan import Builtin
+from braidflow._compiler.ir.plan import Convert
+from braidflow._compiler.ir.plan import Operation
+from braidflow._compiler.ir.plan import PositionalDraw
+from braidflow._compiler.ir.plan import ReadRegion
+from braidflow._compiler.ir.plan import ShardKernel
+from braidflow._compiler.ir.plan import StartAllReduce
+from braidflow._compiler.ir.plan import StartTransfer
+from braidflow._tensor.layout.choice import Choice
+from braidflow._tensor.layout.choice import kernel
+
+_MOST_IN_FLIGHT = 3
+"""How many conversions may be under way. Each keeps both its source and its result alive."""
+_BUCKET_ALIGNMENT = 64
+"""In bytes, for each member of a bucket."""
 
 
-class Emitter:
-    def __init__(self, origin: Origin) -> None:
-        self.instructions: list[Instruction] = []
-        self.registers: dict[Value, Register] = {}
-        self.origin = origin
-        """That of the next instructions."""
-
-    def emit(
-        self,
-        function: Callable[..., Any],
-        arguments: Sequence[Any],
-        *outputs: Register,
-        has_effect: bool = True,
-    ) -> None:
-        """Call a function on registers and constants."""
-        call = Instruction.calling(function, arguments, outputs, self.origin, has_effect)
-        self.instructions.append(call)
-
-    def apply(
-        self,
-        function: Callable[..., Any],
-        values: Sequence[Value],
-        result: Value,
-        aliases: bool = False,
-        has_effect: bool = False,
-    ) -> None:
-        inputs = [self.registers[value] for value in values]
-        output = self.define(result, inputs[0] if aliases else None)
-        self.emit(function, inputs, output, has_effect=has_effect)
-
-    def define(self, value: Value, owner: Register | None = None) -> Register:
-        self.registers[value] = Register(local_spec(value), owner)
-        return self.registers[value]
+def lower(job: Job, rank: int) -> Plan:
+    """Return what `rank` runs of a job that `compile_job` has made."""
+    return _Lowering(job, rank).plan()
 
 
-def holds(value: Value) -> bool:
-    return value.layout is None or value.layout.holds(world.get_rank())
-
-
-def local_spec(value: Value) -> TensorSpec:
-    if value.layout is None or not value.layout.split_dims or not holds(value):
-        return value.spec
-    return value.spec.resized(value.layout.local_shape(value.spec.shape, world.get_rank()))
-
-
-aten = torch.ops.aten
-
-
-def lower(job: Job) -> Plan:
-    return _Lowering(job).plan()
-
-
-class _Lowering(Emitter):
-    def __init__(self, job: Job) -> None:
-        super().__init__(Origin(Scope(job.name), phase="prepare"))
-        self._job, self._transfers = job, Transfers(job, self)
-        self._end = self.origin.during("update")
+class _Lowering:
+    def __init__(self, job: Job, rank: int) -> None:
+        out = self._out = _Emitter(rank, Origin(Scope(job.name), phase="prepare"))
+        self._job, self._transfers = job, _Transfers(job, out)
+        self._end = out.origin.during("update")
+        self._kernel = functools.cache(functools.partial(kernel, rank=rank))
         self._updates, self._micro_batch, self._seed = Register(), Register(), Register()
-        self._fed = {feed.value: Register(local_spec(feed.value)) for feed in job.feeds}
-        self._fed_registers = set(self._fed.values())
-        self.registers.update({value: fed for value, fed in self._fed.items() if holds(value)})
+        self._feeds = {feed.value: Register(out.local_spec(feed.value)) for feed in job.feeds}
+        self._feed_registers = set(self._feeds.values())
+        out.registers |= {value: fed for value, fed in self._feeds.items() if out.holds(value)}
         self._carried: dict[Register, Register] = {}
         self._totals: dict[Register, Register] = {}
 
     def plan(self) -> Plan:
-        job, transfers = self._job, self._transfers
+        job, out, transfers = self._job, self._out, self._transfers
         for feed in job.feeds:
-            if feed.kind == "input" and holds(feed.value):
-                self.apply(torch.Tensor.contiguous, [feed.value], feed.value, aliases=True)
+            if feed.kind == "input" and out.holds(feed.value):
+                out.view(Builtin.CONTIGUOUS, feed.value, feed.value)
         if any(op.origin.draw is not None for op in job.ops):
-            self.emit(shared_seed, [ranks_of(job)], self._seed)
+            out.emit(Builtin.SHARED_SEED, [ranks_of(job)], self._seed)
         for op in job.ops:
             if not isinstance(op.action, ir.Update):
                 self._enter(op.origin)
@@ -112,8 +104,9 @@ class _Lowering(Emitter):
         outputs = self._finish()
         return Plan(
             job.name,
-            (*self._fed.values(), self._updates),
-            needed(self.instructions, outputs),
+            out.rank,
+            (*self._feeds.values(), self._updates),
+            needed(out.instructions, outputs),
             outputs,
             job.order,
             self._carried,
@@ -122,253 +115,332 @@ class _Lowering(Emitter):
         )
 
     def _enter(self, origin: Origin) -> None:
-        if self._job.order and origin.section != self.origin.section:
+        """Go on to the next op. No transfer stays in flight from one section to the next."""
+        if self._job.order and origin.section != self._out.origin.section:
             self._transfers.wait_for_all()
-        self.origin = origin
-
-    def _finish(self) -> tuple[Register | None, ...]:
-        """Whatever still has to be read is copied out before any fed tensor changes."""
-        job = self._job
-        outputs = tuple(self._detached(v, kept=True) if holds(v) else None for v in job.outputs)
-        updates = {op: self._operands(op) for op in job.ops if isinstance(op.action, ir.Update)}
-        writes = {self._fed[target]: value for target, value in job.writes.items() if holds(target)}
-        repeated = {value for op in job.ops if op.is_per_micro_batch for value in op.outputs}
-        self._carried |= {fed: self.registers[v] for fed, v in writes.items() if v in repeated}
-        for fed, register in [(fed, self._detached(value)) for fed, value in writes.items()]:
-            self.emit(torch.Tensor.copy_, [fed, register])
-        for op, (variables, grads) in updates.items():
-            assert isinstance(op.action, ir.Update)
-            if variables:
-                self.origin = op.origin
-                guard = self.registers[op.inputs[-1]] if op.action.guarded else None
-                operands = [self._updates, op.action.number, guard, *variables, *grads]
-                self.emit(binding.update, operands)
-        return outputs
+        self._out.origin = origin
 
     def _lower(self, op: Op) -> None:
+        out = self._out
         match op.action:
             case Call() as call:
-                self._call(op, call, Kernel(call.op, call.args, call.kwargs), None)
+                self._call(op, call.op, call.args, call.kwargs)
             case ir.Sharded(call=call, choice=choice):
-                layout, kernel = (*choice.produced, *choice.inputs)[0], rank_kernel(call, choice)
-                if kernel is not None and layout.holds(world.get_rank()):
-                    self._call(op, call, kernel, layout)
-                elif kernel is not None and op.origin.draw is None:
-                    self.emit(kernel.function, [])
+                self._sharded(op, call, choice)
             case ir.ToLayout():
                 self._transfers.convert(op)
             case ir.Bucket():
                 self._transfers.reduce_bucket(op)
-            case ir.FromLocal():
-                (whole,) = op.outputs
-                assert whole.layout is not None
-                if holds(whole):
-                    adopt = functools.partial(adopt_piece, whole.spec, whole.layout)
-                    self.apply(adopt, op.inputs, whole, aliases=True, has_effect=True)
-            case ir.ToLocal() if holds(op.inputs[0]):
-                self.apply(torch.Tensor.contiguous, op.inputs, op.outputs[0], aliases=True)
+            case ir.FromLocal() if out.holds(whole := op.outputs[0]):
+                piece = out.registers[op.inputs[0]]
+                arguments = [whole.spec, whole.layout, piece]
+                out.emit(Builtin.ADOPT_PIECE, arguments, out.define(whole, piece))
+            case ir.ToLocal() if out.holds(op.inputs[0]):
+                out.view(Builtin.CONTIGUOUS, op.inputs[0], op.outputs[0])
             case ir.ToLocal():
-                shape, _, _, dtype, device = op.outputs[0].spec
-                empty = functools.partial(torch.empty, shape, dtype=dtype, device=device)
-                self.apply(empty, [], op.outputs[0])
-            case ir.Cut() if holds(op.inputs[0]):
-                stacked = self.registers[op.inputs[0]]
-                part = self.define(op.outputs[0], stacked)
-                self.emit(operator.getitem, [stacked, self._micro_batch], part, has_effect=False)
-            case ir.Accumulate(weight=weight) if holds(op.inputs[0]):
-                start = self.registers[op.inputs[1]] if len(op.inputs) > 1 else None
-                more = op.outputs[0].spec, weight, start
-                total = self._fold(binding.accumulate, op.inputs[0], *more)
-                self._totals[self.define(op.outputs[0])] = total
-            case ir.Join() if holds(op.inputs[0]):
-                parts = self._fold(binding.append, op.inputs[0], keeps_term=True)
+                (local,) = op.outputs
+                out.emit(Builtin.EMPTY, [local.spec], out.define(local), has_effect=False)
+            case ir.Cut() if out.holds(op.inputs[0]):
+                out.view(Builtin.SELECT, op.inputs[0], op.outputs[0], self._micro_batch)
+            case ir.Accumulate(weight=weight) if out.holds(op.inputs[0]):
+                start = out.registers[op.inputs[1]] if len(op.inputs) > 1 else None
+                total, spec = Register(), op.outputs[0].spec
+                self._fold(Builtin.ACCUMULATE, total, op.inputs[0], spec, weight, start)
+                self._totals[out.define(op.outputs[0])] = total
+            case ir.Join() if out.holds(op.inputs[0]):
+                parts = Register(None, out.registers[op.inputs[0]])
+                self._fold(Builtin.APPEND, parts, op.inputs[0])
                 after = replace(op.origin, phase="prepare", sweep=op.origin.sweep + 1)
-                self.origin = after if (after.section, 0) in self._job.order else self._end
-                self.emit(torch.stack, [parts], self.define(op.outputs[0]))
-                self.origin = op.origin
+                out.origin = after if (after.section, 0) in self._job.order else self._end
+                out.emit(Builtin.STACK, [parts], out.define(op.outputs[0]))
+                out.origin = op.origin
 
-    def _call(self, op: Op, call: Call, kernel: Kernel, layout: Layout | None) -> None:
-        inputs = tuple(self.registers[value] for value in op.inputs)
-        if call.op is aten.as_strided.default:
-            moved = Register(None, inputs[0])
-            self.emit(binding.restride, [inputs[0], call.inputs[0]], moved)
-            inputs = (moved,)
-        shares = shares_memory(call)
-        outputs = tuple(self.define(value, inputs[0] if shares else None) for value in op.outputs)
-        if op.origin.draw is not None and call.is_random:
-            self.emit(derived_seed, [self._seed, op.origin.draw], seed := Register())
-            is_repeated = bool(self._job.order) and op.origin.is_repeated
-            inputs = (*inputs, seed, *[self._micro_batch] * is_repeated)
-            count = len(op.inputs)
-            position = Operand(count), Operand(count + 1) if is_repeated else 0
-            draw = positional(call, layout, op.origin.rows)
-            kernel = Kernel(draw, (*position, *map(Operand, range(count))), {})
-        function, args, kwargs = kernel
-        self.instructions.append(
+    def _sharded(self, op: Op, call: Call, choice: Choice) -> None:
+        layout = (*choice.produced, *choice.inputs)[0]
+        if not layout.holds(self._out.rank):
+            if call.is_random and op.origin.draw is None:
+                # It takes a seed all the same, so that the ranks' generators stay in step.
+                self._out.emit(ShardKernel(call, choice), [])
+        elif call.is_random:
+            self._call(op, ShardKernel(call, choice), _operands(len(op.inputs)), {}, layout)
+        else:
+            function, args, kwargs = self._kernel(call, choice)
+            is_aten = isinstance(function, OpOverload)
+            self._call(op, function if is_aten else ShardKernel(call, choice), args, kwargs)
+
+    def _call(
+        self,
+        op: Op,
+        operation: Operation,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        layout: Layout | None = None,
+    ) -> None:
+        """Lower an ATen call. Only a random one needs the `layout` of its result."""
+        out, call, origin = self._out, op.call, op.origin
+        assert call is not None
+        inputs = tuple(out.registers[value] for value in op.inputs)
+        if call.op is torch.ops.aten.as_strided.default:
+            restrided = Register(None, inputs[0])
+            out.emit(Builtin.RESTRIDE, [inputs[0], call.inputs[0]], restrided)
+            inputs = (restrided,)
+        owner = inputs[0] if shares_memory(call) else None
+        outputs = tuple(out.define(value, owner) for value in op.outputs)
+        if origin.draw is not None and call.is_random:
+            out.emit(Builtin.DERIVED_SEED, [self._seed, origin.draw], seed := Register())
+            micro_batch = self._micro_batch if self._job.order and origin.is_repeated else 0
+            operation = PositionalDraw(call, layout, origin.rows)
+            draw = Instruction.calling(operation, [seed, micro_batch, *inputs], outputs, origin)
+            args, kwargs, inputs = draw.args, {}, draw.inputs
+        out.instructions.append(
             Instruction(
-                function, args, inputs, outputs, op.origin, kwargs, call.returns, op.has_effect
+                operation, args, inputs, outputs, origin, kwargs, call.returns, op.has_effect
             )
         )
 
-    def _fold(
-        self, step: Callable[..., Any], term: Value, *more: Any, keeps_term: bool = False
-    ) -> Register:
-        """Call `step` on its own last result, at first None, and each micro-batch's term."""
-        before, after = Register(), Register(None, self.registers[term] if keeps_term else None)
-        self.emit(step, [before, self.registers[term], *more], after)
-        self._carried[before] = after
-        return after
+    def _fold(self, step: Builtin, result: Register, term: Value, *more: object) -> None:
+        """In each micro-batch, apply `step` to its previous result (at first None) and a term."""
+        previous = Register()
+        self._out.emit(step, [previous, self._out.registers[term], *more], result)
+        self._carried[previous] = result
 
-    def _operands(self, update: Op) -> tuple[list[Register], list[Register]]:
-        half = len(update.inputs) // 2
-        pairs = [
-            p for p in zip(update.inputs[:half], update.inputs[half:], strict=False) if holds(p[0])
+    def _finish(self) -> tuple[Register | None, ...]:
+        """Write to the feeds, update the variables, and return the outputs.
+
+        Whatever aliases a feed and is still to be read is copied before any feed changes.
+        """
+        job, out = self._job, self._out
+        outputs = tuple(self._output(value) for value in job.outputs)
+        updates = [
+            (op.origin, self._update_arguments(op.action, op.inputs))
+            for op in job.ops
+            if isinstance(op.action, ir.Update)
         ]
-        return [self._fed[v] for v, _ in pairs], [self._detached(grad) for _, grad in pairs]
+        writes = {self._feeds[fed]: value for fed, value in job.writes.items() if out.holds(fed)}
+        repeated = {value for op in job.ops if op.is_per_micro_batch for value in op.outputs}
+        self._carried |= {fed: out.registers[v] for fed, v in writes.items() if v in repeated}
+        sources = {fed: self._apart_from_feeds(value) for fed, value in writes.items()}
+        for fed, source in sources.items():
+            out.emit(Builtin.COPY, [fed, source])
+        for origin, arguments in updates:
+            if arguments:
+                out.origin = origin
+                out.emit(Builtin.UPDATE, arguments)
+        return outputs
 
-    def _detached(self, value: Value, kept: bool = False) -> Register:
-        """Return a register with the value that shares no memory with a fed tensor."""
-        register = self.registers[value]
-        # A loss that is kept must not keep a whole bucket of gradients alive.
-        in_bucket = kept and self._transfers.is_in_bucket(register)
-        if not in_bucket and register.root not in self._fed_registers:
-            return register
-        self.emit(torch.clone, [register], copy := Register(register.spec))
-        return copy
+    def _output(self, value: Value) -> Register | None:
+        if not self._out.holds(value):
+            return None
+        register = self._out.registers[value]
+        if self._transfers.is_in_bucket(register):
+            # A loss that the user keeps must not keep a whole bucket of gradients alive.
+            return self._cloned(register)
+        return self._apart_from_feeds(value)
+
+    def _update_arguments(self, update: ir.Update, inputs: Sequence[Value]) -> list[object]:
+        """Return the arguments of `Builtin.UPDATE`, or none if this rank holds no variable."""
+        half = len(inputs) // 2
+        held = [index for index in range(half) if self._out.holds(inputs[index])]
+        if not held:
+            return []
+        variables = [self._feeds[inputs[index]] for index in held]
+        grads = [self._apart_from_feeds(inputs[half + index]) for index in held]
+        flag = self._out.registers[inputs[-1]] if update.guarded else None
+        return [self._updates, update.number, flag, *variables, *grads]
+
+    def _apart_from_feeds(self, value: Value) -> Register:
+        """Return a register with the value that shares no memory with a feed."""
+        register = self._out.registers[value]
+        return self._cloned(register) if register.root in self._feed_registers else register
+
+    def _cloned(self, register: Register) -> Register:
+        self._out.emit(Builtin.CLONE, [register], clone := Register(register.spec))
+        return clone
 
 
-_MOST_IN_FLIGHT = 3
-"""Each conversion in flight keeps both its source and its result alive."""
+class _Emitter:
+    """Collects one rank's instructions, and knows which register holds each value."""
+
+    def __init__(self, rank: int, origin: Origin) -> None:
+        self.rank = rank
+        self.origin = origin
+        """The origin of the instructions that come next."""
+        self.instructions: list[Instruction] = []
+        self.registers: dict[Value, Register] = {}
+
+    def holds(self, value: Value) -> bool:
+        return value.layout is None or value.layout.holds(self.rank)
+
+    def local_spec(self, value: Value) -> TensorSpec:
+        """Describe this rank's shard of a value."""
+        if value.layout is None or not value.layout.split_dims or not self.holds(value):
+            return value.spec
+        return value.spec.resized(value.layout.local_shape(value.spec.shape, self.rank))
+
+    def define(self, value: Value, owner: Register | None = None) -> Register:
+        self.registers[value] = Register(self.local_spec(value), owner)
+        return self.registers[value]
+
+    def emit(
+        self,
+        op: Operation,
+        arguments: Sequence[object],
+        *outputs: Register,
+        has_effect: bool = True,
+    ) -> None:
+        """Apply an operation to registers and constants."""
+        instruction = Instruction.calling(op, arguments, outputs, self.origin, has_effect)
+        self.instructions.append(instruction)
+
+    def view(self, op: Operation, source: Value, result: Value, *more: object) -> None:
+        """Apply an operation whose result may share the memory of its source."""
+        register = self.registers[source]
+        self.emit(op, [register, *more], self.define(result, register), has_effect=False)
 
 
-class Transfers:
-    def __init__(self, job: Job, emitter: Emitter) -> None:
-        self._job, self._out = job, emitter
-        self._origins = {value: op.origin for op in job.ops for value in op.outputs}
+class _Buffer(NamedTuple):
+    """The flat tensor in which a bucket's members are reduced."""
+
+    register: Register
+    spec: TensorSpec
+    offsets: Sequence[int]
+
+
+class _Transfers:
+    """Lowers the ops that communicate. Each starts where it stands, and is awaited when read.
+
+    All ranks wait at the same places in the job, whether or not they take part in the reading op.
+    """
+
+    def __init__(self, job: Job, out: _Emitter) -> None:
+        self._job, self._out = job, out
+        self._producers = producers(job.ops)
         self._inputs = {feed.value for feed in job.feeds if feed.kind == "input"}
-        self._pending: dict[Op, Callable[[], None]] = {}
-        self._made_by: dict[Value, Op] = {}
-        self._buffers: dict[Op, tuple[BucketLayout, Register]] = {}
+        self._in_flight: dict[Op, Callable[[], None]] = {}
+        """For each op that has started, a function that emits its wait."""
+        self._buffers: dict[Op, _Buffer] = {}
         self._packed_into: dict[Value, list[tuple[Op, int]]] = {}
         for op in job.ops:
-            for index, value in enumerate(op.inputs) if isinstance(op.action, Bucket) else ():
-                if self._is_made_beside(value, op):
-                    self._packed_into.setdefault(value, []).append((op, index))
+            if isinstance(op.action, ir.Bucket):
+                for index, value in enumerate(op.inputs):
+                    if self._is_made_in_section(value, op):
+                        self._packed_into.setdefault(value, []).append((op, index))
 
     def convert(self, op: Op) -> None:
         (before,), (after,), out = op.inputs, op.outputs, self._out
-        assert after.layout is not None
-        source = before.layout or broadcast_on(after.layout.placement)
-        rank = world.get_rank()
-        sends, receives = source.holds(rank), holds(after)
-        steps = boxing_plan.plan(after.spec.shape, source, after.layout)
+        spec, target = after.spec, after.layout
+        assert target is not None
+        source = before.layout or broadcast_on(target.placement)
+        sends, receives = source.holds(out.rank), target.holds(out.rank)
+        steps = boxing_plan.plan(spec.shape, source, target)
         if not steps:
             if receives:
-                dense = functools.partial(dense_in_order, order=after.spec.axis_order)
-                out.apply(dense, [before], after, aliases=True)
+                out.view(Builtin.IN_ORDER, before, after, spec.axis_order)
             return
-        if before in self._inputs and _only_slices(steps) and receives and local_spec(after).numel:
-            # The caller keeps the whole anyway, so a view of it costs nothing.
-            held, part = (a.region(after.spec.shape, rank) for a in (source, after.layout))
-            view = functools.partial(_sliced, Window(held, part), after.spec.axis_order)
-            out.apply(view, [before], after, aliases=True)
+        is_slice = before in self._inputs and _only_slices(steps)
+        if is_slice and receives and out.local_spec(after).numel:
+            # The caller keeps the whole input anyway, so a view of it costs no memory.
+            held, part = (layout.region(spec.shape, out.rank) for layout in (source, target))
+            out.view(ReadRegion(held, part, spec.axis_order), before, after)
             return
         shard = out.registers[before] if sends else None
         outputs = [out.define(after)] if receives else []
         if not (isinstance(steps[-1], boxing_plan.Exchange) and steps[-1].elements_moved):
             if sends or receives:
-                out.emit(converter(after.spec, source, after.layout), [shard], *outputs)
+                out.emit(Convert(spec, source, target), [shard], *outputs)
             return
-        # What one stage hands to the next leaves as soon as its section ends.
-        made = self._origins.get(before, op.origin)
-        hands_over = source.members != after.layout.members
-        by_stage = {made.phase, op.origin.phase} <= {"forward", "backward", "weights"}
-        if hands_over and self._job.order and by_stage:
-            out.origin = made
-        flight = Register()
+        hands_over, transfer = source.members != target.members, Register()
         if sends or receives:
-            out.emit(async_converter(after.spec, source, after.layout), [shard, hands_over], flight)
-        out.origin = op.origin
+            out.origin = self._sending_origin(op) if hands_over else op.origin
+            out.emit(StartTransfer(spec, source, target), [shard, hands_over], transfer)
+            out.origin = op.origin
 
-        def finish() -> None:
+        def wait() -> None:
             if sends or receives:
-                out.emit(_finish, [flight, shard], *outputs)
+                out.emit(Builtin.FINISH_TRANSFER, [transfer, shard], *outputs)
 
-        self._start(op, finish)
-        # A sender does not read what it sent, and must not go on without pushing all of it out.
-        conversions = [each for each in self._pending if not isinstance(each.action, Bucket)]
+        self._in_flight[op] = wait
+        # A rank that hands a value over never reads it, but must push it all out before going on.
+        conversions = [each for each in self._in_flight if isinstance(each.action, ir.ToLayout)]
         self._finish([op] if hands_over else conversions[:-_MOST_IN_FLIGHT])
 
     def reduce_bucket(self, op: Op) -> None:
-        wait = Register()
-        if holds(op.inputs[0]):
+        out, layout, reducing = self._out, op.inputs[0].layout, Register()
+        assert isinstance(op.action, ir.Bucket) and layout is not None
+        if layout.holds(out.rank):
             for index, value in enumerate(op.inputs):
-                if not self._is_made_beside(value, op):
+                if not self._is_made_in_section(value, op):
                     self._pack(op, index)
-            layout, buffer = self._buffers[op]
-            self._out.emit(layout.start, [buffer], wait)
+            buffer, peers = self._buffers[op], tuple(layout.peers(out.rank, op.action.axes))
+            start = StartAllReduce(buffer.spec, peers, boxing_plan.reduction_of(layout))
+            out.emit(start, [buffer.register], reducing)
 
-        def finish() -> None:
+        def wait() -> None:
             if op in self._buffers:
-                self._out.emit(operator.call, [wait])
+                out.emit(Builtin.WAIT, [reducing])
 
-        self._start(op, finish)
+        self._in_flight[op] = wait
 
     def pack(self, value: Value) -> None:
-        """Copy a new value into its buckets at once, so that its own memory can go."""
+        """Copy a new value into its buckets at once, so that its own memory can be freed."""
         for op, index in self._packed_into.get(value, []):
             self.wait_for([value])
-            if holds(value):
+            if self._out.holds(value):
                 self._pack(op, index)
 
     def wait_for(self, values: Iterable[Value]) -> None:
-        self._finish([self._made_by[value] for value in values if value in self._made_by])
+        self._finish([self._producers[value] for value in values if value in self._producers])
 
     def wait_for_all(self) -> None:
-        self._finish(list(self._pending))
+        self._finish(list(self._in_flight))
 
     def is_in_bucket(self, register: Register) -> bool:
-        return any(register.root is buffer for _, buffer in self._buffers.values())
-
-    def _start(self, op: Op, finish: Callable[[], None]) -> None:
-        self._pending[op] = finish
-        self._made_by.update(dict.fromkeys(op.outputs, op))
+        return any(register.root is buffer.register for buffer in self._buffers.values())
 
     def _finish(self, ops: list[Op]) -> None:
         for op in ops:
-            if op in self._pending:
-                self._pending.pop(op)()
+            if op in self._in_flight:
+                self._in_flight.pop(op)()
 
-    def _is_made_beside(self, value: Value, op: Op) -> bool:
-        made = self._origins.get(value)
-        return made is not None and (not self._job.order or made.section == op.origin.section)
+    def _sending_origin(self, op: Op) -> Origin:
+        """What one stage hands to the next leaves at the end of the section that computes it."""
+        made = self._producers.get(op.inputs[0], op).origin
+        return made if self._job.order and made.is_repeated and op.origin.is_repeated else op.origin
+
+    def _is_made_in_section(self, value: Value, op: Op) -> bool:
+        """Tell whether a value is computed in the section of `op`."""
+        if (producer := self._producers.get(value)) is None:
+            return False
+        return not self._job.order or producer.origin.section == op.origin.section
 
     def _pack(self, op: Op, index: int) -> None:
-        value, out = op.inputs[index], self._out
+        """Copy one input of a bucket into its part of the buffer."""
+        out, result = self._out, op.outputs[index]
         if op not in self._buffers:
-            assert isinstance(op.action, Bucket) and value.layout is not None
-            members = [local_spec(output) for output in op.outputs]
-            peers = value.layout.peers(world.get_rank(), op.action.axes)
-            layout = BucketLayout(members, peers, boxing_plan.reduction_of(value.layout))
-            self._buffers[op] = layout, Register()
-            out.emit(layout.allocate, [], self._buffers[op][1], has_effect=False)
-        layout, buffer = self._buffers[op]
-        part = out.define(op.outputs[index], buffer)
-        out.emit(torch.as_strided, [buffer, *layout.geometry(index)], part, has_effect=False)
-        out.emit(torch.Tensor.copy_, [part, out.registers[value]])
+            new = self._buffers[op] = _buffer_for([out.local_spec(value) for value in op.outputs])
+            out.emit(Builtin.NEW_BUCKET, [new.spec], new.register, has_effect=False)
+        buffer, spec = self._buffers[op], out.local_spec(result)
+        part = out.define(result, buffer.register)
+        arguments = [buffer.register, spec.shape, spec.stride, buffer.offsets[index]]
+        out.emit(Builtin.BUCKET_PART, arguments, part, has_effect=False)
+        out.emit(Builtin.COPY, [part, out.registers[op.inputs[index]]])
 
 
-def _only_slices(steps: tuple[boxing_plan.Step, ...]) -> bool:
+def _buffer_for(members: Sequence[TensorSpec]) -> _Buffer:
+    dtype, device = members[0].dtype, members[0].device
+    step = max(1, _BUCKET_ALIGNMENT // dtype.itemsize)
+    sizes = [math.ceil(member.numel / step) * step for member in members]
+    *offsets, size = 0, *itertools.accumulate(sizes)
+    return _Buffer(Register(), TensorSpec.dense([size], dtype, device), offsets)
+
+
+def _only_slices(steps: Sequence[boxing_plan.Step]) -> bool:
+    """Tell whether a conversion only takes a part of what each rank already has."""
     source, target = steps[0].source, steps[-1].target
     changes = [old for old, new in zip(source.sbp, target.sbp, strict=False) if old != new]
     plain = source.placement == target.placement and not target.partial_axes
     return plain and set(changes) == {B} and not steps[0].elements_moved and len(steps) == 1
 
 
-def _sliced(window: Window, order: Sequence[int] | None, shard: torch.Tensor) -> torch.Tensor:
-    return dense_in_order(window.read(shard), order)
-
-
-def _finish(flight: Callable[[], torch.Tensor | None], sent: object) -> torch.Tensor | None:
-    """Takes what is being sent, so that no op writes over it meanwhile."""
-    return flight()
+def _operands(count: int) -> tuple[Operand, ...]:
+    return tuple(map(Operand, range(count)))

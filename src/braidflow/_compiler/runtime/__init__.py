@@ -1,1 +1,1 @@
-"""Run a plan."""
+"""Run a compiled job on this rank: rewrite its plan, bind it, and generate Python."""

@@ -1,20 +1,108 @@
-"""Write a plan as one straight-line Python function that frees each tensor at its last use."""
+"""Write a plan as straight-line Python that frees each tensor at its last use.
+
+A plan with a schedule is unrolled first: each section becomes a function, whose code exists once
+however many micro-batches call it.
+"""
 
 from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from braidflow._compiler.ir.job import ONCE_A_STEP, Origin, Section
-from braidflow._compiler.ir.plan import Instruction, Plan, Register
+from braidflow._compiler.ir.plan import Builtin, Instruction, Plan, Register, SectionPlan
 from braidflow._tensor.layout.calls import Operand
+
+Function = Callable[..., object]
+"""What carries out an instruction."""
+PlanFunction = Callable[[list[Any]], list[Any]]
+"""A generated function. It empties the list of what the plan's feeds hold, and returns what its
+outputs hold."""
+
+
+class Source:
+    """The text of a plan's function. Instruction `i` is on line `FIRST_LINE + i`."""
+
+    FIRST_LINE = 3
+
+    def __init__(
+        self,
+        plan: Plan,
+        functions: Sequence[Function],
+        constants: Mapping[Register, Tensor],
+        name: str = "step",
+    ) -> None:
+        """`functions` has one for each instruction, and `constants` the results of the setup."""
+        self._function_name = name
+        self._names: dict[Register, str] = {}
+        self._labels: dict[int, str] = {}
+        self._globals: dict[str, object] = {}
+        lines = [f"def {name}(feeds):", f"    [{self._list(plan.feeds)}] = feeds; feeds.clear()"]
+        last = last_uses(plan)
+        kept = {r: constants[r] for r in last if r in constants and r not in self._names}
+        self._globals |= {self._name(register): tensor for register, tensor in kept.items()}
+        for position, instruction in enumerate(plan.instructions):
+            touched = dict.fromkeys((*instruction.inputs, *instruction.outputs))
+            dead = [r for r in touched if last[r] == position and r not in kept]
+            statement = self._statement(instruction, functions[position])
+            lines.append(f"    {statement}" + (f"; del {self._list(dead)}" if dead else ""))
+        lines.append(f"    return [{self._list(plan.outputs)}]")
+        self.text = "\n".join(lines)
+
+    def function(self, filename: str) -> PlanFunction:
+        namespace: dict[str, Any] = dict(self._globals)
+        exec(compile(self.text, filename, "exec"), namespace)
+        return namespace.pop(self._function_name)
+
+    def _statement(self, instruction: Instruction, function: Function) -> str:
+        inputs = instruction.inputs
+        arguments = [self._text(argument, inputs) for argument in instruction.args]
+        arguments += [f"{key}={self._text(v, inputs)}" for key, v in instruction.kwargs.items()]
+        call = f"{self._global(function)}({', '.join(arguments)})"
+        if not instruction.outputs:
+            return call
+        return f"{self._target(instruction.returns, instruction.outputs)} = {call}"
+
+    def _target(self, returns: object, outputs: Sequence[Register]) -> str:
+        if isinstance(returns, (list, tuple)):
+            return f"[{', '.join(self._target(item, outputs) for item in returns)}]"
+        return self._name(outputs[returns.index]) if isinstance(returns, Operand) else "_"
+
+    def _text(self, argument: object, inputs: Sequence[Register]) -> str:
+        if isinstance(argument, Operand):
+            return self._name(inputs[argument.index])
+        if type(argument) is list or type(argument) is tuple:
+            return f"({''.join(self._text(item, inputs) + ', ' for item in argument)})"
+        # Anything else, strings above all, is passed as an object and never written as code.
+        is_literal = argument is None or type(argument) in (bool, int)
+        return repr(argument) if is_literal else self._global(argument)
+
+    def _global(self, value: object) -> str:
+        """Return the name under which the generated code finds a function or a constant."""
+        if id(value) not in self._labels:
+            function = getattr(value, "func", value)
+            attribute = "__qualname__" if inspect.ismethod(function) else "__name__"
+            label = getattr(function, attribute, "").replace(".", "_").lstrip("_")
+            label = label if label.isascii() and label.isidentifier() else "c"
+            self._labels[id(value)] = label = f"{label}_{len(self._labels)}"
+            self._globals[label] = value
+        return self._labels[id(value)]
+
+    def _name(self, register: Register | None) -> str:
+        if register is None:
+            return "None"
+        return self._names.setdefault(register, f"t{len(self._names)}")
+
+    def _list(self, registers: Iterable[Register | None]) -> str:
+        return ", ".join(map(self._name, registers))
 
 
 def last_uses(plan: Plan) -> dict[Register, int]:
-    """Return the position of the last instruction that needs each register."""
+    """Map each register to the position of the last instruction that needs it."""
     last = {
         register: position
         for position, instruction in enumerate(plan.instructions)
@@ -23,150 +111,94 @@ def last_uses(plan: Plan) -> dict[Register, int]:
     return last | {output: len(plan.instructions) for output in plan.outputs if output is not None}
 
 
-class Source:
-    """The function `step(feeds)`, which empties that list.
-
-    Instruction `i` is on line `FIRST_LINE + i`.
-    """
-
-    FIRST_LINE = 3
-
-    def __init__(self, plan: Plan) -> None:
-        self._names: dict[Register, str] = {}
-        self._constants: dict[int, str] = {}
-        self._namespace: dict[str, Any] = {}
-        lines = ["def step(feeds):", f"    [{self._list(plan.feeds)}] = feeds; feeds.clear()"]
-        self._namespace |= {self._name(r): tensor for r, tensor in plan.constants.items()}
-        last = last_uses(plan)
-        for position, instruction in enumerate(plan.instructions):
-            touched = dict.fromkeys((*instruction.inputs, *instruction.outputs))
-            done = [r for r in touched if last[r] == position and r not in plan.constants]
-            statement = self._statement(instruction)
-            lines.append(f"    {statement}" + (f"; del {self._list(done)}" if done else ""))
-        lines.append(f"    return [{self._list(plan.outputs)}]")
-        self.text = "\n".join(lines)
-
-    def function(self, filename: str) -> Callable[..., list[Any]]:
-        namespace = dict(self._namespace)
-        exec(compile(self.text, filename, "exec"), namespace)
-        return namespace.pop("step")
-
-    def _statement(self, instruction: Instruction) -> str:
-        inputs = instruction.inputs
-        arguments = [self._text(argument, inputs) for argument in instruction.args]
-        arguments += [f"{key}={self._text(v, inputs)}" for key, v in instruction.kwargs.items()]
-        call = f"{self._constant(instruction.function)}({', '.join(arguments)})"
-        if not instruction.outputs:
-            return call
-        return f"{self._target(instruction.returns, instruction.outputs)} = {call}"
-
-    def _target(self, returns: Any, outputs: tuple[Register, ...]) -> str:
-        if isinstance(returns, (list, tuple)):
-            return f"[{', '.join(self._target(item, outputs) for item in returns)}]"
-        return self._name(outputs[returns.index]) if isinstance(returns, Operand) else "_"
-
-    def _text(self, argument: Any, inputs: tuple[Register, ...]) -> str:
-        if isinstance(argument, Operand):
-            return self._name(inputs[argument.index])
-        if type(argument) in (list, tuple):
-            return f"({''.join(self._text(item, inputs) + ', ' for item in argument)})"
-        # Anything else, strings above all, is passed as an object and never written as code.
-        literal = argument is None or type(argument) in (bool, int)
-        return repr(argument) if literal else self._constant(argument)
-
-    def _constant(self, value: Any) -> str:
-        if id(value) not in self._constants:
-            function = getattr(value, "func", value)
-            name = "__qualname__" if inspect.ismethod(function) else "__name__"
-            label = getattr(function, name, "").replace(".", "_")
-            label = label if label.isascii() and label.isidentifier() else "c"
-            self._constants[id(value)] = label = f"{label}_{len(self._constants)}"
-            self._namespace[label] = value
-        return self._constants[id(value)]
-
-    def _name(self, register: Register | None) -> str:
-        return (
-            "None" if register is None else self._names.setdefault(register, f"t{len(self._names)}")
-        )
-
-    def _list(self, registers: Any) -> str:
-        return ", ".join(map(self._name, registers))
-
-
-def unroll(plan: Plan, function_of: Callable[[Plan], Callable[..., Any]]) -> Plan:
-    """Return a plan whose instructions call the functions made of the sections' plans."""
+def unroll(plan: Plan, finish_section: Callable[[Plan], Plan]) -> Plan:
+    """Replace a plan's schedule by calls of its sections, each passed through `finish_section`."""
     sections = _sections(plan)
-    functions = {key: function_of(section) for key, section in sections.items()}
-    registers = _Registers(plan, sections)
+    subplans = {key: SectionPlan(finish_section(section)) for key, section in sections.items()}
+    registers = _UnrolledRegisters(plan, sections)
     instructions = []
     for key, micro_batch in plan.order:
         if (section := sections.get(key)) is None:
             continue
-        origin, box = section.instructions[0].origin, Register()
+        origin, feeds = section.instructions[0].origin, Register()
         sources = [registers.source(register, key, micro_batch) for register in section.feeds]
-        outputs = tuple(registers.made(register, key, micro_batch) for register in section.outputs)
-        # The section empties the box, so that it can free each operand at its last use.
-        instructions.append(_boxing(sources, box, origin))
-        returns = [*map(Operand, range(len(outputs)))]
-        instructions.append(
-            Instruction(functions[key], (Operand(0),), (box,), outputs, origin, returns=returns)
-        )
-    results = tuple(r and registers.source(r, ("update", 0, 0), 0) for r in plan.outputs)
-    return replace(plan, instructions=tuple(instructions), outputs=results)
+        outputs = [registers.target(r, key, micro_batch) for r in filter(None, section.outputs)]
+        # The section empties this list, so that it can free each feed at its last use.
+        instructions.append(_list_of(sources, feeds, origin))
+        instructions.append(Instruction.calling(subplans[key], [feeds], outputs, origin))
+    results = tuple(register and registers.final(register) for register in plan.outputs)
+    return Plan(plan.name, plan.rank, plan.feeds, tuple(instructions), results, setup=plan.setup)
 
 
 def _sections(plan: Plan) -> dict[Section, Plan]:
     grouped: dict[Section, list[Instruction]] = defaultdict(list)
     for instruction in plan.instructions:
         grouped[instruction.origin.section].append(instruction)
-    made = {key: [r for i in found for r in i.outputs] for key, found in grouped.items()}
+    made = {key: [r for each in found for r in each.outputs] for key, found in grouped.items()}
     feeds = {}
     for key, found in grouped.items():
         own = set(made[key])
-        feeds[key] = tuple(dict.fromkeys(r for i in found for r in i.inputs if r not in own))
-    shared = {*plan.outputs, *plan.carried.values(), *plan.totals.values()}
-    shared.update(register for registers in feeds.values() for register in registers)
-    return {
-        key: Plan(plan.name, feeds[key], tuple(found), tuple(r for r in made[key] if r in shared))
-        for key, found in grouped.items()
-    }
+        feeds[key] = tuple(dict.fromkeys(r for each in found for r in each.inputs if r not in own))
+    shared = {*plan.results, *(register for registers in feeds.values() for register in registers)}
+    sections = {}
+    for key, found in grouped.items():
+        outputs = tuple(register for register in made[key] if register in shared)
+        sections[key] = Plan(_section_name(key), plan.rank, feeds[key], tuple(found), outputs)
+    return sections
 
 
-class _Registers:
-    """A register of a repeated section stands for one register in each micro-batch."""
+def _section_name(section: Section) -> str:
+    phase, stage, sweep = section
+    return phase + (f"_stage{stage}" if stage else "") + (f"_sweep{sweep}" if sweep else "")
 
-    def __init__(self, plan: Plan, sections: dict[Section, Plan]) -> None:
-        self._plan, self._fed = plan, set(plan.feeds)
-        self._last = dict(plan.order)
+
+class _UnrolledRegisters:
+    """Gives each output of a repeated section a separate register for every micro-batch."""
+
+    def __init__(self, plan: Plan, sections: Mapping[Section, Plan]) -> None:
+        self._plan, self._feeds = plan, set(plan.feeds)
+        self._last_micro_batch = dict(plan.order)
         self._repeated = {
-            r: key for key, s in sections.items() if key[0] not in ONCE_A_STEP for r in s.outputs
+            register: key
+            for key, section in sections.items()
+            if key[0] not in ONCE_A_STEP
+            for register in section.outputs
         }
         self._copies: dict[tuple[Register, int], Register] = defaultdict(Register)
 
-    def made(self, register: Any, section: Section, micro_batch: int) -> Register:
+    def target(self, register: Register, section: Section, micro_batch: int) -> Register:
+        """Return where one call of a section leaves an output."""
         return register if section[0] in ONCE_A_STEP else self._copies[register, micro_batch]
 
-    def source(self, register: Register, section: Section, micro_batch: int) -> Any:
-        """Return the register, or the constant, that a section reads."""
+    def source(
+        self, register: Register, section: Section, micro_batch: int
+    ) -> Register | int | None:
+        """Return the register, or the constant, that one call of a section gets for a feed."""
         plan = self._plan
         if register is plan.micro_batch:
             return micro_batch
-        is_once = section[0] in ONCE_A_STEP
-        if register in plan.totals:
-            register, is_once = plan.totals[register], True
-        elif register in plan.carried and not is_once:
+        if section[0] in ONCE_A_STEP or register in plan.totals:
+            return self.final(register)
+        if register in plan.carried:
             if not micro_batch:
-                return register if register in self._fed else None
+                return register if register in self._feeds else None
             register, micro_batch = plan.carried[register], micro_batch - 1
+        maker = self._repeated.get(register)
+        is_same_sweep = maker is not None and maker[2] == section[2]
+        return self._copies[register, micro_batch] if is_same_sweep else self.final(register)
+
+    def final(self, register: Register) -> Register:
+        """Return what a register holds once its sweep is over."""
+        register = self._plan.totals.get(register, register)
         if (maker := self._repeated.get(register)) is None:
             return register
-        # Outside its own sweep, a register holds what the last micro-batch left.
-        is_later = is_once or maker[2] != section[2]
-        return self._copies[register, self._last[maker] if is_later else micro_batch]
+        return self._copies[register, self._last_micro_batch[maker]]
 
 
-def _boxing(sources: list[Any], box: Register, origin: Origin) -> Instruction:
-    inputs = tuple(dict.fromkeys(source for source in sources if isinstance(source, Register)))
-    operands = {register: Operand(index) for index, register in enumerate(inputs)}
-    items = tuple(operands.get(source, source) for source in sources)
-    return Instruction(list, (items,), inputs, (box,), origin)
+def _list_of(
+    items: Sequence[Register | int | None], result: Register, origin: Origin
+) -> Instruction:
+    inputs = tuple(dict.fromkeys(item for item in items if isinstance(item, Register)))
+    operands: dict[object, Operand] = {register: Operand(n) for n, register in enumerate(inputs)}
+    argument = tuple(operands.get(item, item) for item in items)
+    return Instruction(Builtin.LIST, (argument,), inputs, (result,), origin)

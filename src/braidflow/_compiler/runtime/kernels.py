@@ -1,36 +1,42 @@
-"""Kernels for cross entropy over many classes, where memory is what costs."""
+"""The kernels that `rewrites.py` puts in place of ATen's ops."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterator, Sequence
+
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from braidflow._compiler.runtime.matmul import Library
+from braidflow._base import torch_internals
+from braidflow._compiler.runtime.matmul import ONEDNN, Library
+from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.rules.layers import NO_REDUCTION
 
-_nll_loss = torch.ops.aten.nll_loss_forward.default
+aten = torch.ops.aten
 
+MOST_SCORES = 1 << 18
+"""How many attention scores are held at a time, so that they stay in the core's cache."""
 
-def logits_gradient(log_chances: Tensor, target: Tensor, ignored: int, scale: Tensor) -> Tensor:
-    """Return the gradient of `scale` times the summed loss, in the memory of `log_chances`."""
-    counted = (target != ignored).unsqueeze(1)
-    return _errors(log_chances.exp_(), target, counted).mul_(torch.where(counted, scale, 0))
+_nll_loss = aten.nll_loss_forward.default
+_packed = WeakTensorKeyDictionary()
 
 
 def projected_loss(
     library: Library,
     rows: int,
-    wanted: tuple[str, ...],
+    wanted: Sequence[str],
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
     ignored: int,
 ) -> list[Tensor]:
-    """Take the cross entropy of `x @ weight + bias`, holding the logits of so many rows at a time.
+    """Take the cross entropy of `x @ weight + bias`, holding the logits of `rows` rows at a time.
 
-    Returns its sum, the count of labels, and the sum's gradient by each of the `wanted`: "x",
-    "weight", "weight.T" or "bias".
+    Returns the summed loss, the number of labels, and the sum's gradient for each name in
+    `wanted`: "x", "weight", "weight.T" or "bias".
     """
     width, classes = weight.shape
     shapes = {"x": x.shape, "weight": (width, classes), "weight.T": (classes, width)}
@@ -41,11 +47,12 @@ def projected_loss(
         logits = memory[: len(part)] if bias is None else memory[: len(part)].copy_(bias)
         library.into(logits, part, weight, beta=int(bias is not None))
         counted, beta = (labels != ignored).unsqueeze(1), int(start > 0)
-        sums.append(torch.where(counted[:, 0], _to_chances(logits, labels, ignored), 0).sum())
+        losses = _softmax_and_losses(logits, labels, ignored)
+        sums.append(torch.where(counted[:, 0], losses, 0).sum())
         if not grads:
             continue
-        # Rows without a label are masked in the small operands, which spares a pass.
-        errors = _errors(logits, labels, counted)
+        # Rows without a label are masked in the small operands, which saves a pass over the logits.
+        errors = _subtract_labels(logits, labels, counted)
         if "x" in grads:
             library.into(grads["x"][start : start + rows], errors, weight.t()).mul_(counted)
         if "weight" in grads:
@@ -57,21 +64,123 @@ def projected_loss(
     return [torch.stack(sums).sum(), (target != ignored).sum().to(x.dtype), *grads.values()]
 
 
+def logits_gradient(log_probs: Tensor, target: Tensor, ignored: int, scale: Tensor) -> Tensor:
+    """Return the gradient of `scale` times the summed loss, in the memory of `log_probs`."""
+    counted = (target != ignored).unsqueeze(1)
+    return _subtract_labels(log_probs.exp_(), target, counted).mul_(torch.where(counted, scale, 0))
+
+
 def per_label(grad: Tensor, labels: Tensor) -> Tensor:
-    """Without any label the loss is NaN, but PyTorch's gradients are zero."""
+    """Divide by the number of labels. With none the loss is NaN, but PyTorch's gradient is zero."""
     return grad / labels.clamp(min=1)
 
 
-def _to_chances(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
-    """Turn logits into their softmax, and return each row's loss, with one pass of `exp`.
+def _softmax_and_losses(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    """Turn logits into their softmax in place, and return each row's loss, with one `exp` pass.
 
-    The label's chance may underflow, but the largest cannot, so the loss is taken from that.
+    The label's probability may underflow but the largest cannot, so the loss is taken from that.
     """
     below_largest = logits.amax(1) + _nll_loss(logits, labels, None, NO_REDUCTION, ignored)[0]
     return below_largest - torch.softmax(logits, 1, out=logits).amax(1).log()
 
 
-def _errors(chances: Tensor, target: Tensor, counted: Tensor) -> Tensor:
-    """Each class's chance, less 1 at the label. The forward pass has checked the labels."""
+def _subtract_labels(probs: Tensor, target: Tensor, counted: Tensor) -> Tensor:
+    """Subtract 1 at each row's label, in place. The forward pass has checked the labels."""
     columns = torch.where(counted, target.unsqueeze(1), 0).long()
-    return chances.scatter_add_(1, columns, -counted.to(chances.dtype))
+    return probs.scatter_add_(1, columns, -counted.to(probs.dtype))
+
+
+def matmul_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
+    result = q.new_empty((*q.shape[:-1], v.shape[-1]))
+    for probs, _, _, values, out in _heads(causal, scale, q, k, v, result):
+        ONEDNN.into(out, probs, values)
+    return result
+
+
+def matmul_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
+) -> list[Tensor]:
+    grads = [each.new_empty(each.shape) for each in (q, k, v)]
+    for probs, queries, keys, values, given, *out in _heads(causal, scale, q, k, v, grad, *grads):
+        ONEDNN.into(out[2], probs.mT, given)
+        errors = ONEDNN.mm(given, values.mT)
+        aten._softmax_backward_data.out(errors, probs, -1, q.dtype, grad_input=errors)
+        ONEDNN.into(out[0], errors, keys, scale)
+        ONEDNN.into(out[1], errors.mT, queries, scale)
+    return grads
+
+
+def _heads(causal: bool, scale: float, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the softmax of a few heads at a time, with those heads of q, k and the rest."""
+    rows, columns = tensors[0].shape[2], tensors[1].shape[2]
+    future = tensors[0].new_full((rows, columns), -math.inf).triu_(1) if causal else None
+    count = MOST_SCORES // (rows * columns)
+    parts = [tensor.contiguous().flatten(0, 1).split(count) for tensor in tensors]
+    for queries, keys, *others in zip(*parts, strict=True):
+        scores = queries.new_empty((len(queries), rows, columns))
+        ONEDNN.into(scores, queries, keys.mT, scale)
+        if future is not None:
+            scores += future
+        yield torch.softmax(scores, -1, out=scores), queries, keys, *others
+
+
+def pointwise_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *_geometry: object) -> Tensor:
+    """A 1x1 convolution as one matmul for each image, which reorders neither images nor weights."""
+    result = x.new_empty((len(x), len(weight), *x.shape[2:]))
+    matrix = weight.flatten(1)
+    for image, out in zip(x.flatten(2), result.flatten(2), strict=True):
+        ONEDNN.into(out, matrix, image)
+        if bias is not None:
+            out.add_(bias.unsqueeze(1))
+    return result
+
+
+def pointwise_conv_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, *rest: Sequence[bool]
+) -> list[Tensor | None]:
+    """Return those gradients of `x`, the weight and the bias that the last argument asks for."""
+    grads, (wants_x, wants_weight, wants_bias) = grad.flatten(2), rest[-1]
+    of_x = pointwise_conv(grad, weight.transpose(0, 1), None) if wants_x else None
+    of_weight = weight.new_empty(weight.shape) if wants_weight else None
+    if of_weight is not None:
+        for number, (given, image) in enumerate(zip(grads, x.flatten(2), strict=True)):
+            ONEDNN.into(of_weight.flatten(1), given, image.t(), beta=int(number > 0))
+    return [of_x, of_weight, grads.sum((0, 2)) if wants_bias else None]
+
+
+def embedding_gradient(
+    out: Tensor, grad: Tensor, indices: Tensor, padding: int, alpha: float = 1, beta: int = 0
+) -> Tensor:
+    """Write `alpha` times an embedding's gradient to `out`, or with a `beta` of 1 add it."""
+    indices, rows = indices.reshape(-1), grad.reshape(-1, out.shape[1]) * alpha
+    rows.masked_fill_((indices == padding).unsqueeze(1), 0)
+    return (out if beta else out.zero_()).index_add_(0, indices, rows)
+
+
+def add_to_total(
+    write: Callable[..., Tensor],
+    spec: TensorSpec,
+    weight: float,
+    total: Tensor | None,
+    start: Tensor | None,
+    *operands: object,
+) -> Tensor:
+    """Do as `Builtin.ACCUMULATE`, for a term that `write` computes straight onto the total."""
+    if total is None and start is not None:
+        total = start.contiguous()
+    if total is None:
+        total = torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)
+        return write(total, *operands, weight, 0)
+    return write(total, *operands, weight, 1)
+
+
+def packed_weight(weight: Tensor, is_linear: bool) -> Tensor:
+    """Return a weight in oneDNN's blocks. The plans for all batch sizes share this one copy.
+
+    A linear layer's weight is stored as (out, in), and any other as (in, out).
+    """
+    forms = _packed.setdefault(weight, {})
+    if is_linear not in forms:
+        matrix = weight if is_linear else weight.t()
+        forms[is_linear] = torch_internals.onednn_packed(matrix.detach())
+    return forms[is_linear]

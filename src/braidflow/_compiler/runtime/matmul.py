@@ -1,4 +1,4 @@
-"""Send large float32 matrix products to the fastest CPU library that PyTorch or NumPy brings."""
+"""Send large float32 matmuls to the fastest CPU library that PyTorch or NumPy brings."""
 
 from __future__ import annotations
 
@@ -15,14 +15,17 @@ from braidflow._compiler.ir.plan import Instruction
 from braidflow._compiler.runtime import openblas
 
 aten = torch.ops.aten
-PRODUCTS = (aten.mm.default, aten.addmm.default)
-# Below this many multiplications, the way to another library costs more than its kernels save.
-SMALLEST_PRODUCT = 1 << 22
+MATMULS = (aten.mm.default, aten.addmm.default)
+# Below this many multiplications, calling another library costs more than its kernels save.
+SMALLEST_MATMUL = 1 << 22
 _linear = torch_internals.onednn_linear()
 
 
 class Library:
-    """ATen, which takes any product. The others take large float32 ones on the CPU."""
+    """ATen, which takes any matmul. Its subclasses take large float32 ones on the CPU."""
+
+    def __repr__(self) -> str:
+        return type(self).__name__
 
     def mm(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.mm(a, b)
@@ -45,7 +48,7 @@ class _OpenBlas(Library):
     def into(self, out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, beta: int = 0) -> Tensor:
         if out.ndim != 2 or not _is_safe(out, a, b):
             return super().into(out, a, b, alpha, beta)
-        return openblas.product_into(out, a, b, alpha, beta)
+        return openblas.matmul_into(out, a, b, alpha, beta)
 
 
 class _OneDnn(Library):
@@ -59,21 +62,21 @@ class _OneDnn(Library):
 
     def into(self, out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, beta: int = 0) -> Tensor:
         if not _is_safe(out, a, b):
-            add_product = out.baddbmm_ if out.ndim == 3 else out.addmm_
-            return add_product(a, b, beta=beta, alpha=alpha)
+            add_matmul = out.baddbmm_ if out.ndim == 3 else out.addmm_
+            return add_matmul(a, b, beta=beta, alpha=alpha)
         if (direct := torch_internals.onednn_product()) is not None:
             direct(_dense(a), _dense(b), out, beta, alpha)
         elif out.ndim == 3:
             for matrices in zip(out, a, b, strict=True):
                 self.into(*matrices, alpha, beta)
         else:  # PyTorch's op runs on any CPU, but cannot write to a given tensor.
-            product = onednn_linear(a, _dense(b).t(), None)
-            out.add_(product, alpha=alpha) if beta else torch.mul(product, alpha, out=out)
+            result = onednn_linear(a, _dense(b).t(), None)
+            out.add_(result, alpha=alpha) if beta else torch.mul(result, alpha, out=out)
         return out
 
 
 def _is_safe(out: Tensor, a: Tensor, b: Tensor) -> bool:
-    """Whether a product may go through ctypes, where a bad operand would end the process."""
+    """Tell whether a matmul may go through ctypes, where a bad operand would end the process."""
     return (
         a.dtype == b.dtype == out.dtype == torch.float32
         and all(tensor.is_cpu and tensor.numel() for tensor in (a, b, out))
@@ -94,7 +97,7 @@ _LIBRARIES = {"aten": ATEN, "onednn": ONEDNN, "openblas": _OpenBlas()}
 
 
 def library() -> Library:
-    """The choice is by CPU model and thread count, never by timing, so that bits repeat."""
+    """Choose by CPU model and thread count, never by timing, so that results repeat exactly."""
     name = os.environ.get("BRAIDFLOW_MATMUL", "auto")
     if name != "auto" and name not in _LIBRARIES:
         raise ArgumentError(f"BRAIDFLOW_MATMUL is auto, aten, onednn or openblas, not {name!r}")
@@ -105,14 +108,14 @@ def library() -> Library:
     return _LIBRARIES[_for_this_cpu() if name == "auto" else name]
 
 
-def library_for(product: Instruction) -> Library:
-    return library() if is_large_on_cpu(product) else ATEN
+def library_for(instruction: Instruction) -> Library:
+    return library() if is_large_on_cpu(instruction) else ATEN
 
 
-def is_large_on_cpu(product: Instruction) -> bool:
-    """Whether an `mm` or `addmm` is one for the other libraries."""
-    *bias, a, b = specs = [register.spec for register in product.inputs]
-    if a is None or b is None or product.kwargs or a.numel * b.shape[1] < SMALLEST_PRODUCT:
+def is_large_on_cpu(instruction: Instruction) -> bool:
+    """Tell whether an `mm` or `addmm` can go to another library than ATen, and is worth it."""
+    *bias, a, b = specs = [register.spec for register in instruction.inputs]
+    if a is None or b is None or instruction.kwargs or a.numel * b.shape[1] < SMALLEST_MATMUL:
         return False
     plain = all(s and s.dtype == torch.float32 and s.device.type == "cpu" for s in specs)
     return plain and all(s and s.shape == b.shape[1:] for s in bias)

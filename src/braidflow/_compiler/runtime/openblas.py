@@ -15,8 +15,8 @@ _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
 
 
 @functools.cache
-def _function(name: str) -> Callable[..., Any] | None:
-    """Only builds with 64-bit sizes have this suffix, so the signatures below are theirs."""
+def _function(name: str) -> Callable[[], int] | None:
+    """Find a function in a build with 64-bit sizes, which the signature of `_sgemm` assumes."""
     for package in ("numpy._core", "numpy.core"):
         path = getattr(sys.modules.get(f"{package}._multiarray_umath"), "__file__", None)
         for symbol in (f"scipy_{name}64_", f"{name}64_") if path else ():
@@ -26,7 +26,7 @@ def _function(name: str) -> Callable[..., Any] | None:
 
 
 @functools.cache
-def _sgemm() -> Any:
+def _sgemm() -> Callable[..., None]:
     sgemm: Any = _function("cblas_sgemm")
     size, number, matrix = ctypes.c_int64, ctypes.c_float, (ctypes.c_void_p, ctypes.c_int64)
     sgemm.argtypes = [*[ctypes.c_int] * 3, *[size] * 3, number, *matrix, *matrix, number, *matrix]
@@ -40,7 +40,7 @@ def threads() -> int:
     return 0 if count is None or _function("cblas_sgemm") is None else count()
 
 
-def product_into(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
+def matmul_into(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
     """Leave `alpha * a @ b + beta * out` in a contiguous `out`. All are float32, none is empty."""
     (rows, inner), columns = a.shape, b.shape[1]
     (a, a_form, a_step), (b, b_form, b_step) = _operand(a), _operand(b)
@@ -52,6 +52,7 @@ def product_into(out: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -
 
 
 def _operand(matrix: Tensor) -> tuple[Tensor, int, int]:
+    """Return a matrix as BLAS can read it, whether it is transposed, and its leading stride."""
     matrix = matrix.resolve_neg()
     (rows, columns), (down, across) = matrix.shape, matrix.stride()
     if across == 1 and down >= columns:

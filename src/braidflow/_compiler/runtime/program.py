@@ -1,27 +1,29 @@
-"""A job made ready to run on this rank."""
+"""A compiled job, lowered for this rank and turned into Python that runs one step."""
 
 from __future__ import annotations
 
 import functools
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
 from braidflow._compiler.ir.job import Job, Origin, Update, Value
-from braidflow._compiler.ir.plan import Instruction, Plan
+from braidflow._compiler.ir.plan import CudaGraphPlan, FusedPlan, Instruction, Plan, Subplan
 from braidflow._compiler.passes.lowering import lower
 from braidflow._compiler.runtime.agreement import shared_text
-from braidflow._compiler.runtime.binding import tune
-from braidflow._compiler.runtime.codegen import Source, unroll
-from braidflow._compiler.runtime.fusion.cuda_graphs import replayed
-from braidflow._compiler.runtime.fusion.fused_regions import fuser
+from braidflow._compiler.runtime.binding import UpdateFunction, bind, run_setup
+from braidflow._compiler.runtime.codegen import Function, PlanFunction, Source, unroll
+from braidflow._compiler.runtime.fusion.cuda_graphs import Replay, with_cuda_graph
+from braidflow._compiler.runtime.fusion.fused_regions import FusedRegion, fuser
+from braidflow._compiler.runtime.fusion.inductor import Progress
 from braidflow._compiler.runtime.memory import keep_freed_memory, overlap
 from braidflow._compiler.runtime.rewrites import rewrite
+from braidflow._tensor.comm import world
 from braidflow._tensor.comm.exchange import dense_in_order
 from braidflow._tensor.comm.health import explain_lines
 from braidflow._tensor.comm.transport import TransferTag
@@ -29,56 +31,56 @@ from braidflow._tensor.deferred import prepare_feeds
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.local import tag
 
+Wrapper = Callable[[Function, Instruction], Function]
+"""Given the function for an instruction, returns the one to call instead, such as a timed one."""
+
 _FILENAME = "<braidflow plan>"
 
 
 class Program:
+    job: Job
+    plan: Plan
+    """What this rank runs, after all rewrites."""
+    source: str
+    """The generated Python: a function for each section, if there are any, and then `step`."""
+
     def __init__(
         self,
         job: Job,
-        wrap: Callable[[Instruction, str], Instruction] | None = None,
+        wrap: Wrapper | None = None,
         fused: bool = False,
-        frozen: Sequence[torch.Tensor] = (),
+        frozen: Sequence[Tensor] = (),
     ) -> None:
-        """`wrap` may change each instruction, whose op's name it is told.
-
-        `frozen` has the tensors of the last feeds, if the caller knows that they never change.
-        """
+        """`frozen` has the tensors of the last feeds, if the caller knows that they never change."""
         self.job, self.source, self._wrap = job, "", wrap
         self._origins: dict[int, list[Origin]] = {}
-        self._purpose = TransferTag(shared_text(job))
-        self._fuse = fuser(job) if fused else None
-        plan = lower(job)
-        plan = rewrite(plan, dict(zip(plan.feeds[-2::-1], reversed(frozen), strict=False)))
+        """For each generated function, by the id of its code, the origins of its lines."""
+        self._tag, self._progress = TransferTag(shared_text(job)), Progress(job.name)
+
+        plan = lower(job, world.get_rank())
+        feeds = plan.feeds[: len(job.feeds)]
+        tensors = dict(zip(reversed(feeds), reversed(frozen), strict=False))
+        plan, self._constants = run_setup(rewrite(plan, tensors.keys()), tensors)
+        fuse = fuser(job) if fused else _unchanged
         if plan.order:
-            plan = unroll(plan, self._function)
+            plan = unroll(plan, fuse)
         elif fused and wrap is None:
-            inputs = {r for r, f in zip(plan.feeds, job.feeds, strict=False) if f.kind == "input"}
-            plan = replayed(plan, inputs, self._function)
-        self._step = self._function(plan)
+            inputs = {r for r, feed in zip(feeds, job.feeds, strict=True) if feed.kind == "input"}
+            plan = with_cuda_graph(plan, inputs, fuse)
+        self.plan = fuse(plan)
+        self._step = self._generate(self.plan, "step")
+
         positions = {feed.value: position for position, feed in enumerate(job.feeds)}
         self._global = [positions[f.value] for f in job.feeds if f.value.layout is not None]
         self._written = [positions[value] for value in job.writes]
         updates = [op.inputs for op in job.ops if isinstance(op.action, Update)]
-        self._changed = self._written + [positions[v] for i in updates for v in i[: len(i) // 2]]
+        updated = [positions[value] for each in updates for value in each[: len(each) // 2]]
+        self._changed = self._written + updated
         self._outputs = [_output_maker(value) for value in job.outputs]
         if any(value.spec.device.type == "cpu" for value in positions):
             keep_freed_memory()
 
-    def _function(self, plan: Plan) -> Callable[[list[Any]], list[Any]]:
-        plan = self._fuse(plan) if self._fuse else plan
-        tuned = tune(plan)
-        if self._wrap is not None:
-            names = (_name(each.function) for each in plan.instructions)
-            tuned = replace(tuned, instructions=tuple(map(self._wrap, tuned.instructions, names)))
-        source = Source(tuned)
-        function = source.function(_FILENAME)
-        self.source += f"{source.text}\n"
-        self._origins[id(function.__code__)] = origins = [i.origin for i in plan.instructions]
-        explain_lines(function, functools.partial(_position, self.job.name, origins))
-        return function
-
-    def run(self, feeds: list[Any], updates: Sequence[Callable[..., None]] = ()) -> list[Any]:
+    def run(self, feeds: list[Any], updates: Sequence[UpdateFunction] = ()) -> list[Tensor]:
         """Run one step on a real tensor for each feed. Call with torch functions disabled."""
         prepare_feeds(feeds)
         shards = list(feeds)
@@ -87,10 +89,10 @@ class Program:
         if self._written:
             self._refuse_shared_writes(shards)
         try:
-            with torch_internals.below_autograd(), torch_internals.no_autocast(), self._purpose:
+            with torch_internals.below_autograd(), torch_internals.no_autocast(), self._tag:
                 results = self._step([*shards, updates])
         except Exception as error:
-            self._locate(error)
+            self._add_location(error)
             raise
         if self._changed:
             # So that an eager backward which saved the old values fails, as it would in eager.
@@ -100,8 +102,28 @@ class Program:
                 feeds[position]._note_write()
         return [make(result) for make, result in zip(self._outputs, results, strict=True)]
 
-    def _refuse_shared_writes(self, shards: list[torch.Tensor | None]) -> None:
-        """A job treats its feeds as separate, so it would miss a write to one in the other."""
+    def _generate(self, plan: Plan, name: str) -> PlanFunction:
+        """Bind a plan and the plans inside it, and write its function."""
+        inner = dict.fromkeys(each.op for each in plan.instructions if isinstance(each.op, Subplan))
+        functions = bind(plan, {subplan: self._bind_subplan(subplan) for subplan in inner})
+        if self._wrap is not None:
+            functions = list(map(self._wrap, functions, plan.instructions))
+        source = Source(plan, functions, self._constants, name)
+        function = source.function(_FILENAME)
+        self.source += f"{source.text}\n"
+        self._origins[id(function.__code__)] = origins = [i.origin for i in plan.instructions]
+        explain_lines(function, functools.partial(_position, self.job.name, origins))
+        return function
+
+    def _bind_subplan(self, subplan: Subplan) -> Function:
+        if isinstance(subplan, FusedPlan):
+            return FusedRegion(subplan.plan, self._progress)
+        if isinstance(subplan, CudaGraphPlan):
+            return Replay(self.job.name, self._generate(subplan.plan, "recorded"), subplan)
+        return self._generate(subplan.plan, subplan.plan.name)
+
+    def _refuse_shared_writes(self, shards: Sequence[Tensor | None]) -> None:
+        """A job takes its feeds to be separate, so it would not see a write to one in another."""
         if (pair := overlap(shards, set(self._written))) is not None:
             first, second = (self.job.feeds[position].name for position in pair)
             raise JobError(
@@ -109,30 +131,34 @@ class Program:
                 "in place; pass a clone"
             )
 
-    def _locate(self, error: Exception) -> None:
+    def _add_location(self, error: Exception) -> None:
+        """Note on an error which part of the user's model was running."""
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-            origins, position = self._origins.get(id(frame.f_code), []), line - Source.FIRST_LINE
-            if 0 <= position < len(origins):
-                error.add_note(f"in {_part(origins[position])}")
+            if part := _part_at(self._origins.get(id(frame.f_code), []), line):
+                error.add_note(f"in {part}")
                 return
 
 
-def _name(function: Any) -> str:
-    name = getattr(getattr(function, "func", function), "__name__", "call")
-    return name.partition(".")[0].strip("_")
+def _unchanged(plan: Plan) -> Plan:
+    return plan
 
 
-def _part(origin: Origin) -> str:
-    return f"the {origin.phase} part of {' at '.join([origin.scope.name, *origin.source[:1]])}"
+def _part_at(origins: Sequence[Origin], line: int) -> str | None:
+    """Name the part of the model that a line of generated code belongs to."""
+    if not 0 <= (position := line - Source.FIRST_LINE) < len(origins):
+        return None
+    origin = origins[position]
+    at = f" at {origin.line}" if origin.line else ""
+    return f"the {origin.phase} part of {origin.scope.name}{at}"
 
 
-def _position(graph: str, origins: list[Origin], line: int) -> str:
-    position = line - Source.FIRST_LINE
-    part = f" ({_part(origins[position])})" if 0 <= position < len(origins) else ""
-    return f"the graph {graph}{part}"
+def _position(graph: str, origins: Sequence[Origin], line: int) -> str:
+    part = _part_at(origins, line)
+    return f"the graph {graph} ({part})" if part else f"the graph {graph}"
 
 
-def _output_maker(value: Value) -> Callable[[Any], torch.Tensor]:
+def _output_maker(value: Value) -> Callable[[Any], Tensor]:
+    """Return the function that makes the user's tensor from this rank's shard of an output."""
     if (layout := value.layout) is None:
         return tag
     spec, order = value.spec.resized(value.spec.shape), value.spec.axis_order

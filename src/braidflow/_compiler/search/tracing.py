@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from braidflow._compiler.ir.plan import Instruction
+from braidflow._compiler.runtime.codegen import Function
 from braidflow._tensor.comm import groups, world
 
 
@@ -19,14 +19,15 @@ class Trace:
     def __init__(self) -> None:
         self._events: list[dict[str, Any]] = []
 
-    def timed(self, instruction: Instruction, name: str) -> Instruction:
-        function, origin = instruction.function, instruction.origin
+    def timed(self, function: Function, instruction: Instruction) -> Function:
+        """Wrap the function of an instruction, so that each call adds an event."""
+        origin = instruction.origin
         event = {"ph": "X", "pid": world.get_rank(), "tid": 0, "cat": origin.phase}
-        event["name"] = f"{origin.scope.name}: {name}"
-        event["args"] = {"module": origin.scope.name, "source": "".join(origin.source[:1])}
+        event["name"] = f"{origin.scope.name}: {instruction.name}"
+        event["args"] = {"module": origin.scope.name, "source": origin.line}
         on_gpu = any(r.spec and r.spec.device.type == "cuda" for r in instruction.outputs)
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> object:
             start = time.perf_counter()
             result = function(*args, **kwargs)
             if on_gpu:
@@ -34,7 +35,7 @@ class Trace:
             self._events.append({**event, "ts": start, "dur": time.perf_counter() - start})
             return result
 
-        return replace(instruction, function=run)
+        return run
 
     def start(self) -> None:
         """The ranks' clocks are set to zero as they leave a barrier."""

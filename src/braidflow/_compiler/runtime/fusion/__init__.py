@@ -1,1 +1,1 @@
-"""The fused tier: Inductor's kernels for the stretches of a plan, and CUDA graphs around them."""
+"""Kernel fusion with Inductor, and CUDA graphs around the fused kernels."""

@@ -3,57 +3,56 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from braidflow._base import torch_internals
-from braidflow._compiler.ir.plan import Instruction, Plan, Register
-from braidflow._compiler.runtime import binding, kernels
+from braidflow._base.torch_internals import OpOverload
+from braidflow._compiler.ir.plan import Builtin, CudaGraphPlan, Instruction, Plan, Register
+from braidflow._compiler.runtime import kernels
+from braidflow._compiler.runtime.codegen import PlanFunction
 from braidflow._compiler.runtime.fusion.inductor import warn_once
-from braidflow._tensor.layout.calls import Operand
 
-Function = Callable[[list[Any]], list[Any]]
-Recording = tuple[Callable[[], None], list[Any]]
+Recording = tuple[Callable[[], None], list[Tensor]]
 """A function that repeats a call on the same memory, and the tensors in which its results land."""
 
-_ON_THE_DEVICE = (
-    *(Tensor.copy_, Tensor.contiguous, torch.clone, binding.restride),
+_DEVICE_ONLY = (
+    *(Builtin.COPY, Builtin.CONTIGUOUS, Builtin.CLONE, Builtin.RESTRIDE),
     *(kernels.projected_loss, kernels.logits_gradient, kernels.per_label),
 )
-_latest: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""Beside ATen's ops, the operations that do nothing on the host that a replay would miss."""
+_latest_graphs: weakref.WeakValueDictionary[str, torch.cuda.CUDAGraph]
+_latest_graphs = weakref.WeakValueDictionary()
 
 
-def replayed(plan: Plan, inputs: set[Register], function_of: Callable[[Plan], Function]) -> Plan:
-    """Put one call in the place of the instructions before the update, if a graph can hold them."""
-    updates = [each for each in plan.instructions if each.function is binding.update]
+def with_cuda_graph(plan: Plan, inputs: Collection[Register], fuse: Callable[[Plan], Plan]) -> Plan:
+    """Replace the instructions before the update by one replay, if a CUDA graph can hold them."""
+    updates = [each for each in plan.instructions if each.op is Builtin.UPDATE]
     body = plan.instructions[: len(plan.instructions) - len(updates)]
-    writes_input = any(each.function is Tensor.copy_ and each.inputs[0] in inputs for each in body)
+    writes_input = any(each.op is Builtin.COPY and each.inputs[0] in inputs for each in body)
     if plan.order or not body or writes_input or not all(map(_can_be_recorded, body)):
         return plan
     read = {register for each in body for register in each.inputs}
     feeds = tuple(feed for feed in plan.feeds if feed in read)
     made = {register for each in body for register in each.outputs}
     grads = [register for each in updates for register in each.inputs if register in made]
-    kept = [*dict.fromkeys(filter(None, plan.outputs))]
-    results = tuple(dict.fromkeys([*kept, *grads]))
-    function = function_of(replace(plan, feeds=feeds, instructions=body, outputs=results))
-    replay = Replay(plan.name, function, [feed in inputs for feed in feeds], len(kept))
-    call = Instruction.calling(replay, feeds, results, body[0].origin, True)
-    call = replace(call, returns=[*map(Operand, range(len(results)))])
+    returned = [*dict.fromkeys(filter(None, plan.outputs))]
+    results = tuple(dict.fromkeys([*returned, *grads]))
+    recorded = fuse(Plan("cuda_graph", plan.rank, feeds, body, results))
+    op = CudaGraphPlan(recorded, tuple(feed in inputs for feed in feeds), len(returned))
+    call = Instruction.calling(op, feeds, results, body[0].origin, has_effect=True)
     return replace(plan, instructions=(call, *updates))
 
 
 def _can_be_recorded(instruction: Instruction) -> bool:
     if not all(map(_is_on_gpu, instruction.inputs + instruction.outputs)):
         return False
-    if isinstance(op := instruction.function, torch_internals.OpOverload):
+    if isinstance(op := instruction.op, OpOverload):
         # Only the default generator gives new numbers in each replay.
         return op.namespace == "aten" and instruction.kwargs.get("generator") is None
-    return op in _ON_THE_DEVICE
+    return op in _DEVICE_ONLY
 
 
 def _is_on_gpu(register: Register) -> bool:
@@ -61,19 +60,25 @@ def _is_on_gpu(register: Register) -> bool:
 
 
 class Replay:
-    """A graph holds addresses, so it is recorded once the variables have stayed where they are."""
+    """Runs a `CudaGraphPlan`.
+
+    A CUDA graph holds addresses, so it is recorded when a call finds the variables where the call
+    before it did. Until then, `function` runs.
+    """
 
     __name__ = "cuda_graph"
 
-    def __init__(self, job: str, function: Function, is_input: list[bool], kept: int) -> None:
-        """The first `kept` results go to the user. The others may change at the next call."""
-        self._job, self._function, self._is_input, self._kept = job, function, is_input, kept
-        self._places: list[Any] | None = None
+    def __init__(self, job: str, function: PlanFunction, op: CudaGraphPlan) -> None:
+        self._job, self._function = job, function
+        self._is_input, self._returned = op.is_input, op.returned
+        self._places: list[tuple[int, ...] | int] | None = None
+        """The strides of each input and the address of each other feed, at the last call."""
         self._recording: Recording | None = None
         self._inputs: dict[int, Tensor] = {}
+        """The tensors from which the recording reads its inputs."""
         self._has_failed = False
 
-    def __call__(self, *feeds: Tensor) -> list[Any]:
+    def __call__(self, *feeds: Tensor) -> list[Tensor]:
         pairs = zip(feeds, self._is_input, strict=True)
         places = [feed.stride() if is_input else feed.data_ptr() for feed, is_input in pairs]
         if places != self._places or self._has_failed:
@@ -82,13 +87,14 @@ class Replay:
         if self._recording is None and not self._record(feeds):
             return self._function(list(feeds))
         assert self._recording is not None
-        for position, room in self._inputs.items():
-            room.copy_(feeds[position])
+        for position, tensor in self._inputs.items():
+            tensor.copy_(feeds[position])
         repeat, results = self._recording
         repeat()
-        return [*(result.clone() for result in results[: self._kept]), *results[self._kept :]]
+        returned = [result.clone() for result in results[: self._returned]]
+        return returned + results[self._returned :]
 
-    def _record(self, feeds: tuple[Tensor, ...]) -> bool:
+    def _record(self, feeds: Sequence[Tensor]) -> bool:
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = {n: x.clone() for n, x in enumerate(feeds) if self._is_input[n]}
         operands = [self._inputs.get(position, feed) for position, feed in enumerate(feeds)]
@@ -100,10 +106,10 @@ class Replay:
         return not self._has_failed
 
 
-def _recorded(job: str, call: Callable[[], list[Any]]) -> Recording:
-    """Recording runs nothing. A job's plans never run at once, so they share one memory pool."""
-    graph, other = torch.cuda.CUDAGraph(), _latest.get(job)
+def _recorded(job: str, call: Callable[[], list[Tensor]]) -> Recording:
+    """Record a call without running it. A job's plans never run at once, so they share a pool."""
+    graph, other = torch.cuda.CUDAGraph(), _latest_graphs.get(job)
     with torch.cuda.graph(graph, other and other.pool(), capture_error_mode="thread_local"):
         results = call()
-    _latest[job] = graph
+    _latest_graphs[job] = graph
     return graph.replay, results

@@ -1,114 +1,134 @@
-"""Cut a plan into stretches, and put one call in the place of each.
+"""Kernel fusion: find the regions of small ops in a plan, and run each as one compiled kernel.
 
-A stretch ends at a collective, at a large matrix product, and at whatever else is not fusable. So
-repeated layers make equal stretches, which are compiled once.
+A region ends at a collective, at a large matmul, and at any other op that cannot be fused. Large
+matmuls thus keep the faster library, and identical layers share their kernels.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from braidflow._base import torch_internals
+from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.job import Job, Update
-from braidflow._compiler.ir.plan import Instruction, Plan, Register
-from braidflow._compiler.runtime import binding, matmul
-from braidflow._compiler.runtime.binding import tune
-from braidflow._compiler.runtime.codegen import Source
-from braidflow._compiler.runtime.dataflow import spec_of
+from braidflow._compiler.ir.plan import Builtin, FusedPlan, Instruction, Plan, Register, spec_of
+from braidflow._compiler.runtime import matmul
+from braidflow._compiler.runtime.binding import bind
+from braidflow._compiler.runtime.codegen import PlanFunction, Source
 from braidflow._compiler.runtime.fusion import inductor
-from braidflow._compiler.runtime.fusion.inductor import Progress
 from braidflow._compiler.runtime.fusion.updates import RULES, FusedUpdate
 from braidflow._compiler.runtime.memory import overlap
-from braidflow._tensor.layout.calls import Operand, filled, flattened
+from braidflow._tensor.layout.calls import filled, flattened
 from braidflow._tensor.layout.rules.layers import MEAN
 from braidflow._tensor.layout.signatures import base_name
 
-LONGEST_STRETCH = 256
+aten = torch.ops.aten
+
+LONGEST_REGION = 256
 """Inductor's time grows faster than the number of ops."""
+MOST_UPDATED = 32
+"""For more variables, PyTorch's multi-tensor kernel is as quick, and needs no compiling."""
+
+_VIEWS = """
+    alias detach expand permute select slice split split_with_sizes squeeze t transpose unbind
+    unsqueeze view _unsafe_view
+"""
+# Beside the pointwise ops. Lookups by index are left out: Inductor would wrap a negative index
+# round, and abort on a large one.
+_COMPUTATIONS = """
+    sum mean amax amin var var_mean linalg_vector_norm _softmax _log_softmax _softmax_backward_data
+    _log_softmax_backward_data nll_loss_backward mse_loss mse_loss_backward native_layer_norm
+    native_layer_norm_backward gelu gelu_backward silu silu_backward threshold_backward
+    native_dropout_backward masked_fill where cat stack clone copy _to_copy constant_pad_nd
+    slice_backward select_backward slice_scatter select_scatter ones_like zeros_like full_like
+"""
+_VIEW_NAMES, _COMPUTATION_NAMES = set(_VIEWS.split()), set(_COMPUTATIONS.split())
+_MATMULS = ("mm", "addmm", "bmm")
+# In a compiled kernel, dividing an integer by zero would end the process.
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
+_FULL_PRECISION = (torch.float32, torch.float64)
+_DTYPES = (*_FULL_PRECISION, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool)
+
+_stride, _address = Tensor.stride, Tensor.data_ptr
 
 
-def fuser(job: Job) -> Callable[[Plan], Plan] | None:
-    """Return the function that fuses a job's plan, or each of its sections, if any can be."""
+def fuser(job: Job) -> Callable[[Plan], Plan]:
+    """Return the rewrite that fuses a job's plan, or a section of it."""
     if not inductor.is_usable():
-        return None
+        return lambda plan: plan
     updates = [op.action for op in job.ops if isinstance(op.action, Update)]
-    numbers = frozenset(update.number for update in updates if update.algorithm in RULES)
-    return functools.partial(_fuse, fusable_updates=numbers, progress=Progress(job.name))
+    numbers = {update.number for update in updates if update.algorithm in RULES}
+    return functools.partial(_fuse, fusable_updates=numbers)
 
 
-def _fuse(plan: Plan, fusable_updates: frozenset[int], progress: Progress) -> Plan:
-    views = {r: each for each in plan.instructions if is_view(each) for r in each.outputs}
-    computing = [each for each in plan.instructions if not is_view(each)]
-    runs = [
-        _with_views(run, views, set())
-        for run in _runs(computing, lambda each: is_fusable(each, fusable_updates))
-    ]
-    # A view costs nothing inside a kernel, so each run has its own. None is ever handed out.
+def _fuse(plan: Plan, fusable_updates: Collection[int]) -> Plan:
+    is_fusable = functools.partial(_is_fusable, fusable_updates=fusable_updates)
+    views = {r: each for each in plan.instructions if _is_view(each) for r in each.outputs}
+    computing = [each for each in plan.instructions if not _is_view(each)]
+    # A view costs nothing inside a kernel, so each region repeats those it needs, and returns none.
+    runs = [_with_views(run, views, set()) for run in _runs(computing, is_fusable)]
     ending = _views_for(filter(None, plan.outputs), views, set())
     wanted = {*plan.outputs, *(register for each in ending for register in each.inputs)}
-    parts: list[Instruction | Plan] = []
+    calls: list[Instruction] = []
     for run in reversed(runs):
-        own = [each for each in run if not is_view(each)]
+        own = [each for each in run if not _is_view(each)]
         made = {register for each in run for register in each.outputs}
         feeds = tuple(dict.fromkeys(r for each in run for r in each.inputs if r not in made))
-        if len(own) > 1 or _is_fused_update(own[0], fusable_updates):
+        if len(own) > 1 or (own[0].op is Builtin.UPDATE and is_fusable(own[0])):
             results = tuple(r for each in own for r in each.outputs if r in wanted)
-            parts.append(Plan(plan.name, feeds, tuple(run), results))
+            region = FusedPlan(Plan("fused", plan.rank, feeds, tuple(run), results))
+            calls.append(Instruction.calling(region, feeds, results, run[-1].origin, True))
         else:
-            parts += own
+            calls += own
         wanted.update(feeds)
     placed: set[Instruction] = set()
-    calls = [_call(part, progress) if isinstance(part, Plan) else part for part in reversed(parts)]
-    instructions = _with_views(calls, views, placed)
+    instructions = _with_views(reversed(calls), views, placed)
     instructions += _views_for(filter(None, plan.outputs), views, placed)
     return replace(plan, instructions=tuple(instructions))
 
 
 def _runs(
-    instructions: list[Instruction], fusable: Callable[[Instruction], bool]
+    instructions: Iterable[Instruction], is_fusable: Callable[[Instruction], bool]
 ) -> list[list[Instruction]]:
+    """Group consecutive fusable instructions. Any other one is a run of its own."""
     runs: list[list[Instruction]] = [[]]
     for instruction in instructions:
-        if fusable(instruction):
-            if len(runs[-1]) == LONGEST_STRETCH:
+        if is_fusable(instruction):
+            if len(runs[-1]) == LONGEST_REGION:
                 runs.append([])
             runs[-1].append(instruction)
-        elif _only_makes_room(instruction):
+        elif _only_allocates(instruction):
             runs.insert(-1, [instruction])
         else:
             runs += [[instruction], []]
     return list(filter(None, runs))
 
 
-def _only_makes_room(instruction: Instruction) -> bool:
-    """A bucket and its parts can be made ahead of the stretch that fills them."""
-    free = not instruction.inputs or instruction.function is torch.as_strided
-    return free and not instruction.has_effect
-
-
-def _is_fused_update(instruction: Instruction, fusable_updates: frozenset[int]) -> bool:
-    return instruction.function is binding.update and is_fusable(instruction, fusable_updates)
+def _only_allocates(instruction: Instruction) -> bool:
+    """A bucket and its parts, for example, can be made ahead of the region that fills them."""
+    reads_no_values = not instruction.inputs or instruction.op is Builtin.BUCKET_PART
+    return reads_no_values and not instruction.has_effect
 
 
 def _with_views(
     instructions: Iterable[Instruction],
-    views: dict[Register, Instruction],
+    views: Mapping[Register, Instruction],
     placed: set[Instruction],
 ) -> list[Instruction]:
+    """Put each view in front of the first instruction that reads it."""
     return [new for old in instructions for new in (*_views_for(old.inputs, views, placed), old)]
 
 
 def _views_for(
-    registers: Iterable[Register], views: dict[Register, Instruction], placed: set[Instruction]
+    registers: Iterable[Register], views: Mapping[Register, Instruction], placed: set[Instruction]
 ) -> list[Instruction]:
-    """Return the views that lead to the registers and are not yet placed, and note them as such."""
+    """Return the views that lead to the registers and are not yet in `placed`, and add them."""
     found = []
     for register in registers:
         if (view := views.get(register)) is not None and view not in placed:
@@ -117,105 +137,69 @@ def _views_for(
     return found
 
 
-def _call(part: Plan, progress: Progress) -> Instruction:
-    last = part.instructions[-1]
-    outputs = tuple(filter(None, part.outputs))
-    call = Instruction.calling(FusedRegion(part, progress), part.feeds, outputs, last.origin, True)
-    return replace(call, returns=[*map(Operand, range(len(outputs)))])
+def _is_view(instruction: Instruction) -> bool:
+    op = instruction.op
+    is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
+    return is_aten and base_name(op) in _VIEW_NAMES and _has_plain_tensors(instruction)
 
 
-def _names(text: str) -> set[str]:
-    return set(text.split())
-
-
-_VIEWS = _names("""
-    alias detach expand permute select slice split split_with_sizes squeeze t transpose unbind
-    unsqueeze view _unsafe_view
-""")
-# Lookups by index are left out: Inductor would wrap a negative one round, or abort on a large one.
-_COMPUTATIONS = _names("""
-    sum mean amax amin var var_mean linalg_vector_norm _softmax _log_softmax _softmax_backward_data
-    _log_softmax_backward_data nll_loss_backward mse_loss mse_loss_backward native_layer_norm
-    native_layer_norm_backward gelu gelu_backward silu silu_backward threshold_backward
-    native_dropout_backward masked_fill where cat stack clone copy _to_copy constant_pad_nd
-    slice_backward select_backward slice_scatter select_scatter ones_like zeros_like full_like
-""")
-_PRODUCTS = ("mm", "addmm", "bmm")
-# Of integers, by zero, these would end the process.
-_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
-_FULL_PRECISION = (torch.float32, torch.float64)
-_DTYPES = (*_FULL_PRECISION, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool)
-MOST_UPDATED = 32
-"""For more variables, PyTorch's multi-tensor kernel is as quick, and needs no compiling."""
-
-
-def is_view(instruction: Instruction) -> bool:
-    return _name(instruction) in _VIEWS and _is_plain(instruction.inputs + instruction.outputs)
-
-
-def is_fusable(instruction: Instruction, fusable_updates: frozenset[int]) -> bool:
-    registers = instruction.inputs + instruction.outputs
-    if instruction.function is binding.update:
-        _, number, guard, *tensors = instruction.args
-        specs = [spec_of(register) for register in registers[1:]]
-        plain = all(s.device.type == "cpu" and s.dtype in _FULL_PRECISION for s in specs)
-        few = len(tensors) <= 2 * MOST_UPDATED
-        return number in fusable_updates and guard is None and plain and few
-    if instruction.function is torch.Tensor.copy_:
-        return _is_plain(registers)
-    name = _name(instruction)
-    if name is None or instruction.has_effect or not _is_plain(registers):
+def _is_fusable(instruction: Instruction, fusable_updates: Collection[int]) -> bool:
+    op = instruction.op
+    if op is Builtin.UPDATE:
+        _, number, flag, *tensors = instruction.arguments
+        specs = map(spec_of, tensors)
+        is_plain = all(s.device.type == "cpu" and s.dtype in _FULL_PRECISION for s in specs)
+        are_few = len(tensors) <= 2 * MOST_UPDATED
+        return number in fusable_updates and flag is None and is_plain and are_few
+    if op is Builtin.COPY:
+        return _has_plain_tensors(instruction)
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or instruction.has_effect:
         return False
-    if name in _PRODUCTS:
+    if not _has_plain_tensors(instruction):
+        return False
+    if (name := base_name(op)) in _MATMULS:
         *_, a, b = map(spec_of, instruction.inputs)
-        return a.numel * b.shape[-1] < matmul.SMALLEST_PRODUCT
+        return a.numel * b.shape[-1] < matmul.SMALLEST_MATMUL
     if name in _DIVISIONS:
         return spec_of(instruction.outputs[0]).dtype.is_floating_point
-    return name in _COMPUTATIONS or torch.Tag.pointwise in instruction.function.tags  # type: ignore[attr-defined]
+    return name in _COMPUTATION_NAMES or torch.Tag.pointwise in op.tags
 
 
-def _name(instruction: Instruction) -> str | None:
-    op = instruction.function
-    return (
-        base_name(op)
-        if isinstance(op, torch_internals.OpOverload) and op.namespace == "aten"
-        else None
-    )
-
-
-def _is_plain(registers: tuple[Register, ...]) -> bool:
-    specs = [register.spec for register in registers]
+def _has_plain_tensors(instruction: Instruction) -> bool:
+    """Tell whether all its registers hold non-empty tensors of common dtypes, on one device."""
+    specs = [register.spec for register in instruction.inputs + instruction.outputs]
     if not all(spec and spec.numel and spec.dtype in _DTYPES for spec in specs):
         return False
     return len({spec.device for spec in specs if spec}) == 1
 
 
-_stride, _address = Tensor.stride, Tensor.data_ptr
-
-
 class FusedRegion:
+    """Runs a `FusedPlan` as one kernel, compiled at its first call for the strides it then gets."""
+
     __name__ = "fused"
 
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, plan: Plan, progress: inductor.Progress) -> None:
         self._plan, self._progress, self._number = plan, progress, progress.add()
-        updates = [each for each in plan.instructions if each.function is binding.update]
+        updates = [each for each in plan.instructions if each.op is Builtin.UPDATE]
         self._updates = {update: FusedUpdate(update) for update in updates}
         self._groups_at = plan.feeds.index(updates[0].inputs[0]) if updates else None
+        """The position of the one feed that is no tensor: the list of the optimizers' updates."""
         self._operands = [feed for feed in plan.feeds if feed.spec is not None]
-        self._kernels: dict[tuple[Any, ...], inductor.Kernel | None] = {}
+        self._kernels: dict[tuple[object, ...], inductor.Kernel | None] = {}
         self._written = self._written_operands()
-        self._apart: tuple[Any, ...] = ()
+        self._known_apart: tuple[object, ...] = ()
+        """The strides and addresses with which the operands were last found not to overlap."""
 
     def __call__(self, *feeds: Any) -> list[Tensor]:
         tensors = list(feeds)
         groups = None if self._groups_at is None else tensors.pop(self._groups_at)
         forms = [update.add_operands(groups, tensors) for update in self._updates.values()]
         key = (*map(_stride, tensors), *forms)
-        if self._written and (memory := (key, *map(_address, tensors))) != self._apart:
+        if self._written and (memory := (key, *map(_address, tensors))) != self._known_apart:
             # Inductor takes its operands to be separate, and may write one before it reads another.
             if overlap(tensors, self._written) is not None:
                 return self._unfused(list(feeds))
-            self._apart = memory
+            self._known_apart = memory
         try:
             kernel = self._kernels[key]
         except KeyError:
@@ -227,60 +211,68 @@ class FusedRegion:
         return kernel(tensors)
 
     @functools.cached_property
-    def _unfused(self) -> Callable[[list[Any]], list[Tensor]]:
-        return Source(tune(self._plan)).function("<braidflow stretch>")
+    def _unfused(self) -> PlanFunction:
+        return Source(self._plan, bind(self._plan), {}).function("<braidflow fused region>")
 
-    def _compiled(self, tensors: list[Tensor], forms: list[Any]) -> inductor.Kernel | None:
+    def _compiled(self, tensors: list[Tensor], forms: Sequence[object]) -> inductor.Kernel | None:
         announce = functools.partial(self._progress.compiling, self._number)
         return inductor.kernel(self._evaluate, tensors, f"{self._text()}\n{forms}", announce)
 
     def _written_operands(self) -> set[int]:
-        copies = [each for each in self._plan.instructions if each.function is Tensor.copy_]
-        written = {copy.inputs[0] for copy in copies}
+        written = {each.inputs[0] for each in self._plan.instructions if each.op is Builtin.COPY}
         written.update(r for update in self._updates.values() for r in update.variables)
         return {position for position, r in enumerate(self._operands) if r in written}
 
     def _evaluate(self, *tensors: Tensor) -> list[Tensor]:
-        """The stretch as ordinary PyTorch code, for tracing."""
+        """The region as ordinary PyTorch code, for Inductor to trace."""
         remaining = iter(tensors)
-        values: dict[Any, Any] = {register: next(remaining) for register in self._operands}
+        values = {register: next(remaining) for register in self._operands}
         for each in self._plan.instructions:
-            operands = [values.get(register) for register in each.inputs]
             if each in self._updates:
-                self._updates[each].evaluate(operands[1:], remaining)
+                self._updates[each].evaluate([values[r] for r in each.inputs[1:]], remaining)
                 continue
-            function = _TRACED_AS.get(each.function, each.function)
+            operands = [values[register] for register in each.inputs]
+            function = _TRACED_AS.get(each.op, each.op)
+            assert callable(function)
             result = function(*filled(each.args, operands), **filled(each.kwargs, operands))
             values.update(zip(each.outputs, flattened(result), strict=False))
-        # Inductor's wrappers would have to make a result that is a view, and these are left out.
-        return [values[register].clone() for register in self._plan.outputs]
+        # Only Inductor's Python wrappers can return a view, and the library is built without them.
+        return [values[register].clone() for register in filter(None, self._plan.outputs)]
 
     def _text(self) -> str:
-        """Equal for equal stretches, wherever they stand."""
+        """Return a text that equal regions share, in whichever layer or job they stand."""
         numbers: dict[Register | None, int] = {}
 
-        def numbered(registers: Any) -> list[int]:
+        def numbered(registers: Iterable[Register | None]) -> list[int]:
             return [numbers.setdefault(register, len(numbers)) for register in registers]
 
         lines: list[object] = [numbered(self._operands)]
         for each in self._plan.instructions:
-            name = getattr(each.function, "__name__", "")
-            lines += [(name, each.args, each.kwargs, numbered(each.inputs), numbered(each.outputs))]
+            inputs, outputs = numbered(each.inputs), numbered(each.outputs)
+            lines.append((str(each.op), each.args, each.kwargs, inputs, outputs))
         return "\n".join(map(str, [*lines, numbered(self._plan.outputs)]))
 
 
 def _class_loss_backward(
-    grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, count: Any
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    count: Tensor,
 ) -> Tensor:
     """PyTorch's decomposition scatters, which Inductor does not fuse."""
     if x.ndim != 2 or weight is not None:
-        return _nll_loss_backward(grad, x, target, weight, reduction, ignored, count)
+        return aten.nll_loss_backward.default(grad, x, target, weight, reduction, ignored, count)
     labels, classes = target.unsqueeze(1), torch.arange(x.shape[1], device=x.device)
     share = grad / count if reduction == MEAN else grad
     return torch.where((labels == classes) & (labels != ignored), -share.reshape(-1, 1), 0)
 
 
-def _layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
     """With float32 weights, ATen's statistics are float32. The decomposition's follow `x`."""
     mixed = any(each is not None and each.dtype != x.dtype for each in (weight, bias))
     result, *statistics = torch.native_layer_norm(
@@ -289,7 +281,9 @@ def _layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> tu
     return result.to(x.dtype), *statistics
 
 
-_nll_loss_backward = torch.ops.aten.nll_loss_backward.default
-_TRACED_AS: dict[Any, Any] = dict.fromkeys(RESHAPES, torch.reshape)
-_TRACED_AS[_nll_loss_backward] = _class_loss_backward
-_TRACED_AS[torch.ops.aten.native_layer_norm.default] = _layer_norm
+_TRACED_AS: dict[object, Callable[..., object]] = {
+    **dict.fromkeys(RESHAPES, torch.reshape),
+    Builtin.COPY: Tensor.copy_,
+    aten.nll_loss_backward.default: _class_loss_backward,
+    aten.native_layer_norm.default: _layer_norm,
+}

@@ -13,9 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from braidflow._compiler.ir.plan import Instruction
-from braidflow._compiler.runtime.dataflow import spec_of
-from braidflow._eager.optim.updates import COEFFICIENT_COUNT, FORMULAS, GroupUpdate, count_steps
+from braidflow._compiler.ir.plan import Instruction, spec_of
+from braidflow._eager.optim.updates import (
+    COEFFICIENT_COUNT,
+    FORMULAS,
+    GroupUpdate,
+    count_steps,
+)
 
 RULES = FORMULAS
 _dtype = attrgetter("dtype")
