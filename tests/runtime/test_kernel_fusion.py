@@ -23,7 +23,8 @@ from training import (
 
 import braidflow as flow
 from braidflow._base import torch_internals
-from braidflow._compiler.runtime.fusion import cuda_graphs, inductor
+from braidflow._compiler.runtime.fusion import cuda_graphs, fused_regions, inductor
+from braidflow._eager.optim import updates
 from braidflow.parallel import Mesh, lay_out, set_stages
 
 pytestmark = [
@@ -183,6 +184,28 @@ def test_the_cache_rebuilds_what_is_damaged_and_does_without_a_folder(monkeypatc
     assert inductor.cached_library("one", build) != stored
     monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(builds[0]))
     assert inductor.cached_library("one", build) == str(builds[4])
+
+
+@pytest.mark.parametrize("module", [fused_regions, updates, torch_internals])
+def test_a_change_to_a_source_that_shapes_kernels_changes_the_key(monkeypatch, module):
+    before, checksum = inductor._environment.__wrapped__(), inductor._checksum
+    monkeypatch.setattr(
+        inductor,
+        "_checksum",
+        lambda path: "new" if str(path) == module.__file__ else checksum(path),
+    )
+    assert inductor._environment.__wrapped__() != before
+
+
+@pytest.mark.parametrize(("variable", "below"), [("XDG_CACHE_HOME", "."), ("HOME", ".cache")])
+def test_the_cache_is_a_private_folder_in_the_usual_place(monkeypatch, tmp_path, variable, below):
+    for name in ("BRAIDFLOW_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, str(tmp_path))
+    (built := tmp_path / "built").write_bytes(b"code")
+    folder = tmp_path / below / "braidflow" / "kernels"
+    assert inductor.cached_library("one", lambda: str(built)).startswith(str(folder))
+    assert folder.stat().st_mode & 0o777 == 0o700
 
 
 def warnings_of_training():

@@ -4,62 +4,39 @@ It reads only the job and the rank that it is given. It sends nothing and makes 
 """
 
 from __future__ import annotations
+
 import functools
-import operator
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
-import torch
-from braidflow._compiler.ir import job as ir
-from braidflow._compiler.ir.analysis import ranks_of
-from braidflow._compiler.ir.analysis import shares_memory
-from braidflow._compiler.ir.job import Bucket
-from braidflow._compiler.ir.job import Job
-from braidflow._compiler.ir.job import Op
-from braidflow._compiler.ir.job import Origin
-from braidflow._compiler.ir.job import Value
-from braidflow._compiler.ir.plan import Instruction
-from braidflow._compiler.ir.plan import Plan
-from braidflow._compiler.ir.plan import Register
-from braidflow._compiler.ir.plan import needed
-from braidflow._compiler.ir.scope import Scope
-from braidflow._compiler.runtime import binding
-from braidflow._tensor.comm import world
-from braidflow._tensor.comm.exchange import async_converter
-from braidflow._tensor.comm.exchange import converter
-from braidflow._tensor.comm.exchange import dense_in_order
-from braidflow._tensor.comm.groups import BucketLayout
-from braidflow._tensor.dispatch import rank_kernel
-from braidflow._tensor.layout import boxing_plan
-from braidflow._tensor.layout.calls import Call
-from braidflow._tensor.layout.calls import Operand
-from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import B
-from braidflow._tensor.layout.layout import Layout
-from braidflow._tensor.layout.layout import broadcast_on
-from braidflow._tensor.layout.regions import Window
-from braidflow._tensor.layout.signatures import Kernel
-from braidflow._tensor.random_ops import derived_seed
-from braidflow._tensor.random_ops import positional
-from braidflow._tensor.random_ops import shared_seed
-from braidflow._tensor.relayout import adopt_piece
 import itertools
 import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
+
+import torch
+
 from braidflow._base.torch_internals import OpOverload
-from braidflow._compiler.ir.analysis import producers
-from braidflow._compiler.ir.plan import Builtin
-from braidflow._compiler.ir.plan import Convert
-from braidflow._compiler.ir.plan import Operation
-from braidflow._compiler.ir.plan import PositionalDraw
-from braidflow._compiler.ir.plan import ReadRegion
-from braidflow._compiler.ir.plan import ShardKernel
-from braidflow._compiler.ir.plan import StartAllReduce
-from braidflow._compiler.ir.plan import StartTransfer
-from braidflow._tensor.layout.choice import Choice
-from braidflow._tensor.layout.choice import kernel
+from braidflow._compiler.ir import job as ir
+from braidflow._compiler.ir.analysis import producers, ranks_of, shares_memory
+from braidflow._compiler.ir.job import Job, Op, Origin, Value
+from braidflow._compiler.ir.plan import (
+    Builtin,
+    Convert,
+    Instruction,
+    Operation,
+    Plan,
+    PositionalDraw,
+    ReadRegion,
+    Register,
+    ShardKernel,
+    StartAllReduce,
+    StartTransfer,
+    needed,
+)
+from braidflow._compiler.ir.scope import Scope
+from braidflow._tensor.layout import boxing_plan
+from braidflow._tensor.layout.calls import Call, Operand, TensorSpec
+from braidflow._tensor.layout.choice import Choice, kernel
+from braidflow._tensor.layout.layout import B, Layout, broadcast_on
 
 _MOST_IN_FLIGHT = 3
 """How many conversions may be under way. Each keeps both its source and its result alive."""

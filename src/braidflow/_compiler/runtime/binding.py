@@ -35,13 +35,12 @@ from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.codegen import Function, last_uses
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.exchange import async_converter, converter, dense_in_order
-from braidflow._tensor.conversion.pieces import adopt_piece
-from braidflow._tensor.eager.kernels import rank_kernel
+from braidflow._tensor.dispatch import rank_kernel
 from braidflow._tensor.layout.calls import Operand, TensorSpec, filled, flattened
 from braidflow._tensor.layout.regions import Window
 from braidflow._tensor.layout.signatures import base_name
-from braidflow._tensor.random.noise import derived_seed
-from braidflow._tensor.random.positional_draws import positional, shared_seed
+from braidflow._tensor.random_ops import derived_seed, positional, shared_seed
+from braidflow._tensor.relayout import adopt_piece
 
 aten = torch.ops.aten
 

@@ -51,7 +51,7 @@ class Program:
         fused: bool = False,
         frozen: Sequence[Tensor] = (),
     ) -> None:
-        """`frozen` has the tensors of the last feeds, if the caller knows that they never change."""
+        """`frozen` has the tensors of the last feeds, if it is known that they never change."""
         self.job, self.source, self._wrap = job, "", wrap
         self._origins: dict[int, list[Origin]] = {}
         """For each generated function, by the id of its code, the origins of its lines."""

@@ -22,8 +22,9 @@ from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.binding import bind
 from braidflow._compiler.runtime.codegen import PlanFunction, Source
 from braidflow._compiler.runtime.fusion import inductor
-from braidflow._compiler.runtime.fusion.updates import RULES, FusedUpdate
+from braidflow._compiler.runtime.fusion.updates import FusedUpdate
 from braidflow._compiler.runtime.memory import overlap
+from braidflow._eager.optim.updates import FORMULAS
 from braidflow._tensor.layout.calls import filled, flattened
 from braidflow._tensor.layout.rules.layers import MEAN
 from braidflow._tensor.layout.signatures import base_name
@@ -63,7 +64,7 @@ def fuser(job: Job) -> Callable[[Plan], Plan]:
     if not inductor.is_usable():
         return lambda plan: plan
     updates = [op.action for op in job.ops if isinstance(op.action, Update)]
-    numbers = {update.number for update in updates if update.algorithm in RULES}
+    numbers = {update.number for update in updates if update.algorithm in FORMULAS}
     return functools.partial(_fuse, fusable_updates=numbers)
 
 

@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 
 from braidflow._base import torch_internals
+from braidflow._eager.optim import updates
 from braidflow._tensor.comm import world
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -193,7 +194,8 @@ def _environment() -> str:
     info = Path("/proc/cpuinfo")
     text = info.read_text() if info.exists() else platform.processor()
     cpu = sorted(set(re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", text, re.M)))
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(torch_internals.__file__)]
+    modules = (Path(updates.__file__), Path(torch_internals.__file__))
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), *modules]
     versions = torch.__version__, torch.version.git_version, sys.version, platform.libc_ver()
     chip = platform.machine(), cpu or text, torch.backends.cpu.get_cpu_capability()
     return repr((versions, chip, [_checksum(source) for source in sources]))
