@@ -19,11 +19,13 @@ from braidflow._compiler.ir.plan import (
     StartAllReduce,
     StartTransfer,
 )
+from braidflow._compiler.passes.driver import compile_job
 from braidflow._compiler.passes.lowering import lower
+from braidflow._compiler.runtime import executable
 from braidflow._compiler.runtime.binding import bind
 from braidflow._compiler.runtime.rewrites import rewrite
 from braidflow._tensor.comm import groups
-from braidflow.errors import JobError, SimulatedCall
+from braidflow.errors import JobError
 from braidflow.parallel import Mesh, lay_out, set_stages, simulate
 
 RANKS = range(4)
@@ -35,16 +37,14 @@ def class_loss(model, tokens, labels):
 
 
 def compiled(setting):
-    """Compile a step on four ranks, which divide none of its sizes. Real ranks also run it."""
+    """Compile a step on four ranks, which divide none of its sizes."""
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Sequential(nn.Embedding(11, 5), nn.Dropout(0.1), nn.Linear(5, 7)), nn.Linear(7, 3)
     )
     sizes = {"tensor": {"tensor": 4}, "pipeline": {"pipeline": 2, "data": 2}}
     mesh = Mesh("cpu", **sizes.get(setting, {"data": 4}))
-    if setting == "tensor":
-        model[0][0].to_global(mesh.placement, flow.sbp.split(0))
-    lay_out(model, mesh)
+    lay_out(model, mesh, {"0.0.weight": flow.sbp.split(0)} if setting == "tensor" else None)
     graph = Train(model, sgd(model.parameters()), class_loss)
     if setting == "zero":
         graph.config.enable_zero(stage=3, shard_min_size=1)
@@ -52,14 +52,14 @@ def compiled(setting):
         graph.config.set_gradient_accumulation_steps(2)
         set_stages(list(graph.model), mesh)
     batch = [mesh.batch(torch.arange(10) % size) for size in (11, 3)]
-    flow.set_layout_independent_random(setting == "positional")
+    flow.parallel.set_layout_independent_random(setting == "positional")
     try:
-        graph(*batch)
-    except SimulatedCall:
-        pass
+        with mock.patch.object(executable, "compile_job", wraps=compile_job) as compiling:
+            graph.explain(*batch)
     finally:
-        flow.set_layout_independent_random(False)
-    return graph._compiled_job
+        flow.parallel.set_layout_independent_random(False)
+    job, options, _ = compiling.call_args.args
+    return compile_job(job, options)
 
 
 def simulated(setting):
@@ -160,7 +160,7 @@ def test_a_plan_and_its_generated_code_can_be_read():
         return (x + torch.ones(3)).t()
 
     (graph := flow.nn.Graph.trace(shifted))(torch.zeros(2, 3))
-    program = graph._latest.program
+    program = graph._latest.executable.program
     assert [line.partition("  #")[0] for line in str(program.plan).splitlines()[1:]] == []
     assert program.source.splitlines() == []
 

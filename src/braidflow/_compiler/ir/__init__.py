@@ -1,1 +1,1 @@
-"""Jobs, scopes and plans, as data."""
+"""The data that the compiler works on: jobs, their scopes and options, and plans."""

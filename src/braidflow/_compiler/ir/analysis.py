@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from braidflow._compiler.ir.job import Gradient, Job, Op, Sharded, ToLayout, Value
-from braidflow._compiler.ir.scope import Scope
+from braidflow._compiler.ir.scope import ROOT
 from braidflow._tensor.layout.calls import Call
 from braidflow._tensor.layout.layout import Layout, Placement, Split, moved
 from braidflow._tensor.layout.signatures import base_name
 
 aten = torch.ops.aten
 
-OPTIMIZER = Scope("optimizer")
+OPTIMIZER = ROOT.child("optimizer")
 """The scope of the ops that complete the gradients and apply them."""
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 """The ops that give the same elements in the same order, under another shape."""

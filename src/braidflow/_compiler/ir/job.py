@@ -1,10 +1,17 @@
-"""A job: a straight-line program over whole tensors, as immutable data."""
+"""A job: a straight-line program over whole tensors, as immutable data.
+
+A job binds real tensors to its feeds, applies its ops in order, and returns its outputs. An op has
+an action (what it does), input and output values, and an origin (where it came from). Each value
+is computed once. `str(job)` gives lines such as `%3: float32[8,4] S(0)@cpu[0,1] = mm(%1, %2)`.
+
+Saved models store these dataclasses by class name and field name, so neither may change.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -19,11 +26,13 @@ from braidflow._tensor.layout.signatures import base_name
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """A tensor in a job. Values are compared by identity."""
+
     spec: TensorSpec
     layout: Layout | None = None
     """None for a local tensor. Provisional until boxing has been inserted."""
     uniform: bool = False
-    """A local tensor made from no fed one, such as a mask. It may serve as a broadcast tensor."""
+    """Whether it is local but equal on all ranks, as a mask is, and so can serve as broadcast."""
 
 
 def stack_of(part: Value, count: int) -> Value:
@@ -38,37 +47,39 @@ class Feed:
 
     name: str
     kind: Literal["input", "variable", "free", "constant"]
+    """A variable is a parameter or a buffer, a free tensor any other that the program reached,
+    and a constant one that it made from Python data."""
     value: Value
     stored: Layout | None = None
-    """The layout that the tensor really has, if ZeRO has split it and ops are not to know."""
+    """Before compiling: the tensor's real layout, if ZeRO has sharded it. Ops see `value`'s."""
     whole: Layout | None = None
-    """After compiling, the reverse: the layout that ops see of a value that ZeRO has split."""
+    """After compiling: the layout that the tensor would have if ZeRO had not sharded it."""
     scope: Scope | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class ToLayout:
-    """The same tensor in the layout of the op's output."""
+    """Convert a tensor to the layout of the op's output."""
 
     keeps_sbp: bool = False
-    """Only the placement is asked for."""
+    """Whether only the placement is asked for."""
 
 
 @dataclass(frozen=True)
 class Cut:
-    """This micro-batch's entry along axis 0."""
+    """Take this micro-batch's entry along axis 0."""
 
 
 @dataclass(frozen=True)
 class Join:
-    """Every micro-batch's value, stacked along a new axis 0."""
+    """Stack every micro-batch's value along a new axis 0."""
 
 
 @dataclass(frozen=True)
 class Accumulate:
-    """The sum of every micro-batch's value, each times `weight`.
+    """Add up every micro-batch's value, each times `weight`.
 
-    A second input is an earlier sweep's sum, whose memory this one takes over.
+    A second input is an earlier sweep's total, which this one adds to in place.
     """
 
     weight: float = 1
@@ -83,17 +94,17 @@ class Gradient:
 
     variable: str
     is_total: bool = False
-    """The input is no micro-batch's term, but has been summed over them already."""
+    """Whether the input has already been summed over the micro-batches."""
 
 
 @dataclass(frozen=True)
 class FromLocal:
-    """A global tensor whose pieces are the ranks' local tensors."""
+    """Make a global tensor whose pieces are the ranks' local tensors."""
 
 
 @dataclass(frozen=True)
 class ToLocal:
-    """Each rank's piece, under `layout`, as a local tensor."""
+    """Take each rank's piece, under `layout`, as a local tensor."""
 
     layout: Layout
 
@@ -129,7 +140,7 @@ class Update:
     number: int
     """Which of the step's update functions to call. They hold the state and hyperparameters."""
     guarded: bool = False
-    """A last input says whether to update at all."""
+    """Whether a last input, a flag, says if the update is to run."""
 
 
 Action = (
@@ -146,9 +157,11 @@ Action = (
     | Bucket
     | Update
 )
+"""What an op does. A plain `Call` is an ATen call, on local tensors or with provisional layouts."""
 
 Phase = Literal["prepare", "forward", "backward", "weights", "update"]
-""""prepare" runs once before its sweep, "update" once at the end, the rest for each micro-batch."""
+"""When an op runs: "prepare" once before its sweep, "update" once at the end, and the others for
+each micro-batch. "weights" is the part of backward that the zero-bubble schedule puts off."""
 ONCE_A_STEP = ("prepare", "update")
 Section = tuple[Phase, int, int]
 """A phase of one stage, in one sweep. A sweep is a loop over micro-batches of one size."""
@@ -165,22 +178,23 @@ class Origin:
 
     scope: Scope
     source: tuple[str, ...] = ()
+    """The lines of the user's code, innermost first."""
     phase: Phase = "forward"
     node: int | None = None
     """The number of the autograd node that links a forward op with its backward ops."""
     stage: int = 0
     placement: Placement | None = None
-    """Where the op's stage lies. Without one, an op runs where its operands are."""
+    """The placement of the op's stage. Without one, an op runs where its operands are."""
     sweep: int = 0
     draw: int | None = None
-    """The number of a random op whose draws depend only on the step's seed and on positions."""
+    """The number of a random op whose results depend only on the step's seed and on positions."""
     rows: BatchRows | None = None
-    """Where in the whole batch's draw the sweep's first micro-batch lies: the axis, the number of
-    blocks along it, the length of a whole block, and the start within each."""
+    """For such an op, which part of the whole batch's random tensor it computes."""
     is_custom: bool = False
-    """Whether an `autograd.Function` wrote this backward op, so that it may be no derivative."""
+    """Whether an `autograd.Function` wrote this backward op, which then may compute anything."""
 
     def during(self, phase: Phase) -> Origin:
+        """Return the origin in another phase."""
         return replace(self, phase=phase)
 
     @property
@@ -194,6 +208,7 @@ class Origin:
 
     @property
     def is_repeated(self) -> bool:
+        """Whether the op runs for each micro-batch."""
         return self.phase not in ONCE_A_STEP
 
     @property
@@ -204,6 +219,8 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """One action applied to values. Ops are compared by identity."""
+
     action: Action
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -211,6 +228,7 @@ class Op:
 
     @property
     def call(self) -> Call | None:
+        """The ATen call that the op makes, if any."""
         if isinstance(self.action, (Planned, Sharded)):
             return self.action.call
         return self.action if isinstance(self.action, Call) else None
@@ -222,26 +240,29 @@ class Op:
 
     @property
     def is_per_micro_batch(self) -> bool:
-        """Whether each micro-batch has its own results, where a sum or a stack has one for all."""
+        """Whether each micro-batch has its own results. A total or a stack has one for all."""
         return self.origin.is_repeated and not isinstance(self.action, (Accumulate, Join))
 
     def reading(self, renamed: Mapping[Value, Value]) -> Op:
+        """Return the op with some of its inputs replaced."""
         inputs = tuple([renamed.get(value, value) for value in self.inputs])
         return self if inputs == self.inputs else Op(self.action, inputs, self.outputs, self.origin)
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """What the recorder makes, and what each pass takes and returns."""
+
     name: str
     feeds: tuple[Feed, ...]
     ops: tuple[Op, ...]
     outputs: tuple[Value, ...] = ()
     gradients: Mapping[Value, Value] = field(default_factory=dict)
-    """From a variable to its gradient, until the optimizer pass has used them."""
+    """Maps each variable to its gradient, until the optimizer pass has used them."""
     writes: Mapping[Value, Value] = field(default_factory=dict)
-    """From a fed value to what the step leaves in its tensor."""
+    """Maps each feed that the step changes to the value that is left in its tensor."""
     order: Order = ()
-    """Empty if the ops just run once, as they stand."""
+    """The schedule of the sections. If it is empty, the ops run once, in order."""
 
     @property
     def values(self) -> tuple[Value, ...]:
@@ -251,10 +272,11 @@ class Job:
 
     @property
     def results(self) -> tuple[Value, ...]:
+        """The values that are needed even if no op reads them."""
         return (*self.outputs, *self.gradients.values(), *self.writes.values())
 
     def rewritten(self, ops: Iterable[Op], renamed: Mapping[Value, Value] | None = None) -> Job:
-        """Return the job with other ops, among which some results go by other values."""
+        """Return the job with new ops. `renamed` maps old results to their replacements."""
         new = renamed or {}
         return replace(
             self,
@@ -265,7 +287,7 @@ class Job:
         )
 
     def with_feeds(self, renamed: Mapping[Value, Value]) -> Job:
-        """Return the job with other values, such as ones of another layout, for some feeds."""
+        """Return the job with some feeds replaced, such as by values of another layout."""
         job = self.rewritten((op.reading(renamed) for op in self.ops), renamed)
         return replace(
             job,
@@ -275,7 +297,32 @@ class Job:
         )
 
     def __str__(self) -> str:
-        return job_text(self)
+        return _job_text(self)
+
+
+def verify(job: Job) -> None:
+    """Check that a job is well formed, so that a fault is blamed on the pass that made it."""
+    defined = {feed.value for feed in job.feeds}
+    for op in job.ops:
+        if not defined.issuperset(op.inputs):
+            raise _fault(job, op, "reads a value before it is made")
+        if not defined.isdisjoint(op.outputs):
+            raise _fault(job, op, "makes a value a second time")
+        defined.update(op.outputs)
+        if (call := op.call) is not None:
+            expected = [(spec.shape, spec.dtype) for spec in call.inputs]
+            if [(value.spec.shape, value.spec.dtype) for value in op.inputs] != expected:
+                raise _fault(job, op, "reads values of another shape or dtype than it was made for")
+        if isinstance(op.action, Sharded):
+            for value, layout in zip(op.inputs, op.action.choice.inputs, strict=True):
+                if value.layout is not layout and not value.uniform:
+                    raise _fault(job, op, f"needs {layout} but reads {value.layout}")
+    if not defined.issuperset(job.results):
+        raise JobError(f"job {job.name} returns a value that no op makes")
+
+
+def _fault(job: Job, op: Op, what: str) -> JobError:
+    return JobError(f"in job {job.name}, `{_op_text(op, _value_names(job))}` {what}")
 
 
 def op_type(op: Op) -> str:
@@ -300,30 +347,34 @@ def op_type(op: Op) -> str:
         case Cut() | Join() | Accumulate():
             return f"{type(op.action).__name__.lower()}_micro_batches"
     assert op.call is not None
-    return base_name(op.call.op) + "_" * bool(op.call.written)
+    return base_name(op.call.op) + ("_" if op.call.written else "")
 
 
-def value_names(job: Job) -> dict[Value, str]:
+def _value_names(job: Job) -> dict[Value, str]:
+    """Number the values as the text form does."""
     return {value: f"%{number}" for number, value in enumerate(job.values)}
 
 
 def arguments_text(op: Op, names: Mapping[Value, str]) -> str:
+    """Write an op's arguments, with the given names for its inputs."""
     operands = [names.get(value, "%?") for value in op.inputs]
     if (call := op.call) is None:
         return ", ".join(operands)
-    keywords = [f"{key}={_argument(value, operands)}" for key, value in call.kwargs.items()]
-    return ", ".join([*(_argument(arg, operands) for arg in call.args), *keywords])
+    keywords = [f"{key}={_argument_text(value, operands)}" for key, value in call.kwargs.items()]
+    return ", ".join([*(_argument_text(arg, operands) for arg in call.args), *keywords])
 
 
-def op_text(op: Op, names: Mapping[Value, str]) -> str:
+def _op_text(op: Op, names: Mapping[Value, str]) -> str:
     results = ", ".join(_declared(value, names) for value in op.outputs)
-    return f"{results}{' = ' * bool(results)}{op_type(op)}({arguments_text(op, names)})"
+    return f"{results}{' = ' if results else ''}{op_type(op)}({arguments_text(op, names)})"
 
 
-def job_text(job: Job) -> str:
-    names = value_names(job)
+def _job_text(job: Job) -> str:
+    names = _value_names(job)
     lines = [f"{_declared(feed.value, names)} = {feed.kind} {feed.name!r}" for feed in job.feeds]
-    lines += [f"{op_text(op, names)}  # {op.origin.scope.name} {op.origin.phase}" for op in job.ops]
+    lines += [
+        f"{_op_text(op, names)}  # {op.origin.scope.name} {op.origin.phase}" for op in job.ops
+    ]
     for word, pairs in (("gradient", job.gradients), ("write", job.writes)):
         lines += [f"{word} {names[key]} <- {names.get(value)}" for key, value in pairs.items()]
     lines.append(f"return {', '.join(names.get(value, '%?') for value in job.outputs)}")
@@ -334,36 +385,12 @@ def _declared(value: Value, names: Mapping[Value, str]) -> str:
     return f"{names[value]}: {value.spec}" + (f" {value.layout}" if value.layout else "")
 
 
-def _argument(argument: Any, operands: list[str]) -> str:
+def _argument_text(argument: object, operands: list[str]) -> str:
     if isinstance(argument, Operand):
         return operands[argument.index]
     if isinstance(argument, (list, tuple)):
-        return f"[{', '.join(_argument(item, operands) for item in argument)}]"
+        return f"[{', '.join(_argument_text(item, operands) for item in argument)}]"
     # These would otherwise read differently on each rank.
     if isinstance(argument, torch.device):
         return argument.type
     return "generator" if isinstance(argument, torch.Generator) else repr(argument)
-
-
-def verify(job: Job) -> None:
-    defined = {feed.value for feed in job.feeds}
-    for op in job.ops:
-        if not defined.issuperset(op.inputs):
-            raise _fault(job, op, "reads a value before it is made")
-        if not defined.isdisjoint(op.outputs):
-            raise _fault(job, op, "makes a value a second time")
-        defined.update(op.outputs)
-        if (call := op.call) is not None:
-            expected = [(spec.shape, spec.dtype) for spec in call.inputs]
-            if [(value.spec.shape, value.spec.dtype) for value in op.inputs] != expected:
-                raise _fault(job, op, "reads values of another shape or dtype than it was made for")
-        if isinstance(op.action, Sharded):
-            for value, layout in zip(op.inputs, op.action.choice.inputs, strict=True):
-                if value.layout is not layout and not value.uniform:
-                    raise _fault(job, op, f"needs {layout} but reads {value.layout}")
-    if not defined.issuperset(job.results):
-        raise JobError(f"job {job.name} returns a value that no op makes")
-
-
-def _fault(job: Job, op: Op, what: str) -> JobError:
-    return JobError(f"in job {job.name}, `{op_text(op, value_names(job))}` {what}")

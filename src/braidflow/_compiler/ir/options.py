@@ -11,27 +11,32 @@ class Group:
 
     variables: tuple[str, ...]
     algorithm: str | None
-    """None hands the gradients out, after the job's outputs, to an optimizer that runs eagerly."""
+    """With None, the gradients follow the job's outputs, for an optimizer that runs eagerly."""
     clipping: tuple[float, float] | None
     """The largest norm allowed, and its order."""
 
 
 @dataclass(frozen=True)
 class Zero:
+    """The settings of ZeRO, which shards variables over the data-parallel ranks."""
+
     stage: int
     smallest_shard: int
+    """In elements. A variable whose shards would be smaller stays whole."""
     gathers: bool
     """Whether ops get whole parameters. If not, their rules deal with the shards."""
 
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of the passes. The defaults compile a job as it stands, with no update."""
+
     groups: tuple[Group, ...] = ()
     micro_batches: int = 1
     sweeps: tuple[int, ...] = ()
-    """The micro-batches of each sweep, if the compiler has cut the batch. Their terms add up.
+    """How many micro-batches each sweep has, if the compiler cut the batch. Gradients are summed.
 
-    If there are none, the job was recorded on one micro-batch, and gradients are averaged.
+    If it is empty, the job was recorded on one micro-batch, and gradients are averaged.
     """
     schedule: str = "1f1b"
     zero: Zero | None = None
@@ -40,9 +45,10 @@ class Options:
     sequence_axis: int | None = None
     """The axis along which to split activations where tensor parallelism would replicate them."""
     loss_scale: str | None = None
-    """The feed by which the loss was multiplied."""
+    """The name of the feed by which the loss was multiplied."""
     skips_overflow: bool = False
     """Update only if all gradients are finite, and say so in a last output."""
     positional_draws: bool = False
+    """Make each random element depend on its position in the whole tensor, not on the layout."""
     fused: bool = False
     """For the runtime: compile kernels with Inductor."""

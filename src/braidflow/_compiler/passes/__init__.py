@@ -1,1 +1,1 @@
-"""Turn a recorded job into one plan per rank."""
+"""The passes from job to job, listed in `driver.py`, and the lowering of a job to a plan."""

@@ -1,4 +1,12 @@
-"""Accumulation that gives the whole batch's step: choose the cut, and shape the outputs."""
+"""Exact accumulation: run a step in micro-batches, and get the numbers of the whole batch.
+
+This runs before the other passes. `rows.py` proves how each value depends on the batch's rows, and
+`sweeps.py` writes the loops. This file chooses the cut and shapes the outputs.
+
+An output with rows comes back as the whole batch's. A scalar, or a reduction over the rows, comes
+back with an entry for each micro-batch, joined along axis 0. The entries of a plain sum or count
+add up to the whole batch's value. Those of a loss, or of anything else, have it as their mean.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +22,7 @@ from torch import Tensor
 
 from braidflow._base.source_lines import advise
 from braidflow._compiler.ir import analysis
-from braidflow._compiler.ir.analysis import shares_memory
+from braidflow._compiler.ir.analysis import from_whole_gradients, shares_memory
 from braidflow._compiler.ir.job import (
     FromLocal,
     Gradient,
@@ -26,9 +34,16 @@ from braidflow._compiler.ir.job import (
     op_type,
 )
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.passes.gradients import UPDATE, from_whole_gradients, with_gradient_ops
+from braidflow._compiler.passes.gradients import UPDATE, with_gradient_ops
 from braidflow._compiler.passes.normalize import normalize, number_draws, prune, simplify
-from braidflow._compiler.passes.rows import EACH, Content, RewrittenRows, Rows, is_global, refusal
+from braidflow._compiler.passes.rows import (
+    EACH,
+    Content,
+    RewrittenRows,
+    Rows,
+    inexact_error,
+    is_global,
+)
 from braidflow._compiler.passes.sweeps import count_levels, in_sweeps
 from braidflow._tensor.inference import uses_batch_statistics
 from braidflow._tensor.layout.calls import Call, Operand, filled
@@ -39,41 +54,48 @@ from braidflow._tensor.wrapper import layout_of
 
 MOST_LEVELS = 4
 """Each level runs the model again. A step that needs more runs on the whole batch instead."""
+_SUMS = ("sum", "nansum", "count_nonzero")
+_ADDITIVE = ("add", "sub", "rsub", "neg", "clone", "_to_copy")
+
+_OutputKind = Literal["whole", "sum", "mean"]
+"""Whether an output is the whole batch's, or has entries whose sum or mean is."""
 
 
 class _Cut(NamedTuple):
+    """One way to cut the batch, and what it costs."""
+
     rows: RewrittenRows
     levels: int
     uncut_share: float
-    """The part of the batch's values, by size, that is made for all rows at once."""
+    """The fraction of the batch's values, by size, that is computed for all rows at once."""
 
 
 def cut_batch(
     job: Job, options: Options, returned: int, losses: Collection[Value]
 ) -> tuple[Job, Options]:
-    """Return a job that takes the same step in micro-batches.
+    """Return a job that takes the same step in micro-batches, and the options to compile it with.
 
-    The first `returned` outputs are the program's. It has called `backward` on the `losses`.
+    The first `returned` outputs go to the user. `losses` are what `backward` was called on.
     """
-    reported_losses = loss_outputs(job, losses)
+    reported_losses = _loss_outputs(job, losses)
     job = number_draws(simplify(normalize(job)), options)
     best = _best_cut(with_gradient_ops(job), options)
-    kinds = output_kinds(best.rows, returned, reported_losses)
+    kinds = _output_kinds(best.rows, returned, reported_losses)
     if len(best.rows.sizes) < 2 or best.levels > MOST_LEVELS or best.uncut_share == 1:
         _explain_whole_batch(job, best)
-        whole = reported(Rows(job, (), options.parameters), kinds, options.micro_batches)
+        whole = _with_entries(Rows(job, (), options.parameters), kinds, options.micro_batches)
         return whole, replace(options, micro_batches=1)
     if best.uncut_share > 0.5:
         _advise(job, best.rows, "keeps most of the batch's activations at once")
     rows = best.rows
     writes = _with_batches_counted(rows)
-    job = replace(reported(rows, kinds, options.micro_batches), writes=writes)
+    job = replace(_with_entries(rows, kinds, options.micro_batches), writes=writes)
     job, sweeps = in_sweeps(rows, job, _shards(job, rows, options))
     return _without_plain_gradient_ops(prune(job)), replace(options, sweeps=sweeps)
 
 
 def _best_cut(job: Job, options: Options) -> _Cut:
-    """Take the inputs' most common length for the batch's, unless another does better."""
+    """Take the inputs' most common length as the batch size, unless another cuts better."""
     tried = []
     for count, _ in Counter(value.spec.shape[0] for value in _batches(job)).most_common():
         rows = RewrittenRows(job, _sizes(job, count, options.micro_batches), options.parameters)
@@ -97,6 +119,7 @@ def _batches(job: Job) -> Iterator[Value]:
 
 
 def _sizes(job: Job, rows: int, count: int) -> list[int]:
+    """Divide the rows as evenly as possible among at most `count` micro-batches."""
     calls = (op.call for op in job.ops if op.call and uses_batch_statistics(op.call))
     inputs = [call.spec("input").shape for call in calls]
     # Batch norm needs two values for each channel.
@@ -106,13 +129,16 @@ def _sizes(job: Job, rows: int, count: int) -> list[int]:
 
 
 def _uncut_share(rows: Rows) -> float:
-    sizes = [0, 0]
+    uncut = cut = 0
     for op, signature in rows.signatures.items():
         for value in op.outputs:
             fact = rows.facts[value]
             if fact.content is Content.ROWS and rows.is_like_batch(value):
-                sizes[set(signature.inputs) != {B}] += value.spec.nbytes
-    return sizes[0] / sum(sizes) if sizes[1] else 1
+                if set(signature.inputs) == {B}:
+                    uncut += value.spec.nbytes
+                else:
+                    cut += value.spec.nbytes
+    return uncut / (uncut + cut) if cut else 1
 
 
 def _has_batch_norm(rows: Rows) -> bool:
@@ -120,14 +146,19 @@ def _has_batch_norm(rows: Rows) -> bool:
 
 
 def _explain_whole_batch(job: Job, cut: _Cut) -> None:
+    """Warn that the batch is not cut, or refuse if batch norm would then see other rows."""
     if len(cut.rows.sizes) == 1:
         return
     if _has_batch_norm(cut.rows) and (op := _first_coupling(cut.rows)):
-        raise refusal(op, "and others need all rows at once, while batch norm takes micro-batches")
+        raise inexact_error(
+            op, "and others need all rows at once, while batch norm takes micro-batches"
+        )
     _advise(job, cut.rows, "runs its batch whole, and not in micro-batches")
 
 
 def _first_coupling(rows: Rows) -> Op | None:
+    """Return the first op that needs all rows at once."""
+
     def gathers(op: Op) -> bool:
         return any(map(rows.is_split, op.inputs)) and set(rows.signatures[op].inputs) == {B}
 
@@ -136,13 +167,13 @@ def _first_coupling(rows: Rows) -> Op | None:
 
 def _advise(job: Job, rows: Rows, effect: str) -> None:
     op = _first_coupling(rows)
-    place = "".join(f"{line}: " for line in op.origin.source[:1]) if op else ""
     cause = f"{op_type(op)} needs all rows" if op else "no input has the batch along axis 0"
-    advise(
-        f"{place}{job.name} {effect}, since {cause}. The numbers are the whole batch's. To save "
+    message = (
+        f"{job.name} {effect}, since {cause}. The numbers are the whole batch's. To save "
         "the memory, and average the micro-batches' own gradients, pass exact=False to "
         "set_gradient_accumulation_steps"
     )
+    advise(op.origin.with_line(message) if op else message)
 
 
 def _with_batches_counted(rows: RewrittenRows) -> dict[Value, Value]:
@@ -177,7 +208,7 @@ def _shards(job: Job, rows: Rows, options: Options) -> int:
 
 
 def _without_plain_gradient_ops(job: Job) -> Job:
-    """Leave a gradient that is just one sweep's sum as a recorded job has it, for the search."""
+    """Drop each `Gradient` op that only sums one sweep, as the layout search expects."""
     read = {*job.outputs, *job.writes.values(), *(value for op in job.ops for value in op.inputs)}
     whole = from_whole_gradients(job)
     terms = {
@@ -189,29 +220,23 @@ def _without_plain_gradient_ops(job: Job) -> Job:
     return prune(job.rewritten(job.ops, terms))
 
 
-Kind = Literal["whole", "sum", "mean"]
-
-_SUMS = ("sum", "nansum", "count_nonzero")
-_ADDITIVE = ("add", "sub", "rsub", "neg", "clone", "_to_copy")
-
-
-def loss_outputs(job: Job, losses: Collection[Value]) -> set[int]:
+def _loss_outputs(job: Job, losses: Collection[Value]) -> set[int]:
     """Return the numbers of the outputs that are made from a loss, or from one of its addends."""
-    addends = set(losses)
-    for op in reversed(job.ops):
+
+    def addends(op: Op) -> Sequence[Value]:
         name = base_name(op.call.op) if op.call else "clone"
         scales = name in ("mul", "view", "detach", "alias") and len(op.inputs) == 1
-        if (scales or name in _ADDITIVE) and not addends.isdisjoint(op.outputs):
-            addends.update(op.inputs)
-    made = analysis.descendants(job.ops, addends)
+        return op.inputs if scales or name in _ADDITIVE else ()
+
+    made = analysis.descendants(job.ops, analysis.trace_back(job.ops, losses, addends))
     return {number for number, value in enumerate(job.outputs) if value in made}
 
 
-def output_kinds(rows: Rows, returned: int, losses: Collection[int]) -> list[Kind]:
+def _output_kinds(rows: Rows, returned: int, losses: Collection[int]) -> list[_OutputKind]:
     backward = (value for op in rows.ops if op.origin.phase == "backward" for value in op.outputs)
     sums, from_gradients = _plain_sums(rows), analysis.descendants(rows.ops, backward)
 
-    def kind(number: int, value: Value) -> Kind:
+    def kind(number: int, value: Value) -> _OutputKind:
         is_reduction = rows.facts[value].content is Content.SUMS and value not in from_gradients
         if number >= returned or (value.spec.shape and not is_reduction):
             return "whole"
@@ -220,7 +245,7 @@ def output_kinds(rows: Rows, returned: int, losses: Collection[int]) -> list[Kin
     return [kind(number, value) for number, value in enumerate(rows.job.outputs)]
 
 
-def reported(rows: Rows, kinds: Sequence[Kind], count: int) -> Job:
+def _with_entries(rows: Rows, kinds: Sequence[_OutputKind], count: int) -> Job:
     """Return the job of `rows`, with `count` entries in each output that is not whole."""
     producers, outputs = analysis.producers(rows.ops), []
     for value, kind in zip(rows.job.outputs, kinds, strict=True):
@@ -246,21 +271,23 @@ def _plain_sums(rows: Rows) -> set[Value]:
             if reads_rows:
                 is_sum = sbp == P or (name in _SUMS and not value.spec.shape)
             else:
-                keeps = name in (*_ADDITIVE, *_SUMS, "stack", "cat")
-                keeps |= (
-                    name == "mul" and len(varying) == 1 and not value.spec.dtype.is_floating_point
-                )
-                keeps |= (
-                    shares_memory(op.call)
-                    if op.call
-                    else isinstance(op.action, (ToLayout, ToLocal))
-                )
+                is_count = not value.spec.dtype.is_floating_point
+                keeps = _keeps_sums(op) or (name == "mul" and len(varying) == 1 and is_count)
                 is_sum = keeps and bool(varying) and found.issuperset(varying)
-            found.update([value] * is_sum)
+            if is_sum:
+                found.add(value)
     return found
 
 
-def _entries(rows: Rows, output: Value, kind: Kind, producers: dict[Value, Op]) -> Value | None:
+def _keeps_sums(op: Op) -> bool:
+    if op.call is None:
+        return isinstance(op.action, (ToLayout, ToLocal))
+    return shares_memory(op.call) or base_name(op.call.op) in (*_ADDITIVE, *_SUMS, "stack", "cat")
+
+
+def _entries(
+    rows: Rows, output: Value, kind: _OutputKind, producers: dict[Value, Op]
+) -> Value | None:
     """Return the micro-batches' own shares of an output, if it is affine in their terms."""
     if kind == "sum":
         is_partial = rows.facts[output].sbp == P
@@ -280,7 +307,7 @@ def _entries(rows: Rows, output: Value, kind: Kind, producers: dict[Value, Op]) 
                 terms = rows.stacked(value, op.origin)
                 (entries[value],) = rows.record(lambda x: x * count, [terms], origin)
             elif shares and op.call is not None:
-                # A product is affine in one factor at a time.
+                # A multiplication is affine in one factor at a time.
                 used = shares if base_name(op.call.op) in _ADDITIVE else shares[:1]
                 places = [op.inputs.index(v) for v in used] if len(used) < 2 else range(2)
                 operands = [entries[v] if n in places else v for n, v in enumerate(op.inputs)]
@@ -291,6 +318,7 @@ def _entries(rows: Rows, output: Value, kind: Kind, producers: dict[Value, Op]) 
 
 
 def _affine_operands(op: Op) -> list[Value]:
+    """Return the operands in each of which an op is affine."""
     call = op.call
     if call is None or len(op.outputs) != 1 or not op.outputs[0].spec.dtype.is_floating_point:
         return []
@@ -307,7 +335,8 @@ def _on_entries(call: Call, *operands: Tensor) -> Tensor:
     return result.to(call.outputs[0].dtype)
 
 
-def _spread(kind: Kind, count: int, whole: Tensor) -> Tensor:
+def _spread(kind: _OutputKind, count: int, whole: Tensor) -> Tensor:
+    """Make up `count` entries whose sum or mean is `whole`."""
     rest = whole if kind == "mean" else torch.zeros_like(whole)
     entries = torch.stack([whole, *[rest] * (count - 1)])
     # A reduced loss can be read by one rank alone.

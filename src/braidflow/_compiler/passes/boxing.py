@@ -1,4 +1,8 @@
-"""Settle every value's layout, and insert the conversions that ops need."""
+"""Boxing: fix the layout of every value, and insert the conversions between layouts.
+
+Each ATen call on global tensors becomes a `Sharded` op, with the signature that is cheapest to
+reach from its operands' layouts. A `ToLayout` op converts each operand that is not yet in it.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from braidflow._compiler.ir.analysis import (
     data_axes,
     gradient_layouts,
     only_rearranges,
+    producers,
 )
 from braidflow._compiler.ir.job import (
     Accumulate,
@@ -31,7 +36,7 @@ from braidflow._compiler.ir.job import (
     Value,
 )
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.ir.scope import Scope
+from braidflow._compiler.ir.scope import ROOT
 from braidflow._compiler.passes.normalize import decomposed
 from braidflow._compiler.trace.recorder import infer_values, operand_layouts
 from braidflow._tensor.layout.calls import Call
@@ -53,56 +58,65 @@ _ADD, _CAST = torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default
 
 
 def insert_boxing(job: Job, options: Options) -> Job:
-    builder = _Builder(job, options)
+    """Box every op, and then convert the outputs and the writes to the layouts they need."""
+    boxer = _Boxer(job, options)
     for op in job.ops:
-        builder.add(op)
-    end = Origin(Scope("outputs"), phase="update")
-    chosen = {op.outputs[0] for op in job.ops if isinstance(op.action, (ToLayout, FromLocal))}
+        boxer.add(op)
+    end = Origin(ROOT.child("outputs"), phase="update")
+    explicit = {op.outputs[0] for op in job.ops if isinstance(op.action, (ToLayout, FromLocal))}
     outputs = []
     for recorded in job.outputs:
-        value = builder.final(recorded)
-        if value.layout is not None and recorded.layout is not None and recorded in chosen:
-            value = builder.converted(value, moved(recorded.layout, value.layout.placement), end)
+        value = boxer.final(recorded)
+        if value.layout is not None and recorded.layout is not None and recorded in explicit:
+            value = boxer.converted(value, moved(recorded.layout, value.layout.placement), end)
         elif value.layout is not None and value.spec.shape in ((), (options.micro_batches,)):
             # A reduced loss can be read by one rank alone, and costs nothing in a gradient bucket.
-            value = builder.converted(value, value.layout.reduced(), end)
+            value = boxer.converted(value, value.layout.reduced(), end)
         outputs.append(value)
-    origins = {value: op.origin for op in job.ops if op.is_per_micro_batch for value in op.outputs}
+    repeated = producers(op for op in job.ops if op.is_per_micro_batch)
     writes = {}
     for target, recorded in job.writes.items():
-        value = builder.final(recorded)
+        value = boxer.final(recorded)
         if target.layout is None and value.layout is not None:
             name = next(feed.name for feed in job.feeds if feed.value is target)
             raise LayoutError(f"{name} is a local tensor, and cannot take a global one's values")
-        origin = origins.get(recorded, end)
-        writes[target] = builder.converted(value, target.layout, origin) if target.layout else value
-    ops = _with_shared_draws(builder.ops)
+        origin = repeated[recorded].origin if recorded in repeated else end
+        writes[target] = boxer.converted(value, target.layout, origin) if target.layout else value
+    ops = _with_shared_draws(boxer.ops)
     return replace(job, ops=tuple(ops), outputs=tuple(outputs), writes=writes)
 
 
-class _Builder:
+class _Boxer:
+    """Takes the ops in order, and appends each to `ops` with the conversions that it needs."""
+
     def __init__(self, job: Job, options: Options) -> None:
         self.ops: list[Op] = []
         self._sequence_axis = options.sequence_axis
         self._data_axes = functools.cache(functools.partial(data_axes, job))
         self._final: dict[Value, Value] = {}
+        """Maps each recorded value to the one with its final layout."""
         self._converted: dict[tuple[Value, Layout], Value] = {}
-        self._better: dict[Value, Value] = {}
-        """A form of the value that has been paid for, and that later ops can use at less cost."""
+        self._cheaper: dict[Value, Value] = {}
+        """Maps a value to a reduced or gathered form that exists already, for later ops to use."""
         self._weights = {feed.value for feed in job.feeds if feed.kind == "variable"}
+        """The variables, with their views, casts and conversions."""
         self._gradient_layouts = gradient_layouts(job)
         self._readers = Counter(value for op in job.ops for value in set(op.inputs))
         sums = [op for op in job.ops if op.call is not None and op.call.op is _ADD]
         self._addends = {value for op in sums for value in op.inputs if self._readers[value] == 1}
-        self._fanning_out: set[Value] = set()
+        """The values that only one addition reads."""
+        self._read_by_several: set[Value] = set()
         self._prepared: set[Value] = set()
+        """The values that are computed once, before a sweep."""
         self._views: dict[Value, Op] = {}
+        """The op behind each activation that is a view of all of another."""
         self._unchanging = {feed.value for feed in job.feeds} - set(job.writes)
 
     def final(self, value: Value) -> Value:
         return self._final.get(value, value)
 
     def converted(self, value: Value, layout: Layout, origin: Origin, shared: bool = True) -> Value:
+        """Return the value in a layout. If `shared`, one conversion serves all its readers."""
         if value.layout is layout or (value.uniform and layout is broadcast_on(layout.placement)):
             return value
         if (result := self._converted.get((value, layout))) is None or not shared:
@@ -126,7 +140,7 @@ class _Builder:
             case Planned() as planned:
                 outputs = self._add_planned(op, planned)
             case ToLayout(keeps_sbp=True):
-                outputs = (self._at_home(op.inputs[0], op.origin.placement, op.origin),)
+                outputs = (self._on_placement(op.inputs[0], op.origin.placement, op.origin),)
             case ToLayout():
                 outputs = (self._add_conversion(op),)
             case ToLocal(layout=layout):
@@ -135,7 +149,7 @@ class _Builder:
             case FromLocal() if op.inputs[0].layout is not None:
                 raise LayoutError("to_global: a write through a view made this tensor global")
             case Cut() | Join() | Accumulate():
-                value = self._better.get(op.inputs[0], op.inputs[0])
+                value = self._cheaper.get(op.inputs[0], op.inputs[0])
                 axes = op.outputs[0].spec.ndim - value.spec.ndim
                 along = value.layout and shifted(value.layout, axes)
                 outputs = (Value(op.outputs[0].spec, along, value.uniform),)
@@ -149,42 +163,46 @@ class _Builder:
             if op.origin.phase == "prepare":
                 self._prepared.add(new)
             if self._readers[old] > 1:
-                self._fanning_out.add(new)
+                self._read_by_several.add(new)
 
     def _add_conversion(self, op: Op) -> Value:
+        """Add a `ToLayout` op that the program or an earlier pass asked for."""
         (value,), (result,) = op.inputs, op.outputs
         assert result.layout is not None
         layout, is_weight = moved(result.layout, op.origin.placement), value in self._weights
         if is_weight:
-            value = self._at_home(value, layout.placement, op.origin)
+            value = self._on_placement(value, layout.placement, op.origin)
         if value.layout is None or value.spec != result.spec:
             self.ops.append(replace(op, inputs=(value,), outputs=(replace(result, layout=layout),)))
             return self.ops[-1].outputs[0]
-        # ZeRO gathers a weight again so as not to keep it.
-        return self.converted(self._better.get(value, value), layout, op.origin, not is_weight)
+        # A weight's conversion is not shared: ZeRO gathers it again in order not to keep it.
+        return self.converted(self._cheaper.get(value, value), layout, op.origin, not is_weight)
 
     def _add_call(self, op: Op, call: Call) -> tuple[Value, ...]:
+        """Choose a call's layouts. It runs in its stage, or else where its largest operand is."""
         largest_first = sorted(op.inputs, key=lambda value: -value.spec.numel)
-        homes = (value.layout.placement for value in largest_first if value.layout)
-        if (home := next(homes, None)) is None:
+        placements = (value.layout.placement for value in largest_first if value.layout)
+        if (placement := next(placements, None)) is None:
             self.ops.append(replace(op, outputs=infer_values(call, op.inputs)))
             return self.ops[-1].outputs
-        operands = [self._at_home(v, op.origin.placement or home, op.origin) for v in op.inputs]
-        operands = [self._better.get(value, value) for value in operands]
+        operands = [
+            self._on_placement(v, op.origin.placement or placement, op.origin) for v in op.inputs
+        ]
+        operands = [self._cheaper.get(value, value) for value in operands]
         passes_sums = all(value.layout and value.layout.partial_axes for value in operands)
         passes_sums = passes_sums and call.op is not _CAST
         # A partial sum that went on to several ops would be reduced once for each.
-        goes_on = call.op is _ADD and op.outputs[0] in self._addends
-        settles = self._sequence_axis is not None and not (passes_sums or goes_on)
+        is_inner_sum = call.op is _ADD and op.outputs[0] in self._addends
+        reduces = self._sequence_axis is not None and not (passes_sums or is_inner_sum)
         operands = [
-            self._settled(value, op.origin) if settles or value in self._fanning_out else value
+            self._reduced(value, op.origin) if reduces or value in self._read_by_several else value
             for value in operands
         ]
         if (parts := decomposed(call, operands, op.origin)) is not None:
             for part in parts.ops:
                 self.add(part)
             return tuple(map(self.final, parts.outputs))
-        if goes_on and self._sequence_axis is not None:
+        if is_inner_sum and self._sequence_axis is not None:
             operands = self._as_terms(operands, op.origin)
         choice = self._choose(call, operands, op)
         inputs = tuple(
@@ -193,15 +211,16 @@ class _Builder:
         return self._add_sharded(op, call, choice, inputs)
 
     def _add_planned(self, op: Op, planned: Planned) -> tuple[Value, ...]:
-        homes = [value.layout.placement for value in op.inputs if value.layout]
-        if not homes:
+        """Add a call in the layouts that the search chose, if they are still legal."""
+        placements = [value.layout.placement for value in op.inputs if value.layout]
+        if not placements:
             return self._add_call(replace(op, action=planned.call), planned.call)
-        home, asked = op.origin.placement or homes[0], planned.choice
-        layouts = [moved(layout, home) for layout in (*asked.inputs, *asked.produced)]
+        placement, asked = op.origin.placement or placements[0], planned.choice
+        layouts = [moved(layout, placement) for layout in (*asked.inputs, *asked.produced)]
         pins = {(i, axis, s) for i, each in enumerate(layouts) for axis, s in enumerate(each.sbp)}
         wanted = tuple(layouts[: len(op.inputs)])
         inputs = tuple(
-            self.converted(self._at_home(value, home, op.origin), layout, op.origin)
+            self.converted(self._on_placement(value, placement, op.origin), layout, op.origin)
             for value, layout in zip(op.inputs, wanted, strict=True)
         )
         if (choice := choose(planned.call, wanted, frozenset(pins))).inputs != wanted:
@@ -223,30 +242,28 @@ class _Builder:
         )
 
     def _choose(self, call: Call, operands: list[Value], op: Op) -> Choice:
-        """A weight split along a tensor axis stays so, as does its gradient: activations move."""
+        """Pick a signature. A tensor-parallel weight and its gradient keep their split."""
         layouts = operand_layouts(call, operands)
         assert layouts is not None
-        home = layouts[0].placement
+        placement = layouts[0].placement
         kept = [value.layout if value in self._weights else None for value in operands]
         kept += [self._gradient_layouts.get(value) for value in op.outputs]
-        pinned = self._unreduced(op, layouts) | frozenset(
+        pinned = self._partial_pins(op, layouts) | frozenset(
             (index, axis, sbp)
             for index, layout in enumerate(kept)
             if layout is not None
-            for axis, sbp in enumerate(moved(layout, home).sbp)
-            if isinstance(sbp, Split) and axis not in self._data_axes(home)
+            for axis, sbp in enumerate(moved(layout, placement).sbp)
+            if isinstance(sbp, Split) and axis not in self._data_axes(placement)
         )
         return choose(call, layouts, pinned)
 
-    def _unreduced(self, op: Op, layouts: Sequence[Layout]) -> frozenset[tuple[int, int, Sbp]]:
-        """A gradient stays a partial sum through casts and sums, to be reduced once, in float32."""
+    def _partial_pins(self, op: Op, layouts: Sequence[Layout]) -> frozenset[tuple[int, int, Sbp]]:
+        """Keep a gradient partial through casts and sums, to be reduced once, in float32."""
         assert op.call is not None
         if op.origin.phase != "backward" or op.call.op not in (_CAST, _ADD):
             return frozenset()
-        data, wanted = (
-            self._data_axes(layouts[0].placement),
-            self._gradient_layouts.get(op.outputs[0]),
-        )
+        data = self._data_axes(layouts[0].placement)
+        wanted = self._gradient_layouts.get(op.outputs[0])
         axes = data if wanted or op.call.op is _CAST else set()
         if wanted is not None:
             whole = moved(wanted, layouts[0].placement).sbp
@@ -255,6 +272,7 @@ class _Builder:
         return frozenset((len(layouts), axis, P) for axis in partial & axes)
 
     def _operand(self, value: Value, layout: Layout, origin: Origin) -> Value:
+        """Convert an operand for a call, and remember the result if later calls can use it."""
         if value.layout is None or value.layout is layout:
             return self.converted(value, layout, origin)
         old, new = value.layout.sbp, layout.sbp
@@ -262,45 +280,46 @@ class _Builder:
         gathers = self._sequence_axis is not None and all(new[axis] == B for axis in changed)
         source = value
         if gathers and (view := self._views.get(value)) and (base := view.inputs[0]).layout:
-            # Gather what the view is of, once for all of its views.
+            # Gather the view's base instead, once for all of its views.
             whole = self._operand(base, base.layout.changed(dict.fromkeys(changed, B)), origin)
             assert view.call is not None
             (source,) = self._add_call(replace(view, inputs=(whole,), origin=origin), view.call)
         result = self.converted(source, layout, origin)
         if gathers or all(old[axis] == P for axis in changed):
-            self._better[value] = result
+            self._cheaper[value] = result
         return result
 
-    def _at_home(self, value: Value, home: Placement | None, origin: Origin) -> Value:
-        if value.layout is None or home is None or value.layout.placement == home:
+    def _on_placement(self, value: Value, placement: Placement | None, origin: Origin) -> Value:
+        """Return a value moved to a placement, with its partial sums reduced."""
+        if value.layout is None or placement is None or value.layout.placement == placement:
             return value
-        value = self._better.get(value, value)
+        value = self._cheaper.get(value, value)
         assert value.layout is not None
         once = origin.during("prepare") if value in self._unchanging else origin
-        return self.converted(value, moved(value.layout.reduced(), home), once)
+        return self.converted(value, moved(value.layout.reduced(), placement), once)
 
     def _as_terms(self, operands: list[Value], origin: Origin) -> list[Value]:
-        """Pad a split addend, so that a chain of sums is reduced once, at its end."""
+        """Make a split addend partial, so that a chain of sums is reduced once, at its end."""
         partial = next((v.layout for v in operands if v.layout and v.layout.partial_axes), None)
         if partial is None or len({value.spec.shape for value in operands}) > 1:
             return operands
         return [self.converted(value, partial, origin) for value in operands]
 
-    def _settled(self, value: Value, origin: Origin) -> Value:
-        """Reduce an activation along the tensor axes: to a split sequence, if that is asked for."""
+    def _reduced(self, value: Value, origin: Origin) -> Value:
+        """Reduce an activation along the tensor-parallel axes, to a split sequence if asked."""
         layout, dim = value.layout, self._sequence_axis
         if layout is None or origin.phase not in ("forward", "backward"):
             return value
         axes = set(layout.partial_axes) - self._data_axes(layout.placement)
         if dim is None or value.spec.ndim < 3:
-            settles = value in self._fanning_out
+            reduces = value in self._read_by_several
             whole = layout.changed(dict.fromkeys(axes, B))
-            return self._operand(value, whole, origin) if settles else value
+            return self._operand(value, whole, origin) if reduces else value
         return self._operand(value, layout.changed(dict.fromkeys(axes, Split(dim))), origin)
 
 
 def _with_shared_draws(ops: list[Op]) -> list[Op]:
-    """Have all ranks draw alike where a local random tensor serves as a broadcast one."""
+    """Make all ranks draw the same numbers where a local random tensor serves as broadcast."""
     shared = adopted_values(ops)
     result = []
     for op in ops:

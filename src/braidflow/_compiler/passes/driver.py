@@ -1,10 +1,13 @@
-"""Run the passes, each a function from job to job, checking the job after every one."""
+"""The compiler's passes, in order. Each is a function from job to job.
+
+To add a pass, write such a function and add a line to `compile_job`. Its result is verified, any
+error names it, and `graph.debug(3)` prints the job after it.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from functools import partial
 
 from braidflow._compiler.ir.job import Job, verify
 from braidflow._compiler.ir.options import Options
@@ -23,38 +26,56 @@ from braidflow._compiler.passes.stages import assign_stages
 from braidflow._compiler.passes.zero import shard_variables
 
 Observer = Callable[[str, float, Job], None]
-"""Told each pass's name, its time in seconds and its result."""
+"""Is called after each pass with its name, its time in seconds and its result."""
 
 
 def compile_job(job: Job, options: Options | None = None, observe: Observer | None = None) -> Job:
-    """The result has the same feeds in the same order, but a variable's layout may be new."""
+    """Turn a recorded job into one that can be lowered. Every rank gets the same job.
+
+    The result has the same feeds in the same order, but a variable may have a new layout.
+    """
     options = options or Options()
-    passes: dict[str, Callable[[Job], Job]] = {
-        "normalize": normalize,
-        "simplify": simplify,
-        "wide sums": partial(widen_sums, options=options),
-        "draws": partial(number_draws, options=options),
-        "gradient code": partial(place_gradient_code, options=options),
-        "stages": partial(assign_stages, options=options),
-        "recompute": recompute,
-        "zero": partial(shard_variables, options=options),
-        "gradients": partial(collect_gradients, options=options),
-        "optimizer": partial(add_updates, options=options),
-        "boxing": partial(insert_boxing, options=options),
-        "prune": prune,
-        "sections": partial(sort_sections, options=options),
-        "prefetch": prefetch,
-        "bucketing": bucket_all_reduces,
-    }
-    for name, step in passes.items():
-        started = time.perf_counter()
-        try:
-            before, job = job, step(job)
-            if observe is not None:
-                observe(name, time.perf_counter() - started, job)
-            if job is not before:
-                verify(job)
-        except Exception as error:
-            error.add_note(f"in the {name} pass of job {job.name}")
-            raise
+
+    def run(name: str, step: Callable[[Job], Job]) -> None:
+        nonlocal job
+        job = _run_pass(name, step, job, observe)
+
+    # Make the job pure and small.
+    run("normalize", normalize)
+    run("simplify", simplify)
+    run("wide sums", lambda job: widen_sums(job, options))
+    run("draws", lambda job: number_draws(job, options))
+
+    # Decide where and when each op runs, and what is kept in memory.
+    run("gradient code", lambda job: place_gradient_code(job, options))
+    run("stages", lambda job: assign_stages(job, options))
+    run("recompute", recompute)
+    run("zero", lambda job: shard_variables(job, options))
+
+    # Complete the training step.
+    run("gradients", lambda job: collect_gradients(job, options))
+    run("optimizer", lambda job: add_updates(job, options))
+
+    # Add the communication. From here on, layouts are final.
+    run("boxing", lambda job: insert_boxing(job, options))
+    run("prune", prune)
+
+    # Order the ops, so that stages work side by side and communication overlaps computation.
+    run("sections", lambda job: sort_sections(job, options))
+    run("prefetch", prefetch)
+    run("bucketing", bucket_all_reduces)
     return job
+
+
+def _run_pass(name: str, step: Callable[[Job], Job], job: Job, observe: Observer | None) -> Job:
+    started = time.perf_counter()
+    try:
+        result = step(job)
+        if observe is not None:  # First, so that a broken job can be read.
+            observe(name, time.perf_counter() - started, result)
+        if result is not job:
+            verify(result)
+    except Exception as error:
+        error.add_note(f"in the {name} pass of job {job.name}")
+        raise
+    return result

@@ -1,16 +1,16 @@
-"""Take backward's half-precision sums over split rows in float32, as the recorder does forward's.
+"""The passes between backward and the end of a step: complete the gradients, and apply them.
 
-A sum that is only a term of a weight's gradient stays in float32, and joins the step's one
-reduction. Any other is reduced and rounded where it stands.
+Backward leaves terms of each gradient: one for each micro-batch, and often for each rank or stage.
+A `Gradient` op stands for their sum until `collect_gradients` writes it out.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphSetupError
@@ -30,7 +30,6 @@ from braidflow._compiler.ir.job import (
     op_type,
 )
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.passes.normalize import PureRecorder
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.clipping import beside, clip_coefficient, sum_over_placements
 from braidflow._tensor.layout.calls import TensorSpec, flattened
@@ -39,15 +38,25 @@ from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION, reduced_ax
 from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.relayout import boxed_spec, relayout
 
+aten = torch.ops.aten
+
+UPDATE = Origin(OPTIMIZER, phase="update")
+"""The origin of the ops that run once, at the end of a step."""
+
 
 def widen_sums(job: Job, options: Options) -> Job:
+    """Take backward's half-precision sums over split rows in float32, as recording does forward's.
+
+    A sum that is only a term of a weight's gradient stays in float32, and joins the step's one
+    reduction. Any other is reduced and rounded where it stands.
+    """
     sums = {op for op in job.ops if _is_half_sum(op)}
     terms = _gradient_terms(job) if sums else set()
     accumulated = terms if options.micro_batches > 1 else set()
     sums = {op for op in sums if _crosses_ranks(op) or op.outputs[0] in accumulated}
     if not sums:
         return job
-    recorder, renamed, wide = PureRecorder(job), dict[Value, Value](), set[Value]()
+    recorder, renamed, wide = Recorder.for_replay(job), dict[Value, Value](), set[Value]()
     with recorder, torch.no_grad(), torch_internals.no_autocast():
         for recorded in job.ops:
             op, call = recorded.reading(renamed), recorded.call
@@ -60,7 +69,7 @@ def widen_sums(job: Job, options: Options) -> Job:
                 (result,) = flattened(recorder.replay(call, list(map(recorder.tensor, op.inputs))))
                 if (old := op.outputs[0]) not in terms:
                     result = result.to(old.spec.dtype)
-            renamed[old] = recorder.lazy(result)._value
+            renamed[old] = recorder.value(result)
             if result.dtype != old.spec.dtype:
                 wide.add(old)
     return job.rewritten(recorder.ops, renamed)
@@ -81,25 +90,22 @@ def _crosses_ranks(op: Op) -> bool:
 
 def _gradient_terms(job: Job) -> set[Value]:
     """Return the values that are only reshaped, cast and added on their way to a gradient."""
-    reaching, otherwise_read = set(job.gradients.values()), {*job.outputs, *job.writes.values()}
-    for op in reversed(job.ops):
-        carries = only_rearranges(op) or (op.call and base_name(op.call.op) in ("add", "clone"))
-        is_term = len(op.outputs) == 1 and op.outputs[0] in reaching
-        if isinstance(op.action, Gradient) or (
-            carries and is_term and op.outputs[0] not in otherwise_read
-        ):
-            reaching.update(op.inputs)
-        else:
-            otherwise_read.update(op.inputs)
-    return reaching - otherwise_read
 
+    def passed_on(op: Op) -> Sequence[Value]:
+        adds = op.call is not None and base_name(op.call.op) in ("add", "clone")
+        return op.inputs if len(op.outputs) == 1 and (adds or only_rearranges(op)) else ()
 
-aten = torch.ops.aten
-UPDATE = Origin(OPTIMIZER, phase="update")
+    gradients = [value for op in job.ops if _is_gradient(op) for value in op.inputs]
+    terms = analysis.trace_back(job.ops, [*job.gradients.values(), *gradients], passed_on)
+    read_otherwise = [*job.outputs, *job.writes.values()]
+    for op in job.ops:
+        if not _is_gradient(op) and not (passed_on(op) and op.outputs[0] in terms):
+            read_otherwise += op.inputs
+    return terms.keys() - analysis.trace_back(job.ops, read_otherwise, passed_on).keys()
 
 
 def with_gradient_ops(job: Job) -> Job:
-    """End with a `Gradient` op for each gradient that the program has left as backward made it."""
+    """Append a `Gradient` op for each gradient that the program has not read itself."""
     whole, names = from_whole_gradients(job), {feed.value: feed.name for feed in job.feeds}
     added = {
         variable: Op(Gradient(names[variable]), (term,), (replace(term),), UPDATE)
@@ -111,7 +117,7 @@ def with_gradient_ops(job: Job) -> Job:
 
 
 def place_gradient_code(job: Job, options: Options) -> Job:
-    """Have what `build` does with the gradients, such as clipping, run once, before the update."""
+    """Move what `build` does with the gradients, such as clipping, to the end of the step."""
     if options.sweeps or not (whole := from_whole_gradients(job)):
         return job
     if options.micro_batches == 1:  # Another backward pass may follow, and keeps its stages.
@@ -128,27 +134,30 @@ def place_gradient_code(job: Job, options: Options) -> Job:
             if recorded in staged or whole.isdisjoint(recorded.inputs):
                 recorder.ops.append(op)
             elif not parts.isdisjoint(recorded.inputs):
-                raise GraphSetupError(
-                    "".join(f"{line}: " for line in op.origin.source[:1])
-                    + f"{op_type(op)} mixes the step's gradients with one micro-batch's values, "
+                problem = (
+                    f"{op_type(op)} mixes the step's gradients with one micro-batch's values, "
                     "which only set_gradient_accumulation_steps(..., exact=True) can do"
                 )
+                raise GraphSetupError(op.origin.with_line(problem))
             elif isinstance(op.action, Join):
                 with recorder.at(op.origin.during("update")):
                     same = torch.stack([recorder.tensor(op.inputs[0])] * options.micro_batches)
-                renamed[op.outputs[0]] = recorder.lazy(same)._value
+                renamed[op.outputs[0]] = recorder.value(same)
             else:
                 recorder.ops.append(replace(op, origin=op.origin.during("update")))
     return job.rewritten(recorder.ops, renamed)
 
 
 def collect_gradients(job: Job, options: Options) -> Job:
-    """Write out each `Gradient` op. If overflows are skipped, a last output says there is none."""
+    """Replace each `Gradient` op by the ops that accumulate, reduce and unscale it.
+
+    If steps with an overflow are skipped, a new last output says whether all gradients are finite.
+    """
     return _Collector(with_gradient_ops(job), options).run()
 
 
 class _Collector:
-    """Ranks reduce once a step, except under ZeRO 2 and 3, which never keep a whole gradient."""
+    """Writes out `Gradient` ops. Ranks reduce once a step, but ZeRO 2 and 3 each micro-batch."""
 
     def __init__(self, job: Job, options: Options) -> None:
         self._job, self._options = job, options
@@ -156,6 +165,7 @@ class _Collector:
         self._gathered = {op.inputs[0] for op in job.ops if isinstance(op.action, ToLayout)}
         self._producers = analysis.producers(job.ops)
         self._early: list[Op] = []
+        """Ops that go right after the backward op whose result they read."""
         self._recorder = Recorder(job.name, moves_operands=True)
         self._renamed: dict[Value, Value] = {}
 
@@ -171,13 +181,14 @@ class _Collector:
                 origin = replace(op.origin, scope=OPTIMIZER)
                 with recorder.at(origin):
                     whole = self._summed(op.action, op.inputs, origin)
-                    checked += [whole] * (op.action.variable in trained)
+                    if op.action.variable in trained:
+                        checked.append(whole)
                     if options.loss_scale is not None:
                         whole = whole / recorder.tensor(self._named[options.loss_scale])
-                self._renamed[op.outputs[0]] = whole._value
-                final.add((self._named[op.action.variable], whole._value))
+                self._renamed[op.outputs[0]] = recorder.value(whole)
+                final.add((self._named[op.action.variable], recorder.value(whole)))
             with recorder.at(UPDATE):
-                flags = [_all_finite(checked)._value] if options.skips_overflow else []
+                flags = [recorder.value(_all_finite(checked))] if options.skips_overflow else []
         job = job.rewritten(analysis.inserted_early(recorder.ops, self._early), self._renamed)
         ops = list(job.ops)
         gradients = {
@@ -188,16 +199,17 @@ class _Collector:
         }
         return replace(job, ops=tuple(ops), outputs=(*job.outputs, *flags), gradients=gradients)
 
-    def _summed(self, action: Gradient, terms: Sequence[Value], end: Origin) -> Any:
+    def _summed(self, action: Gradient, terms: Sequence[Value], end: Origin) -> Tensor:
+        """Add up a gradient's terms, in its variable's layout and dtype."""
         options, variable = self._options, self._named[action.variable]
         count, layout = 1 if action.is_total else options.micro_batches, variable.layout
-        splits_first = options.zero and options.zero.stage > 1 and variable in self._gathered
+        shards_first = options.zero and options.zero.stage > 1 and variable in self._gathered
         totals: dict[tuple[int, Placement | None], Value] = {}
         for sweep_term in terms:
             for index, made in enumerate(_terms_by_stage(sweep_term, self._producers)):
                 term = self._renamed.get(made, made)
                 origin = self._producers[made].origin if made in self._producers else end
-                if layout and layout.split_dims and (count == 1 or splits_first):
+                if layout and layout.split_dims and (count == 1 or shards_first):
                     term = _converted(term, moved(layout, origin.placement), origin, self._early)
                 key = index, origin.placement
                 if count > 1 and origin is not end:
@@ -208,7 +220,8 @@ class _Collector:
                     term = total
                 totals[key] = term
         recorder = self._recorder
-        parts = [recorder.tensor(_converted(t, layout, end, recorder.ops)) for t in totals.values()]
+        converted = [_converted(total, layout, end, recorder.ops) for total in totals.values()]
+        parts: list[Tensor] = [recorder.tensor(value) for value in converted]
         return sum(parts[1:], parts[0]).to(variable.spec.dtype)
 
 
@@ -216,15 +229,15 @@ def _is_gradient(op: Op) -> bool:
     return isinstance(op.action, Gradient)
 
 
-def _all_finite(grads: list[Any]) -> Any:
-    """Every rank learns the answer, so that all keep one step count and one scale."""
+def _all_finite(grads: Sequence[Tensor]) -> Tensor:
+    """Tell every rank whether all gradients are finite, so that all keep one count and scale."""
     sums = [grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
     everyone = Placement.all(grads[0].device.type)
     return sum_over_placements(sums, everyone).isfinite()
 
 
 def _terms_by_stage(gradient: Value, producers: dict[Value, Op]) -> list[Value]:
-    """Take a tied weight's gradient apart, so that stages add theirs up alone until the end."""
+    """Split a tied weight's gradient by stage, so that each accumulates its own until the end."""
     op = producers.get(gradient)
     if op is None or op.call is None:
         return [gradient]
@@ -237,11 +250,12 @@ def _terms_by_stage(gradient: Value, producers: dict[Value, Op]) -> list[Value]:
     ):
         return [gradient]
     terms = [term for operand in operands for term in _terms_by_stage(operand, producers)]
-    homes = {producers[term].origin.placement for term in terms if term in producers}
-    return terms if len(homes) > 1 else [gradient]
+    placements = {producers[term].origin.placement for term in terms if term in producers}
+    return terms if len(placements) > 1 else [gradient]
 
 
 def _converted(value: Value, layout: Layout | None, origin: Origin, ops: list[Op]) -> Value:
+    """Append a conversion to `ops`, unless the layout is None, and return its result."""
     if layout is None:
         return value
     ops.append(Op(ToLayout(), (value,), (Value(boxed_spec(value.spec, layout), layout),), origin))
@@ -249,13 +263,14 @@ def _converted(value: Value, layout: Layout | None, origin: Origin, ops: list[Op
 
 
 def accumulator(term: Value) -> TensorSpec:
-    """Half precision stops counting at 256 or 2048."""
+    """Describe the total of such terms. Half precision stops counting at 256 or 2048."""
     dtype = term.spec.dtype
     dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     return term.spec.resized(term.spec.shape)._replace(dtype=dtype)
 
 
 def add_updates(job: Job, options: Options) -> Job:
+    """Append what follows the gradients: clip each parameter group, and update it."""
     recorder, named = Recorder(job.name), {feed.name: feed.value for feed in job.feeds}
     handed_out: list[Value] = []
     with recorder, recorder.at(UPDATE), torch_internals.no_autocast():
@@ -263,13 +278,13 @@ def add_updates(job: Job, options: Options) -> Job:
         groups = [[named[name] for name in group.variables] for group in options.groups]
         guard = [recorder.tensor(job.outputs[-1])] if options.skips_overflow else []
         for number, (group, variables) in enumerate(zip(options.groups, groups, strict=True)):
-            grads: list[Any] = [gradients[variable] for variable in variables]
+            grads: list[Tensor] = [gradients[variable] for variable in variables]
             if group.clipping is not None:
                 _, factor = clip_coefficient(grads, *group.clipping)
                 grads = [grad * beside(factor, grad) for grad in grads]
-            grads = list(map(_aligned, grads, variables))
+            grads = list(map(_in_layout_of, grads, variables))
             if group.algorithm is None:
-                handed_out += [grad._value for grad in grads]
+                handed_out += [recorder.value(grad) for grad in grads]
             else:
                 update = Update(group.algorithm, number, guarded=bool(guard))
                 recorder.append(update, [*map(recorder.tensor, variables), *grads, *guard], [])
@@ -277,5 +292,5 @@ def add_updates(job: Job, options: Options) -> Job:
     return replace(job, ops=(*job.ops, *recorder.ops), outputs=outputs, gradients={})
 
 
-def _aligned(grad: Any, variable: Value) -> Any:
+def _in_layout_of(grad: Tensor, variable: Value) -> Tensor:
     return grad if variable.layout is None else relayout(grad, variable.layout)

@@ -32,7 +32,7 @@ from braidflow._compiler.ir.plan import (
     StartTransfer,
     needed,
 )
-from braidflow._compiler.ir.scope import Scope
+from braidflow._compiler.ir.scope import ROOT
 from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.calls import Call, Operand, TensorSpec
 from braidflow._tensor.layout.choice import Choice, kernel
@@ -51,7 +51,7 @@ def lower(job: Job, rank: int) -> Plan:
 
 class _Lowering:
     def __init__(self, job: Job, rank: int) -> None:
-        out = self._out = _Emitter(rank, Origin(Scope(job.name), phase="prepare"))
+        out = self._out = _Emitter(rank, Origin(ROOT.child(job.name), phase="prepare"))
         self._job, self._transfers = job, _Transfers(job, out)
         self._end = out.origin.during("update")
         self._kernel = functools.cache(functools.partial(kernel, rank=rank))

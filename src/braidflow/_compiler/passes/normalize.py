@@ -1,44 +1,47 @@
-"""Make a job pure: no op writes in place, and what a step changes is listed in `writes`."""
+"""Bring a recorded job into the form that the later passes rely on: pure, and with no idle op."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
-from braidflow._compiler.ir.analysis import RESHAPES, only_rearranges, shares_memory
+from braidflow._compiler.ir.analysis import RESHAPES, only_rearranges, shares_memory, trace_back
 from braidflow._compiler.ir.job import Job, Op, Origin, Value, op_type
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.ir.scope import STAGE
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.layout.calls import Call, filled, flattened
 
 aten = torch.ops.aten
-_REINTERPRETATIONS = (aten.view.dtype, aten.view_as_complex.default)
+_ALIASES = (aten.alias.default, aten.detach.default, aten.lift_fresh.default)
+_REARRANGEMENTS = (*RESHAPES, aten.t.default, aten.transpose.int, aten.permute.default)
+_NARROWINGS = (aten.expand.default, aten.slice.Tensor)
 
 
 def normalize(job: Job) -> Job:
-    """Replay the job under PyTorch's functionalization, and record what comes out."""
+    """Make a job pure: no op writes in place, and `writes` lists what a step changes.
+
+    This replays the job under PyTorch's functionalization, and records what comes out.
+    """
     if not any(op.call is not None and op.call.written for op in job.ops):
         return job
-    recorder = PureRecorder(job)
+    recorder = Recorder.for_replay(job)
     with (
         recorder,
         torch.no_grad(),
         torch_internals.no_autocast(),
         torch_internals.functionalizing(),
     ):
-        tensors: dict[Value, Any] = {
+        tensors = {
             feed.value: torch_internals.to_functional(recorder.feed(feed)) for feed in job.feeds
         }
 
-        def current(value: Value) -> Any:
+        def current(value: Value) -> torch.Tensor:
             return torch_internals.from_functional(tensors[value])
 
         for op in job.ops:
@@ -49,7 +52,7 @@ def normalize(job: Job) -> Job:
                         outputs = _replay(call, operands)
                     except RuntimeError as error:
                         fault = f"{op_type(op)} cannot be made part of a step: {error}"
-                        raise JobError(": ".join([*op.origin.source[:1], fault])) from error
+                        raise JobError(op.origin.with_line(fault)) from error
                 else:
                     values = [replace(value) for value in op.outputs]
                     recorder.append(op.action, [current(value) for value in op.inputs], values)
@@ -59,73 +62,30 @@ def normalize(job: Job) -> Job:
                 tensors.update(zip(op.outputs, outputs, strict=True))
         with recorder.at(job.ops[-1].origin):
             fed = [feed.value for feed in job.feeds]
-            final = {value: current(value)._value for value in (*job.results, *fed)}
+            final = {value: recorder.value(current(value)) for value in (*job.results, *fed)}
     writes = {value: final[value] for value in fed if final[value] is not value}
     return replace(job.rewritten(recorder.ops, final), writes=writes)
 
 
-def _replay(call: Call, operands: list[Any]) -> list[Any]:
+def _replay(call: Call, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     args, kwargs = filled(call.args, operands), filled(call.kwargs, operands)
     if call.op is aten.bernoulli_.float and (order := call.inputs[0].axis_order):
-        # It draws in memory order, and its pure form in the order of the axes.
+        # It draws in memory order, while its pure form draws in the order of the axes.
         call.op(operands[0].permute(order), *args[1:], **kwargs)
         return [operands[0]]
     return flattened(call.op(*args, **kwargs))
 
 
-class PureRecorder(Recorder):
-    """An op's pure form need not keep its operand's strides, on which later views may rely."""
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job.name, moves_operands=True)
-        self.keeps_batch_norm = True
-        self._addressed = {
-            _addressing(call.inputs[0].shape, *call.args[1:3]): call.inputs[0]
-            for op in job.ops
-            if (call := op.call) is not None and call.op is aten.as_strided.default
-        }
-
-    def replay(self, call: Call, operands: list[Any]) -> Any:
-        return self.record(call.op, filled(call.args, operands), filled(call.kwargs, operands))
-
-    def record(self, op: torch_internals.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op in (aten.as_strided.default, aten.as_strided_scatter.default):
-            x, geometry = args[0], args[1:3] if op is aten.as_strided.default else args[2:4]
-            spec = self._addressed.get(_addressing(x.shape, *geometry))
-            if spec is not None and spec.stride != x.stride():
-                memory = self.record(
-                    aten.new_empty_strided.default, (x, spec.shape, spec.stride), {}
-                )
-                args = (self.record(aten.copy.default, (memory, x), {}), *args[1:])
-        try:
-            return super().record(op, args, kwargs)
-        except (ValueError, RuntimeError):
-            if op not in (*RESHAPES, *_REINTERPRETATIONS):
-                raise
-        dense = self.record(
-            aten.clone.default, args[:1], {"memory_format": torch.contiguous_format}
-        )
-        return super().record(op, (dense, *args[1:]), kwargs)
-
-
-def _addressing(*sizes: Any) -> tuple[Any, ...]:
-    return tuple(map(tuple, sizes))
-
-
-_ALIASES = (aten.alias.default, aten.detach.default, aten.lift_fresh.default)
-_REARRANGEMENTS = (*RESHAPES, aten.t.default, aten.transpose.int, aten.permute.default)
-_NARROWINGS = (aten.expand.default, aten.slice.Tensor)
-
-
 def simplify(job: Job) -> Job:
+    """Drop the ops of a pure job that do nothing, repeat an earlier one, or go unread."""
     renamed: dict[Value, Value] = {}
     producers: dict[Value, Op] = {}
     firsts: dict[object, Op] = {}
-    ops, escaping = [], _escaping(job)
+    ops, returned = [], _aliased_by_results(job)
     for recorded in job.ops:
         op = recorded.reading(renamed)
-        shareable = _is_pure(op) and escaping.isdisjoint(op.outputs)
-        first = firsts.setdefault((op.call, op.inputs, _reach(op)), op) if shareable else op
+        shareable = _is_pure(op) and returned.isdisjoint(op.outputs)
+        first = firsts.setdefault((op.call, op.inputs, _sharing_key(op)), op) if shareable else op
         if first is not op:
             renamed.update(
                 {a: renamed.get(b, b) for a, b in zip(op.outputs, first.outputs, strict=True)}
@@ -139,6 +99,7 @@ def simplify(job: Job) -> Job:
 
 
 def prune(job: Job) -> Job:
+    """Drop the ops that have no effect and do not lead to a result."""
     needed = set(job.results)
     kept = []
     for op in reversed(job.ops):
@@ -152,24 +113,24 @@ def _is_pure(op: Op) -> bool:
     return op.call is not None and op.call.op.namespace == "aten" and not op.has_effect
 
 
-def _reach(op: Op) -> object:
-    """Return what an equal op must have in common with this one, to use its results."""
+def _sharing_key(op: Op) -> object:
+    """Return what two equal ops must also have in common, for one to reuse the other."""
     if all(value.uniform for value in op.outputs):
         return None  # Attention, for one, turns the same mask into floats in every layer.
     if op.call is None or shares_memory(op.call):
-        return op  # A view costs nothing.
+        return op  # A view costs nothing, so it is never shared.
     scope = op.origin.scope
-    return op.origin.section, scope.attributes.get(STAGE), scope.placement, scope.checkpointed_block
+    return op.origin.section, scope.stage, scope.placement, scope.checkpointed_block
 
 
-def _escaping(job: Job) -> set[Value]:
-    """Return the values whose memory a result may share. Two results must not become one."""
-    found = set(job.results)
-    for op in reversed(job.ops):
+def _aliased_by_results(job: Job) -> set[Value]:
+    """Return the values that a result may alias. Merging them would make two results one."""
+
+    def aliased(op: Op) -> Sequence[Value]:
         may_share = op.call is None or shares_memory(op.call) or only_rearranges(op)
-        if may_share and not found.isdisjoint(op.outputs):
-            found.update(op.inputs)
-    return found
+        return op.inputs if may_share else ()
+
+    return set(trace_back(job.ops, job.results, aliased))
 
 
 def _same_as(op: Op, producers: dict[Value, Op]) -> Value | None:
@@ -188,6 +149,7 @@ def _same_as(op: Op, producers: dict[Value, Op]) -> Value | None:
 
 
 def number_draws(job: Job, options: Options) -> Job:
+    """Number the random ops in their recorded order, which no layout or schedule changes."""
     if not options.positional_draws or options.sweeps:
         return job
     numbers = itertools.count()
@@ -200,7 +162,10 @@ def number_draws(job: Job, options: Options) -> Job:
 
 
 def decomposed(call: Call, operands: Sequence[Value], origin: Origin) -> Job | None:
-    """Return the pure ops that stand for a call, such as a softmax over a split axis."""
+    """Return the pure ops that replace a call on operands of these layouts, if it needs any.
+
+    A softmax over a split axis, for example, becomes a maximum, a sum and pointwise ops.
+    """
     if call.op not in DECOMPOSITIONS:
         return None
     recorder = Recorder("decomposition")
@@ -209,7 +174,7 @@ def decomposed(call: Call, operands: Sequence[Value], origin: Origin) -> Job | N
         result = DECOMPOSITIONS[call.op](
             *filled(call.args, tensors), **filled(call.kwargs, tensors)
         )
-        outputs = [recorder.lazy(tensor)._value for tensor in flattened(result)]
+        outputs = [recorder.value(tensor) for tensor in flattened(result)]
     if result is NotImplemented or any(op.call and op.call.written for op in recorder.ops):
         return None
     return recorder.job(outputs)

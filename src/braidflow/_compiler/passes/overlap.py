@@ -1,26 +1,33 @@
-"""Start gathering a variable a little before it is needed, so that it arrives meanwhile."""
+"""Move communication earlier, so that it overlaps computation."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
+import torch
+
+from braidflow._compiler.ir.analysis import producer_positions
 from braidflow._compiler.ir.job import Bucket, Job, Op, Section, ToLayout
 from braidflow._tensor.layout import boxing_plan
-from braidflow._tensor.layout.layout import B
+from braidflow._tensor.layout.layout import B, Placement
 
 GATHERS_AHEAD = 2
-"""A layer's weight and its bias."""
+"""How many gathers are started early: a layer's weight and its bias."""
+BUCKET_BYTES = 25 << 20
+
+_BucketKey = tuple[tuple[int, ...], Placement, torch.dtype, str]
+"""What all-reduces share if they can be sent as one: mesh axes, placement, dtype and reduction."""
 
 
 def prefetch(job: Job) -> Job:
+    """Start gathering each variable a little before it is needed."""
     variables = {feed.value for feed in job.feeds if feed.kind == "variable"}
     gathers: dict[Section, list[Op]] = defaultdict(list)
     for op in job.ops:
         if isinstance(op.action, ToLayout) and op.inputs[0] in variables:
             gathers[op.origin.section].append(op)
-    # Each gather's place goes to one further on; the first ones share the first place.
+    # Each gather moves up to the position of an earlier one, and the first few to the first's.
     in_place_of: dict[Op, list[Op]] = {}
     for ops in gathers.values():
         in_place_of |= {op: ops[n + GATHERS_AHEAD :][:1] for n, op in enumerate(ops)}
@@ -28,11 +35,10 @@ def prefetch(job: Job) -> Job:
     return job.rewritten(new for op in job.ops for new in in_place_of.get(op, [op]))
 
 
-BUCKET_BYTES = 25 << 20
-
-
 @dataclass
-class _Open:
+class _Bucket:
+    """A bucket that is being filled."""
+
     ready: int
     """The position of the op after which every member exists."""
     deadline: int
@@ -41,8 +47,9 @@ class _Open:
     members: list[Op] = field(default_factory=list)
 
 
-def bucket_all_reduces(job: Job, limit: int = BUCKET_BYTES) -> Job:
-    made = {value: position for position, op in enumerate(job.ops) for value in op.outputs}
+def bucket_all_reduces(job: Job) -> Job:
+    """Join all-reduces into buckets, each started as soon as its last member exists."""
+    made = producer_positions(job.ops)
     starts = {op.origin.section: at for at, op in reversed(list(enumerate(job.ops)))}
 
     def ready_at(op: Op) -> int:
@@ -50,23 +57,23 @@ def bucket_all_reduces(job: Job, limit: int = BUCKET_BYTES) -> Job:
         return max(made.get(op.inputs[0], -1), earliest)
 
     first_read = {v: at for at, op in reversed(list(enumerate(job.ops))) for v in op.inputs}
-    kinds = {op: kind for op in job.ops if (kind := _kind(op)) is not None}
+    keys = {op: key for op in job.ops if (key := _bucket_key(op)) is not None}
     # An all-reduce of another's result stays where it is, since that other may move.
-    results = {op.outputs[0] for op in kinds}
-    candidates = [op for op in kinds if op.inputs[0] not in results]
-    filling: dict[Any, list[_Open]] = defaultdict(list)
+    results = {op.outputs[0] for op in keys}
+    candidates = [op for op in keys if op.inputs[0] not in results]
+    filling: dict[tuple[_BucketKey, Section | None], list[_Bucket]] = defaultdict(list)
     for op in sorted(candidates, key=ready_at):
         ready, size = ready_at(op), op.inputs[0].spec.nbytes
         deadline = first_read.get(op.outputs[0], len(job.ops))
-        buckets = filling[*kinds[op], bool(job.order) and op.origin.section]
-        if not buckets or ready >= buckets[-1].deadline or buckets[-1].size + size > limit:
-            buckets.append(_Open(ready, deadline))
+        buckets = filling[keys[op], op.origin.section if job.order else None]
+        if not buckets or ready >= buckets[-1].deadline or buckets[-1].size + size > BUCKET_BYTES:
+            buckets.append(_Bucket(ready, deadline))
         bucket = buckets[-1]
         bucket.members.append(op)
         bucket.ready, bucket.deadline = ready, min(bucket.deadline, deadline)
         bucket.size += size
     after: dict[int, list[Op]] = defaultdict(list)
-    for (axes, *_), buckets in filling.items():
+    for ((axes, *_), _), buckets in filling.items():
         for bucket in buckets:
             inputs = tuple(op.inputs[0] for op in bucket.members)
             outputs = tuple(op.outputs[0] for op in bucket.members)
@@ -80,8 +87,8 @@ def bucket_all_reduces(job: Job, limit: int = BUCKET_BYTES) -> Job:
     return job.rewritten(ops)
 
 
-def _kind(op: Op) -> tuple[Any, ...] | None:
-    """Return what all-reduces must share to be sent together, if the op is a plain one."""
+def _bucket_key(op: Op) -> _BucketKey | None:
+    """Return the key of an op that is a plain all-reduce, and None for any other."""
     if not isinstance(op.action, ToLayout):
         return None
     (before,), (after,) = op.inputs, op.outputs

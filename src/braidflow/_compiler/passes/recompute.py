@@ -9,30 +9,31 @@ from braidflow._compiler.passes.normalize import prune
 
 
 def recompute(job: Job) -> Job:
+    """Repeat each checkpointed op right before the first backward op that needs its result."""
     inner = _inner_values(job)
     if not inner:
         return job
     positions = {op: position for position, op in enumerate(job.ops)}
-    again: dict[Value, Value] = {}
-    ops = []
+    recomputed: dict[Value, Value] = {}
+    ops: list[Op] = []
     for op in job.ops:
         if op.origin.phase != "backward":
             ops.append(op)
             continue
-        for original in sorted(_missing(op, inner, again), key=positions.__getitem__):
+        for original in sorted(_missing(op, inner, recomputed), key=positions.__getitem__):
             outputs = tuple(replace(value) for value in original.outputs)
             origin = replace(original.origin, phase="backward")
-            ops.append(replace(original.reading(again), outputs=outputs, origin=origin))
-            again.update(zip(original.outputs, outputs, strict=True))
-        ops.append(op.reading(again))
+            ops.append(replace(original.reading(recomputed), outputs=outputs, origin=origin))
+            recomputed.update(zip(original.outputs, outputs, strict=True))
+        ops.append(op.reading(recomputed))
     return prune(job.rewritten(ops))
 
 
 def _inner_values(job: Job) -> dict[Value, Op]:
-    """Map the values that only their own checkpointed block reads, going forward, to their ops.
+    """Map each value that no forward op outside its checkpointed block reads to its op.
 
-    Random draws are kept and not repeated, so backward sees the forward's masks. Writes to
-    buffers stay with the forward's values, and so happen once.
+    Random ops are left out, so that backward sees the forward's masks. So are the job's results, so
+    that a buffer is written once.
     """
     inner: dict[Value, Op] = {}
     for op in job.ops:
@@ -49,13 +50,13 @@ def _inner_values(job: Job) -> dict[Value, Op]:
     return inner
 
 
-def _missing(op: Op, inner: dict[Value, Op], again: dict[Value, Value]) -> set[Op]:
+def _missing(op: Op, inner: dict[Value, Op], recomputed: dict[Value, Value]) -> set[Op]:
     """Return the forward ops that must run again before `op` can."""
     found: set[Op] = set()
     pending = list(op.inputs)
     while pending:
         value = pending.pop()
-        if value in inner and value not in again and inner[value] not in found:
+        if value in inner and value not in recomputed and inner[value] not in found:
             found.add(inner[value])
             pending.extend(inner[value].inputs)
     return found

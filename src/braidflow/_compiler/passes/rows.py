@@ -1,9 +1,9 @@
-"""Prove how each value of a step depends on the rows of its batch.
+"""Exact accumulation, step 1: prove how each value depends on the rows of the batch.
 
-Micro-batches are a split along rows, in time, so the SBP rules apply as they do along a mesh axis.
-A value is split (each micro-batch has its rows), partial (each has a term) or broadcast. An op
-whose rule has no signature for its operands' split needs them whole, and so has to wait until all
-micro-batches have been through. Each such wait starts a new level.
+Micro-batches split the rows over time, as a mesh axis splits them over ranks, so the SBP rules
+apply. A value is split (each micro-batch has its rows), partial (each has a term of a sum) or
+broadcast. An op with no signature for its operands' split needs them whole, and has to wait until
+all micro-batches have run. Each such wait starts a new level.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,7 +32,8 @@ from braidflow._compiler.ir.job import (
     op_type,
     stack_of,
 )
-from braidflow._compiler.passes.normalize import PureRecorder, decomposed
+from braidflow._compiler.passes.normalize import decomposed
+from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.inference import uses_batch_statistics
 from braidflow._tensor.layout import regions
@@ -45,15 +46,23 @@ from braidflow._tensor.layout.rules.views import placed
 from braidflow._tensor.layout.signatures import Kernel, Shard, Signature, base_name, rule_for
 from braidflow._tensor.relayout import relayout
 
+aten = torch.ops.aten
+
+_MICRO_BATCHES = Placement("cpu", [0, 1])
+"""A placement that stands for the micro-batches, to tell a decomposition what is split."""
+_CLASS_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
+_FILLS = {"zeros_like": 0, "new_zeros": 0, "zero": 0, "ones_like": 1, "new_ones": 1}
+_FILLS |= dict.fromkeys(("empty_like", "new_empty", "new_empty_strided"), 0)
 _FACTORIES = ("empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full")
 
 EACH = Sbp()
-"""Each micro-batch has a value of its own, as of batch norm's statistics."""
+"""A fourth kind of SBP: each micro-batch has its own value, such as batch norm's statistics."""
 
 
 class Content(IntEnum):
+    """What a value holds of the batch."""
+
     NOTHING = 0
-    """Nothing of the batch."""
     SUMS = 1
     """Only reductions over the rows."""
     ROWS = 2
@@ -61,25 +70,27 @@ class Content(IntEnum):
 
 @dataclass(frozen=True)
 class Fact:
-    """What is known of one value."""
+    """What has been proved of one value."""
 
     sbp: Sbp = B
+    """How it is spread over the micro-batches."""
     content: Content = Content.NOTHING
     level: int = 0
-    """How often all micro-batches must have been through, before it can be computed."""
+    """How many passes over all micro-batches must end before it can be computed."""
     only_in_parts: bool = False
-    """It comes from the model or is large, so it is never computed for the whole batch at once."""
+    """Whether it is never computed for the whole batch at once, being large or an activation."""
     is_fixed: bool = False
-    """It depends on neither the batch nor a draw, so it can be computed again anywhere."""
+    """Whether it depends on neither the batch nor a random op, and so can be recomputed."""
     is_weight: bool = False
 
     @property
     def whole_level(self) -> int:
+        """The level at which the value exists for the whole batch."""
         return self.level + self.only_in_parts
 
 
 class Rows:
-    """A pure job, with a fact for each value and a signature for each op."""
+    """The proof for a pure job: a fact for each value, and a signature for each op."""
 
     def __init__(self, job: Job, sizes: Sequence[int], parameters: frozenset[str]) -> None:
         """`sizes` has the rows of each micro-batch. Without any, nothing counts as a batch."""
@@ -88,7 +99,7 @@ class Rows:
         self.facts: dict[Value, Fact] = {}
         self.signatures: dict[Op, Signature] = {}
         self._renamed: dict[Value, Value] = {}
-        self._recorded, self._recorder = job, PureRecorder(job)
+        self._recorded, self._recorder = job, Recorder.for_replay(job)
         self._is_global = is_global(job)
         self._small = self._small_size(job)
         for feed in job.feeds:
@@ -107,6 +118,7 @@ class Rows:
         return self._recorded.rewritten(self.ops, self._renamed)
 
     def add(self, recorded: Op) -> None:
+        """Add an op to the proof, or the ops that replace it."""
         op = recorded.reading(self._renamed)
         if (results := self._rewritten(op)) is None:
             self._append(op)
@@ -119,12 +131,13 @@ class Rows:
         self.ops.append(op)
 
     def record(
-        self, function: Callable[..., Any], values: Iterable[Value], origin: Origin
+        self, function: Callable[..., object], values: Iterable[Value], origin: Origin
     ) -> list[Value]:
         """Add the ops that a function applies to the values, and return its results."""
         recorder = self._recorder
         with recorder, recorder.at(origin), torch.no_grad(), torch_internals.no_autocast():
-            results = [t._value for t in flattened(function(*map(recorder.tensor, values)))]  # type: ignore[attr-defined]
+            tensors = flattened(function(*map(recorder.tensor, values)))
+            results = [recorder.value(tensor) for tensor in tensors]
         ops, recorder.ops = recorder.ops, []
         for op in ops:
             self.add(op)
@@ -140,7 +153,10 @@ class Rows:
         return isinstance(self.facts[value].sbp, Split)
 
     def is_like_batch(self, value: Value) -> bool:
-        """Local tensors beside a global batch may differ in size, and ranks must decide alike."""
+        """Tell whether a value is global if the batch is, and local if not.
+
+        Local tensors beside a global batch may differ in size by rank, so no decision may use them.
+        """
         return (value.layout is not None) == self._is_global
 
     def coupling_ops(self) -> Iterator[Op]:
@@ -173,7 +189,7 @@ class Rows:
         return rule.localize(call, shard)
 
     def signature_giving(self, op: Op, result: int, split: Split) -> Signature | None:
-        """Find a way to compute only a micro-batch's part of a result that could be had whole."""
+        """Find a signature that computes just a micro-batch's rows of a broadcast result."""
         call, spec = op.call, op.outputs[result].spec
         if isinstance(op.action, ToLayout):
             return Signature((split,), (split,))
@@ -201,6 +217,7 @@ class Rows:
         return None
 
     def _signature(self, op: Op) -> Signature:
+        """Choose how an op runs. All-broadcast means on the whole batch."""
         present = tuple(self.facts[value].sbp for value in op.inputs)
         whole = Signature((B,) * len(op.inputs), (B,) * len(op.outputs))
         if (call := op.call) is not None and uses_batch_statistics(call):
@@ -208,7 +225,9 @@ class Rows:
         if isinstance(op.action, Join):
             return Signature(present, (B,))
         if EACH in present:
-            raise refusal(op, "reads batch norm's statistics, which differ between micro-batches")
+            raise inexact_error(
+                op, "reads batch norm's statistics, which differ between micro-batches"
+            )
         if isinstance(op.action, Gradient):
             return Signature(present, (B,)) if present == (P,) else whole
         if isinstance(op.action, ToLayout):
@@ -226,6 +245,7 @@ class Rows:
         return next((s for s in found if self._passes_terms(op, s)), whole)
 
     def _keeps_a_split(self, op: Op, signature: Signature) -> bool:
+        """Tell whether a signature takes an operand in the split that it already has."""
         pairs = [(self.facts[v].sbp, s) for v, s in zip(op.inputs, signature.inputs, strict=True)]
         if not any(old == new and isinstance(new, Split) for old, new in pairs):
             return False
@@ -241,7 +261,7 @@ class Rows:
         return isinstance(first.function, torch_internals.OpOverload) and first == last
 
     def _gathered_bytes(self, op: Op, signature: Signature) -> tuple[int, int]:
-        """Return the size of what has to be put together: from parts, and from what is whole."""
+        """Return the bytes that a signature needs whole: computed in parts, and otherwise."""
         sizes = [0, 0]
         for value, sbp in zip(op.inputs, signature.inputs, strict=True):
             if self.is_split(value) and self.facts[value].sbp != sbp:
@@ -264,6 +284,7 @@ class Rows:
         return bool(terms) and not waits and (is_backward or not grows)
 
     def _results(self, op: Op, signature: Signature) -> Iterator[Fact]:
+        """Yield the facts of an op's results."""
         facts = [self.facts[value] for value in op.inputs]
         content = max((fact.content for fact in facts), default=Content.NOTHING)
         has_weight = any(fact.is_weight for fact in facts)
@@ -307,7 +328,7 @@ class Rows:
         return Split(0, 1, shape[0] // self.count) if fits else B
 
     def _small_size(self, job: Job) -> int:
-        """Return the bytes that a value may take whole: little beside a micro-batch's values."""
+        """Return the size in bytes up to which a value may be computed for the whole batch."""
 
         def sizes(values: Iterable[Value]) -> list[int]:
             return [value.spec.nbytes for value in values if self.is_like_batch(value)]
@@ -322,17 +343,18 @@ def is_global(job: Job) -> bool:
     return any(variable.layout is not None for variable in job.gradients)
 
 
-def refusal(op: Op, problem: str) -> GraphSetupError:
-    return GraphSetupError(
-        "".join(f"{line}: " for line in op.origin.source[:1])
-        + f"{op_type(op)} {problem}, so accumulation cannot give the whole batch's step. To "
+def inexact_error(op: Op, problem: str) -> GraphSetupError:
+    """Return the error for an op that exact accumulation cannot handle."""
+    message = (
+        f"{op_type(op)} {problem}, so accumulation cannot give the whole batch's step. To "
         "average the micro-batches' own gradients, pass exact=False to "
         "set_gradient_accumulation_steps"
     )
+    return GraphSetupError(op.origin.with_line(message))
 
 
 def _batch_norm_signature(call: Call, split: Sbp) -> Signature:
-    """In training it takes each micro-batch's own statistics, as a loop over them would."""
+    """Batch norm takes each micro-batch's own statistics, as a loop over them would."""
     if not isinstance(split, Split):
         return Signature((B,) * len(call.inputs), (B,) * len(call.outputs))
     # Instance norm is a batch norm whose channels are the rows.
@@ -351,14 +373,6 @@ def _splits(sbps: Sequence[Sbp], specs: Sequence[TensorSpec]) -> list[tuple[Spli
     return [(s, spec) for s, spec in zip(sbps, specs, strict=True) if isinstance(s, Split)]
 
 
-aten = torch.ops.aten
-_TIME = Placement("cpu", [0, 1])
-"""Stands for the micro-batches, where a decomposition asks how its operands are split."""
-_CLASS_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
-_FILLS = {"zeros_like": 0, "new_zeros": 0, "zero": 0, "ones_like": 1, "new_ones": 1}
-_FILLS |= dict.fromkeys(("empty_like", "new_empty", "new_empty_strided"), 0)
-
-
 class _Statistics(NamedTuple):
     """What a batch norm's running mean and variance are made of, at some point in the step."""
 
@@ -368,12 +382,14 @@ class _Statistics(NamedTuple):
 
 
 class RewrittenRows(Rows):
+    """A proof that also rewrites the ops that would hide how a step depends on its rows."""
+
     def __init__(self, job: Job, sizes: Sequence[int], parameters: frozenset[str]) -> None:
         self._statistics: dict[Value, _Statistics] = {}
         super().__init__(job, sizes, parameters)
 
     def norm_updates(self, running_mean: Value) -> int:
-        """Return how often a batch norm has updated its statistics, for each call of it."""
+        """Return how many updates of its running statistics one call of a batch norm makes."""
         found = self._statistics.get(running_mean)
         return 1 if found is None else found.uses[-1][0].spec.shape[0]
 
@@ -392,11 +408,11 @@ class RewrittenRows(Rows):
         return self._with_count_apart(op, call) if is_loss else None
 
     def _decomposed(self, op: Op, call: Call) -> Sequence[Value] | None:
-        """A mean over the rows, for one, becomes a sum and a division."""
+        """Decompose an op on split rows. A mean, for example, becomes a sum and a division."""
         if call.op not in DECOMPOSITIONS:
             return None
         stand_ins = [
-            Value(v.spec, Layout(_TIME, [self.facts[v].sbp if self.is_split(v) else B]))
+            Value(v.spec, Layout(_MICRO_BATCHES, [self.facts[v].sbp if self.is_split(v) else B]))
             for v in op.inputs
         ]
         if (parts := decomposed(call, stand_ins, op.origin)) is None:
@@ -406,7 +422,7 @@ class RewrittenRows(Rows):
             known = dict(zip(stand_ins, tensors, strict=True))
             for part in parts.ops:
                 results = operands = [known[value] for value in part.inputs]
-                if (each := part.call) is not None:  # The others only change a stand-in's SBP.
+                if (each := part.call) is not None:  # Any other op only changes an SBP.
                     results = flattened(self._recorder.replay(each, operands))
                 known.update(zip(part.outputs, results, strict=True))
             return [known[value] for value in parts.outputs]
@@ -414,7 +430,7 @@ class RewrittenRows(Rows):
         return self.record(replay, op.inputs, op.origin)
 
     def _as_constant(self, op: Op, call: Call) -> Sequence[Value] | None:
-        """An op that reads only a shape, as `ones_like(loss)` does, need not wait for values."""
+        """Replace an op that reads only a shape, such as `ones_like(loss)`, by a constant."""
         fill = call.get("fill_value", _FILLS.get(base_name(call.op)))
         if fill is None or len(op.inputs) != 1 or self.facts[op.inputs[0]].is_fixed:
             return None
@@ -432,7 +448,7 @@ class RewrittenRows(Rows):
         return self.record(constant, [], op.origin)
 
     def _with_count_apart(self, op: Op, call: Call) -> Sequence[Value] | None:
-        """Count a class loss's labels without its scores, so that the model need not run for it."""
+        """Count a class loss's labels in separate ops, which do not need the model's output."""
 
         def count(*operands: Tensor) -> Tensor:
             labels, weight = filled(call.args[1:3], operands)
@@ -454,7 +470,7 @@ class RewrittenRows(Rows):
                 lambda *tensors: call.op(*filled(args, tensors), **kwargs), op.inputs, op.origin
             )
 
-        def normalize(*tensors: Tensor) -> Any:
+        def normalize(*tensors: Tensor) -> tuple[Tensor, ...]:
             args = (*filled(call.args[:3], tensors), *call.args[5:])
             return aten._native_batch_norm_legit.no_stats(*args)
 
@@ -492,7 +508,7 @@ def _batch_statistics(
 
 
 def _running_average(momentum: float, start: Tensor, *uses: Tensor) -> Tensor:
-    """The result of `start.lerp_(x, momentum)` for each use in each micro-batch, in turn."""
+    """Return what `start.lerp_(x, momentum)` gives for each use in each micro-batch, in turn."""
     in_turn = torch.stack(uses, 1).flatten(0, 1)
     count = len(in_turn)
     later = torch.arange(count - 1, -1, -1, dtype=in_turn.dtype, device=start.device)

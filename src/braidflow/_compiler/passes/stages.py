@@ -1,4 +1,4 @@
-"""Spread pipeline stages from the marked scopes to every op and variable, by dataflow."""
+"""Pipeline stages: spread them from the marked scopes to every op and variable, by dataflow."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import NamedTuple
 from braidflow._compiler.ir.analysis import only_rearranges
 from braidflow._compiler.ir.job import Accumulate, Cut, Gradient, Job, Op, ToLayout, Value
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.ir.scope import STAGE
 from braidflow._tensor.layout.layout import Placement, moved
 
 
@@ -20,7 +19,7 @@ class _Place(NamedTuple):
 def stage_placements(job: Job) -> dict[int, Placement]:
     """Return each stage's placement; nothing if there is only one placement, and so no pipeline."""
     scopes = dict.fromkeys(op.origin.scope for op in job.ops)
-    found = {int(s.attributes.get(STAGE, 0)): s.placement for s in scopes if s.placement}
+    found = {s.stage or 0: s.placement for s in scopes if s.placement}
     # One placement scope is enough, if the tensors come from elsewhere.
     used = {s.placement for s in scopes if s.placement}
     used |= {v.layout.placement for op in job.ops if found for v in op.inputs if v.layout}
@@ -28,9 +27,10 @@ def stage_placements(job: Job) -> dict[int, Placement]:
 
 
 def assign_stages(job: Job, options: Options) -> Job:
+    """Give each op a stage, and move each variable to the first stage that reads it."""
     if not (placements := stage_placements(job)):
         return job
-    job = _Stager(job, placements).run()
+    job = _StageAssigner(job, placements).run()
     if not options.sweeps:
         return job
     # A stage copies an earlier sweep's ops where it first reads them. Later passes share the first
@@ -40,49 +40,55 @@ def assign_stages(job: Job, options: Options) -> Job:
     )
 
 
-class _Stager:
-    """A value that no stage has touched floats: each stage that reads it makes its own copy."""
+class _StageAssigner:
+    """Walks the ops, and gives each the stage of its scope, or else that of its operands.
+
+    An op that reads nothing from a stage, such as one that makes a mask, stays unplaced. Each stage
+    that reads its result gets a copy of the op.
+    """
 
     def __init__(self, job: Job, placements: dict[int, Placement]) -> None:
         self._job, self._placements = job, placements
         self._ops: list[Op] = []
         self._places: dict[Value, _Place] = {}
         self._by_node: dict[int | None, _Place] = {}
+        """The place of each autograd node's forward op, which its backward ops share."""
         self._backward: set[Value] = set()
         self._gradients: set[Value] = set()
-        self._floating: dict[Value, Op] = {}
+        self._unplaced: dict[Value, Op] = {}
         self._weights = set(job.gradients)
         self._copies: dict[tuple[Value, _Place], Value] = {}
         self._users: dict[Value, dict[Placement, None]] = {
             feed.value: {} for feed in job.feeds if feed.kind == "variable"
         }
+        """The placements that read each variable, in the order of their first reads."""
 
     def run(self) -> Job:
         for op in self._job.ops:
             if self._follows_gradients(op):
                 self._ops.append(op)
                 self._gradients.update(op.outputs)
-            elif self._floats(op):
+            elif self._stays_unplaced(op):
                 self._ops.append(op)
-                self._floating.update(dict.fromkeys(op.outputs, op))
+                self._unplaced.update(dict.fromkeys(op.outputs, op))
                 if not self._weights.isdisjoint(op.inputs):
                     self._weights.update(op.outputs)
             else:
                 self._add(op)
-        homes = {
+        relocated = {
             variable: replace(variable, layout=moved(variable.layout, next(iter(users))))
             for variable, users in self._users.items()
-            # A table that several stages read and none trains may as well stay with all of them.
+            # A variable that several stages read and none trains stays where it is.
             if variable.layout and (len(users) == 1 or (users and variable in self._weights))
         }
-        return self._job.rewritten(self._ops).with_feeds(homes)
+        return self._job.rewritten(self._ops).with_feeds(relocated)
 
     def _follows_gradients(self, op: Op) -> bool:
-        """Code such as clipping is in no stage, and runs wherever its gradient lies."""
+        """Tell whether an op is gradient code, such as clipping, which runs where its input is."""
         reads_one = not op.origin.is_repeated and not self._gradients.isdisjoint(op.inputs)
         return reads_one or isinstance(op.action, Gradient)
 
-    def _floats(self, op: Op) -> bool:
+    def _stays_unplaced(self, op: Op) -> bool:
         if op.has_effect or any(value in self._places for value in op.inputs):
             return False
         if op.origin.scope.placement is not None and any(v.layout for v in op.outputs):
@@ -103,11 +109,12 @@ class _Stager:
         self._places.update(dict.fromkeys(op.outputs, place))
 
     def _forward_place(self, op: Op) -> _Place:
+        """A forward op goes to the latest stage among its operands, or to that of its weights."""
         scope = op.origin.scope
         found = [self._places[value] for value in op.inputs if value in self._places]
         place = max(found, key=lambda place: place.stage, default=None)
         if scope.placement is not None:
-            place = _Place(int(scope.attributes.get(STAGE, 0)), scope.placement)
+            place = _Place(scope.stage or 0, scope.placement)
         if (asked := _destination(op)) is not None:
             return self._place_at(asked, place.stage if place else 0)
         weights = [v.layout.placement for v in op.inputs if v in self._weights and v.layout]
@@ -122,6 +129,7 @@ class _Stager:
         return place
 
     def _backward_place(self, op: Op) -> _Place:
+        """A backward op goes to the stage of its forward op."""
         found = [self._places[value] for value in op.inputs if value in self._backward]
         found = found or [self._places[value] for value in op.inputs if value in self._places]
         inherited = min(found, key=lambda place: place.stage, default=_Place(0, None))
@@ -131,6 +139,7 @@ class _Stager:
         return self._by_node.get(op.origin.node, inherited)
 
     def _place_at(self, placement: Placement, earliest: int) -> _Place:
+        """Return the first stage from `earliest` on that has the placement."""
         stages = (s for s, p in self._placements.items() if s >= earliest and p == placement)
         return _Place(next(stages, earliest), placement)
 
@@ -140,10 +149,11 @@ class _Stager:
         return replace(op, inputs=inputs, origin=origin)
 
     def _copy(self, wanted: Value, place: _Place) -> Value:
+        """Return a stage's own copy of an unplaced value. Any other value is returned as it is."""
         pending = [wanted]
         while pending:
             value = pending[-1]
-            op = self._floating.get(value) if value.layout else None
+            op = self._unplaced.get(value) if value.layout else None
             if op is None or (value, place) in self._copies:
                 if value in self._users and place.placement is not None:
                     self._users[value][place.placement] = None
@@ -168,7 +178,7 @@ def _destination(op: Op) -> Placement | None:
 
 
 def _only_moves(op: Op) -> bool:
-    """Tell whether a conversion names an SBP only because it had to, and that one provisional."""
+    """Tell whether a conversion only changes the placement, and repeats a provisional SBP."""
     if not isinstance(op.action, ToLayout) or (asked := _destination(op)) is None:
         return False
     before, after = op.inputs[0].layout, op.outputs[0].layout

@@ -1,8 +1,9 @@
-"""Turn a job on the whole batch into sweeps over micro-batches, as the proof of its rows allows.
+"""Exact accumulation, step 2: rewrite a job on the whole batch as sweeps over micro-batches.
 
-Nearly every step takes one sweep. A loss that couples rows takes one for each level: an earlier
-sweep computes what a later one needs whole, and the later one computes the forward pass again, so
-that no sweep keeps another's activations. Micro-batches of two sizes take two sweeps for a level.
+A sweep is one loop over micro-batches of equal size, and nearly every step takes just one. A loss
+that couples rows takes one for each level of the proof in `rows.py`. An earlier sweep computes what
+a later one needs whole, and the later one runs the forward pass again, so that no sweep keeps
+another's activations. Micro-batches of two sizes take two sweeps for each level.
 """
 
 from __future__ import annotations
@@ -32,10 +33,10 @@ from braidflow._compiler.ir.job import (
     Value,
     stack_of,
 )
-from braidflow._compiler.ir.scope import Scope
+from braidflow._compiler.ir.scope import ROOT
 from braidflow._compiler.passes.gradients import accumulator
-from braidflow._compiler.passes.normalize import PureRecorder
 from braidflow._compiler.passes.rows import EACH, Rows
+from braidflow._compiler.trace.recorder import Recorder, smallest_placement
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.layout.calls import TensorSpec, filled, flattened
 from braidflow._tensor.layout.choice import is_partial_max_or_min
@@ -75,11 +76,11 @@ def in_sweeps(rows: Rows, job: Job, shards: int) -> tuple[Job, tuple[int, ...]]:
 
     `job` has the ops of `rows`. A micro-batch takes rows from each of `shards` equal parts.
     """
-    return _Writer(rows, job, _Demands(rows, job), shards).run()
+    return _SweepWriter(rows, job, _Demands(rows, job), shards).run()
 
 
 class _Demands:
-    """Where each op runs: as late as it can, and in every sweep that reads it.
+    """Decides when each op runs: as late as it can, and in every sweep that reads its results.
 
     Computing a value twice may round it in two ways. That matters where the backward of a maximum
     looks for the elements that equal it, so a value that exists whole is cut, not recomputed.
@@ -94,14 +95,16 @@ class _Demands:
         self.whole = dict.fromkeys(job.results, self.levels)
         """The values that are needed whole, and before which level."""
         self._parts: dict[Value, dict[tuple[int, Sbp], None]] = defaultdict(dict)
+        """The levels in which a micro-batch reads a value, and under which SBP."""
         self._rows, self._producers = rows, analysis.producers(job.ops)
         for op in reversed(job.ops):
-            self._settle(op)
+            self._place(op)
 
-    def _settle(self, op: Op) -> None:
+    def _place(self, op: Op) -> None:
+        """Decide when an op runs. All readers of its results have been placed."""
         own, facts = self._rows.signatures[op], [self._rows.facts[value] for value in op.outputs]
         for index, value in enumerate(op.outputs):
-            self._settle_parts(op, index, value)
+            self._place_parts(op, index, value)
         deadlines = [self.whole[value] for value in op.outputs if value in self.whole]
         if facts and facts[0].only_in_parts:
             for deadline in deadlines:
@@ -116,7 +119,8 @@ class _Demands:
                 for value in op.inputs:
                     self._need_whole(value, deadline)
 
-    def _settle_parts(self, op: Op, index: int, value: Value) -> None:
+    def _place_parts(self, op: Op, index: int, value: Value) -> None:
+        """Serve the micro-batches that read one result: repeat the op, or cut the whole value."""
         fact, own = self._rows.facts[value], self._rows.signatures[op]
         is_drawn_whole = op.call is not None and op.call.is_random and not fact.only_in_parts
         ways: list[tuple[int, Sbp, Signature]] = []
@@ -160,17 +164,20 @@ class _Demands:
         self.whole[value] = min(level, self.whole.get(value, level))
 
 
-class _Writer:
+class _SweepWriter:
+    """Writes the new job level by level: the ops that run once, and then the sweeps."""
+
     def __init__(self, rows: Rows, job: Job, demands: _Demands, shards: int) -> None:
         self._rows, self._job, self._demands, self._shards = rows, job, demands, shards
-        self._runs, self._scope = _runs(rows.sizes), Scope(job.name)
-        self._recorder = _Recorder(job)
+        self._runs, self._scope = _runs(rows.sizes), ROOT.child(job.name)
+        self._recorder = Recorder.for_replay(job, keeps_batch_norm=False)
         self._wholes = {feed.value: feed.value for feed in job.feeds}
+        """The new form of each value that exists for the whole batch."""
         self._parts: list[dict[tuple[Value, Sbp], Value]] = []
         """For each sweep, the micro-batch's form of a value under an SBP."""
         self._collected: dict[Value, list[Value]] = defaultdict(list)
         """Each sweep's sum or stack of a value's parts, until they are put together."""
-        self._origins = {value: op.origin for op in job.ops for value in op.outputs}
+        self._producers = analysis.producers(job.ops)
         draws = [op for (op, _), ways in demands.repeated.items() for _ in ways if op.has_effect]
         again = [op for op, count in Counter(draws).items() if count > 1]
         self._replayed = {op: number for number, op in enumerate(again)}
@@ -201,11 +208,10 @@ class _Writer:
     def _write_once(self, op: Op) -> None:
         origin, own = self._before(op.origin, len(self._parts)), self._rows.signatures[op]
         if not _collects(op, own):
-            action = replace(op.action, is_total=True) if isinstance(op.action, Gradient) else None
+            if isinstance(op.action, Gradient):
+                op = replace(op, action=replace(op.action, is_total=True))
             operands = [self._whole(value) for value in op.inputs]
-            results = self._recorder.again(
-                replace(op, action=action or op.action), operands, origin
-            )
+            results = _record_again(self._recorder, op, operands, origin)
         else:
             sweeps = self._parts[-len(self._runs) :]
             terms = [parts[op.inputs[0], own.inputs[0]] for parts in sweeps]
@@ -236,9 +242,9 @@ class _Writer:
         sbps = (*signature.inputs, *signature.outputs)
         if op.call is not None and any(isinstance(sbp, Split) for sbp in sbps):
             kernel = self._rows.kernel(op.call, signature, run.rows)
-            results = self._recorder.apply(op, kernel, operands, origin)
+            results = _record_kernel(self._recorder, op, kernel, operands, origin)
         else:
-            results = self._recorder.again(op, operands, origin)
+            results = _record_again(self._recorder, op, operands, origin)
         is_own = signature == self._rows.signatures[op]
         for value, sbp, result in zip(op.outputs, signature.outputs, results, strict=True):
             if is_own or isinstance(sbp, Split):
@@ -249,7 +255,7 @@ class _Writer:
 
     def _fold(self, value: Value, part: Value, sweep: int, adds: bool) -> Value:
         """Add up, or else stack, a value's parts in the micro-batches of one sweep."""
-        origin = replace(self._origins[value], sweep=sweep, draw=None, rows=None)
+        origin = replace(self._producers[value].origin, sweep=sweep, draw=None, rows=None)
         origin = origin if origin.is_repeated else origin.during("forward")
         count = self._runs[sweep % len(self._runs)].length
         result = replace(part, spec=accumulator(part)) if adds else stack_of(part, count)
@@ -257,11 +263,13 @@ class _Writer:
         return result
 
     def _whole(self, value: Value) -> Value:
+        """Return a value for the whole batch, putting it together from its parts if need be."""
         if value not in self._wholes:
             recorder, sbp = self._recorder, self._rows.facts[value].sbp
             sweep = self._demands.whole[value] * len(self._runs)
             parts = [recorder.tensor(each) for each in self._collected.pop(value)]
-            with recorder.at(replace(self._before(self._origins[value], sweep), draw=None)):
+            origin = self._before(self._producers[value].origin, sweep)
+            with recorder.at(replace(origin, draw=None)):
                 if isinstance(sbp, Split):
                     whole = self._joined(parts, sbp, value)
                 elif sbp == P:
@@ -275,6 +283,7 @@ class _Writer:
         return self._wholes[value]
 
     def _joined(self, stacks: Sequence[Tensor], split: Split, value: Value) -> Tensor:
+        """Undo `_cut`: put the sweeps' stacks of rows back in the batch's order."""
         shape, dim, blocks = value.spec.shape, split.dim, split.outer * self._shards
         before, after = shape[:dim], shape[dim + 1 :]
         runs = [
@@ -291,6 +300,7 @@ class _Writer:
         return relayout(whole, moved(value.layout.plain().reduced(), made.placement))
 
     def _part(self, value: Value, sbp: Sbp, origin: Origin, run: Run) -> Value:
+        """Return the current micro-batch's form of a value under an SBP."""
         parts, recorder = self._parts[-1], self._recorder
         if (value, sbp) in parts:
             return parts[value, sbp]
@@ -308,6 +318,7 @@ class _Writer:
         return parts[value, sbp]
 
     def _cut(self, whole: Value, split: Split, origin: Origin, run: Run) -> Value:
+        """Return a micro-batch's rows of a whole value, which is restacked before the sweep."""
         shape, dim, blocks = whole.spec.shape, split.dim, split.outer * self._shards
         before, after, size = shape[:dim], shape[dim + 1 :], run.rows * split.inner // self._shards
         # An input belongs to no stage, and each stage that reads it cuts it for itself.
@@ -324,49 +335,47 @@ class _Writer:
         return self._taken(self._recorder.value(x), origin)
 
     def _taken(self, stack: Value, origin: Origin) -> Value:
+        """Return the current micro-batch's entry of a stack."""
         spec = TensorSpec.dense(stack.spec.shape[1:], stack.spec.dtype, stack.spec.device)
         part = Value(spec, stack.layout and shifted(stack.layout, -1), stack.uniform)
         self._recorder.ops.append(Op(Cut(), (stack,), (part,), origin))
         return part
 
 
-class _Recorder(PureRecorder):
-    """Records an op again, on operands that may have fewer rows or other strides."""
+def _record_again(
+    recorder: Recorder, op: Op, operands: Sequence[Value], origin: Origin
+) -> Sequence[Value]:
+    """Record an op on other operands, which may have fewer rows or other strides."""
+    call, specs = op.call, tuple(value.spec for value in operands)
+    differs = call is not None and (call.op in DECOMPOSITIONS or specs != call.inputs)
+    # `as_strided` stays as recorded, and lowering lays its operand out in memory to suit.
+    if call is not None and differs and call.op is not aten.as_strided.default:
+        kernel = Kernel(call.op, call.args, call.kwargs)
+        return _record_kernel(recorder, op, kernel, operands, origin)
+    results = tuple(replace(value) for value in op.outputs)
+    if isinstance(op.action, ToLayout):
+        results = (_converted(op, operands[0]),)
+    recorder.ops.append(Op(op.action, tuple(operands), results, origin))
+    return results
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self.keeps_batch_norm = False
-        self._home: Placement | None = None
 
-    def value(self, tensor: Tensor) -> Value:
-        return self.lazy(tensor)._value
+def _record_kernel(
+    recorder: Recorder, op: Op, kernel: Kernel, operands: Sequence[Value], origin: Origin
+) -> Sequence[Value]:
+    """Record a kernel in the place of an op, on the op's placement if an operand is there."""
+    function, args, kwargs = kernel
+    assert isinstance(function, torch_internals.OpOverload)
+    tensors = [recorder.tensor(value) for value in operands]
+    own = next((value.layout.placement for value in op.outputs if value.layout), None)
 
-    def again(self, op: Op, operands: Sequence[Value], origin: Origin) -> Sequence[Value]:
-        call, specs = op.call, tuple(value.spec for value in operands)
-        differs = call is not None and (call.op in DECOMPOSITIONS or specs != call.inputs)
-        # `as_strided` stays as recorded, and lowering lays its operand out in memory to suit.
-        if call is not None and differs and call.op is not aten.as_strided.default:
-            return self.apply(op, Kernel(call.op, call.args, call.kwargs), operands, origin)
-        results = tuple(replace(value) for value in op.outputs)
-        if isinstance(op.action, ToLayout):
-            results = (_converted(op, operands[0]),)
-        self.ops.append(Op(op.action, tuple(operands), results, origin))
-        return results
+    def choose_placement(placements: list[Placement]) -> Placement:
+        return own if own is not None and own in placements else smallest_placement(placements)
 
-    def apply(
-        self, op: Op, kernel: Kernel, operands: Sequence[Value], origin: Origin
-    ) -> Sequence[Value]:
-        function, args, kwargs = kernel
-        tensors = [self.tensor(value) for value in operands]
-        self._home = next((value.layout.placement for value in op.outputs if value.layout), None)
-        with self.at(origin):
-            assert isinstance(function, torch_internals.OpOverload)
-            result = self.record(function, filled(args, tensors), filled(kwargs, tensors))
-        self._home = None
-        return [self.value(tensor) for tensor in flattened(result)]
-
-    def _meeting_place(self, placements: list[Placement]) -> Placement:
-        return self._home if self._home in placements else super()._meeting_place(placements)
+    recorder.choose_placement = choose_placement
+    with recorder.at(origin):
+        result = recorder.record(function, filled(args, tensors), filled(kwargs, tensors))
+    recorder.choose_placement = smallest_placement
+    return [recorder.value(tensor) for tensor in flattened(result)]
 
 
 def _converted(op: Op, operand: Value) -> Value:
@@ -375,7 +384,7 @@ def _converted(op: Op, operand: Value) -> Value:
     assert after is not None
     moves = before is not None and before.placement != after.placement
     if before and operand.layout and moves and moved(before, after.placement).plain() is after:
-        after = moved(operand.layout, after.placement)  # It has asked for a placement alone.
+        after = moved(operand.layout, after.placement)  # Only the placement was asked for.
     if operand.spec.shape != op.inputs[0].spec.shape:
         after = after.plain()
     return Value(boxed_spec(operand.spec, after), after)
@@ -387,6 +396,7 @@ def _collects(op: Op, signature: Signature) -> bool:
 
 
 def _plain_along(layout: Layout, dim: int) -> Layout:
+    """Return the layout with its splits of `dim` as plain contiguous ones."""
     sbps = (Split(dim) if isinstance(s, Split) and s.dim == dim else s for s in layout.sbp)
     return Layout(layout.placement, sbps)
 

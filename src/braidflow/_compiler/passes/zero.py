@@ -1,13 +1,12 @@
-"""ZeRO: store parameters split over the data axis, and gather them for the ops that read them.
+"""ZeRO: store parameters sharded over the data axis, and gather them for the ops that read them.
 
-Gradients and optimizer state take their parameter's layout, so they are split as well.
+Gradients and optimizer state take their parameter's layout, so they are sharded as well.
 """
 
 from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import Any
 
 from braidflow._compiler.ir.analysis import data_axes, only_rearranges
 from braidflow._compiler.ir.job import Job, Op, Origin, ToLayout, Value
@@ -18,7 +17,7 @@ from braidflow._tensor.relayout import boxed_spec
 
 
 def shard_variables(job: Job, options: Options) -> Job:
-    """Split what `options.zero` allows. Variables that are stored split already stay so."""
+    """Shard what `options.zero` allows. Variables that are already stored in shards stay so."""
     zero, axes_of = options.zero, functools.cache(functools.partial(data_axes, job))
     stored: dict[Value, Value] = {}
     for feed in job.feeds:
@@ -26,22 +25,23 @@ def shard_variables(job: Job, options: Options) -> Job:
         if variable.layout is None:
             continue
         if layout is None or layout.placement != variable.layout.placement:
-            # Below stage 3 the point is optimizer state, and a frozen parameter has none.
+            # Below stage 3 only optimizer state is saved, and a frozen parameter has none.
             wanted = zero and (variable in job.gradients or zero.stage == 3)
             if not (zero and wanted and feed.name in options.parameters):
                 continue
-            layout = _split(variable, axes_of(variable.layout.placement), zero)
+            layout = _sharded_layout(variable, axes_of(variable.layout.placement), zero)
         if layout is not variable.layout:
             stored[variable] = replace(variable, layout=layout)
     if not stored:
         return job
     if zero is None or zero.gathers:
-        job = job.rewritten(_Gatherer(stored, options).run(job))
+        job = job.rewritten(_Gatherer(job, stored, options).run())
     feeds = (replace(f, whole=f.value.layout) if f.value in stored else f for f in job.feeds)
     return prune(replace(job, feeds=tuple(feeds)).with_feeds(stored))
 
 
-def _split(variable: Value, data: set[int], zero: Zero) -> Layout:
+def _sharded_layout(variable: Value, data: set[int], zero: Zero) -> Layout:
+    """Split a variable along one of the `data` mesh axes, or return its layout if none suits."""
     layout, shape = variable.layout, variable.spec.shape
     assert layout is not None
     axes = [a for a, sbp in enumerate(layout.sbp) if sbp == B and layout.mesh[a] > 1]
@@ -65,22 +65,22 @@ def _split(variable: Value, data: set[int], zero: Zero) -> Layout:
 
 
 class _Gatherer:
-    """Repeats a gather, and the views and casts after it, wherever it is not to be kept."""
+    """Inserts a gather, with the views and casts after it, before the readers of a variable."""
 
-    def __init__(self, stored: dict[Value, Value], options: Options) -> None:
-        self._stored = stored
+    def __init__(self, job: Job, stored: dict[Value, Value], options: Options) -> None:
+        self._job, self._stored = job, stored
         self._keeps = options.zero is not None and options.zero.stage < 3
+        """Whether a gathered variable is kept for the whole step. Stage 3 gathers in each phase."""
         self._once = self._keeps and options.micro_batches > 1
         self._views: dict[Value, Op] = {}
-        self._whole: dict[tuple[Value, Any], Value] = {}
+        self._whole: dict[tuple[Value, object], Value] = {}
+        """The gathered form of a value, by what its readers must share to use the same one."""
         self._ops: list[Op] = []
 
-    def run(self, job: Job) -> list[Op]:
-        self._written = set(job.writes)
-        for op in job.ops:
-            if only_rearranges(op) and (
-                op.inputs[0] in self._stored or op.inputs[0] in self._views
-            ):
+    def run(self) -> list[Op]:
+        for op in self._job.ops:
+            source = op.inputs[0] if only_rearranges(op) else None
+            if source in self._stored or source in self._views:
                 self._views.update(dict.fromkeys(op.outputs, op))
                 self._ops.append(op)
             else:
@@ -94,7 +94,7 @@ class _Gatherer:
             return self._whole[value, key]
         if value in self._stored:
             assert value.layout is not None
-            if self._once and value not in self._written:
+            if self._once and value not in self._job.writes:
                 origin = replace(origin, phase="prepare")
             whole = Value(boxed_spec(value.spec, value.layout), value.layout)
             self._ops.append(Op(ToLayout(), (value,), (whole,), origin))

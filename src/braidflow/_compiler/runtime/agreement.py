@@ -1,11 +1,12 @@
-"""Ranks agree or stop: before the first step they compare the part of the job that they share."""
+"""Check, before the first step, that all ranks have compiled the same job."""
 
 from __future__ import annotations
 
 import hashlib
 import zlib
 from collections.abc import Sequence
-from typing import Any
+
+from torch import Tensor
 
 from braidflow._base.errors import RankError
 from braidflow._compiler.ir.analysis import adopted_values, ranks_of
@@ -16,11 +17,14 @@ from braidflow._tensor.creation import checksum
 
 _AGREEMENT = TransferTag("agreement")
 _agreed: set[tuple[str, str]] = set()
-"""One rank may compile such a job again while the others run the plan that they have kept."""
+"""The jobs that need no second check. One rank may recompile one while the others run theirs."""
 
 
-def require_agreement(job: Job, bound: Sequence[Any]) -> None:
-    """`bound` has each feed's tensor, of which the constants are compared."""
+def require_agreement(job: Job, bound: Sequence[Tensor | None]) -> None:
+    """Raise a `RankError` that shows the first line on which the ranks' jobs differ, if any.
+
+    `bound` has each feed's tensor. The values of the constants among them are compared too.
+    """
     ranks = ranks_of(job)
     if len(ranks) < 2 or world.get_rank() not in ranks:
         return
@@ -41,18 +45,19 @@ def require_agreement(job: Job, bound: Sequence[Any]) -> None:
             )
 
 
-def shared_digest(job: Job, bound: Sequence[Any]) -> str:
+def shared_digest(job: Job, bound: Sequence[Tensor | None]) -> str:
+    """Hash the part of a job that its ranks must agree on."""
     text = "\n".join(text for text, _ in _shared_lines(job, bound))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def shared_text(job: Job) -> str:
-    """Return a text that is equal on all ranks that agree on the job, if it has several."""
+    """Return a text that is equal on all ranks that agree. It is empty for one rank's job."""
     lines = _shared_lines(job, [None] * len(job.feeds)) if len(ranks_of(job)) > 1 else []
     return "\n".join(text for text, _ in lines)
 
 
-def _shared_lines(job: Job, bound: Sequence[Any]) -> list[tuple[str, str]]:
+def _shared_lines(job: Job, bound: Sequence[Tensor | None]) -> list[tuple[str, str]]:
     """List the global feeds and ops, and the local ones that flow into them, with their sources."""
     adopted = adopted_values(job.ops)
     names: dict[Value, str] = {}
@@ -65,11 +70,11 @@ def _shared_lines(job: Job, bound: Sequence[Any]) -> list[tuple[str, str]]:
     lines = []
     for feed, tensor in zip(job.feeds, bound, strict=True):
         if text := declared((feed.value,)):
-            is_compared = feed.kind == "constant" and tensor is not None
-            data = f" crc {checksum(tensor)}" if is_compared else ""
+            is_constant = feed.kind == "constant"
+            data = f" crc {checksum(tensor)}" if is_constant and tensor is not None else ""
             lines.append((f"{feed.kind} {text}{data}", f"({feed.name})"))
     for op in job.ops:
         if (text := declared(op.outputs)) or any(value.layout for value in op.inputs):
-            source = "".join(f"at {line}" for line in op.origin.source[:1])
+            source = f"at {op.origin.line}" if op.origin.line else ""
             lines.append((f"{text} = {op_type(op)}({arguments_text(op, names)})", source))
     return [*lines, (f"in the order {zlib.crc32(repr(job.order).encode())}", "(its schedule)")]

@@ -1,4 +1,4 @@
-"""A step's memory: keeping what it frees for the next one, and finding tensors that share some."""
+"""A step's memory: keep what it frees for the next step, and find tensors that overlap."""
 
 from __future__ import annotations
 

@@ -7,8 +7,9 @@ matmuls thus keep the faster library, and identical layers share their kernels.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,9 +23,8 @@ from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.binding import bind
 from braidflow._compiler.runtime.codegen import PlanFunction, Source
 from braidflow._compiler.runtime.fusion import inductor
-from braidflow._compiler.runtime.fusion.updates import FusedUpdate
 from braidflow._compiler.runtime.memory import overlap
-from braidflow._eager.optim.updates import FORMULAS
+from braidflow._eager.optim.updates import COEFFICIENT_COUNT, FORMULAS, GroupUpdate, count_steps
 from braidflow._tensor.layout.calls import filled, flattened
 from braidflow._tensor.layout.rules.layers import MEAN
 from braidflow._tensor.layout.signatures import base_name
@@ -57,6 +57,7 @@ _FULL_PRECISION = (torch.float32, torch.float64)
 _DTYPES = (*_FULL_PRECISION, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool)
 
 _stride, _address = Tensor.stride, Tensor.data_ptr
+_dtype = attrgetter("dtype")
 
 
 def fuser(job: Job) -> Callable[[Plan], Plan]:
@@ -182,7 +183,7 @@ class FusedRegion:
     def __init__(self, plan: Plan, progress: inductor.Progress) -> None:
         self._plan, self._progress, self._number = plan, progress, progress.add()
         updates = [each for each in plan.instructions if each.op is Builtin.UPDATE]
-        self._updates = {update: FusedUpdate(update) for update in updates}
+        self._updates = {update: _FusedUpdate(update) for update in updates}
         self._groups_at = plan.feeds.index(updates[0].inputs[0]) if updates else None
         """The position of the one feed that is no tensor: the list of the optimizers' updates."""
         self._operands = [feed for feed in plan.feeds if feed.spec is not None]
@@ -208,7 +209,7 @@ class FusedRegion:
         if kernel is None:
             return self._unfused(list(feeds))
         for update in self._updates.values():
-            update.set_numbers()
+            update.set_coefficients()
         return kernel(tensors)
 
     @functools.cached_property
@@ -252,6 +253,53 @@ class FusedRegion:
             inputs, outputs = numbered(each.inputs), numbered(each.outputs)
             lines.append((str(each.op), each.args, each.kwargs, inputs, outputs))
         return "\n".join(map(str, [*lines, numbered(self._plan.outputs)]))
+
+
+class _FusedUpdate:
+    """One optimizer update in a fused region: its formula, and the operands that it adds.
+
+    Hyperparameters reach the kernel in a small tensor, so a new learning rate compiles nothing.
+    """
+
+    def __init__(self, instruction: Instruction) -> None:
+        self._number = instruction.args[1]
+        self.variables = instruction.inputs[1 : 1 + len(instruction.inputs) // 2]
+        with torch.inference_mode(False):
+            dtype = functools.reduce(
+                torch.promote_types, (spec_of(v).dtype for v in self.variables)
+            )
+            self._coefficients = torch.zeros(
+                len(self.variables), COEFFICIENT_COUNT, dtype=dtype, device="cpu"
+            )
+        self._array = self._coefficients.numpy()
+
+    def add_operands(
+        self, groups: Sequence[GroupUpdate], tensors: list[Tensor]
+    ) -> tuple[object, ...]:
+        """Append the coefficients and the slots, and return what else the kernel depends on."""
+        group = self._group = groups[self._number]
+        slots = [slot for name, column in group.slots.items() if name != "step" for slot in column]
+        tensors += [self._coefficients, *slots]
+        return group.algorithm.name, *group.slots, *map(_dtype, slots)
+
+    def set_coefficients(self) -> None:
+        """Count the step, and write its coefficients where the kernel reads them."""
+        group = self._group
+        count_steps(group.slots.get("step", []))
+        formula = FORMULAS[group.algorithm.name]
+        self._array[:] = formula.coefficients(group.slots, group.options, group.step)
+
+    def evaluate(self, operands: Sequence[Tensor], added: Iterator[Tensor]) -> None:
+        """Apply the formula, for tracing. `added` yields what `add_operands` appended."""
+        count, coefficients = len(self.variables), next(added)
+        names = [name for name in self._group.slots if name != "step"]
+        columns = {name: [next(added) for _ in range(count)] for name in names}
+        for row, (variable, grad) in enumerate(zip(operands, operands[count:], strict=False)):
+            slots = {name: column[row] for name, column in columns.items()}
+            own = [
+                coefficients[row, place].to(variable.dtype) for place in range(COEFFICIENT_COUNT)
+            ]
+            FORMULAS[self._group.algorithm.name].apply(variable, grad, slots, *own)
 
 
 def _class_loss_backward(
