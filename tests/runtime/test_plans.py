@@ -1,6 +1,7 @@
 """Plans are data: one process can lower a job for every rank, and print and compare the plans."""
 
 import itertools
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from training import Train, sgd
+from training import Train
 
 import braidflow as flow
 from braidflow._compiler.ir.plan import (
@@ -45,7 +46,7 @@ def compiled(setting):
     sizes = {"tensor": {"tensor": 4}, "pipeline": {"pipeline": 2, "data": 2}}
     mesh = Mesh("cpu", **sizes.get(setting, {"data": 4}))
     lay_out(model, mesh, {"0.0.weight": flow.sbp.split(0)} if setting == "tensor" else None)
-    graph = Train(model, sgd(model.parameters()), class_loss)
+    graph = Train(model, flow.optim.SGD(model.parameters(), lr=0.1), class_loss)
     if setting == "zero":
         graph.config.enable_zero(stage=3, shard_min_size=1)
     if setting == "pipeline":
@@ -78,7 +79,8 @@ def ops_of(plan, kind):
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_lowering_twice_gives_equal_plans(setting):
-    plans, again = all_plans(simulated(setting)), all_plans(simulated(setting))
+    job = simulated(setting)
+    plans, again = all_plans(job), all_plans(job)
     assert plans == again
     assert list(map(rewrite, plans)) == list(map(rewrite, again))
     assert not any(callable(op) for plan in plans for op in ops_of(plan, object) if not is_aten(op))
@@ -141,17 +143,23 @@ def test_the_ranks_transfers_match_up(setting):
         assert len(waits) == len(ops_of(plan, (StartTransfer, StartAllReduce)))
 
 
+def text_of(plan):
+    """Graphs are numbered in each process."""
+    return re.sub(r"Train_\d+", "Train", str(plan))
+
+
 def own_plan(setting):
-    return str(lower(compiled(setting), flow.env.get_rank()))
+    return text_of(lower(compiled(setting), flow.env.get_rank()))
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_one_process_makes_the_plans_that_the_ranks_make(four_ranks, setting):
-    assert list(four_ranks(own_plan, setting)) == list(map(str, all_plans(simulated(setting))))
+    plans = all_plans(simulated(setting))
+    assert list(four_ranks(own_plan, setting)) == list(map(text_of, plans))
 
 
 def test_a_rank_refuses_to_run_the_plan_of_another():
-    with pytest.raises(JobError, match="rank 0 cannot run Train for rank 1"):
+    with pytest.raises(JobError, match="rank 0 cannot run Train_[0-9]+ for rank 1"):
         bind(lower(simulated("data"), 1))
 
 
@@ -161,8 +169,23 @@ def test_a_plan_and_its_generated_code_can_be_read():
 
     (graph := flow.nn.Graph.trace(shifted))(torch.zeros(2, 3))
     program = graph._latest.executable.program
-    assert [line.partition("  #")[0] for line in str(program.plan).splitlines()[1:]] == []
-    assert program.source.splitlines() == []
+    assert [line.partition("  #")[0] for line in str(program.plan).splitlines()[1:]] == [
+        "  r0: float32[2,3] = feed",
+        "  r1 = feed",
+        "  once r2: float32[3] = aten.ones.default([3], device=cpu, pin_memory=False)",
+        "  r3: float32[2,3] in r0 = contiguous(r0)",
+        "  r4: float32[2,3] = aten.add.Tensor(r3, r2)",
+        "  r5: float32[3,2]{1,3+0} in r4 = aten.t.default(r4)",
+        "  return r5",
+    ]
+    assert program.source.splitlines() == [
+        "def step(feeds):",
+        "    [t0, t1] = feeds; feeds.clear()",
+        "    t3 = contiguous_0(t0); del t0",
+        "    t4 = add_1(t3, t2); del t3",
+        "    t5 = t_2(t4); del t4",
+        "    return [t5]",
+    ]
 
 
 def test_a_constant_that_cannot_be_computed_fails_in_the_step():
