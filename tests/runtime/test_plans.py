@@ -159,7 +159,7 @@ def test_one_process_makes_the_plans_that_the_ranks_make(four_ranks, setting):
 
 
 def test_a_rank_refuses_to_run_the_plan_of_another():
-    with pytest.raises(JobError, match="rank 0 cannot run Train_[0-9]+ for rank 1"):
+    with pytest.raises(JobError, match=r"rank 0 cannot run Train_[0-9]+ for rank 1"):
         bind(lower(simulated("data"), 1))
 
 

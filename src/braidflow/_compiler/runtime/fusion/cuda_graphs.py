@@ -109,7 +109,8 @@ class Replay:
 def _recorded(job: str, call: Callable[[], list[Tensor]]) -> Recording:
     """Record a call without running it. A job's plans never run at once, so they share a pool."""
     graph, other = torch.cuda.CUDAGraph(), _latest_graphs.get(job)
-    with torch.cuda.graph(graph, other and other.pool(), capture_error_mode="thread_local"):
+    pool = None if other is None else other.pool()
+    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
         results = call()
     _latest_graphs[job] = graph
     return graph.replay, results

@@ -194,7 +194,7 @@ class FusedRegion:
 
     def __call__(self, *feeds: Any) -> list[Tensor]:
         tensors = list(feeds)
-        groups = None if self._groups_at is None else tensors.pop(self._groups_at)
+        groups = () if self._groups_at is None else tensors.pop(self._groups_at)
         forms = [update.add_operands(groups, tensors) for update in self._updates.values()]
         key = (*map(_stride, tensors), *forms)
         if self._written and (memory := (key, *map(_address, tensors))) != self._known_apart:
