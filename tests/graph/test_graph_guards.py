@@ -31,6 +31,7 @@ from torch.testing import assert_close
 from training import assert_trains_like_pytorch
 
 import braidflow as flow
+from braidflow._compiler.graph.config import Conventions
 from braidflow.errors import GraphAttributeError, JobError, RecompileError
 from braidflow.nn.graph import GraphModule, GraphTensor
 
@@ -728,7 +729,7 @@ def test_a_graph_that_is_gone_does_not_fix_the_modes_of_a_later_one():
 def test_frozen_modes_stay_while_attributes_are_followed():
     model = Holder(lambda m: m.held + m.training, held=1)
     graph = Infer(model)
-    graph.config._freezes_modes = True
+    graph.config._conventions = Conventions(freezes_modes=True)
     graph(X)
     model.eval().held = 5
     assert graph(X)[0] == 6

@@ -7,8 +7,10 @@ from training import Train, sgd
 
 import braidflow as flow
 from braidflow._compiler.graph.blocks import Block, ModuleBlock, TensorBlock
+from braidflow._compiler.ir.scope import ROOT
 from braidflow._oneflow.proto.jobs import job_from_message
 from braidflow._oneflow.scopes import symbols
+from braidflow._oneflow.scopes.scope_symbols import edited_scope, scope_from_message
 from braidflow.errors import GraphSetupError
 
 
@@ -56,6 +58,23 @@ def test_members_of_a_container_inherit_its_settings():
     assert symbols.get_symbol(ops["model.cells.1.weight"].scope_symbol_id).name.endswith("1.weight")
     assert any(name.startswith("model.last-inner-addmm") for name in ops)
     assert str(job_from_message(graph._full_graph_proto)) == str(graph._compiled_job)
+
+
+def test_a_plain_scope_and_its_message_are_one_object():
+    placement = flow.placement("cpu", [[0, 1], [2, 3]])
+    outer = ROOT.child("outer", stage=1, placement=placement, is_module=True)
+    inner = outer.child("inner", checkpointing=True)
+    assert inner is outer.child("inner", checkpointing=True) is scope_from_message(inner.data)
+    assert (inner.data.module_name, inner.data.parent_scope_symbol_id) == ("outer", outer.symbol_id)
+    assert inner.device_parallel_desc_symbol.placement == inner.placement == placement
+
+    def rename(message):
+        message.scope_op_name_prefixes[:] = ["message first"]
+
+    assert edited_scope(inner, rename) is inner.child("message first")
+    with flow.scope.config(ssp_stage_id=3) as extended:
+        below = extended.child("below")
+    assert below is not ROOT.child("below") and below.attributes == {"ssp_stage_id": 3}
 
 
 def test_a_modules_own_attributes_come_before_the_blocks():

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from training import B, S, Train, assert_same_state, everyone, sgd, spread, whole
 
 import braidflow as flow
+from braidflow._compiler.graph.config import Conventions
 from braidflow.errors import GraphSetupError, JobError
 
 pytestmark = on_every_device
@@ -39,7 +40,7 @@ def test_gradients_are_averaged_and_losses_joined():
 class Echo(flow.nn.Graph):
     def __init__(self, model, by_shard):
         super().__init__()
-        self.model, self.config._cuts_by_shard = model, by_shard
+        self.model, self.config._conventions = model, Conventions(cuts_by_shard=by_shard)
         self.add_optimizer(sgd(model.parameters()))
         self.config.set_gradient_accumulation_steps(2, exact=False)
 

@@ -1,4 +1,4 @@
-"""One run of `build`: prepare the blocks, watch it, and put the modules back as they were.
+"""One run of `build`: prepare the blocks and modes, watch it, and put the modules back afterwards.
 
 A tensor that `build` leaves in a plain attribute for the next step to read is "carried": it becomes
 an output of the step, and each call assigns it, as it does a buffer that `build` rebinds.
@@ -33,8 +33,9 @@ from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.layout.signatures import base_name
 
+_CAST = torch.ops.aten._to_copy.default
 _all_modes: weakref.WeakSet[Modes] = weakref.WeakSet()
-"""Those of every graph that has been called."""
+"""The modes of every graph that has been called."""
 
 
 class Assignment(NamedTuple):
@@ -91,6 +92,7 @@ class BuildRun:
             if isinstance(value, (list, dict, set)) and name not in torch_internals.MODULE_TABLES
         ]
         self.carried: list[Location] = []
+        """The locations that pass a tensor to the next step."""
         self.unused: set[int] = set()
         """The ids of the tensors that were in the carried locations, and that no op has read."""
 
@@ -116,7 +118,9 @@ class BuildRun:
         That leaves the step nothing to assign, so the list is empty.
         """
         # Loss terms in a list are consumed by their backward, so no later micro-batch reads them.
-        self.carried = [p for p in self.carried if p.key is not None or not _requires_grad(p.get())]
+        self.carried = [
+            at for at in self.carried if at.key is not None or not _requires_grad(at.get())
+        ]
         if self.carried:
             raise _not_carried(self.carried[0].label, "keeps a tensor for the next micro-batch")
         rebound = self.rebound_buffers()
@@ -143,9 +147,9 @@ class BuildRun:
             old = location.before
             if isinstance(old, torch.Tensor) and _is_computed_from(location.get(), old, recorder):
                 raise _not_carried(location.label, "is assigned a value made from its last one")
-        carried = [p for p in _read_by_next_step(usages) if _differs_by_step(p.get(), recorder)]
+        carried = [at for at in _read_by_next_step(usages) if _differs_by_step(at.get(), recorder)]
         whole = {id(location.owner) for location in carried if location.key is None}
-        self.carried = [p for p in carried if p.key is None or id(p.owner) not in whole]
+        self.carried = [at for at in carried if at.key is None or id(at.owner) not in whole]
         staying = {id(x) for x in _tensors_in([location.get() for location in carried])}
         before = _tensors_in([location.before for location in carried])
         self.unused = {id(x) for x in before if not recorder.has_captured(x)} - staying
@@ -348,10 +352,6 @@ def _is_computed_from(new: object, real: torch.Tensor, recorder: Recorder) -> bo
         if not computed.isdisjoint(op.inputs):
             computed.update(op.outputs)
         elif not same.isdisjoint(op.inputs):
-            keeps = (
-                op.call is None
-                or op.call.op.is_view
-                or op.call.op is torch.ops.aten._to_copy.default
-            )
+            keeps = op.call is None or op.call.op.is_view or op.call.op is _CAST
             (same if keeps else computed).update(op.outputs)
     return new._value in computed

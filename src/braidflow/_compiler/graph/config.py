@@ -58,26 +58,6 @@ class GraphConfig(FixedAttributes):
     def _is_exact(self) -> bool:
         return self._conventions.exact_accumulation if self._exact is None else self._exact
 
-    @_is_exact.setter
-    def _is_exact(self, value: bool) -> None:
-        self._conventions = dataclasses.replace(self._conventions, exact_accumulation=value)
-
-    @property
-    def _freezes_modes(self) -> bool:
-        return self._conventions.freezes_modes
-
-    @_freezes_modes.setter
-    def _freezes_modes(self, value: bool) -> None:
-        self._conventions = dataclasses.replace(self._conventions, freezes_modes=value)
-
-    @property
-    def _cuts_by_shard(self) -> bool:
-        return self._conventions.cuts_by_shard
-
-    @_cuts_by_shard.setter
-    def _cuts_by_shard(self, value: bool) -> None:
-        self._conventions = Conventions(self._freezes_modes, not value, value)
-
     @property
     def training(self) -> bool:
         """Whether the graph has an optimizer."""

@@ -160,7 +160,7 @@ class Graph:
         found = collections.OrderedDict() if destination is None else destination
         ops = (op for step in self._called for op in step.recorded.ops)
         draws = self._loaded_random_state or any(op.call and op.call.is_random for op in ops)
-        found.update(state.state_dict(self._modules_by_name(), self._trainers, self._scale, draws))
+        found.update(state.state_dict(self._origins(), self._trainers, self._scale, draws))
         return found
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
@@ -172,13 +172,14 @@ class Graph:
         plan.apply()
 
     def _plan_load(self, plan: LoadPlan, saved: Mapping[str, Any]) -> None:
-        state.plan_load(plan, self._modules_by_name(), self._trainers, saved)
+        state.plan_load(plan, self._origins(), self._trainers, saved)
         if self._scale is not None:
             self._scale.plan_load(plan, saved)
         draws = state.RANDOM_STATE in saved
         plan.call(lambda: vars(self).update(_is_just_loaded=True, _loaded_random_state=draws))
 
-    def _modules_by_name(self) -> dict[str, torch.nn.Module]:
+    def _origins(self) -> dict[str, torch.nn.Module]:
+        """Return the graph's own modules by name. Checkpoints look for this method."""
         return {name: block._block_origin for name, block in self._blocks.items()}
 
     def explain(self, *args: object, **kwargs: object) -> Report:

@@ -7,14 +7,11 @@ import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from braidflow._base.context import this_thread
 from braidflow._base.errors import ScopeError
 from braidflow._tensor.layout.layout import Placement
-
-CHECKPOINTING = "checkpointing"
-STAGE = "pipeline_stage_id_hint"
 
 _lock = threading.RLock()
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Scope] = weakref.WeakValueDictionary()
@@ -43,16 +40,13 @@ class Scope:
     def child(
         self,
         name: str,
-        attributes: Any = None,
-        placement: Placement | None = None,
         *,
         stage: int | None = None,
         checkpointing: bool | None = None,
+        placement: Placement | None = None,
         is_module: bool = False,
     ) -> Scope:
         """Return a scope within this one. It inherits each setting that is given as None."""
-        if attributes:
-            stage, checkpointing = attributes[STAGE], attributes[CHECKPOINTING]
         return Scope(
             name,
             self,

@@ -86,7 +86,7 @@ def scope_from_message(scope_proto: MessageSource, parent: Scope | None = None) 
     """Return the scope that a `ScopeProto` describes. The symbols that it names must be alive."""
     message = _normalized(scope_proto)
     if message.HasField("parent_scope_symbol_id"):
-        parent = parent or symbols.get_symbol(message.parent_scope_symbol_id, Scope)
+        parent = parent or symbols.get_symbol_as(Scope, message.parent_scope_symbol_id)
         if symbol_of(parent).symbol_id != message.parent_scope_symbol_id:
             raise ScopeError(f"{parent} is not the parent, {message.parent_scope_symbol_id}")
     elif parent is not None:
@@ -254,7 +254,7 @@ def add_scope(symbol_id: int, text: str) -> None:
         if has_scope(text):
             return
         message = _normalized(text)
-        held = symbols.get_symbol(symbol_id, object) if symbols.has_symbol(symbol_id) else None
+        held = symbols.get_symbol(symbol_id) if symbols.has_symbol(symbol_id) else None
         if not (isinstance(held, Scope) and symbol_of(held)._message == message):
             parent = _linked(message, "parent_scope", Scope)
             held = _with_symbol(_plain_scope(message, parent), symbol_id, message)
@@ -341,7 +341,7 @@ def _linked(message: messages.ScopeProto, link: str, kind: type[_T]) -> _T:
     """Return the symbol that a message names. Only one written by hand may lack it: then None."""
     field = f"{link}_symbol_id"
     is_set = message.HasField(field)
-    return symbols.get_symbol(getattr(message, field), kind) if is_set else cast(_T, None)
+    return symbols.get_symbol_as(kind, getattr(message, field)) if is_set else cast(_T, None)
 
 
 def _normalized(scope_proto: MessageSource) -> messages.ScopeProto:

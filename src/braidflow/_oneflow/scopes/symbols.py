@@ -138,17 +138,21 @@ def find(message: Message) -> object | None:
 
 def keep(symbol_id: int) -> None:
     """Hold a symbol for good, since the program may remember only its id."""
-    _kept[symbol_id] = get_symbol(symbol_id, object)
+    _kept[symbol_id] = get_symbol(symbol_id)
 
 
 def has_symbol(symbol_id: int) -> bool:
     return symbol_id in _kept or symbol_id in _by_id
 
 
-def get_symbol(symbol_id: int, kind: type[_T] = object) -> _T:  # type: ignore[assignment]
+def get_symbol(symbol_id: int) -> object:
     if (symbol := _kept.get(symbol_id, _by_id.get(symbol_id))) is None:
         raise SymbolError(f"no symbol has the id {symbol_id!r}")
-    if not isinstance(symbol, kind):
+    return symbol
+
+
+def get_symbol_as(kind: type[_T], symbol_id: int) -> _T:
+    if not isinstance(symbol := get_symbol(symbol_id), kind):
         raise SymbolError(f"symbol {symbol_id} is a {type(symbol).__name__}, not a {kind.__name__}")
     return symbol
 

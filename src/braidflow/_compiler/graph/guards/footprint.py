@@ -54,12 +54,12 @@ class Guards:
     def __init__(self, locations: Iterable[Location], by_value: bool) -> None:
         self._locations, self._by_value = list(locations), by_value
         # Nearly every call finds the very same objects, and that check needs no loop in Python.
-        single = [p for p in self._locations if p.key is not None]
-        self._getters, self._values = [p.get for p in single], [p.before for p in single]
-        copies = [p for p in self._locations if p.key is None]
-        empty = {p for p in copies if isinstance(p.owner, CONTAINERS) and not p.before}
-        self._empty = [p.owner for p in empty]
-        self._copies = [p for p in copies if p not in empty]
+        single = [at for at in self._locations if at.key is not None]
+        self._getters, self._values = [at.get for at in single], [at.before for at in single]
+        copies = [at for at in self._locations if at.key is None]
+        empty = {at for at in copies if isinstance(at.owner, CONTAINERS) and not at.before}
+        self._empty = [at.owner for at in empty]
+        self._copies = [at for at in copies if at not in empty]
 
     def hold(self) -> bool:
         if any(self._empty):
@@ -84,7 +84,8 @@ def guards_and_effects(
     State outside modules that `build` only writes is treated like its prints: neither undone nor
     repeated. `carried` has the locations whose lazy tensors the step itself replaces with real
     ones. `unused` has the ids of the tensors that the last step left there and this one ignores,
-    so that their guards accept any similar tensor.
+    so that their guards accept any similar tensor. `leaves_hooks` says that `build` has added
+    hooks to its modules.
     """
     usages = [usage for usage in usages if usage.in_module or usage.use & Use.READ]
     changed = {u: u.location.get() for u in usages if u.location.has_changed(by_value=False)}
@@ -94,9 +95,8 @@ def guards_and_effects(
     guarded, effects = [], []
     for usage in usages:
         location = usage.location
-        location.before = (
-            location.get()
-        )  # Locations overlap, and a later one may have seen a change.
+        # Locations overlap, so one that was found late may have first seen a changed value.
+        location.before = location.get()
         if usage in repeated:
             after = changed[usage]
             relative = None if usage.is_input else _relative_effect(usage, after)

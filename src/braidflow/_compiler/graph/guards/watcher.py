@@ -133,19 +133,20 @@ class Watcher:
         self._ignored: FrameType | None = None
         for label, root in roots.items():
             objects.add(None, root, label)
+        # The global generators are drawn from in native code, which no hook sees.
         draws: dict[str, Any] = {"random": random.random, "numpy.random": np.random.random}
-        shared = [
-            objects.contents(objects.add(None, f.__self__, name)) for name, f in draws.items()
-        ]
+        generators = [objects.add(None, draw.__self__, name) for name, draw in draws.items()]
         # An attribute that is assigned to a block later hides the module's.
         own = [block._block_assigned for block in blocks]
-        self._touch([*shared, *map(objects.size, own)], Touch(Use.READ, 0))
+        self._touch(
+            [*map(objects.contents, generators), *map(objects.size, own)], Touch(Use.READ, 0)
+        )
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Install the trace hook; under a debugger, the profile hook, which shows no lines.
+        """Install Python's trace hook.
 
-        A coverage tool counts as a debugger.
+        If a debugger or a coverage tool has that, use the profile hook, which reports no lines.
         """
         self._sees_lines = sys.gettrace() is None or sys.getprofile() is not None
         get = sys.gettrace if self._sees_lines else sys.getprofile
@@ -167,15 +168,12 @@ class Watcher:
     def usages(self) -> list[Usage]:
         """List the locations that were there before `build`, and that it has used so far."""
         objects, found = self.objects, []
-        preexisting, of_unknown_age, in_modules = (
-            objects.preexisting(),
-            objects.of_unknown_age(),
-            objects.in_modules(),
-        )
+        preexisting, of_unknown_age = objects.preexisting(), objects.of_unknown_age()
+        in_modules = objects.in_modules()
         for iterator, touch in self._iterators:
             if id(iterator) in preexisting and self._has_run(touch):
                 self.unrepeatable = f"`build` uses the iterator {objects.label(iterator)}"
-        ran = {p: [*filter(self._has_run, touches)] for p, touches in list(self._touches.items())}
+        ran = {at: [*filter(self._has_run, touches)] for at, touches in list(self._touches.items())}
         writes: dict[int, list[Touch]] = collections.defaultdict(list)
         for location, touches in ran.items():
             writes[id(location.owner)] += [t for t in touches if t.use & _REPLACES]
@@ -314,9 +312,7 @@ class Watcher:
         if frame.f_code.co_name in _SETTERS:
             self._touch(() if is_in_chain else locations, Touch(Use.STORE, call.code))
             return
-        self._fetched.update(
-            location for location in locations if location.get() is location.before
-        )
+        self._fetched.update(at for at in locations if at.get() is at.before)
         if not is_in_chain:
             self._touch(
                 locations, Touch(Use.READ, call.code, None, _goes_through_block(owner, name))
@@ -363,9 +359,8 @@ class Watcher:
             if access.links or access.start:
                 self._hold(call, value, reading)
             if use & Use.ANY_ATTRIBUTE and is_a(value, (*COLLECTIONS, FunctionType)):
-                self._add_computed_chain(
-                    call, access, ()
-                )  # It is about an item, or about the result.
+                # What is inspected is one of the items, or the function's result.
+                self._add_computed_chain(call, access, ())
             elif use & Use.ANY_ATTRIBUTE:
                 self._read_all(call, value, read)
 
