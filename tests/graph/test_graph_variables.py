@@ -203,3 +203,18 @@ def test_eager_gradients_are_neither_used_nor_changed():
         parameter.grad = torch.full_like(parameter, 7)
     assert_trains_like_pytorch(model, squared, rows())
     assert all(parameter.grad.eq(7).all() for parameter in model.parameters())
+
+
+class Snapshot(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        self.register_buffer("last", torch.zeros(2, 4))
+
+    def forward(self, x):
+        self.last = self.weight.detach().clone()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adamax])
+def test_a_rebound_buffer_has_the_weight_from_before_the_update(kind):
+    assert_trains_like_pytorch(Snapshot(), squared, rows(), lambda params: kind(params, lr=0.1))

@@ -1,6 +1,7 @@
 import copy
 import threading
 
+import fused_tier
 import pytest
 import torch
 from torch.testing import assert_close
@@ -8,7 +9,7 @@ from training import B, S, assert_same_state, everyone, sgd, spread, train_plain
 
 import braidflow as flow
 from braidflow._base.context import this_thread
-from braidflow.errors import JobError, LayoutError
+from braidflow.errors import GraphSetupError, JobError, LayoutError
 
 
 def test_inference_gives_eager_numbers(name, device):
@@ -30,7 +31,7 @@ def _loss(model, x):
     return model(x).square().mean()
 
 
-def _train(name, device="cpu", is_global=False, config=None):
+def _train(name, device="cpu", is_global=False, config=None, configure=None):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 2))
     reference, batches = copy.deepcopy(model.to(device)), torch.randn(3, 8, 3, device=device)
@@ -45,8 +46,11 @@ def _train(name, device="cpu", is_global=False, config=None):
         loss.backward()
         job.output("loss", loss)
     job.add_optimizer(sgd(model.parameters()))
+    if configure is not None:
+        configure(job.config)
     assert_close([whole(job(x=x)["loss"]).mean() for x in batches], list(map(whole, expected)))
     assert_same_state(model, reference)
+    return None if configure is None else (job, model)
 
 
 @pytest.mark.parametrize("config", [None, "num_gradient_accumulation_steps: 2"])
@@ -78,6 +82,33 @@ def _train_under_placement_scopes(name, devices):
 def test_global_jobs(name, two_ranks):
     two_ranks(_train, name, "cpu", True)
     two_ranks(_train, name + "a", "cpu", True, "num_gradient_accumulation_steps: 2")
+
+
+def _shard_rows_under_zero(name):
+    _, model = _train(
+        name, is_global=True, configure=lambda c: c.enable_zero(stage=3, shard_min_size=1)
+    )
+    return model[0].weight.sbp == (S(0),), len(model[0].weight.to_local())
+
+
+def test_zero_splits_the_variables_of_a_job(name, two_ranks):
+    assert two_ranks(_shard_rows_under_zero, name) == [(True, 3), (True, 2)]
+
+
+def test_a_job_can_be_fused(name):
+    with fused_tier.interpreted_kernels():
+        job, _ = _train(name, configure=lambda config: config.enable_kernel_fusion())
+    assert "fused" in job._executable.program.source
+    with pytest.raises(GraphSetupError, match="must come before"):
+        job.config.enable_zero()
+
+
+@pytest.mark.parametrize(
+    "configure", [lambda c: c.enable_amp(), lambda c: c.set_gradient_accumulation_steps(2)]
+)
+def test_settings_that_act_while_recording_are_refused_after_it(name, configure):
+    with pytest.raises(JobError, match=r"set them in the message given to build\(config="):
+        _train(name, configure=configure)
 
 
 @pytest.mark.parametrize("devices", [["0:1"], ["0:0", "0:1"]])

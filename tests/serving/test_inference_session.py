@@ -1,6 +1,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+import fused_tier
 import numpy as np
 import pytest
 import torch
@@ -146,6 +147,17 @@ def test_threads_share_sessions_with_a_bounded_cache_of_plans(path, monkeypatch)
     assert sessions[0]._models["net"]._plans.cache_info().currsize == 3
     sessions[0].close()
     assert_close(answers(sessions[1], batches[0]), found[0])
+
+
+def test_a_fused_session_serves_several_threads(path):
+    model, batches = small_net(), [torch.randn(1 + n % 3, 4) for n in range(12)]
+    with fused_tier.interpreted_kernels(), ThreadPoolExecutor(3) as pool:
+        session = InferenceSession(SessionOption("cpu", kernel_fusion=True))
+        session.load_saved_model(path)
+        session.launch()
+        found = list(pool.map(answers, [session] * 12, batches))
+    assert_close(found, [[model(x)] for x in batches])
+    assert "fused" in session._models["net"]._plans(2).program.source
 
 
 def test_asynchronous_calls_are_waited_for(path):

@@ -28,14 +28,18 @@ def everywhere(mode):
         plain(config)
         config.enable_kernel_fusion(True)
 
-    changes = {"warn_once": refuse_to_fall_back}
-    if mode == "interpreted":
-        changes |= {"_load": interpreted, "_kernels": {}, "is_usable": lambda: True}
     with (
         mock.patch.object(GraphConfig, "__init__", fused),
-        mock.patch.multiple(inductor, **changes),
+        mock.patch.object(inductor, "warn_once", refuse_to_fall_back),
+        interpreted_kernels() if mode == "interpreted" else contextlib.nullcontext(),
     ):
         yield
+
+
+def interpreted_kernels():
+    from braidflow._compiler.runtime.fusion import inductor
+
+    return mock.patch.multiple(inductor, _load=interpreted, _kernels={}, is_usable=lambda: True)
 
 
 def interpreted(description, compiled, operands):

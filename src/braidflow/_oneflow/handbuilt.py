@@ -136,6 +136,7 @@ class Job:
             preparations=[config._automatic.lay_out] if config._automatic else [],
         )
         executable.load(is_private=self._is_private_to_rank)
+        executable.warn_of_unused_zero()
         self._executable, self._compiled_traits = executable, self._traits()
         config._compiled = True
         return executable

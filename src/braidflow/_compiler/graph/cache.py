@@ -146,7 +146,7 @@ class StepCache:
         ):
             step.load(self._calls, twin)
         if self.latest is None:
-            _advise_on_unused_zero(step)
+            step.executable.warn_of_unused_zero()
             step.note_first_modes()
         elif state:
             self._note_recording_again(state, is_new=twin is None)
@@ -204,15 +204,6 @@ class StepCache:
                 f"this time {change}. Pass a number that changes as a tensor and pad batches to a "
                 "few shapes, or else raise config.set_plan_cache_size()"
             )
-
-
-def _advise_on_unused_zero(step: Step) -> None:
-    if step.executable.options.zero and world.get_world_size() > 1 and not ranks_of(step.job):
-        advise(
-            f"enable_zero() splits nothing, since {step.job.name} has only local tensors: each "
-            "rank trains a copy of its own. Call flow.parallel.lay_out(model, mesh), and pass "
-            "mesh.batch(data)"
-        )
 
 
 def _autocast_state() -> tuple[torch.dtype | bool, ...]:

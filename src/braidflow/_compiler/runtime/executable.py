@@ -13,6 +13,8 @@ from operator import attrgetter
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.source_lines import advise
+from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Job
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.passes.driver import Observer, compile_job
@@ -20,6 +22,7 @@ from braidflow._compiler.runtime.agreement import require_agreement
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, Updates
 from braidflow._compiler.runtime.program import Program
 from braidflow._tensor import random_ops
+from braidflow._tensor.comm import world
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.layout import Layout
 from braidflow._tensor.moving import move_in_place
@@ -96,6 +99,14 @@ class Executable:
         count = len(self.recorded.outputs)
         self.updates.finish(iter(results[count:]))
         return results[:count]
+
+    def warn_of_unused_zero(self) -> None:
+        if self.options.zero and world.get_world_size() > 1 and not ranks_of(self.job):
+            advise(
+                f"enable_zero() splits nothing, since {self.job.name} has only local tensors: each "
+                "rank trains a copy of its own. Call flow.parallel.lay_out(model, mesh), and pass "
+                "mesh.batch(data)"
+            )
 
 
 # An executable is right only while its tensors keep these traits, which its front end checks.
