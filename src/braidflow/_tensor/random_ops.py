@@ -49,9 +49,6 @@ def is_layout_independent() -> bool:
     return _layout_independent
 
 
-is_enabled = is_layout_independent
-
-
 def seeded(function: Callable[..., object], call: Call, layout: Layout) -> Callable[..., object]:
     """Wrap the kernel of a random op whose result has `layout`.
 
