@@ -19,6 +19,7 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, GraphSetupError
 from braidflow._checkpoint.restoring import LoadPlan
 from braidflow._compiler.ir.options import Group
+from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._eager.optim.optimizer import clip_settings, refuse_misspelt_options
 from braidflow._eager.optim.slots import follow_parameters
 from braidflow._eager.optim.standard import Stepper, stepper_for
@@ -26,7 +27,6 @@ from braidflow._eager.optim.updates import GroupUpdate, count_steps
 from braidflow._tensor.comm import world
 from braidflow._tensor.comm.transport import untagged
 from braidflow._tensor.wrapper import layout_of, local_piece
-from braidflow.amp import GradScaler, StaticGradScaler
 
 TrainerTraits = tuple[bool, tuple[tuple[tuple[int, ...], tuple[float, float] | None], ...]]
 """Whether there are step hooks, and each group's parameter ids and clipping."""

@@ -68,7 +68,7 @@ class Recorder:
         self.moves_operands = moves_operands or bool(stages)
         """Whether an op may mix placements, and leave the transfers to the compiler."""
         self.choose_placement: Callable[[list[Placement]], Placement] = (
-            self._meeting_place if variables is None else self._latest_stage
+            smallest_placement if variables is None else self._latest_stage
         )
         """Picks where such an op runs, among the placements of its operands."""
         self.keeps_batch_norm = keeps_batch_norm
@@ -343,9 +343,6 @@ class Recorder:
             return x
         memory = self.record(aten.new_empty_strided.default, (x, spec.shape, spec.stride), {})
         return self.record(aten.copy.default, (memory, x), {})
-
-    def _meeting_place(self, placements: list[Placement]) -> Placement:
-        return smallest_placement(placements)
 
     def _latest_stage(self, placements: list[Placement]) -> Placement:
         order = {placement: stage for stage, placement in enumerate(self._stages)}

@@ -90,7 +90,7 @@ LATE = {
         "braidflow._oneflow.global_function.function:global_function_or_identity"
     ),
     "ops.get_variable.GenerateVariableOpConf": (
-        "braidflow._oneflow.global_function.variable_conf:variable_op_conf"
+        "braidflow._oneflow.global_function.variables:variable_op_conf"
     ),
 }
 

@@ -143,9 +143,6 @@ class Body(JobBuilder):
         scope = edited_scope(scope, lambda message: message.ClearField("pins_placement"))
         return replace(op, origin=replace(op.origin, scope=scope))
 
-    def _capture(self, tensor: torch.Tensor, kind: Any) -> LazyTensor:
-        return self.recorder.capture(tensor, kind)
-
 
 def body(what: str) -> Body:
     """Return the body that is running. `what` names the caller, for the error if there is none."""
