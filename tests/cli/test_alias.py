@@ -69,6 +69,7 @@ def test_only_code_that_imported_oneflow_gets_its_spelling(shell):
     imports = {
         "by_name": "import oneflow",
         "by_module": "from oneflow import optim",
+        "by_view": "from oneflow import nn",
         "by_class": "from oneflow.optim import SGD",
         "library": "",
         "native": "import braidflow; from braidflow import optim",
@@ -82,8 +83,8 @@ def test_only_code_that_imported_oneflow_gets_its_spelling(shell):
         types = (torch.dtype, torch.Size, torch.device)
         import native
         assert all(type(cls.__repr__).__name__ == "wrapper_descriptor" for cls in types)
-        import by_name, by_module, by_class, library
-        for module in (by_name, by_module, by_class, library, native):
+        import by_name, by_module, by_view, by_class, library
+        for module in (by_name, by_module, by_view, by_class, library, native):
             module.show()
 
         import oneflow
@@ -100,4 +101,4 @@ def test_only_code_that_imported_oneflow_gets_its_spelling(shell):
     assert (result.returncode, result.stderr) == (0, "")
     oneflows = "oneflow.float32 oneflow.Size([2, 3]) cpu:0 [device(type='cpu', index=0)] meta"
     pytorchs = "torch.float32 torch.Size([2, 3]) cpu [device(type='cpu')] meta"
-    assert result.stdout.splitlines() == [oneflows] * 3 + [pytorchs] * 2
+    assert result.stdout.splitlines() == [oneflows] * 4 + [pytorchs] * 2

@@ -95,13 +95,18 @@ def _imported_oneflow(namespace: dict[str, object]) -> bool:
     if _package(namespace.get("__name__")) in ("braidflow", "torch"):
         return False
     values = list(namespace.values())
-    oneflow = sys.modules.get("oneflow", object())
-    if any(value is oneflow for value in values):
+    if any(map(_is_alias_module, values)):
         return True
-    # `from oneflow import nn` gives the same object as `from braidflow import nn`. Take it for
-    # the first unless the module also imported braidflow by name.
+    # `from oneflow import optim` gives the same object as `from braidflow import optim`. Take it
+    # for the first unless the module also imported braidflow by name.
     braidflow = sys.modules["braidflow"]
     return all(value is not braidflow for value in values) and any(map(_is_ours, values))
+
+
+def _is_alias_module(value: object) -> bool:
+    """Whether this is `oneflow`, or another module that exists only under that name."""
+    kind = type(value)
+    return issubclass(kind, ModuleType) and kind.__module__.rpartition(".")[0] == __package__
 
 
 def _is_ours(value: object) -> bool:
