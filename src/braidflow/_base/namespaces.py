@@ -38,9 +38,9 @@ def facade(
         return namespace[name]
 
     def listed() -> list[str]:
-        dunders = (name for name in namespace if name.startswith("__"))
+        version = namespace.keys() & {"__version__"}
         submodules = (n for n in namespace if n[0] != "_" and f"{module_name}.{n}" in sys.modules)
-        return [*{*namespace["__all__"], *places, *dunders, *submodules}]
+        return [*{*namespace["__all__"], *places, *version, *submodules}]
 
     namespace.update(__getattr__=look_up, __dir__=listed)
     explain_absences(module)
