@@ -78,7 +78,7 @@ def current_global_mode() -> GlobalMode:
 
 def with_mode_layout(options: dict[str, Any]) -> dict[str, Any]:
     """Return a creation function's keywords, with the mode's layout unless they have their own."""
-    _, placement, sbp = current_global_mode()
+    _, placement, sbp = this_thread.global_mode or _NO_GLOBAL_MODE
     if placement is None or any(options.get(n) is not None for n in ("placement", "sbp", "out")):
         return options
     if (device := options.get("device")) is not None:
