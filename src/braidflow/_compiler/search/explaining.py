@@ -1,18 +1,26 @@
-"""What a graph says of a step: its predicted costs, and a measured trace."""
+"""`Graph.explain` and `Graph.profile`: a step's predicted costs, and a trace of its real ones."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
+import time
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
+import torch
+
+from braidflow._compiler.ir.plan import Instruction
 from braidflow._compiler.runtime.agreement import ranks_of
+from braidflow._compiler.runtime.codegen import Function
 from braidflow._compiler.runtime.executable import Executable
 from braidflow._compiler.runtime.program import Program
 from braidflow._compiler.search.costs import cluster_for
 from braidflow._compiler.search.prediction import Prediction
 from braidflow._compiler.search.report import Report, build_report
-from braidflow._compiler.search.tracing import Trace
+from braidflow._tensor.comm import groups, world
 
 
 def explain(executable: Executable, cluster_file: str | os.PathLike[str] | None) -> Report:
@@ -35,7 +43,7 @@ def explain(executable: Executable, cluster_file: str | os.PathLike[str] | None)
 @contextlib.contextmanager
 def profiling(executable: Executable, path: str | os.PathLike[str]) -> Iterator[None]:
     """Run the executable with a program that times each instruction, and write the trace."""
-    trace, usual = Trace(), executable.program
+    trace, usual = _Trace(), executable.program
     executable.program = Program(executable.job, trace.timed, executable.options.fused)
     try:
         trace.start()
@@ -43,3 +51,47 @@ def profiling(executable: Executable, path: str | os.PathLike[str]) -> Iterator[
     finally:
         executable.program = usual
     trace.write(path)
+
+
+class _Trace:
+    """The timings of one step on every rank, in the Chrome trace format that Perfetto opens."""
+
+    def __init__(self) -> None:
+        self._events: list[dict[str, Any]] = []
+
+    def timed(self, function: Function, instruction: Instruction) -> Function:
+        """Wrap the function of an instruction, so that each call adds an event."""
+        origin = instruction.origin
+        event = {"ph": "X", "pid": world.get_rank(), "tid": 0, "cat": origin.phase}
+        event["name"] = f"{origin.scope.name}: {instruction.name}"
+        event["args"] = {"module": origin.scope.name, "source": origin.line}
+        on_gpu = any(r.spec and r.spec.device.type == "cuda" for r in instruction.outputs)
+
+        def run(*args: object, **kwargs: object) -> object:
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            if on_gpu:
+                torch.cuda.synchronize()
+            self._events.append({**event, "ts": start, "dur": time.perf_counter() - start})
+            return result
+
+        return run
+
+    def start(self) -> None:
+        """Set every rank's clock to zero, as the ranks leave a barrier."""
+        groups.gather_values(None)
+        self._zero = time.perf_counter()
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Gather all ranks' events. The first rank writes the file."""
+        own = [
+            {**event, "ts": (event["ts"] - self._zero) * 1e6, "dur": event["dur"] * 1e6}
+            for event in self._events
+        ]
+        rank = world.get_rank()
+        own.append(
+            {"ph": "M", "pid": rank, "name": "process_name", "args": {"name": f"rank {rank}"}}
+        )
+        events = [event for found in groups.gather_values(own).values() for event in found]
+        if rank == 0:
+            Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Carry out one rank's part of a boxing plan."""
+"""Carry out this rank's part of a boxing plan."""
 
 from __future__ import annotations
 
@@ -23,13 +23,12 @@ Finish = Callable[[], torch.Tensor | None]
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def converter(spec: TensorSpec, source: Layout, target: Layout, rank: int | None = None) -> Move:
-    """Return the function that takes a rank's shard from one layout to the other.
+def converter(spec: TensorSpec, source: Layout, target: Layout) -> Move:
+    """Return the function that takes this rank's shard from one layout to the other.
 
-    It never writes to its argument, and returns that very tensor if nothing has to move. The rank
-    is by default this process's.
+    It never writes to its argument, and returns that very tensor if nothing has to move.
     """
-    moves, order = _moves(spec, source, target, rank), spec.axis_order
+    moves, order = _moves(spec, source, target), spec.axis_order
 
     def convert(shard: torch.Tensor | None) -> torch.Tensor | None:
         for move in moves:
@@ -40,11 +39,9 @@ def converter(spec: TensorSpec, source: Layout, target: Layout, rank: int | None
     return convert
 
 
-def async_converter(
-    spec: TensorSpec, source: Layout, target: Layout, rank: int | None = None
-) -> Callable[..., Finish]:
+def async_converter(spec: TensorSpec, source: Layout, target: Layout) -> Callable[..., Finish]:
     """Like `converter`, but the function only starts the plan's last step, an exchange."""
-    (*moves, last), order = _moves(spec, source, target, rank), spec.axis_order
+    (*moves, last), order = _moves(spec, source, target), spec.axis_order
     assert isinstance(last, _Exchange)
 
     def start(shard: torch.Tensor | None, buffered: bool) -> Finish:
@@ -56,8 +53,8 @@ def async_converter(
     return start
 
 
-def _moves(spec: TensorSpec, source: Layout, target: Layout, rank: int | None) -> list[Move]:
-    rank = world.get_rank() if rank is None else rank
+def _moves(spec: TensorSpec, source: Layout, target: Layout) -> list[Move]:
+    rank = world.get_rank()
     return [
         _AllReduce(step, rank) if isinstance(step, AllReduce) else _Exchange(step, spec.dtype, rank)
         for step in boxing_plan.plan(spec.shape, source, target)

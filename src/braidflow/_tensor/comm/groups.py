@@ -7,9 +7,7 @@ outside a placement never wait, and a program may use `torch.distributed` as wel
 from __future__ import annotations
 
 import atexit
-import itertools
 import json
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +16,7 @@ import torch
 from braidflow._base import rank_variables, torch_internals
 from braidflow._tensor.comm import shared_memory, world
 from braidflow._tensor.comm.backends import BackendGroup
-from braidflow._tensor.comm.transport import Group, PretendedGroup, TransferTag, Wait, untagged
-from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.comm.transport import Group, PretendedGroup, TransferTag, untagged
 
 _CARRIERS = {
     torch.int16: torch.int32,
@@ -30,7 +27,7 @@ _CARRIERS = {
     torch.float8_e5m2: torch.float32,
 }
 """The dtypes that the transports cannot reduce, each with a wider one that they can."""
-_ALIGNMENT = 64
+
 _VALUES = TransferTag("values")
 _GROUPS: dict[tuple[tuple[int, ...], str], Group] = {}
 # Gloo's threads must stop while the interpreter can still serve them.
@@ -79,28 +76,3 @@ def all_reduced(term: torch.Tensor, ranks: Sequence[int], reduction: str = "sum"
         buffer = torch.view_as_real(total) if total.is_complex() else total
         group(ranks, total.device.type).all_reduce(buffer, reduction)()
     return total.to(term.dtype)
-
-
-class BucketLayout:
-    """Where each member lies in the flat buffer."""
-
-    def __init__(self, members: Sequence[TensorSpec], ranks: Sequence[int], reduction: str) -> None:
-        self._members, self._ranks, self._reduction = members, ranks, reduction
-        self._dtype, self._device = members[0].dtype, members[0].device
-        step = max(1, _ALIGNMENT // self._dtype.itemsize)
-        sizes = [math.ceil(member.numel / step) * step for member in members]
-        *self._offsets, self._size = 0, *itertools.accumulate(sizes)
-        self.nbytes = self._size * self._dtype.itemsize
-
-    def allocate(self) -> torch.Tensor:
-        return torch.empty(self._size, dtype=self._dtype, device=self._device)
-
-    def geometry(self, index: int) -> tuple[Sequence[int], Sequence[int], int]:
-        """Return the arguments of `as_strided` that give a member's part of the buffer."""
-        member = self._members[index]
-        return member.shape, member.stride, self._offsets[index]
-
-    def start(self, buffer: torch.Tensor) -> Wait:
-        if not self._size:
-            return lambda: None
-        return group(self._ranks, self._device.type).all_reduce(buffer, self._reduction)
