@@ -1,1 +1,1 @@
-"""From `build` to one program for each rank. docs/architecture.md follows a step through it."""
+"""From `build` to one program for each rank. docs/walkthrough.md follows a step through it."""

@@ -18,6 +18,8 @@ from braidflow._tensor.comm import world
 
 @dataclass
 class Debug:
+    """The settings of `graph.debug()`, and the printing that they turn on."""
+
     title: str
     level: int = -1
     ranks: Sequence[int] = (0,)
@@ -62,7 +64,9 @@ class Debug:
     def show_program(self, program: Program) -> None:
         if self._shows(2):
             self.say(2, str(program.job))
-        self.say(3, f"runs as:\n{program.source}")
+        if self._shows(3):
+            self.say(3, str(program.plan))
+            self.say(3, f"runs as:\n{program.source}")
 
     def _shows(self, level: int) -> bool:
         return self.level >= level and world.get_rank() in self.ranks
