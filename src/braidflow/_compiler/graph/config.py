@@ -136,13 +136,15 @@ class GraphConfig(FixedAttributes):
         `memory_limit` is in bytes a rank, `stages` asks for a pipeline, and `cluster` is a file
         that describes the machines. `layout` is a file from `save_layout`, used without a search.
         """
-        from braidflow._compiler.search.search import AutomaticLayout, Request
+        from braidflow._compiler.search.search import AutomaticLayout, SearchSettings
 
         self._require_uncompiled("enable_auto_parallel")
         if layout is not None and (memory_limit is not None or stages != 1):
             raise ArgumentError("a saved layout has its own stages and memory: give it alone")
         limit = None if memory_limit is None else _above_zero("memory_limit", memory_limit)
-        request = Request(limit, _positive("stages", stages), cluster, **self._search_settings)
+        request = SearchSettings(
+            limit, _positive("stages", stages), cluster, **self._search_settings
+        )
         self._automatic = AutomaticLayout(request, layout) if mode else None
 
     def enable_auto_parallel_ignore_user_sbp_config(self, mode: bool = True) -> None:

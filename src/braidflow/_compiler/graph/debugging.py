@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from braidflow._base.source_lines import user_lines
-from braidflow._compiler.graph.blocks import ModuleBlock
-from braidflow._compiler.graph.graph import block_text
+from braidflow._compiler.graph.blocks import ModuleBlock, block_text
 from braidflow._compiler.ir.job import Job
 from braidflow._compiler.runtime.program import Program
 from braidflow._tensor.comm import world
