@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
+from braidflow._compiler.ir.analysis import from_whole_gradients
 from braidflow._compiler.ir.job import Feed, Gradient, Job, Op, Origin, Value
 from braidflow._compiler.ir.scope import current_scope
-from braidflow._compiler.passes.gradients import from_whole_gradients
 from braidflow._compiler.trace.lazy_tensor import LazyTensor, values_needed
 from braidflow._compiler.trace.recorder import Recorder, map_tensors, require_dense
 from braidflow._tensor.layout.calls import TensorSpec

@@ -10,7 +10,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -22,6 +22,7 @@ from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.job import Action, Feed, Job, Op, Origin, Value
 from braidflow._compiler.ir.scope import current_scope
+from braidflow._compiler.trace.draws import DrawLog
 from braidflow._compiler.trace.lazy_tensor import LazyTensor, values_needed
 from braidflow._tensor import inference
 from braidflow._tensor.decompositions import DECOMPOSITIONS
@@ -89,7 +90,7 @@ class Recorder:
         self._captured: dict[int, LazyTensor] = {}
         self._hidden_grads: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._strided_inputs: dict[tuple[tuple[int, ...], ...], TensorSpec] = {}
-        self._draws: _DrawLog | None = None
+        self._draws: DrawLog | None = None
         self._fixed_origin: Origin | None = None
         self._origins_by_node: dict[int, Origin] = {}
         self._thread = threading.get_ident()
@@ -114,7 +115,7 @@ class Recorder:
         with contextlib.ExitStack() as contexts:
             contexts.enter_context(self.as_open_job())
             if self._variables is not None:
-                self._draws = _DrawLog(self.record)
+                self._draws = DrawLog(self.record)
                 contexts.callback(self._draws.restore_generator)
                 contexts.callback(self._restore_grads)
             # Autograd would run CUDA's backward in a thread that has no recorder, scope or mode.
@@ -398,70 +399,6 @@ class _Dispatch(torch_internals.DispatchMode):
             return result
 
 
-class _Draw(NamedTuple):
-    op: OpOverload
-    written: list[LazyTensor]
-    outputs: list[LazyTensor]
-
-
-class _DrawLog:
-    """Lets a recomputed forward, as in `torch.utils.checkpoint`, reuse the first one's draws.
-
-    Such code rewinds the generator, which no op shows. So each recorded draw advances the real
-    generator, and a draw that starts from the state of an earlier one repeats that one.
-    """
-
-    def __init__(self, record: Callable[[OpOverload, Any, dict[str, Any]], LazyTensor]) -> None:
-        self._record = record
-        self._draws: dict[bytes, _Draw] = {}
-        self._final_state, self._next_state = torch.get_rng_state(), _generator_state()
-
-    def draw(
-        self,
-        call: Call,
-        operands: list[LazyTensor],
-        append: Callable[[Call, list[LazyTensor]], list[LazyTensor]],
-    ) -> list[LazyTensor]:
-        state, written = _generator_state(), [operands[index] for index in call.written]
-        with torch_internals.real_tensors():
-            torch.rand((), device="cpu")
-        if state != self._next_state:
-            return self._repeat(self._draws.get(state), call, written)
-        self._next_state = _generator_state()
-        outputs = append(call, operands)
-        # The copies outlast later writes, and are pruned unless a repeat reads them.
-        copies = {id(tensor): self._copy(tensor) for tensor in (*written, *outputs)}
-        self._draws[state] = _Draw(
-            call.op, [copies[id(t)] for t in written], [copies[id(t)] for t in outputs]
-        )
-        return outputs
-
-    def note_eager_draw(self) -> None:
-        """Real numbers have been drawn, which the generator must not hand out again."""
-        self._final_state, self._next_state = torch.get_rng_state(), _generator_state()
-
-    def restore_generator(self) -> None:
-        torch.set_rng_state(self._final_state)
-
-    def _repeat(
-        self, earlier: _Draw | None, call: Call, written: list[LazyTensor]
-    ) -> list[LazyTensor]:
-        in_backward = torch_internals.backward_node_number() is not None
-        if earlier is None or earlier.op is not call.op or not in_backward:
-            raise JobError(
-                "`build` has seeded or rewound the random generator, which a step cannot "
-                "repeat; do that before calling the graph"
-            )
-        changed = {
-            id(source): self._record(aten.copy_.default, (target, source), {})
-            for target, source in zip(written, earlier.written, strict=True)
-        }
-        return [changed[id(t)] if id(t) in changed else self._copy(t) for t in earlier.outputs]
-
-    def _copy(self, tensor: LazyTensor) -> LazyTensor:
-        return self._record(aten.clone.default, (tensor,), {})
-
-
 def open_recorder() -> Recorder | None:
     """Return the recorder of this thread's open job, paused or not."""
     recorder = this_thread.recorder
@@ -526,11 +463,6 @@ def _copy_gradient_hooks(name: str, real: torch.Tensor, lazy: torch.Tensor) -> N
 
 def _geometry(*sizes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
     return tuple(map(tuple, sizes))
-
-
-def _generator_state() -> bytes:
-    with torch_internals.real_tensors():
-        return torch.get_rng_state().numpy().tobytes()
 
 
 def _used_after_closing(job: str) -> JobError:
