@@ -302,9 +302,6 @@ class LoadPlan:
         self._calls.insert(0, load)
 
 
-Plan = LoadPlan
-
-
 class _Absent(NamedTuple):
     """Stands for the entries that a saved dict lacks."""
 

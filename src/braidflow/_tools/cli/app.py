@@ -29,7 +29,7 @@ from braidflow._tools.cli import checkpoint
 from braidflow._tools.cli.doctor import doctor
 from braidflow._tools.launcher.agent import DEFAULT_GRACE, launch
 from braidflow._tools.launcher.processes import say
-from braidflow._tools.launcher.program import Program
+from braidflow._tools.launcher.program import PythonProgram
 from braidflow._tools.launcher.rank import run_alone, run_program
 from braidflow._tools.launcher.rendezvous import Address, Topology
 from braidflow.demo.options import parse_options
@@ -125,7 +125,7 @@ def run(
         raise typer.BadParameter(f"it must be 0 or more, got {grace:g}", param_hint="--grace")
     address = Address() if rendezvous is None else Address.parse(rendezvous)
     topology = Topology(1 if ranks is None else ranks, nnodes, node_rank or 0, address)
-    target = Program(program, tuple(arguments or ()), is_module=module)
+    target = PythonProgram(program, tuple(arguments or ()), is_module=module)
     target.check()
     if ranks is None:
         _point_out_late_ranks(target)
@@ -137,7 +137,7 @@ def run(
     raise typer.Exit(launch(target, topology, max_restarts=max_restarts, grace=grace))
 
 
-def _point_out_late_ranks(program: Program) -> None:
+def _point_out_late_ranks(program: PythonProgram) -> None:
     """Warn about `braidflow run train.py --ranks 2`, which runs on one rank."""
     if program.is_module or not os.path.isfile(program.name):
         return
@@ -184,7 +184,7 @@ def explain(
     """Compile a script's first graph call for N ranks, in this process and with no weights."""
     from braidflow._compiler.search.costs import cluster_for
 
-    program = Program(script, tuple(arguments or ()))
+    program = PythonProgram(script, tuple(arguments or ()))
     program.check()
     if output is not None:
         _require_folder(output)

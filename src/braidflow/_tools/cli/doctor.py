@@ -21,7 +21,7 @@ from braidflow._base.errors import LaunchError
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.backends import BackendGroup
 from braidflow._tools.launcher.agent import launch
-from braidflow._tools.launcher.program import Program
+from braidflow._tools.launcher.program import PythonProgram
 from braidflow._tools.launcher.rendezvous import Address, Topology
 
 _WAIT_SECONDS = 120
@@ -87,7 +87,7 @@ def _ranks_work() -> bool:
     if not os.environ.get(world.TIMEOUT_VARIABLE):
         os.environ[world.TIMEOUT_VARIABLE] = str(_WAIT_SECONDS)
     try:
-        return launch(Program(__file__, ()), Topology(len(_RANKS), 1, 0, Address())) == 0
+        return launch(PythonProgram(__file__, ()), Topology(len(_RANKS), 1, 0, Address())) == 0
     except LaunchError as error:
         _row("two ranks", str(error))
         return False

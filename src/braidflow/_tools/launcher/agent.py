@@ -18,14 +18,14 @@ from braidflow._tools.launcher.processes import (
     explain,
     say,
 )
-from braidflow._tools.launcher.program import Executable, Program
+from braidflow._tools.launcher.program import Command, PythonProgram
 from braidflow._tools.launcher.rendezvous import NodeLost, Outcome, Rendezvous, Topology
 
 DEFAULT_GRACE = 30
 
 
 def launch(
-    program: Program | Executable,
+    program: PythonProgram | Command,
     topology: Topology,
     *,
     log_dir: Path | None = None,
@@ -52,7 +52,7 @@ def launch(
 class _Agent:
     """One node's launcher. `signals` lists those that it has received."""
 
-    program: Program | Executable
+    program: PythonProgram | Command
     topology: Topology
     rendezvous: Rendezvous
     log_dir: Path | None
@@ -167,6 +167,6 @@ class _Agent:
         return status, cause
 
     def _command(self, reports: Path) -> list[str]:
-        if isinstance(self.program, Program):
+        if isinstance(self.program, PythonProgram):
             return self.program.command_line(reports, unbuffered=self.unbuffered)
         return [self.program.name, *self.program.arguments]

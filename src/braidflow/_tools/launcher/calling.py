@@ -41,7 +41,7 @@ from braidflow._tools.launcher.processes import (
     by_cause,
     name_ranks,
 )
-from braidflow._tools.launcher.program import Program
+from braidflow._tools.launcher.program import PythonProgram
 from braidflow._tools.launcher.rendezvous import Address, Rendezvous, Topology
 
 _Result = TypeVar("_Result")
@@ -111,7 +111,7 @@ def _check_arguments(fn: object, ranks: object, args: object, timeout: object) -
 def _run_ranks(processes: Processes, topology: Topology, deadline: float) -> bool:
     """Run the ranks until all have ended or one has failed. Return False at the deadline."""
     folder = processes.reports
-    program = Program(__name__, (str(folder), repr(deadline)), is_module=True)
+    program = PythonProgram(__name__, (str(folder), repr(deadline)), is_module=True)
     command = program.command_line(folder, unbuffered=False)
     relay = _OutputRelay(processes, topology.own_ranks)
     with contextlib.closing(Rendezvous(topology, 0)) as rendezvous:

@@ -17,7 +17,7 @@ _RANK_MODULE = "braidflow._tools.launcher.rank"
 
 
 @dataclass(frozen=True)
-class Executable:
+class Command:
     """A command that is started as it is, without Python."""
 
     name: str
@@ -29,7 +29,7 @@ class Executable:
 
 
 @dataclass(frozen=True)
-class Program:
+class PythonProgram:
     """A Python script or module, with its arguments."""
 
     name: str
@@ -85,3 +85,6 @@ def _is_module(name: str) -> bool:
     if name.endswith(".py") or not top.isidentifier():
         return False
     return os.path.isdir(top) or importlib.util.find_spec(top) is not None
+
+
+Program, Executable = PythonProgram, Command

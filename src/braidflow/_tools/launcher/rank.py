@@ -22,13 +22,13 @@ from braidflow._base.rank_variables import get_world_size
 from braidflow._oneflow.alias import finder
 from braidflow._tensor.comm import health
 from braidflow._tools.launcher.processes import Failure
-from braidflow._tools.launcher.program import Program
+from braidflow._tools.launcher.program import PythonProgram
 from braidflow._tools.launcher.rendezvous import Address
 
 _PR_SET_PDEATHSIG = 1
 
 
-def run_alone(program: Program, address: Address) -> int:
+def run_alone(program: PythonProgram, address: Address) -> int:
     """Run the only rank in this very process, which keeps its terminal. Return its status."""
     # Under another launcher, such as torchrun, this process already has its place in a world.
     if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
@@ -47,7 +47,7 @@ def run_alone(program: Program, address: Address) -> int:
     return 0
 
 
-def run_program(program: Program) -> None:
+def run_program(program: PythonProgram) -> None:
     """Run a program in this process. It takes over `__main__`, `sys.argv` and `sys.path[0]`."""
     finder.install()
     sys.argv = [program.name, *program.arguments]
@@ -90,7 +90,7 @@ def _run_script(path: str) -> None:
 
 
 def _main() -> None:
-    """Be one rank of a launcher, with the arguments of `Program.command_line`."""
+    """Be one rank of a launcher, with the arguments of `PythonProgram.command_line`."""
     launcher, reports, kind, name, *arguments = sys.argv[1:]
     rank = int(os.environ["RANK"])
     _die_with(int(launcher))
@@ -105,7 +105,7 @@ def _main() -> None:
     try:
         if int(os.environ["WORLD_SIZE"]) > 1:
             health.start(report)  # So that even a rank that never communicates says where it is.
-        run_program(Program(name, tuple(arguments), is_module=kind == "module"))
+        run_program(PythonProgram(name, tuple(arguments), is_module=kind == "module"))
     except BaseException as error:
         succeeded = isinstance(error, SystemExit) and error.code in (None, 0)
         if succeeded or os.getpid() != process:  # A child that the program forked is no rank.
