@@ -9,7 +9,7 @@ from pathlib import Path
 
 from braidflow._base.errors import LaunchError
 from braidflow._tools.launcher import agent
-from braidflow._tools.launcher.program import Executable, Program
+from braidflow._tools.launcher.program import Command, PythonProgram
 from braidflow._tools.launcher.rendezvous import Address, Topology
 
 __all__ = ["main"]
@@ -41,11 +41,11 @@ def _launch(options: argparse.Namespace) -> int:
     address = Address(options.master_addr, options.master_port)
     topology = Topology(options.nproc_per_node, options.nnodes, options.node_rank, address)
     name, *arguments = options.command
-    program: Program | Executable
+    program: PythonProgram | Command
     if options.no_python:
-        program = Executable(name, tuple(arguments))
+        program = Command(name, tuple(arguments))
     else:
-        program = Program(name, tuple(arguments), is_module=options.module)
+        program = PythonProgram(name, tuple(arguments), is_module=options.module)
     program.check()
     if topology.local_ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -85,6 +85,3 @@ def _is_module(name: str) -> bool:
     if name.endswith(".py") or not top.isidentifier():
         return False
     return os.path.isdir(top) or importlib.util.find_spec(top) is not None
-
-
-Program, Executable = PythonProgram, Command
