@@ -355,6 +355,3 @@ def _only_changes_sbp(op: Op) -> bool:
         return False
     before, after = op.inputs[0].layout, op.outputs[0].layout
     return before is not None and after is not None and before.placement == after.placement
-
-
-Request = SearchSettings
