@@ -191,9 +191,9 @@ class _Boxer:
         operands = [self._cheaper.get(value, value) for value in operands]
         passes_sums = all(value.layout and value.layout.partial_axes for value in operands)
         passes_sums = passes_sums and call.op is not _CAST
-        # A partial sum that went on to several ops would be reduced once for each.
         is_inner_sum = call.op is _ADD and op.outputs[0] in self._addends
         reduces = self._sequence_axis is not None and not (passes_sums or is_inner_sum)
+        # A partial sum that went on to several ops would be reduced once for each, so do it now.
         operands = [
             self._reduced(value, op.origin) if reduces or value in self._read_by_several else value
             for value in operands
@@ -290,7 +290,7 @@ class _Boxer:
         return result
 
     def _on_placement(self, value: Value, placement: Placement | None, origin: Origin) -> Value:
-        """Return a value moved to a placement, with its partial sums reduced."""
+        """Return a value on a placement. If it has to move, its partial sums are reduced first."""
         if value.layout is None or placement is None or value.layout.placement == placement:
             return value
         value = self._cheaper.get(value, value)
@@ -311,11 +311,11 @@ class _Boxer:
         if layout is None or origin.phase not in ("forward", "backward"):
             return value
         axes = set(layout.partial_axes) - self._data_axes(layout.placement)
-        if dim is None or value.spec.ndim < 3:
-            reduces = value in self._read_by_several
-            whole = layout.changed(dict.fromkeys(axes, B))
-            return self._operand(value, whole, origin) if reduces else value
-        return self._operand(value, layout.changed(dict.fromkeys(axes, Split(dim))), origin)
+        if dim is not None and value.spec.ndim >= 3:
+            return self._operand(value, layout.changed(dict.fromkeys(axes, Split(dim))), origin)
+        if value in self._read_by_several:
+            return self._operand(value, layout.changed(dict.fromkeys(axes, B)), origin)
+        return value
 
 
 def _with_shared_draws(ops: list[Op]) -> list[Op]:
