@@ -77,5 +77,6 @@ nav:
       - Benchmarks: benchmarks.md
   - Inside:
       - Contributing: contributing.md
+      - One step through the compiler: walkthrough.md
       - Architecture: architecture.md
       - Rules, passes and schedules: extending.md

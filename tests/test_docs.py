@@ -21,6 +21,8 @@ from manual import PAGES, ROOT, Script, blocks, examples
 from rank_pool import RankPool
 
 import braidflow as flow
+from braidflow._compiler.passes.driver import compile_job
+from braidflow._oneflow.proto.jobs import job_from_message
 from braidflow._tools.cli.app import _app, main
 from braidflow.demo.options import parse_options
 
@@ -156,8 +158,20 @@ def test_names_and_paths_exist(page):
         functools.reduce(getattr, dotted.split(".")[1:], flow)
     for path in re.findall(r"`((?:src|tests|examples|benchmarks|scripts)/[\w./-]*)`", PAGES[page]):
         assert (ROOT / path).exists(), path
+    for path in re.findall(r"`(_\w+/[\w./]*)`", PAGES[page]):
+        assert (ROOT / "src" / "braidflow" / path).exists(), path
     for module in re.findall(r"`import (braidflow\.\w+)`", PAGES[page]):
         assert importlib.util.find_spec(module), module
+
+
+def test_the_architecture_page_lists_the_passes_in_order():
+    x = flow.ones(2)
+    with flow.job.build("listed_passes") as built:
+        built.output("y", built.input("x", x) + 1)
+    ran = []
+    compile_job(job_from_message(built.to_message()), observe=lambda name, *_: ran.append(name))
+    table = PAGES["architecture.md"].partition("\n| pass |")[2].partition("\n\n")[0]
+    assert re.findall(r"^\| `(.+?)` \|", table, re.MULTILINE) == ran
 
 
 def test_blocks_become_scripts_that_keep_their_line_numbers():

@@ -8,7 +8,7 @@ from manual import PAGES, ROOT
 UPPER_CASE = re.compile(r"_?[A-Z][A-Z0-9_]+")
 # Names in these families often reach `os.environ` through a constant, a table or a helper.
 FAMILIES = re.compile(r"_?(BRAIDFLOW|ONEFLOW|TORCH[A-Z]*|SLURM|OMPI?|GLOO|NCCL|GROUP|LOCAL)_\w+")
-READ_BY_PLATFORMDIRS = set()
+READ_BY_PLATFORMDIRS = {"XDG_CACHE_HOME"}
 
 
 def words_in(tree):
