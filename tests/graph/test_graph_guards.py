@@ -735,6 +735,14 @@ def test_frozen_modes_stay_while_attributes_are_followed():
     assert graph(X)[0] == 6
 
 
+def test_our_own_layer_is_followed_outside_the_blocks():
+    shrink = flow.nn.Softshrink(0.5)
+    graph = Infer(Holder(lambda m: shrink(X)))
+    assert graph(X)[0] == 0.5
+    shrink.lambd = 0.25
+    assert graph(X)[0] == 0.75
+
+
 def test_dropout_follows_its_rate_and_mode_in_training():
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.0))
     graph = assert_trains_like_pytorch(model, squared, rows(5))

@@ -16,9 +16,13 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphSetupError, UnsuitableCheckpointError
 from braidflow._checkpoint import random_state
-from braidflow._checkpoint.loading import with_tensors
 from braidflow._checkpoint.plain_state import load_scheduler, plain, scheduler_state
-from braidflow._checkpoint.restoring import LoadPlan, optimizer_state, resume_scheduler
+from braidflow._checkpoint.restoring import (
+    LoadPlan,
+    optimizer_state,
+    resume_scheduler,
+    with_tensors,
+)
 from braidflow._compiler.runtime.optimizers import (
     LossScale,
     Trainer,
