@@ -10,6 +10,7 @@ import collections
 import configparser
 import dis
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
@@ -17,15 +18,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from google import protobuf
-
 from braidflow._base import torch_internals
 from braidflow._base.source_lines import PACKAGE
 
 _TORCH, _NUMPY, _PROTOBUF = (
-    os.path.dirname(p.__file__ or "") + os.sep for p in (torch, np, protobuf)
+    os.path.dirname(spec.origin or "") + os.sep
+    for spec in map(importlib.util.find_spec, ("torch", "numpy", "google.protobuf"))
+    if spec is not None
 )
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _STATEFUL = (
