@@ -11,6 +11,7 @@ import sys
 import time
 import tracemalloc
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,10 +24,13 @@ from training import assert_same_state
 import braidflow as flow
 from braidflow._checkpoint import snapshots
 from braidflow._checkpoint.snapshots import read_snapshot, write_snapshot
+from braidflow._eager.optim.optimizer import ParamGroup
 from braidflow._oneflow.proto.messages import DataType
 from braidflow._tools.cli.app import main
 from braidflow.errors import CheckpointError
 
+OBJECTS = Path(__file__).with_name("objects_version_1")
+LAYERS = [flow.nn.Sequential, flow.nn.Linear, flow.nn.Dropout, flow.nn.BatchNorm1d]
 WEIGHTS = {"weight": torch.arange(6.0).reshape(2, 3), "bias": torch.tensor([1, -2]).half()}
 STATE = {
     "model": collections.OrderedDict(WEIGHTS, weight=torch.nn.Parameter(WEIGHTS["weight"])),
@@ -119,6 +123,34 @@ def test_no_code_runs(tmp_path, write):
     with pytest.raises(CheckpointError, match="allow="):
         flow.load(tmp_path / "saved")
     assert not (tmp_path / "made").exists()
+
+
+def test_objects_whose_classes_have_moved_since_the_save_go_on_training():
+    """The losses are those that release 0.1.0 went on to, after it wrote the sample."""
+    schedulers = flow.optim.lr_scheduler
+    allow = [*LAYERS, flow.nn.CrossEntropyLoss, flow.optim.Adam, ParamGroup]
+    allow += [schedulers.WarmupLR, schedulers.StepLR]
+    run, losses = flow.load(OBJECTS / "run.safetensors", allow=allow), []
+    for _ in range(6):
+        run.optimizer.zero_grad()
+        loss = run.loss(run.model(flow.arange(12.0).view(4, 3) / 10), flow.arange(4))
+        loss.backward()
+        run.optimizer.step()
+        run.scheduler.step()
+        losses.append(loss.item())
+    assert losses == pytest.approx([1.37232, 1.34420, 1.31447, 1.28038, 1.26275, 1.24435], abs=1e-4)
+
+
+def test_a_pytorch_file_may_name_a_class_that_has_moved():
+    model = flow.load(OBJECTS / "model.pt", allow=LAYERS)
+    assert [type(model), *map(type, model)] == LAYERS
+
+
+@pytest.mark.parametrize("name", ["run.safetensors", "model.pt"])
+def test_another_librarys_class_does_not_stand_for_one_that_has_moved(name):
+    allow = [torch.nn.Dropout if kind is flow.nn.Dropout else kind for kind in LAYERS]
+    with pytest.raises(CheckpointError, match=r"braidflow\.nn\.variants\.Dropout"):
+        flow.load(OBJECTS / name, allow=allow)
 
 
 def test_paths_cannot_leave_the_folder(tmp_path):

@@ -6,9 +6,11 @@ import argparse
 import contextlib
 import functools
 import os
+import pickle
 import shutil
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,7 +43,7 @@ from braidflow._checkpoint.snapshots import read_snapshot
 from braidflow._checkpoint.tensor_files import StoredTensor, TensorFile
 from braidflow._checkpoint.together import Gather, gather_all, gather_alone, run_together
 from braidflow._checkpoint.tree import Flattened, dtype_named, unflatten
-from braidflow._checkpoint.unpickling import Allowed, as_parameter, unpickle
+from braidflow._checkpoint.unpickling import Allowed, as_parameter, find_moved, unpickle
 from braidflow._tensor.comm import world
 from braidflow._tensor.deferred import DeferredTensor, never_deferring
 from braidflow._tensor.formulas import Formula, evaluate, everything
@@ -351,9 +353,23 @@ def _read_pytorch(path: Path, options: ReadOptions) -> object:
     # On exit, `safe_globals` removes all that it was given, even what the program had allowed.
     added = {argparse.Namespace, *options.allow} - {*torch.serialization.get_safe_globals()}
     with parsing(path, "PyTorch file, or one that needs more in allow=[...]"):
-        with torch.serialization.safe_globals(list(added)), path.open("rb") as file:
-            value = torch.load(file, map_location="cpu", weights_only=True)
+        names = _refused_names(path) if options.allow else []
+        moved = [(kind, name) for name in names if (kind := find_moved(name, options.allow))]
+        with torch.serialization.safe_globals([*added, *moved]), path.open("rb") as file:
+            try:
+                value = torch.load(file, map_location="cpu", weights_only=True)
+            except pickle.UnpicklingError:
+                if refused := _refused_names(path):  # PyTorch's message buries them in advice.
+                    raise ValueError(f"it needs {listed(refused)}") from None
+                raise
         return with_tensors(value, functools.cache(_as_braidflow))
+
+
+def _refused_names(path: Path) -> list[str]:
+    """Return the classes in a PyTorch file that `torch.load` would refuse now."""
+    if not zipfile.is_zipfile(path):  # PyTorch cannot list those of its older format.
+        return []
+    return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
 
 
 def _as_braidflow(tensor: torch.Tensor) -> torch.Tensor:

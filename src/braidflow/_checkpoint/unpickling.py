@@ -52,6 +52,19 @@ def unpickle(
     return reader.load()
 
 
+def find_moved(saved_name: str, allow: Iterable[Allowed]) -> Allowed | None:
+    """Return the allowed class of braidflow's that a file names, whichever module it was in then.
+
+    A pickle names a class by its private module, which may differ in the release that reads it.
+    """
+    found = [
+        kind
+        for kind in set(allow)
+        if kind.__module__.startswith("braidflow.") and saved_name.endswith(f".{kind.__qualname__}")
+    ]
+    return found[0] if saved_name.startswith("braidflow.") and len(found) == 1 else None
+
+
 def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
     return Parameter(tensor, tensor.is_floating_point() or tensor.is_complex())
 
@@ -114,6 +127,8 @@ class _Unpickler(_Base):
         for table in (self._builders, self._allowed):
             if f"{module}.{name}" in table:
                 return table[f"{module}.{name}"]
+        if (moved := find_moved(f"{module}.{name}", self._allowed.values())) is not None:
+            return moved
         raise UnsuitableCheckpointError(
             f"{self._path}: it needs {module[:100]}.{name[:100]}, which could run code; if you "
             "trust the file, pass that in flow.load(..., allow=[...])"
