@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -123,7 +124,8 @@ class Instruction:
                 return name.lower()
             case Subplan(plan=plan):
                 return plan.name
-        return getattr(self.op, "__name__", type(self.op).__name__)
+        snake_case = re.sub(r"\B(?=[A-Z])", "_", type(self.op).__name__).lower()
+        return getattr(self.op, "__name__", snake_case)
 
 
 @enum.unique

@@ -7,6 +7,7 @@ however many micro-batches call it.
 from __future__ import annotations
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -62,7 +63,7 @@ class Source:
         inputs = instruction.inputs
         arguments = [self._text(argument, inputs) for argument in instruction.args]
         arguments += [f"{key}={self._text(v, inputs)}" for key, v in instruction.kwargs.items()]
-        call = f"{self._global(function)}({', '.join(arguments)})"
+        call = f"{self._global(function, _label(function, instruction))}({', '.join(arguments)})"
         if not instruction.outputs:
             return call
         return f"{self._target(instruction.returns, instruction.outputs)} = {call}"
@@ -77,16 +78,15 @@ class Source:
             return self._name(inputs[argument.index])
         if type(argument) is list or type(argument) is tuple:
             return f"({''.join(self._text(item, inputs) + ', ' for item in argument)})"
+        is_finite = type(argument) is float and math.isfinite(argument)
+        if is_finite or argument is None or type(argument) in (bool, int):
+            return repr(argument)
         # Anything else, strings above all, is passed as an object and never written as code.
-        is_literal = argument is None or type(argument) in (bool, int)
-        return repr(argument) if is_literal else self._global(argument)
+        return self._global(argument, getattr(argument, "__name__", type(argument).__name__))
 
-    def _global(self, value: object) -> str:
+    def _global(self, value: object, label: str) -> str:
         """Return the name under which the generated code finds a function or a constant."""
         if id(value) not in self._labels:
-            function = getattr(value, "func", value)
-            attribute = "__qualname__" if inspect.ismethod(function) else "__name__"
-            label = getattr(function, attribute, "").replace(".", "_").lstrip("_")
             label = label if label.isascii() and label.isidentifier() else "c"
             self._labels[id(value)] = label = f"{label}_{len(self._labels)}"
             self._globals[label] = value
@@ -99,6 +99,14 @@ class Source:
 
     def _list(self, registers: Iterable[Register | None]) -> str:
         return ", ".join(map(self._name, registers))
+
+
+def _label(function: Function, instruction: Instruction) -> str:
+    """Name a call after its instruction, unless the function's name says more, as `relu_` does."""
+    if inspect.ismethod(function):  # Such as a library's matmul.
+        return function.__qualname__.replace(".", "_").lstrip("_")
+    own = getattr(function, "__name__", "")
+    return own if own.startswith(instruction.name) and own.isidentifier() else instruction.name
 
 
 def last_uses(plan: Plan) -> dict[Register, int]:
