@@ -25,7 +25,7 @@ from braidflow._oneflow.global_function.body import (
     is_training,
     job_conf,
 )
-from braidflow._oneflow.global_function.distribute import BroadcastDistribute, Distribute, sbp_of
+from braidflow._oneflow.global_function.distribute import BroadcastDistribute, sbp_of
 from braidflow._oneflow.initializer_confs import initialize, require_initializer
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import data_type_of
@@ -165,7 +165,7 @@ def variable_op_conf(
     trainable: bool | None = None,
     model_name: str | None = None,
     random_seed: int | None = None,
-    distribute: Distribute = BroadcastDistribute(),  # noqa: B008
+    distribute: object = BroadcastDistribute(),
     parallel_distribution: Sequence[str] | None = None,
     nd_sbp: Sequence[str] | None = None,
 ) -> Any:
