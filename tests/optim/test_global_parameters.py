@@ -10,6 +10,8 @@ from devices import device_type, on_every_device
 from braidflow import optim
 from braidflow._tensor.conversion import to_global
 from braidflow._tensor.layout.layout import Placement
+from braidflow.errors import LayoutError
+from braidflow.nn.utils import clip_grad_norm_
 from braidflow.sbp import broadcast, split
 
 pytestmark = on_every_device
@@ -68,3 +70,19 @@ def train(settings):
 @pytest.mark.parametrize("settings", OPTIMIZERS)
 def test_global_parameters_move_like_local_ones(two_ranks, settings):
     two_ranks(train, settings)
+
+
+def _clip_local_and_global(norm_type, order):
+    ranks = Placement("cpu", [0, 1])
+    params = [to_global(torch.ones(2, device="cpu"), ranks, broadcast), torch.ones(2, device="cpu")]
+    for param in params:
+        (param.requires_grad_() * 3).sum().backward()
+    with pytest.raises(LayoutError, match="only by a p-norm"):
+        clip_grad_norm_(params[::order], 1.0, norm_type)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("norm_type", [math.inf, 0.0])
+def test_a_norm_that_is_no_sum_is_refused_for_local_beside_global(two_ranks, norm_type, order):
+    two_ranks(_clip_local_and_global, norm_type, order)

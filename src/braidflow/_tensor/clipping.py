@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from braidflow._base.errors import ArgumentError
+from braidflow._base.errors import ArgumentError, LayoutError
 from braidflow._tensor.decompositions import widened
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.layout import Layout, P, Placement, broadcast_on
@@ -65,6 +65,11 @@ def sum_over_placements(scalars: Sequence[Tensor], home: Placement | None = None
 def beside(scalar: Tensor, other: Tensor) -> Tensor:
     """Move a scalar to the placement or device of `other`, if it is not there already."""
     if (placement := _placement_of(other)) is not None:
+        if layout_of(scalar) is None:
+            raise LayoutError(
+                "local and global gradients can be clipped together only by a p-norm with "
+                "0 < p < inf: clip them apart, or make all the parameters global"
+            )
         return scalar if _placement_of(scalar) == placement else _broadcast_to(scalar, placement)
     if layout_of(scalar) is not None:
         scalar = to_piece(scalar, broadcast_on(Placement.all(scalar.device.type)))
