@@ -19,7 +19,7 @@ from torch import nn
 import braidflow as flow
 from benchmarks import models, report
 from benchmarks.memory import step_peak
-from benchmarks.works import ADAMW, MODELS
+from benchmarks.workloads import ADAMW, MODELS
 
 S = flow.sbp.split
 _ROUNDS = 41

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks import models, report
-from benchmarks.works import ADAMW, MODELS
+from benchmarks.workloads import ADAMW, MODELS
 
 _WIDE = dataclasses.replace(MODELS["gpt"], layers=8, width=512, hidden=2048, labels=(4, 64))
 _DEEP = dataclasses.replace(MODELS["gpt"], layers=12, classes=256)
