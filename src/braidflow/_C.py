@@ -12,5 +12,7 @@ from braidflow._oneflow.job_calls import (
 __all__ = ["dispatch_feed_input", "dispatch_feed_variable", "dispatch_fetch_output"]
 
 reexport(__name__, raw_ops)
+_own = list(__all__)
 # `nn.functional` comes first: under its names, `torch` has kernels with other arguments.
 __getattr__ = facade(__name__, forward=[braidflow.nn.functional, braidflow])
+__all__[:] = _own  # So that `import *` does not bring in the whole API.

@@ -218,3 +218,23 @@ class Snapshot(nn.Linear):
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adamax])
 def test_a_rebound_buffer_has_the_weight_from_before_the_update(kind):
     assert_trains_like_pytorch(Snapshot(), squared, rows(), lambda params: kind(params, lr=0.1))
+
+
+def test_a_step_hook_sees_the_buffers_of_its_step():
+    model, seen = Snapshot(), []
+    optimizer = sgd(model.parameters())
+    optimizer.register_step_post_hook(lambda *_: seen.append(model.last.clone()))
+    graph, weights = Train(model, optimizer, squared), []
+    for (x,) in rows():
+        weights.append(model.weight.detach().clone())
+        graph(x)
+    assert_close(seen, weights)
+
+
+def test_backward_is_recorded_in_the_calling_thread():
+    def loss(model, x):
+        assert not torch.autograd.is_multithreading_enabled()
+        return squared(model, x)
+
+    model = mlp()
+    assert Train(model, sgd(model.parameters()), loss)(*rows()[0]).isfinite()

@@ -1,5 +1,6 @@
 import copy
 import threading
+import weakref
 
 import fused_tier
 import pytest
@@ -215,3 +216,12 @@ def test_modes_and_scopes_belong_to_their_thread(name):
 
 def test_only_the_public_names_show():
     assert dir(flow.job) == ["Job", "build", "current", "load"]
+
+
+def test_a_lazy_tensor_does_not_keep_its_job_alive(name):
+    x = torch.ones(2)
+    with flow.job.build(name) as job:
+        job.output("y", y := job.input("x", x) + 1)
+    alive = weakref.ref(job)
+    del job
+    assert alive() is None and y.is_lazy

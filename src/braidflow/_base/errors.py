@@ -12,6 +12,7 @@ from braidflow._base.source_lines import located as _located
 class BraidflowError(Exception):
     """Base of every error below. Its message starts with the line of the user's program."""
 
+    __module__ = "braidflow.errors"  # Tracebacks and pickles name the public module.
     _names_the_line = True
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -21,7 +22,7 @@ class BraidflowError(Exception):
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:
-            cls.__module__ = "braidflow.errors"
+            cls.__module__ = BraidflowError.__module__
 
 
 class LayoutError(BraidflowError, RuntimeError):

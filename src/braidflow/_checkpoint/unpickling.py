@@ -60,7 +60,8 @@ def find_moved(saved_name: str, allow: Iterable[Allowed]) -> Allowed | None:
     found = [
         kind
         for kind in set(allow)
-        if kind.__module__.startswith("braidflow.") and saved_name.endswith(f".{kind.__qualname__}")
+        if getattr(kind, "__module__", "").startswith("braidflow.")
+        and saved_name.endswith(f".{kind.__qualname__}")
     ]
     return found[0] if saved_name.startswith("braidflow.") and len(found) == 1 else None
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from braidflow._base.errors import ArgumentTypeError, ShapeError
+from braidflow._tensor import local
+from braidflow._tensor import methods as _attaches_methods  # noqa: F401
 from braidflow._tensor.local import softmax_dim, tag
-from braidflow._tensor.methods import OneFlowMethods
 
 __all__ = [
     "addmm", "allclose", "argsort", "argwhere", "batch_gather", "broadcast_like", "cast",
@@ -127,7 +128,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _method(name: str) -> Callable[..., Tensor]:
     """Return a tensor method as a function."""
-    method = getattr(OneFlowMethods, name)
+    method = getattr(local.Tensor, name)
 
     def function(input: Tensor, *args: object, **kwargs: object) -> Tensor:
         result = method(input, *args, **kwargs)

@@ -13,11 +13,15 @@ from braidflow._base.context import this_thread
 from braidflow._base.errors import ArgumentError, ArgumentTypeError, JobError
 from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER
 from braidflow._compiler.graph.config import GraphConfig
-from braidflow._compiler.graph.graph import checked_trainer
 from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.scope import current_scope, entered
 from braidflow._compiler.runtime.executable import Executable, variable_traits
-from braidflow._compiler.runtime.optimizers import LossScale, Trainer, require_own_parameters
+from braidflow._compiler.runtime.optimizers import (
+    LossScale,
+    Trainer,
+    checked_trainer,
+    require_own_parameters,
+)
 from braidflow._compiler.trace.capture import Capture
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.micro_batches import MicroBatches
@@ -127,10 +131,11 @@ class Job:
         _require_bindable(job, tensors)
         variables = {id(tensors[f.name]): f.name for f in job.feeds if f.kind == "variable"}
         require_own_parameters(self._trainers, variables, job.name)
+        trained = frozenset(feed.name for feed in job.feeds if feed.value in job.gradients)
         executable = Executable(
             job,
             [None if feed.kind == "input" else tensors[feed.name] for feed in job.feeds],
-            replace(config._options, micro_batches=_micro_batches(self._conf)),
+            replace(config._options, micro_batches=_micro_batches(self._conf), parameters=trained),
             trainers=self._trainers,
             loss_scale=self._loss_scale,
             preparations=[config._automatic.lay_out] if config._automatic else [],
@@ -297,6 +302,7 @@ def close_job(complete: bool = True) -> None:
             job._tensors = {feed.name: bound[feed.value] for feed in feeds if feed.value in bound}
     finally:
         builder.capture.__exit__()
+        del builder.job  # A lazy tensor that is still in use must not keep the job alive.
 
 
 def current() -> Job:

@@ -95,7 +95,7 @@ def _new_method(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
 
 
 @attach_to(Tensor)
-class OneFlowMethods(Tensor):
+class _OneFlowMethods(Tensor):
     """The methods of `Tensor` that create or convert global tensors, and the two ranking ops."""
 
     new_empty = _new_method(torch.empty)

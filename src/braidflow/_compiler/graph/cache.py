@@ -16,7 +16,7 @@ from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.building import Modes
 from braidflow._compiler.graph.lockstep import Calls
 from braidflow._compiler.graph.step import GraphSpec, Step, Variables, first_positions
-from braidflow._compiler.runtime.agreement import ranks_of
+from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.runtime.executable import Traits, VariableTraits, traits, variable_traits
 from braidflow._compiler.runtime.optimizers import TrainerTraits
 from braidflow._tensor import random_ops

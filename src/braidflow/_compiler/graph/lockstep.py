@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import collections
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -16,11 +17,12 @@ from braidflow._base.errors import RankError
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Bucket, Job
 from braidflow._compiler.runtime.agreement import shared_digest
-from braidflow._compiler.runtime.executable import Executable
 from braidflow._compiler.runtime.optimizers import Trainer
 from braidflow._tensor import hyperparameters
 from braidflow._tensor.comm import groups, health, world
 from braidflow._tensor.comm.transport import TransferTag
+
+_T = TypeVar("_T")
 
 
 class Calls:
@@ -62,14 +64,12 @@ class Lockstep:
         self._receives = {peer: byte.clone() for peer, byte in self._sends.items()}
         self._changes_state = bool(trainers or job.writes)
 
-    def run(
-        self, executable: Executable, feeds: list[torch.Tensor], inputs: list[torch.Tensor]
-    ) -> list[torch.Tensor]:
-        """Run the executable on `feeds`, of which `inputs` may carry the number of their batch."""
+    def run(self, step: Callable[[], _T], inputs: list[torch.Tensor]) -> _T:
+        """Take the step. Its `inputs` may carry the number of their batch."""
         calls = self._calls
         begun, calls.begun = calls.begun, 0
         if self._is_alone:
-            return executable.run(feeds)
+            return step()
         number = calls.counts[self._ranks] = calls.counts[self._ranks] + begun
         batch = [mark for x in inputs if (mark := vars(x).get("_batch_number"))]
         facts = {
@@ -87,13 +87,13 @@ class Lockstep:
             hyperparameters.already_compared(),
         ):
             if not self._sends:
-                return executable.run(feeds)
+                return step()
             wait = groups.group(self._ranks).exchange(self._sends, self._receives)
             if self._changes_state:
                 wait()
-                return executable.run(feeds)
+                return step()
             try:  # The first stage of an inference pipeline may start while the next is busy.
-                result = executable.run(feeds)
+                result = step()
             except Exception as error:
                 if not isinstance(error, RankError):
                     wait()

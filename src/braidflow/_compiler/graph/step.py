@@ -241,12 +241,16 @@ class Step:
             effect()
         tensors = inputs + variables + self._free
         feeds = [tensors[position] for position in self._feed_order]
-        outputs = iter(self._lockstep.run(self.executable, feeds, inputs))
-        result = nest.rebuild(self._recording.result, outputs)
+        rebind = self._rebind if self._recording.rebound else None
+        outputs = self._lockstep.run(lambda: self.executable.run(feeds, rebind), inputs)
+        return nest.rebuild(self._recording.result, iter(outputs))
+
+    def _rebind(self, outputs: list[torch.Tensor]) -> None:
+        """Assign the buffers and attributes that `build` assigned."""
+        assigned = iter(outputs[self._recording.returned :])
         for owner, name, structure in self._recording.rebound:
-            buffer = nest.rebuild(structure, outputs)
+            buffer = nest.rebuild(structure, assigned)
             setattr(owner, name, None if buffer is None else buffer.clone())
-        return result
 
     def fits(self) -> bool:
         """Tell whether the Python state that `build` read is still as it was."""

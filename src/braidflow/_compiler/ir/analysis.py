@@ -56,17 +56,15 @@ def ancestors(ops: Sequence[Op], results: Iterable[Value]) -> set[Op]:
 
 def trace_back(
     ops: Sequence[Op], results: Iterable[Value], through: Callable[[Op], Iterable[Value]]
-) -> dict[Value, Value]:
+) -> set[Value]:
     """Walk backward from the results, going on from each op to the inputs that `through` picks.
 
-    Returns every value reached, the results included, each mapped to a result that it leads to.
+    Returns every value reached, the results included.
     """
-    reached = {result: result for result in results}
+    reached = set(results)
     for op in reversed(ops):
-        for output in op.outputs:
-            if output in reached:
-                reached.update(dict.fromkeys(through(op), reached[output]))
-                break
+        if not reached.isdisjoint(op.outputs):
+            reached.update(through(op))
     return reached
 
 
@@ -125,19 +123,14 @@ def from_whole_gradients(job: Job) -> set[Value]:
 
 def gradient_layouts(job: Job) -> dict[Value, Layout]:
     """Map each term of a weight's gradient to the layout that it will be converted to."""
-
-    def is_conversion(op: Op) -> bool:
-        return isinstance(op.action, ToLayout) and op.origin.scope is OPTIMIZER
-
-    def terms(op: Op) -> list[Value]:
-        adds = op.call is None or op.call.op in _SUMMING
-        if is_conversion(op) or len(op.outputs) != 1 or not adds:
-            return []
-        return [value for value in op.inputs if value.spec.shape == op.outputs[0].spec.shape]
-
-    wanted = {
-        op.inputs[0]: layout
-        for op in reversed(job.ops)
-        if is_conversion(op) and (layout := op.outputs[0].layout)
-    }
-    return {term: wanted[total] for term, total in trace_back(job.ops, wanted, terms).items()}
+    wanted: dict[Value, Layout] = {}
+    for op in reversed(job.ops):  # So the earliest op decides for a term of several gradients.
+        if len(op.outputs) != 1:
+            continue
+        (result,), adds = op.outputs, op.call is None or op.call.op in _SUMMING
+        if isinstance(op.action, ToLayout) and op.origin.scope is OPTIMIZER and result.layout:
+            wanted[op.inputs[0]] = result.layout
+        elif result in wanted and adds:
+            terms = [value for value in op.inputs if value.spec.shape == result.spec.shape]
+            wanted.update(dict.fromkeys(terms, wanted[result]))
+    return wanted

@@ -41,7 +41,7 @@ class Options:
     schedule: str = "1f1b"
     zero: Zero | None = None
     parameters: frozenset[str] = frozenset()
-    """The variables that ZeRO may split: all but the buffers."""
+    """The variables that ZeRO may split, which a module's buffers are not."""
     sequence_axis: int | None = None
     """The axis along which to split activations where tensor parallelism would replicate them."""
     loss_scale: str | None = None

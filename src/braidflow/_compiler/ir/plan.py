@@ -34,7 +34,7 @@ class Plan:
     name: str
     rank: int
     feeds: tuple[Register, ...]
-    """One for each of the job's feeds, then one for the list of the optimizers' updates."""
+    """For a whole step: one for each of the job's feeds, then one for the list of updates."""
     instructions: tuple[Instruction, ...]
     outputs: tuple[Register | None, ...]
     """None stands for an output of which this rank holds no part. No output aliases a feed."""

@@ -101,7 +101,7 @@ def _gradient_terms(job: Job) -> set[Value]:
     for op in job.ops:
         if not _is_gradient(op) and not (passed_on(op) and op.outputs[0] in terms):
             read_otherwise += op.inputs
-    return terms.keys() - analysis.trace_back(job.ops, read_otherwise, passed_on).keys()
+    return terms - analysis.trace_back(job.ops, read_otherwise, passed_on)
 
 
 def with_gradient_ops(job: Job) -> Job:

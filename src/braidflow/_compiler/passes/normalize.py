@@ -130,7 +130,7 @@ def _aliased_by_results(job: Job) -> set[Value]:
         may_share = op.call is None or shares_memory(op.call) or only_rearranges(op)
         return op.inputs if may_share else ()
 
-    return set(trace_back(job.ops, job.results, aliased))
+    return trace_back(job.ops, job.results, aliased)
 
 
 def _same_as(op: Op, producers: dict[Value, Op]) -> Value | None:

@@ -90,8 +90,8 @@ def bind(plan: Plan, subplans: Mapping[Subplan, Function] | None = None) -> list
 def run_setup(plan: Plan, frozen: Mapping[Register, Tensor]) -> tuple[Plan, dict[Register, Tensor]]:
     """Run the plan's setup, which may read the `frozen` feeds. Return the tensors that steps read.
 
-    An instruction that fails moves into the returned plan's step, where its error names the line
-    of the user's code.
+    An ATen op that fails moves into the returned plan's step, where its error names the line of
+    the user's code.
     """
     known, failed = dict(frozen), []
     with (
@@ -107,6 +107,8 @@ def run_setup(plan: Plan, frozen: Mapping[Register, Tensor]) -> tuple[Plan, dict
                 result = function(*filled(each.args, operands), **filled(each.kwargs, operands))
                 known.update(zip(each.outputs, flattened(result), strict=True))
             except (RuntimeError, LookupError, ValueError):
+                if not isinstance(each.op, OpOverload) and known.keys() >= set(each.inputs):
+                    raise
                 failed.append(each)
     setup = tuple(each for each in plan.setup if each not in failed)
     plan = replace(plan, setup=setup, instructions=(*failed, *plan.instructions))

@@ -56,11 +56,8 @@ class Executable:
         options = replace(
             options,
             groups=tuple(self.updates.groups),
-            parameters=frozenset(
-                f.name
-                for f, t in variables
-                if isinstance(t, torch.nn.Parameter) or id(t) in trained
-            ),
+            parameters=options.parameters
+            | {f.name for f, t in variables if isinstance(t, torch.nn.Parameter)},
             skips_overflow=self.updates.may_skip,
             positional_draws=random_ops.is_layout_independent(),
         )
@@ -90,13 +87,21 @@ class Executable:
         frozen = [tensor for tensor in self.bound if is_frozen and tensor is not None]
         self.program = Program(self.job, fused=self.options.fused, frozen=frozen)
 
-    def run(self, feeds: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Take one step on a real tensor for each feed, and return the job's outputs."""
+    def run(
+        self,
+        feeds: list[torch.Tensor],
+        before_update: Callable[[list[torch.Tensor]], None] | None = None,
+    ) -> list[torch.Tensor]:
+        """Take one step on a real tensor for each feed, and return the job's outputs.
+
+        `before_update` gets them earlier: before eager optimizers, hooks and schedulers step.
+        """
         functions = self.updates.begin()
         with torch_internals.no_torch_functions():
             results = self.program.run(feeds, functions)
-        # What the optimizers need follows the outputs.
-        count = len(self.recorded.outputs)
+        count = len(self.recorded.outputs)  # What the optimizers need comes after those.
+        if before_update is not None:
+            before_update(results[:count])
         self.updates.finish(iter(results[count:]))
         return results[:count]
 

@@ -387,7 +387,7 @@ def _gradients_and_terms(job: Job) -> set[Value]:
     def same_size(op: Op) -> list[Value]:
         return [v for v in op.inputs if only_rearranges(op) or v.spec == op.outputs[0].spec]
 
-    return set(trace_back(job.ops, job.gradients.values(), same_size))
+    return trace_back(job.ops, job.gradients.values(), same_size)
 
 
 def _kept_for_backward(job: Job) -> set[Value]:

@@ -95,7 +95,7 @@ class Recorder:
         self._origins_by_node: dict[int, Origin] = {}
         self._thread = threading.get_ident()
         self._contexts = contextlib.ExitStack()
-        self._is_closed = False
+        self._state: Literal["new", "open", "closed"] = "new"
 
     @classmethod
     def for_replay(cls, job: Job, keeps_batch_norm: bool = True) -> Self:
@@ -118,15 +118,15 @@ class Recorder:
                 self._draws = DrawLog(self.record)
                 contexts.callback(self._draws.restore_generator)
                 contexts.callback(self._restore_grads)
+            contexts.enter_context(torch.inference_mode(False))  # This resets the next setting.
             # Autograd would run CUDA's backward in a thread that has no recorder, scope or mode.
             contexts.enter_context(torch.autograd.set_multithreading_enabled(False))
-            contexts.enter_context(torch.inference_mode(False))
             contexts.enter_context(_Dispatch(self))
-            self._contexts, self._is_closed = contexts.pop_all(), False
+            self._contexts, self._state = contexts.pop_all(), "open"
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._is_closed = True
+        self._state = "closed"
         self._contexts.close()
 
     @contextlib.contextmanager
@@ -139,16 +139,15 @@ class Recorder:
 
     @property
     def is_paused(self) -> bool:
-        """Whether the user's ops run eagerly for now, because lazy mode is off."""
+        """Whether the user's ops run eagerly for now, as they do while lazy mode is off."""
+        if self._variables is None:
+            return False
         # Each thread has its own lazy mode, so another thread's says nothing about this job.
-        return (
-            self._variables is not None
-            and not this_thread.lazy_mode
-            and threading.get_ident() == self._thread
-        )
+        is_off = not this_thread.lazy_mode and threading.get_ident() == self._thread
+        return is_off or self._state == "new"
 
     def require_recording(self) -> None:
-        if self._is_closed:
+        if self._state == "closed":
             raise _used_after_closing(self.name)
         if self.is_paused:
             raise JobError(f"job {self.name} takes no op while lazy mode is off")

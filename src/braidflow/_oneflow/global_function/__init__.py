@@ -1,1 +1,1 @@
-"""`global_function` programs. The public names are listed in `braidflow/_legacy_names.py`."""
+"""`global_function` programs. The public names are listed in `_oneflow/late_names.py`."""

@@ -7,6 +7,7 @@ compiling is not possible, a warning says why, once, and the caller stays on ATe
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import os
@@ -147,8 +148,6 @@ def _with_own_results(run: Kernel) -> Kernel:
 
 def cached_library(description: str, build: Callable[[], str]) -> str:
     """Return the path of the library that `build` makes, calling it only if the cache has none."""
-    import filelock  # It imports asyncio, which programs without kernel fusion do not need.
-
     key = hashlib.sha256(f"{_environment()}\n{description}".encode()).hexdigest()
     entry = _cache_folder() / key
     if (found := _intact_library(entry)) is not None:
@@ -158,7 +157,8 @@ def cached_library(description: str, build: Callable[[], str]) -> str:
             entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             entry.mkdir(exist_ok=True)
             # Ranks with the same region wait here for the first, instead of compiling as well.
-            stack.enter_context(filelock.FileLock(entry / "lock"))
+            # Some versions of filelock would wait for ever on a file system without locks.
+            fcntl.flock(stack.enter_context(open(entry / "lock", "w")), fcntl.LOCK_EX)
         except OSError:
             return build()
         return _intact_library(entry) or _stored(build(), entry)
