@@ -371,18 +371,23 @@ def optimizer_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callab
     return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
 
 
-def add_own_step_hook(hook: Callable[..., None]) -> None:
-    """Run a hook before the step of every optimizer. `has_step_hooks` does not count it."""
-    _own_step_hooks.add(register_optimizer_step_pre_hook(hook).id)
+def add_own_step_hook(
+    hook: Callable[..., None], optimizer: torch.optim.Optimizer | None = None
+) -> None:
+    """Run a hook before the step of one optimizer, or of all. `has_step_hooks` ignores it."""
+    if optimizer is None:
+        _own_step_hooks.add(register_optimizer_step_pre_hook(hook).id)
+    else:
+        _own_step_hooks.add(optimizer.register_step_pre_hook(hook).id)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether calling `optimizer.step()` runs user code beside the class's own method."""
     replaced = vars(optimizer).get("step")
     return bool(
-        _global_optimizer_pre_hooks.keys() - _own_step_hooks
+        not _own_step_hooks.issuperset(_global_optimizer_pre_hooks)
         or _global_optimizer_post_hooks
-        or optimizer._optimizer_step_pre_hooks
+        or not _own_step_hooks.issuperset(optimizer._optimizer_step_pre_hooks)
         or optimizer._optimizer_step_post_hooks
         or (replaced is not None and not hasattr(replaced, "_wrapped_by_lr_sched"))
     )
@@ -391,6 +396,11 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Tell PyTorch's schedulers that an update has run, or they warn about the order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def first_inner_scheduler(scheduler: object) -> object | None:
+    """The first part of PyTorch's `SequentialLR` or `ChainedScheduler`."""
+    return next(iter(getattr(scheduler, "_schedulers", ())), None)
 
 
 # Caller checks. Each of these three PyTorch functions gives a tensor subclass no hook, and patching

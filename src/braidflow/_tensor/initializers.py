@@ -83,14 +83,19 @@ def fan(shape: Sequence[int], mode: str, data_format: str) -> int:
     return count
 
 
+def format_in_force(given: str) -> str:
+    """Return the format that an initializer assumes. `import oneflow` replaces this function."""
+    return given
+
+
 def _xavier_std(tensor: torch.Tensor, gain: float, data_format: str) -> float:
-    return gain * math.sqrt(2 / sum(fans(tensor.shape, data_format).values()))
+    return gain * math.sqrt(2 / sum(fans(tensor.shape, format_in_force(data_format)).values()))
 
 
 def _kaiming_std(
     tensor: torch.Tensor, slope: float, mode: str, nonlinearity: str, data_format: str
 ) -> float:
-    count = fan(tensor.shape, mode, data_format)
+    count = fan(tensor.shape, mode, format_in_force(data_format))
     return calculate_gain(nonlinearity, slope) / math.sqrt(count)  # type: ignore[arg-type]
 
 

@@ -138,8 +138,11 @@ class BuildRun:
                 recorder.lazy(old).copy_(new)
         return []
 
-    def find_carried_tensors(self, recorder: Recorder) -> None:
-        """Find the locations that pass a tensor to the next step, and refuse those that cannot."""
+    def find_carried_tensors(self, recorder: Recorder, keeps_writes: bool) -> None:
+        """Find the locations that pass a tensor to the next step, and refuse those that cannot.
+
+        Without `keeps_writes`, `total += x` passes nothing on, just as `total.add_(x)` does not.
+        """
         usages = [
             u for u in self._watcher.usages() if u.use & Use.READ and u.location.has_changed()
         ]
@@ -148,6 +151,8 @@ class BuildRun:
             if isinstance(old, torch.Tensor) and _is_computed_from(location.get(), old, recorder):
                 raise _not_carried(location.label, "is assigned a value made from its last one")
         carried = [at for at in _read_by_next_step(usages) if _differs_by_step(at.get(), recorder)]
+        if not keeps_writes:
+            carried = [at for at in carried if not _stands_for(at.get(), at.before, recorder)]
         whole = {id(location.owner) for location in carried if location.key is None}
         self.carried = [at for at in carried if at.key is None or id(at.owner) not in whole]
         staying = {id(x) for x in _tensors_in([location.get() for location in carried])}
@@ -338,6 +343,13 @@ def _not_carried(name: str, reason: str) -> JobError:
 def _path(block: ModuleBlock, name: str) -> str:
     settings = block._block_settings
     return f"{settings.name_prefix}{settings.name}.{name}"
+
+
+def _stands_for(new: object, old: object, recorder: Recorder) -> bool:
+    """Tell whether `new` is the lazy tensor of the captured tensor `old`."""
+    return (
+        isinstance(old, torch.Tensor) and recorder.has_captured(old) and recorder.lazy(old) is new
+    )
 
 
 def _is_computed_from(new: object, real: torch.Tensor, recorder: Recorder) -> bool:

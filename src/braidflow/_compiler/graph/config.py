@@ -18,6 +18,7 @@ from braidflow._base.missing_names import FixedAttributes
 from braidflow._compiler.ir.options import Options, Zero
 from braidflow._compiler.ir.scope import ROOT, Scope, current_scope, entered
 from braidflow._compiler.passes.schedules import SCHEDULES
+from braidflow._compiler.runtime.optimizers import Trainer
 from braidflow._tensor.layout.layout import Placement
 
 if TYPE_CHECKING:
@@ -36,6 +37,10 @@ class Conventions:
     """The default for `exact` in `set_gradient_accumulation_steps`."""
     cuts_by_shard: bool = False
     """With `exact=False`, a micro-batch takes a part of each rank's shard, not adjacent rows."""
+    writes_callers_tensors: bool = True
+    """In-place ops on inputs and free tensors change the real ones, as those on variables do."""
+    trainer: type[Trainer] = Trainer
+    """The class that says which rates an update uses, and what becomes of the scheduler."""
 
 
 class GraphConfig(FixedAttributes):

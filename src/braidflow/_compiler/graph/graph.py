@@ -139,7 +139,7 @@ class Graph:
     ) -> None:
         """Have every call end with one step of the optimizer, and then of its scheduler."""
         self.config._require_uncompiled("add_optimizer")
-        trainer = checked_trainer(optim, lr_sch)
+        trainer = checked_trainer(optim, lr_sch, self.config._conventions.trainer)
         if is_sparse:
             raise UnsupportedError("is_sparse=True is not supported: every row is updated")
         self._trainers.append(trainer)

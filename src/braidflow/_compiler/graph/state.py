@@ -121,6 +121,7 @@ def _entry(
         "flat_slots": keys,
         "local_slots": list(local),
         "scheduler": None if scheduler is None else scheduler_state(scheduler),
+        "own_schedule_step": trainer.own_schedule_step(),
     }
 
 
@@ -148,6 +149,7 @@ def plan_load(
             _plan_flat_slots(plan, trainer, params, state)
             _plan_step_count(plan, trainer, state)
             _plan_plateau(plan, trainer, index, state)
+        plan.call(trainer.forget_scheduler_position)
     if trainers and RANDOM_STATE in state:
         plan.call(random_state.restorer(state[RANDOM_STATE]))
 
@@ -256,6 +258,9 @@ def _plan_entry(
             earlier.discard()
         if schedule is not None:
             resume_scheduler(scheduler, schedule)
+            step = entry.get("own_schedule_step")
+            if step is not None and trainer.own_schedule_step() is None:
+                scheduler._move_to(step)  # The graph that saved it did not step it.
 
     plan.call(finish)
     plan.loaded |= {id(optimizer)} | ({id(scheduler)} if schedule is not None else set())
@@ -319,8 +324,8 @@ def _plan_step_count(plan: LoadPlan, trainer: Trainer, state: Mapping[str, Any])
 
     def load() -> None:
         if isinstance(scheduler, LRScheduler):
-            scheduler.last_step = steps - 1
-            scheduler.step()
+            vars(scheduler).pop("_earlier_updates", None)
+            scheduler._move_to(steps)
         elif replays:
             torch_internals.mark_stepped(trainer.optimizer)
             for _ in range(steps - getattr(scheduler, "last_epoch", trainer.steps)):

@@ -27,6 +27,7 @@ from braidflow._compiler.ir.job import Job, Value
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.ir.scope import entered
 from braidflow._compiler.passes.accumulation import cut_batch
+from braidflow._compiler.passes.normalize import copy_before_writing
 from braidflow._compiler.runtime.executable import Executable, Preparation, variable_traits
 from braidflow._compiler.runtime.optimizers import (
     LossScale,
@@ -156,7 +157,7 @@ def record(
         args, kwargs = nest.rebuild(arguments, map(batches.cut, fed) if batches else iter(fed))
         with capture.autocast(config._amp_dtype):
             value = spec.build(*args, **kwargs)
-        build.find_carried_tensors(recorder)
+        build.find_carried_tensors(recorder, config._conventions.writes_callers_tensors)
         assigned = build.write_rebound_buffers(recorder) if batches else build.rebound_buffers()
         outputs: list[torch.Tensor] = []
         result = nest.flatten(value, outputs)
@@ -166,6 +167,8 @@ def record(
         summaries = list(map(summary, outputs))
         job = capture.finish(outputs)
     bound = [recorder.bound.get(feed.value) for feed in job.feeds]
+    if not config._conventions.writes_callers_tensors:
+        job = copy_before_writing(job, _callers_feeds(job, bound, build.footprint.modules))
     return Recording(
         job,
         bound,
@@ -177,6 +180,18 @@ def record(
         summaries,
         build.footprint,
     )
+
+
+def _callers_feeds(
+    job: Job, bound: list[torch.Tensor | None], modules: list[torch.nn.Module]
+) -> set[Value]:
+    """Return the inputs and the free tensors, except the state of modules outside the graph."""
+    state = {id(t) for m in modules for t in chain(m._parameters.values(), m._buffers.values())}
+    return {
+        feed.value
+        for feed, tensor in zip(job.feeds, bound, strict=True)
+        if feed.kind == "input" or (feed.kind == "free" and id(tensor) not in state)
+    }
 
 
 class Step:
@@ -242,7 +257,13 @@ class Step:
         tensors = inputs + variables + self._free
         feeds = [tensors[position] for position in self._feed_order]
         rebind = self._rebind if self._recording.rebound else None
-        outputs = self._lockstep.run(lambda: self.executable.run(feeds, rebind), inputs)
+        try:
+            for trainer in self._spec.trainers:
+                trainer.begin_call()
+            outputs = self._lockstep.run(lambda: self.executable.run(feeds, rebind), inputs)
+        finally:
+            for trainer in self._spec.trainers:
+                trainer.end_call()
         return nest.rebuild(self._recording.result, iter(outputs))
 
     def _rebind(self, outputs: list[torch.Tensor]) -> None:

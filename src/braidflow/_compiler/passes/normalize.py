@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,6 +15,7 @@ from braidflow._compiler.ir.job import Job, Op, Origin, Value, op_type
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.decompositions import DECOMPOSITIONS
+from braidflow._tensor.inference import is_batch_norm
 from braidflow._tensor.layout.calls import Call, filled, flattened
 
 aten = torch.ops.aten
@@ -74,6 +75,28 @@ def _replay(call: Call, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         call.op(operands[0].permute(order), *args[1:], **kwargs)
         return [operands[0]]
     return flattened(call.op(*args, **kwargs))
+
+
+def copy_before_writing(job: Job, feeds: Collection[Value]) -> Job:
+    """Have a recorded job change copies of these feeds. Batch norm still updates its statistics."""
+    targets = [
+        op.inputs[index]
+        for op in job.ops
+        if op.call is not None and not is_batch_norm(op.call.op)
+        for index in op.call.written
+    ]
+    written = trace_back(
+        job.ops, targets, lambda op: op.inputs[:1] if op.call and shares_memory(op.call) else ()
+    )
+    recorder, copies = Recorder(job.name), dict[Value, Value]()
+    with recorder, torch.no_grad():
+        for op in job.ops:
+            for value in op.inputs:
+                if value in written and value in feeds and value not in copies:
+                    with recorder.at(op.origin):
+                        copies[value] = recorder.value(recorder.tensor(value).clone())
+            recorder.ops.append(op.reading(copies))
+    return job.rewritten(recorder.ops, copies) if copies else job
 
 
 def simplify(job: Job) -> Job:

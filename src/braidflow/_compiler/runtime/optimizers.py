@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,10 +32,33 @@ from braidflow._tensor.wrapper import layout_of, local_piece
 TrainerTraits = tuple[bool, tuple[tuple[tuple[int, ...], tuple[float, float] | None], ...]]
 """Whether there are step hooks, and each group's parameter ids and clipping."""
 
+_update_counts: weakref.WeakKeyDictionary[torch.optim.Optimizer, _UpdateCount]
+_update_counts = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _UpdateCount:
+    """The updates of one optimizer, in eager code and in all graphs."""
+
+    value: int = 0
+
+    @classmethod
+    def of(cls, optimizer: torch.optim.Optimizer) -> _UpdateCount:
+        if optimizer not in _update_counts:
+            count = _update_counts[optimizer] = cls()
+            torch_internals.add_own_step_hook(count.add_one, optimizer)
+        return _update_counts[optimizer]
+
+    def add_one(self, *_: object) -> None:
+        self.value += 1
+
 
 @dataclass
 class Trainer:
-    """An optimizer with its scheduler, as given to `add_optimizer`."""
+    """An optimizer with its scheduler, as given to `add_optimizer`.
+
+    Each update is followed by a step of the scheduler. OneFlow's layer has a subclass that differs.
+    """
 
     optimizer: torch.optim.Optimizer
     scheduler: Any
@@ -46,6 +70,10 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._first_groups = len(self.optimizer.param_groups)
+        self._updates = _UpdateCount.of(self.optimizer)
+        self._steps_scheduler = self.scheduler is not None and not needs_metric(self.scheduler)
+        self._lead: tuple[int, object] | None = None
+        """What `_scheduler_lead` gave after the latest update."""
 
     def has_added_groups_after(self, count: int) -> bool:
         """Whether the run has itself gone from `count` groups to more, and trained them."""
@@ -62,8 +90,52 @@ class Trainer:
         """A flow optimizer also counts its steps in eager code and in other graphs."""
         return max(self.steps, getattr(self.optimizer, "_steps_done", 0))
 
+    def own_schedule_step(self) -> int | None:
+        """Return the schedule's step, if the scheduler itself does not stand at it."""
+        return None
 
-def checked_trainer(optim: object, lr_sch: object) -> Trainer:
+    def begin_call(self) -> None:
+        """Do nothing. A subclass may set the groups' options for one call of a graph."""
+
+    def end_call(self) -> None:
+        """Undo `begin_call`, whether or not the call has made an update."""
+
+    def after_update(self) -> None:
+        self._updates.value += 1
+        self.steps += 1
+        self.stepped_groups = len(self.optimizer.param_groups)
+        if self._steps_scheduler:
+            self.scheduler.step()
+            self._lead = self._scheduler_lead()
+
+    def refuse_extra_scheduler_steps(self) -> None:
+        """Raise if, since the latest update, the scheduler has taken steps without updates."""
+        if self._lead is None:
+            return
+        (before, old_rates), (now, rates) = self._lead, self._scheduler_lead()
+        if now > before and rates is old_rates:
+            self.forget_scheduler_position()
+            raise GraphSetupError(
+                f"{type(self.scheduler).__name__} is stepped twice: by the program, and after each "
+                "update by the graph that has it as lr_sch. Remove the call of its step(), or "
+                "leave lr_sch out of add_optimizer"
+            )
+
+    def forget_scheduler_position(self) -> None:
+        self._lead = None
+
+    def _scheduler_lead(self) -> tuple[int, object]:
+        """Return the scheduler's steps less the updates, and a list that only a load replaces."""
+        part, position = self.scheduler, None
+        while True:
+            if position is None:
+                position = getattr(part, "last_step", getattr(part, "last_epoch", None))
+            if (inner := torch_internals.first_inner_scheduler(part)) is None:
+                return (position or 0) - self._updates.value, getattr(part, "base_lrs", None)
+            part = inner
+
+
+def checked_trainer(optim: object, lr_sch: object, kind: type[Trainer] = Trainer) -> Trainer:
     if not isinstance(optim, torch.optim.Optimizer):
         raise ArgumentError(f"add_optimizer takes an optimizer, not {type(optim).__name__}")
     if lr_sch is not None and getattr(lr_sch, "optimizer", None) is not optim:
@@ -71,7 +143,7 @@ def checked_trainer(optim: object, lr_sch: object) -> Trainer:
     closure = inspect.signature(type(optim).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise ArgumentError(f"{type(optim).__name__} needs a closure, and a graph has none")
-    return Trainer(optim, lr_sch)
+    return kind(optim, lr_sch)
 
 
 class Updates:
@@ -114,6 +186,8 @@ class Updates:
 
     def begin(self) -> list[Callable[..., None]]:
         """Make sure that every slot exists, and return the functions that the plan calls."""
+        for trainer in self._trainers:
+            trainer.refuse_extra_scheduler_steps()
         for stepper, groups in self._planned:
             stepper.notice_changes()
             for group in groups:
@@ -138,10 +212,7 @@ class Updates:
             with _grads_replaced(trainer.optimizer, given), untagged():
                 trainer.optimizer.step()
         for trainer in self._trainers:
-            trainer.steps += 1
-            trainer.stepped_groups = len(trainer.optimizer.param_groups)
-            if trainer.scheduler is not None and not needs_metric(trainer.scheduler):
-                trainer.scheduler.step()
+            trainer.after_update()
 
 
 class _PlannedGroup(GroupUpdate):

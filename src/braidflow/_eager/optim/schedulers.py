@@ -33,6 +33,9 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
     Construction applies step `last_step + 1`, so set a subclass's attributes first.
     """
 
+    _earlier_updates = 0
+    """How many updates the optimizer had made before this schedule's step 0."""
+
     def __init__(self, optimizer: Optimizer, last_step: int = -1, verbose: bool = False) -> None:
         # PyTorch's constructor is skipped: it wraps `optimizer.step` for its own protocol.
         if not isinstance(optimizer, Optimizer):
@@ -50,6 +53,8 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
         self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
         self.last_step = last_step
         self.verbose = verbose
+        if (earlier := getattr(optimizer, "_steps_done", 0) - (last_step + 1)) > 0:
+            self._earlier_updates = earlier
         self.step()
 
     def get_lr(self, base_lr: float, step: int) -> float:
@@ -59,24 +64,31 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
     def step(self) -> None:
         """Move on one step, and write the new rates to the optimizer."""
         self.last_step += 1
-        groups = self.optimizer.param_groups
-        for group in groups[len(self.base_lrs) :]:  # added since the last step
-            self.base_lrs.append(group.setdefault("initial_lr", float(group["lr"])))
-        self._last_lr = [
-            self._group_lr(index, float(base_lr), self.last_step)
-            for index, base_lr in enumerate(self.base_lrs)
-        ]
-        for index, (group, lr) in enumerate(zip(groups, self._last_lr, strict=True)):
+        self._last_lr = [*self._rates_at(self.last_step)]
+        for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = lr
-            if self.verbose:
-                _announce(self, self.last_step, index, lr)
 
     def state_dict(self) -> dict[str, Any]:
         return {key: copy.copy(value) for key, value in vars(self).items() if key != "optimizer"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the position and settings. The current rate is part of the optimizer's state."""
+        vars(self).pop("_earlier_updates", None)
         vars(self).update({key: copy.copy(value) for key, value in state_dict.items()})
+
+    def _rates_at(self, step: int) -> list[float]:
+        """Each group's rate at a step. A verbose scheduler prints them."""
+        groups = self.optimizer.param_groups
+        for group in groups[len(self.base_lrs) :]:  # added since the last step
+            self.base_lrs.append(group.setdefault("initial_lr", float(group["lr"])))
+        rates = [self._group_lr(i, float(self.base_lrs[i]), step) for i in range(len(groups))]
+        for index, lr in enumerate(rates) if self.verbose else ():
+            _announce(self, step, index, lr)
+        return rates
+
+    def _move_to(self, step: int) -> None:
+        self.last_step = step - 1
+        self.step()
 
     def _group_lr(self, group: int, base_lr: float, step: int) -> float:
         """`get_lr`, for the schedulers that may treat each group in its own way."""

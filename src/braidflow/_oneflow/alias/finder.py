@@ -20,9 +20,9 @@ import torch
 
 from braidflow._base import missing_names, namespaces, torch_internals
 from braidflow._base.rank_variables import get_local_rank
-from braidflow._compiler.graph.config import Conventions
 from braidflow._compiler.graph.graph import Graph as NativeGraph
-from braidflow._oneflow.alias import names, printing
+from braidflow._oneflow.alias import channels_last, environment, names, printing, sorting
+from braidflow._oneflow.alias.graph_conventions import Graph
 
 _HOLDERS_OF_GRAPH = ("braidflow.nn", "braidflow.nn.graph")
 
@@ -36,16 +36,6 @@ def install() -> None:
         )
     if not any(isinstance(finder, _AliasFinder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _AliasFinder())
-
-
-class Graph(NativeGraph):
-    """OneFlow's graph: modules keep their first mode, and accumulation averages micro-batches."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.config._conventions = Conventions(
-            freezes_modes=True, exact_accumulation=False, cuts_by_shard=True
-        )
 
 
 class _AliasFinder(MetaPathFinder):
@@ -110,8 +100,13 @@ class _RootLoader(Loader):
         return _View(spec.name, importlib.import_module("braidflow"))
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(__version__=names.ONEFLOW_VERSION)
+        environment.refuse_unsupported_variables()
+        vars(module).update(sorting.FUNCTIONS, __version__=names.ONEFLOW_VERSION)
+        vars(importlib.import_module("braidflow._C")).update(sorting.FUNCTIONS)
         printing.install()
+        sorting.install()
+        channels_last.install()
+        torch_internals.when_cuda_starts(environment.obey_tf32_variable)
         torch_internals.when_cuda_starts(_select_own_gpu)
 
 
@@ -152,7 +147,7 @@ class _AliasModule(ModuleType):
 
 
 class _View(_AliasModule):
-    """One of braidflow's modules as OneFlow's, which has another version and another `Graph`."""
+    """One of braidflow's modules as OneFlow's, in which a few names, such as `Graph`, differ."""
 
     def __init__(self, name: str, original: ModuleType) -> None:
         super().__init__(name, original.__doc__)
@@ -161,7 +156,9 @@ class _View(_AliasModule):
     def __getattr__(self, name: str) -> object:
         try:
             if not _is_private(name):
-                return _for_oneflow(getattr(self._original, name))
+                found = getattr(self._original, name)
+                _check_variables_at_first_use(name)
+                return _for_oneflow(found)
         except AttributeError:
             pass
         if (module := _listed_module(self._path_of(name))) is None:
@@ -188,6 +185,13 @@ class _InnerModule(_AliasModule):
     def __dir__(self) -> list[str]:
         late = (path.rpartition(".")[2] for path in names.LATE)
         return sorted({*vars(self), *(name for name in late if self._path_of(name) in names.LATE)})
+
+
+@functools.cache
+def _check_variables_at_first_use(name: str) -> None:
+    """Programs also set variables after their imports. Checking at every use would be slow."""
+    if not name.startswith("__"):
+        environment.refuse_unsupported_variables()
 
 
 def _for_oneflow(found: object) -> object:
