@@ -33,7 +33,13 @@ try:
     from braidflow._eager import ops as _ops
     from braidflow._eager import torch_names as _torch_names
     from braidflow._eager.creation import tensor
-    from braidflow._eager.functional import deform_conv2d, quick_gelu, roi_align, softshrink
+    from braidflow._eager.functional import (
+        deform_conv2d,
+        quick_gelu,
+        roi_align,
+        softshrink,
+        square_relu,
+    )
     from braidflow._oneflow import initializer_confs as _initializer_confs
     from braidflow._oneflow import late_names as _late_names
     from braidflow._oneflow import members as _members
@@ -57,8 +63,8 @@ if TYPE_CHECKING:
     from braidflow._checkpoint.loading import load
     from braidflow._checkpoint.manager import CheckpointManager
     from braidflow._checkpoint.pretrained import load_pretrained
-    from braidflow._checkpoint.saving import save
     from braidflow._tools.launcher.calling import launch
+    from braidflow._tools.saving import save
 
 __version__ = "0.1.0"
 
@@ -67,8 +73,8 @@ __all__ = [
     "comm", "cuda", "current_scope", "deferred", "deform_conv2d", "env", "errors",
     "global_to_global", "in_top_k", "job", "launch", "linalg", "load", "load_pretrained",
     "local_to_global", "nms", "nn", "optim", "parallel", "placement", "quick_gelu", "roi_align",
-    "save", "sbp", "scope", "softshrink", "tensor", "to_consistent", "to_global", "to_local",
-    "utils",
+    "save", "sbp", "scope", "softshrink", "square_relu", "tensor", "to_consistent", "to_global",
+    "to_local", "utils",
 ]  # fmt: skip
 
 # Few programs need these, so they load at first use.
@@ -83,7 +89,7 @@ _LATE = {
     "launch": "braidflow._tools.launcher.calling:launch",
     "load": "braidflow._checkpoint.loading:load",
     "load_pretrained": "braidflow._checkpoint.pretrained:load_pretrained",
-    "save": "braidflow._checkpoint.saving:save",
+    "save": "braidflow._tools.saving:save",
 }
 
 # This rebinds built-in names too (`bool`, `int`, `max`, `slice`), so keep logic out of this file.

@@ -126,7 +126,7 @@ def test_bad_arguments(tmp_path):
         (endless, "holds itself"),
         ({"f": lambda: 0}, "cannot save f"),
         ({"m": torch.ones(1, device="meta")}, "cannot save m"),
-        (flow.nn.Graph(), "state_dict"),
+        ([flow.nn.Graph()], "state_dict"),
     ]:
         with pytest.raises(CheckpointError, match=cause):
             flow.save(value, tmp_path / "a")

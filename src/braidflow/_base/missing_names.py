@@ -16,8 +16,10 @@ _LOADER = "read the data with utils.data.DataLoader, and make batches global wit
 # OneFlow's names, without `oneflow.`, and what to do without them. docs/from-oneflow.md lists them.
 ABSENT = {
     "nn.OFRecord* nn.Ofrecord* nn.OneRecReader nn.RawReader nn.COCOReader "
-    "nn.GPTIndexedBinDataReader record data decode_onerec": _LOADER,
-    "nn.CoinFlip nn.CropMirrorNormalize nn.image": (
+    "nn.GPTIndexedBinDataReader record data.*_reader data.*_loader data.*ecoder* decode_onerec": (
+        _LOADER
+    ),
+    "nn.CoinFlip nn.CropMirrorNormalize nn.image image": (
         "decode and augment images in the dataset, with flowvision's or torchvision's transforms"
     ),
     "*tensor_buffer*": "keep tensors of different shapes in a Python list",
@@ -53,6 +55,8 @@ ABSENT = {
     "nn.Graph.runtime_state_dict nn.Graph.load_runtime_state_dict": (
         "save a compiled graph with save(graph, path), and its state with state_dict()"
     ),
+    "optimizer.LazyAdam": "use optimizer.Adam, which also updates the rows without a gradient",
+    "experimental.unique_with_counts": "call numpy.unique before the function, and pass the result",
     "optim.Optimizer.support_sparse": "use dense gradients, which all optimizers take",
     "_C.fused_* _C.grouped_*": "write out the formula; config.enable_kernel_fusion fuses it",
 }
@@ -66,6 +70,7 @@ def absence(name: str, present: Iterable[str] = ()) -> str:
 
 def _advice(name: str, present: Iterable[str]) -> str:
     package, _, path = name.partition(".")
+    path = path.removeprefix("_oneflow.global_function.")  # Its modules are public ones.
     for patterns, advice in ABSENT.items():
         if any(fnmatchcase(path, pattern) for pattern in patterns.split()):
             return advice

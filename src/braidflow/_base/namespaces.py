@@ -40,7 +40,7 @@ def facade(
     def listed() -> list[str]:
         version = namespace.keys() & {"__version__"}
         submodules = (n for n in namespace if n[0] != "_" and f"{module_name}.{n}" in sys.modules)
-        return [*{*namespace["__all__"], *places, *version, *submodules}]
+        return [*{*namespace["__all__"], *sources, *places, *version, *submodules}]
 
     namespace.update(__getattr__=look_up, __dir__=listed)
     explain_absences(module)

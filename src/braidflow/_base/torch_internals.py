@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch.utils._python_dispatch
 import torch.utils._pytree
+import torch.utils.data._utils
 from torch.optim.optimizer import (
     _global_optimizer_post_hooks,
     _global_optimizer_pre_hooks,
@@ -38,6 +39,7 @@ may_assign_data = torch.ops.aten._has_compatible_shallow_copy_type.default
 """The op that `a.data = b` calls to ask whether the two tensors are compatible."""
 format_values = torch._tensor_str._tensor_str
 add_repr_suffixes = torch._tensor_str._add_suffixes
+loader_helpers = torch.utils.data._utils
 tree_flatten = torch.utils._pytree.tree_flatten
 tree_unflatten = torch.utils._pytree.tree_unflatten
 tree_map = torch.utils._pytree.tree_map

@@ -55,27 +55,16 @@ os.register_at_fork(after_in_child=_pending.clear)
 
 
 def save(
-    obj: object,
-    path: PathOrFile | None,
-    global_dst_rank: int | None = None,
-    save_as_external_data: bool = False,
-    *,
-    consistent_dst_rank: int | None = None,
-    background: bool = False,
+    obj: object, path: PathOrFile | None, writer: int | None, needs_folder: bool, background: bool
 ) -> BackgroundSave | None:
-    """Save tensors, containers and state dicts to a path or a binary file, atomically.
-
-    With global tensors every rank must call. Each writes its own shards, or `global_dst_rank`
-    writes all. With `background`, the values are copied, and the result has `wait()` and `done()`.
-    """
-    writer = chosen_rank("dst", global_dst_rank, consistent_dst_rank)
+    """Save a value. Each rank writes its own shards, unless `writer` is to write all."""
     flat = Flattened(obj)
     refuse_stale(flat, only_by_graph=True)  # After `lay_out`, the earlier values may be meant.
     local = [n for n, t in zip(flat.names, flat.tensors, strict=True) if not layout_of(t)]
     if writer is not None and local:
         raise TensorKindError(f"with global_dst_rank, tensors must be global: {local[0]} is not")
     is_collective = writer is not None or len(local) < len(flat.tensors)
-    return Save(obj, flat, path, is_collective, writer, save_as_external_data).run(background)
+    return Save(obj, flat, path, is_collective, writer, needs_folder).run(background)
 
 
 def refuse_stale(flat: Flattened, only_by_graph: bool = False) -> None:

@@ -26,7 +26,7 @@ __all__ = [
     "l1_loss", "margin_ranking_loss", "max_pool1d", "max_pool2d", "max_pool3d", "mse_loss",
     "multi_margin_loss", "multilabel_margin_loss", "multilabel_soft_margin_loss", "nll_loss",
     "one_hot", "pixel_shuffle", "poisson_nll_loss", "quick_gelu", "smooth_l1_loss",
-    "soft_margin_loss", "softshrink", "softsign", "sparse_softmax_cross_entropy",
+    "soft_margin_loss", "softshrink", "softsign", "sparse_softmax_cross_entropy", "square_relu",
     "triplet_margin_loss",
 ]  # fmt: skip
 
@@ -40,6 +40,11 @@ _R = TypeVar("_R")
 def quick_gelu(x: Tensor) -> Tensor:
     """`x · sigmoid(1.702 x)`."""
     return x * torch.sigmoid(1.702 * x)
+
+
+def square_relu(x: Tensor) -> Tensor:
+    """`relu(x)²`."""
+    return torch.relu(x).square()
 
 
 def hardshrink(input: Tensor, lambd: float = 0.5, inplace: bool = False) -> Tensor:
@@ -228,7 +233,20 @@ def _on_class_labels(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return widened
 
 
-cross_entropy = _on_class_labels(F.cross_entropy)
+def _on_label_columns(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Also take class labels of shape `(n, 1)`. Unreduced losses then have that shape."""
+
+    @functools.wraps(loss)
+    def flattened(input: Tensor, target: Tensor, *args: object, **kwargs: object) -> Tensor:
+        if target.shape[1:] != (1,) or input.ndim != 2 or target.is_floating_point():
+            return loss(input, target, *args, **kwargs)
+        result = loss(input, target.squeeze(1), *args, **kwargs)
+        return result.unsqueeze(1) if result.ndim else result
+
+    return flattened
+
+
+cross_entropy = _on_label_columns(_on_class_labels(F.cross_entropy))
 nll_loss = _on_class_labels(F.nll_loss)
 multi_margin_loss = _on_class_labels(F.multi_margin_loss)
 multilabel_margin_loss = _on_class_labels(F.multilabel_margin_loss)

@@ -17,10 +17,10 @@ from braidflow._tensor.local import softmax_dim, tag
 
 __all__ = [
     "addmm", "allclose", "argsort", "argwhere", "batch_gather", "broadcast_like", "cast",
-    "contiguous", "div_", "erfinv_", "expand", "flip", "gather_nd", "index_add_", "log_softmax",
-    "masked_fill_", "matmul", "meshgrid", "new_empty", "new_full", "new_ones", "new_zeros",
-    "repeat", "scatter_nd", "slice", "slice_update", "softmax", "sort", "tensor_scatter_nd_update",
-    "transpose", "view", "where",
+    "contiguous", "div_", "erfinv_", "expand", "flip", "gather_nd", "index_add_", "lerp_",
+    "log_softmax", "masked_fill_", "matmul", "meshgrid", "new_empty", "new_full", "new_ones",
+    "new_zeros", "repeat", "scatter_nd", "slice", "slice_update", "softmax", "sort",
+    "tensor_scatter_nd_update", "transpose", "view", "where",
 ]  # fmt: skip
 
 _Bounds = Sequence[Sequence[int | None]]
@@ -144,6 +144,7 @@ div_ = _method("div_")
 erfinv_ = _method("erfinv_")
 expand = _method("expand")
 index_add_ = _method("index_add_")
+lerp_ = _method("lerp_")
 masked_fill_ = _method("masked_fill_")
 new_empty = _method("new_empty")
 new_full = _method("new_full")

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError, ShapeError
-from braidflow._eager import functional
+from braidflow._eager import creation, functional
 from braidflow._eager.functional import at_labels, dropout
 from braidflow._eager.ops import matmul
 
@@ -21,16 +22,19 @@ __all__ = [
     "amp_black_identity", "amp_white_identity", "batch_matmul", "bias_add",
     "binary_cross_entropy_loss", "binary_cross_entropy_with_logits_loss", "dim_gather", "embedding",
     "expand_dims", "fast_gelu", "fused_bias_add_dropout", "fused_bias_add_gelu",
-    "fused_matmul_bias_add_relu_dropout", "fused_mlp", "fused_scale_mask_softmax",
-    "fused_scale_mask_softmax_dropout", "fused_scale_tril", "fused_scale_tril_softmax_mask_scale",
-    "fused_self_attention", "gather", "gelu_with_approximate", "identity", "layer_norm",
-    "layer_norm_affine", "reduce_all", "reduce_any", "reduce_max", "reduce_mean", "reduce_min",
-    "reduce_sum", "reshape_like", "rms_layer_norm", "rms_norm", "slice", "softmax_cross_entropy",
+    "fused_bias_add_scale_mask_softmax_dropout", "fused_cross_feature_interaction",
+    "fused_dot_feature_interaction", "fused_fast_gelu_mul", "fused_matmul_bias_add_relu_dropout",
+    "fused_mlp", "fused_scale_mask_softmax", "fused_scale_mask_softmax_dropout", "fused_scale_tril",
+    "fused_scale_tril_softmax_mask_scale", "fused_self_attention", "gather",
+    "gelu_with_approximate", "global_arange", "identity", "layer_norm", "layer_norm_affine",
+    "reduce_all", "reduce_any", "reduce_max", "reduce_mean", "reduce_min", "reduce_sum",
+    "reshape_like", "rms_layer_norm", "rms_norm", "slice", "softmax_cross_entropy",
     "sparse_cross_entropy", "sparse_softmax_cross_entropy",
 ]  # fmt: skip
 
 batch_matmul = matmul
 expand_dims = torch.unsqueeze
+global_arange = creation.arange
 reshape_like = Tensor.reshape_as
 reduce_all = torch.all
 reduce_any = torch.any
@@ -204,6 +208,11 @@ def fused_bias_add_gelu(a: Tensor, b: Tensor, *, axis: int) -> Tensor:
     return F.gelu(bias_add(a, b, axis))
 
 
+def fused_fast_gelu_mul(x: Tensor, multiplier: Tensor) -> Tensor:
+    """`fast_gelu(x) · multiplier`."""
+    return fast_gelu(x) * multiplier
+
+
 def fused_bias_add_dropout(
     a: Tensor, b: Tensor, *, p: float = 0.5, axis: int, generator: Generator | None = None
 ) -> Tensor:
@@ -239,6 +248,13 @@ def fused_scale_mask_softmax_dropout(
     """`fused_scale_mask_softmax` with dropout, and without."""
     weights = fused_scale_mask_softmax(x, mask, fill_value=fill_value, scale=scale)
     return dropout(weights, p, training, generator=generator), weights
+
+
+def fused_bias_add_scale_mask_softmax_dropout(
+    x: Tensor, bias: Tensor, mask: Tensor, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """`fused_scale_mask_softmax_dropout` of `x + bias`, with the same options."""
+    return fused_scale_mask_softmax_dropout(x + bias, mask, **options)
 
 
 def fused_scale_tril_softmax_mask_scale(
@@ -298,3 +314,44 @@ def fused_matmul_bias_add_relu_dropout(
         if rate:
             x = dropout(x, rate, generator=generator)
     return x
+
+
+def fused_dot_feature_interaction(
+    features: Sequence[Tensor],
+    output_concat: Tensor | None = None,
+    self_interaction: bool = False,
+    output_padding: int = 0,
+    pooling: str = "none",
+) -> Tensor:
+    """The dot product of each pair of a sample's vectors, from tensors of `(batch, vectors, size)`.
+
+    The products follow `output_concat`, in the order of a lower triangle's rows, and
+    `output_padding` zeros follow them. With `pooling="sum"` the result is instead the sum of the
+    pairs' elementwise products.
+    """
+    if not features or any(each.ndim != 3 for each in features):
+        shapes = [tuple(each.shape) for each in features]
+        raise ShapeError(f"features are tensors of shape (batch, vectors, size), not {shapes}")
+    vectors = torch.cat(list(features), 1)
+    if pooling == "sum" and output_concat is None and not self_interaction and not output_padding:
+        return (vectors.sum(1).square() - vectors.square().sum(1)) / 2
+    if pooling != "none":
+        raise ArgumentError(f'pooling is "none", or "sum" with no other option, not {pooling!r}')
+    count = vectors.shape[1]
+    pairs = [i * count + j for i in range(count) for j in range(i + bool(self_interaction))]
+    products = vectors.bmm(vectors.mT).flatten(1)
+    result = products.index_select(1, products.new_tensor(pairs, dtype=torch.int64))
+    if output_concat is not None:
+        result = torch.cat([output_concat, result], 1)
+    return F.pad(result, (0, output_padding)) if output_padding else result
+
+
+def fused_cross_feature_interaction(
+    x: Tensor, weight: Tensor, x0: Tensor, bias: Tensor, interaction_mode: str
+) -> Tensor:
+    """A cross layer of DCN, whose `weight` is one row (`"vector"`) or square (`"matrix"`)."""
+    if interaction_mode == "vector":
+        return x0 * F.linear(x, weight) + bias + x
+    if interaction_mode == "matrix":
+        return x0 * F.linear(x, weight, bias) + x
+    raise ArgumentError(f'interaction_mode is "vector" or "matrix", not {interaction_mode!r}')

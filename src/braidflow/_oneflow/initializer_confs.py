@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 __all__ = [
     "constant_initializer", "empty_initializer", "glorot_normal_initializer",
     "glorot_uniform_initializer", "kaiming_initializer", "ones_initializer",
-    "random_normal_initializer", "random_uniform_initializer", "truncated_normal_initializer",
-    "variance_scaling_initializer", "xavier_normal_initializer", "xavier_uniform_initializer",
-    "zeros_initializer",
+    "random_normal_initializer", "random_uniform_initializer", "truncated_normal",
+    "truncated_normal_initializer", "variance_scaling_initializer", "xavier_normal_initializer",
+    "xavier_uniform_initializer", "zeros_initializer",
 ]  # fmt: skip
 
 # In the order of their enums.
@@ -78,6 +78,11 @@ def random_normal_initializer(
 def truncated_normal_initializer(mean: float = 0, stddev: float = 1) -> Message:
     """Draw normally, within two standard deviations of the mean."""
     return _conf("truncated_normal_conf", mean=mean, std=_not_negative("stddev", stddev))
+
+
+def truncated_normal(stddev: float = 1) -> Message:
+    """`truncated_normal_initializer` with a mean of 0."""
+    return truncated_normal_initializer(0, stddev)
 
 
 def variance_scaling_initializer(

@@ -20,29 +20,45 @@ def _from(module: str, names: str) -> dict[str, str]:
 # Each table holds the late names of one public module, with their places as `load` takes them.
 TOP_LEVEL = {
     "config": "braidflow._oneflow.global_function.config",
+    "data": "braidflow._oneflow.global_function.data",
     "distribute": "braidflow._oneflow.global_function.distribute",
     "layers": "braidflow._oneflow.global_function.layers",
+    "losses": "braidflow._oneflow.global_function.losses",
     "math": "braidflow._oneflow.global_function.math",
     "optimizer": "braidflow._oneflow.global_function.optimizer",
     "regularizers": "braidflow._oneflow.global_function.regularizers",
     "train": "braidflow._oneflow.global_function.train",
     "typing": "braidflow._oneflow.global_function.typing",
     "function_config": "braidflow._oneflow.global_function.function_config:FunctionConfig",
-    **_from("braidflow._oneflow.global_function.arrays", "constant expand_dims identity one_hot"),
+    **_from(
+        "braidflow._oneflow.global_function.arrays",
+        "amp_white_identity cast_to_static_shape constant expand_dims hierarchical_parallel_cast "
+        "identity identity_n one_hot parallel_cast",
+    ),
     **_from("braidflow._oneflow.global_function.checkpoints", "get_all_variables load_variables"),
     **_from("braidflow._oneflow.global_function.function", "global_function"),
     **_from("braidflow._oneflow.global_function.function_config", "FunctionConfig"),
+    **_from("braidflow._oneflow.global_function.math", "clip_by_value"),
     **_from(
         "braidflow._oneflow.global_function.state", "clear_default_session sync_default_session"
     ),
+    **_from("braidflow._oneflow.global_function.typing", "FixedTensorDef MirroredTensorDef"),
     **_from("braidflow._oneflow.global_function.variables", "get_variable"),
 }
 CHECKPOINT = _from("braidflow._oneflow.global_function.checkpoints", "get save")
-ENV = {"init": "braidflow._oneflow.global_function.config:_init_environment"}
+ENV = {
+    "ctrl_port": "braidflow._oneflow.global_function.config:_ctrl_port",
+    "init": "braidflow._oneflow.global_function.config:_init_environment",
+    "log_dir": "braidflow._oneflow.global_function.config:_log_dir",
+    "machine": "braidflow._oneflow.global_function.config:_machine",
+}
 NN = _from(
     "braidflow._oneflow.global_function.nn",
-    "avg_pool2d bias_add conv2d dropout max_pool2d relu sigmoid_cross_entropy_with_logits softmax "
-    "softmax_cross_entropy_with_logits sparse_softmax_cross_entropy_with_logits",
+    "avg_pool2d bias_add compat_conv2d conv2d conv2d_transpose "
+    "distributed_sparse_softmax_cross_entropy_with_logits dropout fused_bias_add_dropout "
+    "fused_bias_add_gelu fused_self_attention_query_mul_key_and_value layer_norm leaky_relu "
+    "max_pool2d relu sigmoid_cross_entropy_with_logits softmax softmax_cross_entropy_with_logits "
+    "sparse_cross_entropy sparse_softmax_cross_entropy_with_logits",
 )
 
 # These top-level ops are eager ones too, but take other arguments inside a global function.

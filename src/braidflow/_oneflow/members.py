@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 
-from braidflow._base.errors import GraphSetupError
+from braidflow._base.errors import ArgumentError, GraphSetupError, UnsupportedError
 from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.graph import Graph
@@ -31,7 +31,11 @@ def install() -> None:
             **{name: _symbol_property(name) for name in _FROM_SYMBOL.split()},
             "parent_scope_symbol": property(operator.attrgetter("parent")),
         },
-        GraphConfig: {"proto": property(job_conf_of), "_job_scope": _job_scope},
+        GraphConfig: {
+            "proto": property(job_conf_of),
+            "enable_auto_memory": _enable_auto_memory,
+            "_job_scope": _job_scope,
+        },
         Graph: {
             "_before_compiling": _join_session,
             "_graph_proto": property(_recorded_message),
@@ -55,6 +59,15 @@ def _join_session(graph: Graph) -> None:
     conf = job_conf_of(graph.config)  # This also applies the program's edits of the message.
     if conf.job_name != graph.name:
         raise GraphSetupError(f"the job of {graph.name} cannot have another name")
+
+
+def _enable_auto_memory(config: GraphConfig, mode: str = "AdaptiveMemory") -> None:
+    """Accept the modes that the search has anyway: it saves memory only to fit a known limit."""
+    if mode in ("SlightMemoryDown", "ModerateMemoryDown", "HeavyMemoryDown"):
+        raise UnsupportedError(f"{mode} names no size: use enable_auto_parallel(memory_limit=...)")
+    if mode not in ("AdaptiveMemory", "Disable"):
+        raise ArgumentError(f'the mode is "AdaptiveMemory" or "Disable", not {mode!r}')
+    config._require_uncompiled("enable_auto_memory")
 
 
 def _job_scope(config: GraphConfig) -> Scope:

@@ -118,6 +118,8 @@ def read_data(data: object, dtype: torch.dtype | None) -> tuple[object, torch.dt
         if array.dtype.kind == "f":
             # Only a whole array keeps its precision; NumPy floats in a list are like Python's.
             return array, dtype or torch.get_default_dtype()
+        if array.dtype.kind in "bi" or array.dtype == np.uint8:
+            return array, dtype  # PyTorch cannot read a list that holds 0-d arrays.
     return data, dtype
 
 

@@ -2,12 +2,23 @@
 
 from braidflow._base.namespaces import add_submodule, facade
 from braidflow._eager.optim.optimizer import Optimizer, ParamGroup
-from braidflow._eager.optim.standard import LAMB, LARS, SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop
+from braidflow._eager.optim.standard import (
+    LAMB,
+    LARS,
+    LBFGS,
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    AdamW,
+    RMSprop,
+)
 from braidflow.optim import lr_scheduler
 
 __all__ = [
     "LAMB",
     "LARS",
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adagrad",

@@ -54,7 +54,7 @@ class StepCache:
         self._steps: dict[Step, Signature] = {}
         """The one used last is last. Steps of one signature differ in their Python state."""
         self._variables = Variables(self.spec.blocks)
-        self._modes, self._calls = Modes(), Calls()
+        self.modes, self._calls = Modes(), Calls()
         self._mixes_local_inputs = self._has_recorded_again = self._has_advised = False
         self._compilations = 1
 
@@ -101,6 +101,11 @@ class StepCache:
             del self._steps[next(iter(self._steps))]
         return step, inputs, variables
 
+    def latest_arguments(self) -> nest.Container:
+        """Return the latest call's arguments, less their tensors."""
+        assert self.latest is not None
+        return self._steps[self.latest].arguments
+
     def unready_step(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Step:
         """Compile a step only to look at it. The graph and its variables stay as they are."""
         inputs: list[torch.Tensor] = []
@@ -109,7 +114,7 @@ class StepCache:
             Variables(self.spec.blocks),
         )
         tensors = variables.tensors() or []
-        return Step(self.spec, arguments, inputs, tensors, variables.names, self._modes)
+        return Step(self.spec, arguments, inputs, tensors, variables.names, self.modes)
 
     def _compile(
         self,
@@ -127,7 +132,7 @@ class StepCache:
         elif self._latest_signature is not None:
             self._allow(change := _difference(self._latest_signature, signature, names))
         with debug.reporting("building graph got error."):
-            step = Step(self.spec, signature.arguments, inputs, variables, names, self._modes)
+            step = Step(self.spec, signature.arguments, inputs, variables, names, self.modes)
         if rank_variables.is_pretending():
             error = SimulatedCall(
                 f"{self.spec.name} cannot run on simulated ranks: call its explain()"

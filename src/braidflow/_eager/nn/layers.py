@@ -22,7 +22,7 @@ __all__ = [
     "AvgPool2d", "AvgPool3d", "CombinedMarginLoss", "ConstantPad1d", "ConstantPad2d",
     "ConstantPad3d", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FusedBatchNorm1d",
     "FusedBatchNorm2d", "FusedBatchNorm3d", "FusedMLP", "Hardshrink", "ParameterList",
-    "PixelShuffle", "QuickGELU", "RMSLayerNorm", "RMSNorm", "Softshrink", "Softsign",
+    "PixelShuffle", "QuickGELU", "RMSLayerNorm", "RMSNorm", "Softshrink", "Softsign", "SquareReLU",
 ]  # fmt: skip
 
 
@@ -307,6 +307,13 @@ class QuickGELU(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.quick_gelu(x)
+
+
+class SquareReLU(Module):
+    """`relu(x)²`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.square_relu(x)
 
 
 class CombinedMarginLoss(Module):

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from braidflow._base.errors import LayoutError
 from braidflow._eager import creation
-from braidflow._eager.functional import class_labels, without_legacy_arguments
+from braidflow._eager.functional import class_labels, cross_entropy, without_legacy_arguments
 from braidflow._tensor.conversion import to_global, to_local
 from braidflow._tensor.creation import global_mode
 from braidflow._tensor.layout.layout import Placement, Sbp
@@ -22,7 +22,7 @@ from braidflow._tensor.local import Parameter, Tensor, tag
 
 # Containers hold only what the caller gives them, which must keep its class.
 _CONTAINERS = ("ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential")
-_ON_CLASS_LABELS = ("CrossEntropyLoss", "MultiLabelMarginLoss", "MultiMarginLoss", "NLLLoss")
+_ON_CLASS_LABELS = ("MultiLabelMarginLoss", "MultiMarginLoss", "NLLLoss")
 _LEFT_OUT = ("Container", "Module", "NLLLoss2d")
 
 
@@ -102,6 +102,8 @@ def _adapt(layer: type[torch.nn.Module]) -> type:
         members["__init__"] = _adopting_init(layer)
     if name in _ON_CLASS_LABELS:
         members["forward"] = _widening_forward(layer.forward)
+    if layer is torch.nn.CrossEntropyLoss:
+        members["forward"] = _cross_entropy_forward
     if materialized := getattr(layer, "cls_to_become", None):
         members["cls_to_become"] = _adapt(materialized)
     return type(name, (Module, layer), members)
@@ -143,6 +145,13 @@ def _widening_forward(loss: Callable[..., torch.Tensor]) -> Callable[..., torch.
         return loss(self, input, class_labels(target))
 
     return forward
+
+
+def _cross_entropy_forward(
+    self: torch.nn.CrossEntropyLoss, input: torch.Tensor, target: torch.Tensor
+) -> torch.Tensor:
+    options = {"ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}
+    return cross_entropy(input, target, self.weight, reduction=self.reduction, **options)
 
 
 TORCH_LAYERS = {

@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import difflib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -36,9 +37,13 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     param_groups: list[ParamGroup]  # type: ignore[assignment]
+    _needs_parameters: ClassVar[bool] = True
+    """OneFlow's layer clears this, since its programs may give the parameters of any module."""
 
     def __init__(self, parameters: Parameters, options: dict[str, Any]) -> None:
         self._steps_done = 0
+        if not self._needs_parameters and not isinstance(parameters, Tensor):
+            parameters = [*parameters] or [{"params": []}]
         super().__init__(parameters, options)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,7 +117,7 @@ class Optimizer(torch.optim.Optimizer):
                 state[key] = value
         groups = [
             {
-                "_options": dict(group.options),
+                "_options": with_builtin_containers(group.options),
                 "_enable_clip_grad": clip_settings(group) is not None,
                 "params": [indices[id(param)] for param in group.parameters],
             }
@@ -181,6 +186,20 @@ class Optimizer(torch.optim.Optimizer):
             mirrors_param = slot.shape == param.shape and slot.is_floating_point()
             loaded[name] = _exported(laid_out_like(slot, param) if mirrors_param else slot)
         return loaded
+
+
+def with_builtin_containers(value: object) -> Any:
+    """Turn a configuration library's lists and mappings into Python's, which `load` accepts.
+
+    Subclasses of `dict` and `tuple` stay, since programs read their attributes.
+    """
+    if type(value) is dict or (isinstance(value, Mapping) and not isinstance(value, dict)):
+        return {key: with_builtin_containers(item) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(map(with_builtin_containers, value))
+    if isinstance(value, Sequence) and not isinstance(value, (str, bytes, tuple, deque)):
+        return list(map(with_builtin_containers, value))
+    return value
 
 
 def _exported(value: object) -> object:

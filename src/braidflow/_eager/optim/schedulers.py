@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 
 from braidflow._base.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from braidflow._base.rank_variables import get_rank
+from braidflow._eager.optim.optimizer import with_builtin_containers
 
 # OneFlow's names for two of PyTorch's attributes.
 _TORCH_NAMES = {"last_step": "last_epoch", "num_bad_steps": "num_bad_epochs"}
@@ -69,7 +70,7 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
             group["lr"] = lr
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: copy.copy(value) for key, value in vars(self).items() if key != "optimizer"}
+        return {key: _saved(value) for key, value in vars(self).items() if key != "optimizer"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the position and settings. The current rate is part of the optimizer's state."""
@@ -509,6 +510,11 @@ class ReduceLROnPlateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({_TORCH_NAMES.get(k, k): v for k, v in state_dict.items()})
+
+
+def _saved(setting: object) -> object:
+    """Copy a setting. A mapping keeps its class, since a subclass may read it by attribute."""
+    return with_builtin_containers(setting) if isinstance(setting, Sequence) else copy.copy(setting)
 
 
 def _announce(scheduler: object, step: int, group: int, lr: float | torch.Tensor) -> None:

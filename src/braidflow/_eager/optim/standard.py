@@ -340,3 +340,14 @@ def _is_plain_adam_group(group: Options) -> bool:
         or any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
         or any(param.is_complex() for param in group["params"])
     )
+
+
+class LBFGS(torch.optim.LBFGS, Optimizer):
+    """PyTorch's L-BFGS, with OneFlow's groups and saved state. Its `step` takes a closure."""
+
+    def _load_slots(self, slots: dict[str, Any], param: Tensor) -> dict[str, object]:
+        # The history spans all parameters, so none of it has the layout of one.
+        def placed(saved: Tensor) -> Tensor:
+            return laid_out_like(saved.detach().clone(), param.new_empty(saved.shape))
+
+        return torch_internals.tree_map_only(Tensor, placed, slots)

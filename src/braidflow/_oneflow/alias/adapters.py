@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
 
 from braidflow._base.errors import ArgumentError
+from braidflow._base.rank_variables import get_rank
 from braidflow._compiler.ir.scope import Scope, current_scope
+from braidflow._eager import collectives
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import MessageSource, as_message, wrapped
 from braidflow._oneflow.scopes import contexts, runtime_mode, symbols
@@ -104,6 +108,42 @@ def synchronize() -> None:
     """Wait for this rank's ops. Those on a CPU have finished when their calls return."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+def broadcast_bytes(data: bytes | None, root: int) -> bytes:
+    """Return the bytes of rank `root` on every rank. The others' `data` is not read."""
+    is_root = get_rank() == root
+    if is_root and not isinstance(data, bytes):
+        raise ArgumentError(f"rank {root} must give the bytes to send, not {type(data).__name__}")
+    own = bytearray(data if is_root and data else b"")
+    size = torch.tensor([len(own)], device="cpu")
+    collectives.broadcast(size, root)
+    if buffer := own if is_root else bytearray(int(size)):
+        collectives.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), root)
+    return bytes(buffer)
+
+
+def broadcast_object(obj: object, src: int = 0) -> object:
+    """Return the object of rank `src` on every rank: there itself, and elsewhere a copy."""
+    is_source = get_rank() == src
+    data = broadcast_bytes(pickle.dumps(obj) if is_source else None, src)
+    return obj if is_source else pickle.loads(data)
+
+
+def balanced_sizes(total: int, part_size: int) -> list[int]:
+    """Cut `total` into `part_size` parts, of which the first ones may be larger by 1."""
+    if part_size < 1:
+        raise ArgumentError(f"cannot cut {total} into {part_size} parts")
+    return [total // part_size + (part < total % part_size) for part in range(part_size)]
+
+
+def balanced_ranges(total: int, part_size: int) -> list[tuple[int, int]]:
+    return [*itertools.pairwise(itertools.accumulate(balanced_sizes(total, part_size), initial=0))]
+
+
+def marked(x: torch.Tensor, mark_prefix: str, name: str | None = None) -> torch.Tensor:
+    """Return `x`. A compiled step has no place for one op's NVTX mark."""
+    return x
 
 
 def profile(

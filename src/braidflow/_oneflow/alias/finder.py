@@ -21,10 +21,10 @@ import torch
 from braidflow._base import missing_names, namespaces, torch_internals
 from braidflow._base.rank_variables import get_local_rank
 from braidflow._compiler.graph.graph import Graph as NativeGraph
-from braidflow._oneflow.alias import channels_last, environment, names, printing, sorting
+from braidflow._oneflow.alias import arguments, channels_last, environment, names, printing, sorting
 from braidflow._oneflow.alias.graph_conventions import Graph
 
-_HOLDERS_OF_GRAPH = ("braidflow.nn", "braidflow.nn.graph")
+_VIEWED = ("braidflow._C", "braidflow.nn", "braidflow.nn.graph")
 
 
 def install() -> None:
@@ -101,10 +101,10 @@ class _RootLoader(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         environment.refuse_unsupported_variables()
-        vars(module).update(sorting.FUNCTIONS, __version__=names.ONEFLOW_VERSION)
-        vars(importlib.import_module("braidflow._C")).update(sorting.FUNCTIONS)
+        vars(module).update(__version__=names.ONEFLOW_VERSION)
         printing.install()
         sorting.install()
+        arguments.install()
         channels_last.install()
         torch_internals.when_cuda_starts(environment.obey_tf32_variable)
         torch_internals.when_cuda_starts(_select_own_gpu)
@@ -152,6 +152,8 @@ class _View(_AliasModule):
     def __init__(self, name: str, original: ModuleType) -> None:
         super().__init__(name, original.__doc__)
         self._original = original
+        if name in ("oneflow", "oneflow._C"):
+            vars(self).update(arguments.FUNCTIONS | sorting.FUNCTIONS)
 
     def __getattr__(self, name: str) -> object:
         try:
@@ -203,7 +205,7 @@ def _for_oneflow(found: object) -> object:
 
 @functools.cache
 def _view_if_any(module: ModuleType) -> ModuleType:
-    if module.__name__ not in _HOLDERS_OF_GRAPH:
+    if module.__name__ not in _VIEWED:
         return module
     return _View(module.__name__.replace("braidflow", "oneflow"), module)
 

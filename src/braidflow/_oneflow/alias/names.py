@@ -37,7 +37,7 @@ _SCHEDULERS = (
     "cosine_decay_lr exponential_lr lambda_lr linear_lr multistep_lr polynomial_lr "
     "reduce_lr_on_plateau sequential_lr step_lr warmup_lr"
 )
-_OPTIMIZERS = "adadelta adagrad adam adamw lamb rmsprop sgd"
+_OPTIMIZERS = "adadelta adagrad adam adamw lamb lbfgs rmsprop sgd"
 
 # The files in which OneFlow defines public names, and the module that has those names here.
 MOVED = {
@@ -132,6 +132,10 @@ MODULES: dict[str, dict[str, object]] = {
         "JobBuildAndInferCtx_GetCurrentJobName": job_calls.current_job_name,
         "CurJobBuildAndInferCtx_Complete": job_calls.complete_job,
         "MutableCfgAttrMap": dict,
+        "cpu_broadcast": adapters.broadcast_bytes,
+    },
+    "_oneflow_internal.autograd.Function": {
+        "FunctionCtx": torch.autograd.function.BackwardCFunction
     },
     "_oneflow_internal.eager": {"Sync": adapters.synchronize},
     "_oneflow_internal.one": {
@@ -159,6 +163,8 @@ MODULES: dict[str, dict[str, object]] = {
         "profile": adapters.profile,
         "range_push": adapters.range_push,
         "range_pop": adapters.range_pop,
+        "nvtx_start": adapters.marked,
+        "nvtx_end": adapters.marked,
     },
     "support.env_var_util": {
         "parse_boolean_from_env": adapters.parse_boolean_from_env,
@@ -194,6 +200,11 @@ MODULES: dict[str, dict[str, object]] = {
         "SetProtoAttrValue": session.set_attr_value,
         "SetAttrValue": session.set_attr_value,
     },
+    "framework.balanced_splitter": {
+        "BalancedPartNums": adapters.balanced_sizes,
+        "BalancedRanges": adapters.balanced_ranges,
+    },
+    "framework.check_point_v2": {"_broadcast_py_object": adapters.broadcast_object},
     "framework.c_api_util": {
         "JobBuildAndInferCtx_Open": open_job,
         "CurJobBuildAndInferCtx_SetJobConf": job_calls.set_job_conf,
@@ -260,6 +271,9 @@ for _path, _names in _MESSAGES.items():
         name: cfg_class(value) if isinstance(value, type) else value
         for name, value in _held.items()
     }
+
+# Programs pass these around as names of activations. No message of ours has such a field.
+MODULES["core.operator.op_conf_pb2"].update(kNone=0, kTanH=1, kSigmoid=2, kRelu=3)
 
 # The modules of `MODULES` and `LATE`, and the packages above them that braidflow does not have.
 _leaves = [*MODULES, *(path.rpartition(".")[0] for path in LATE), "compatible", "python"]

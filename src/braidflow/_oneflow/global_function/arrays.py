@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError
-from braidflow._oneflow.global_function.body import body, named
-from braidflow._oneflow.global_function.variables import default_dtype
+from braidflow._eager import raw_ops
+from braidflow._oneflow.global_function.body import Blob, body, named
+from braidflow._oneflow.global_function.distribute import Distribute, sbp_of
+from braidflow._oneflow.global_function.variables import default_dtype, parsed_sbp
 
 
 def reshape(x: Tensor, shape: Sequence[int], name: str | None = None) -> Tensor:
@@ -99,6 +101,49 @@ def identity(x: Tensor, name: str | None = None) -> Tensor:
     return named(x.clone(), name)
 
 
+def identity_n(inputs: Sequence[Tensor], name: str | None = None) -> list[Tensor]:
+    """Copy each of the blobs."""
+    return [identity(x, name) for x in inputs]
+
+
+def cast_to_static_shape(x: Tensor, name: str | None = None) -> Tensor:
+    """Copy a blob. Its shape is static already, as every shape in a body is."""
+    return identity(x, name)
+
+
+def amp_white_identity(x: Tensor, name: str | None = None) -> Tensor:
+    """Copy a blob; under mixed precision, in the low precision."""
+    return named(raw_ops.amp_white_identity(x), name)
+
+
+def parallel_cast(
+    input: Blob,
+    name: str | None = None,
+    distribute: Distribute | None = None,
+    gradient_distribute: Distribute | None = None,
+) -> Tensor:
+    """Return the same value, split or broadcast. The compiler lays out the gradient by itself."""
+    if gradient_distribute is not None:
+        sbp_of(gradient_distribute, input.ndim)
+    return named(input if distribute is None else input.with_distribute(distribute), name)
+
+
+def hierarchical_parallel_cast(
+    input: Blob,
+    nd_sbp: Sequence[str],
+    grad_mode: str | None = None,
+    grad_nd_sbp: Sequence[str] | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """As `parallel_cast`, with "B" or "S(axis)" for each axis of the placement's hierarchy."""
+    if grad_mode not in (None, "restore", "identity", "manual"):
+        raise ArgumentError(f'grad_mode is "restore", "identity" or "manual", not {grad_mode!r}')
+    for text in grad_nd_sbp or ():
+        parsed_sbp(text, input.ndim)
+    sbp = [parsed_sbp(text, input.ndim) for text in nd_sbp]
+    return named(body("hierarchical_parallel_cast").laid_out(input, sbp), name)
+
+
 def constant(
     value: float,
     dtype: torch.dtype | None = None,
@@ -129,8 +174,15 @@ def gather(
     batch_dims: int = 0,
     name: str | None = None,
 ) -> Tensor:
-    """Pick along `axis`, as NumPy's `take` does. The first `batch_dims` axes are paired."""
-    axis = checked_axis(batch_dims if axis is None else axis, params.ndim)
+    """Pick along `axis`, as NumPy's `take` does. The first `batch_dims` axes are paired.
+
+    If `axis` and `batch_dims` are both `indices.ndim`, the last axis of `indices` is not paired,
+    but picks along that same axis of `params`.
+    """
+    axis = batch_dims if axis is None else axis
+    if axis == batch_dims == indices.ndim > 0:
+        axis = batch_dims = axis - 1
+    axis = checked_axis(axis, params.ndim)
     require_integers(indices)
     if not 0 <= batch_dims <= axis or params.shape[:batch_dims] != indices.shape[:batch_dims]:
         raise ArgumentError(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from braidflow._base.errors import FunctionError
+from braidflow._base.errors import ArgumentError, FunctionError
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.job import Origin, ToLayout, Value
@@ -21,7 +22,7 @@ from braidflow._oneflow.proto import messages
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._oneflow.scopes.scope_symbols import edited_scope, symbol_of
 from braidflow._tensor.comm import world
-from braidflow._tensor.layout.layout import Placement, moved
+from braidflow._tensor.layout.layout import Layout, Placement, Sbp, moved
 from braidflow._tensor.relayout import boxed_spec, relayout
 from braidflow._tensor.wrapper import layout_of, spec_of
 
@@ -64,6 +65,8 @@ class Body(JobBuilder):
         self.trainable: list[str] = []
         self.minimized: list[tuple[Any, list[str]]] = []
         """Each optimizer, with the names of its variables."""
+        self.added_losses: list[torch.Tensor] = []
+        """Those of `losses.add_loss`, which every `minimize` adds to its own."""
         self.replicas: dict[str, torch.Tensor] | None = None
         """In the job of one mirrored device, the local tensors that stand for the variables."""
         self.loss_scale: LossScale | None = None
@@ -93,9 +96,15 @@ class Body(JobBuilder):
 
     def distributed(self, blob: Blob, wanted: object) -> torch.Tensor:
         sbp = distribute.sbp_of(wanted, blob.ndim)
+        return self.laid_out(blob, [sbp] * len(_hierarchy()))
+
+    def laid_out(self, blob: Blob, sbp: Sequence[Sbp]) -> torch.Tensor:
+        """Return the same value on the current placement, with an SBP for each of its axes."""
+        if len(sbp) != len(hierarchy := _hierarchy()):
+            raise ArgumentError(f"the hierarchy {hierarchy} needs an sbp for each axis, not {sbp}")
         if not self.is_global or (blob._layout is None and not blob._value.uniform):
             return blob
-        return relayout(blob, devices.along_all_axes(self.placement(), sbp))
+        return relayout(blob, Layout(self.placement(), sbp))
 
     def _moved_to_scope(self, op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Move an op's operands to the devices of its scope."""
@@ -150,6 +159,10 @@ def body(what: str) -> Body:
     if runtime_mode.current_mode() != runtime_mode.GLOBAL_MODE or not isinstance(found, Body):
         raise FunctionError(f"{what} belongs in the body of a global_function")
     return found
+
+
+def _hierarchy() -> Sequence[int]:
+    return symbol_of(current_scope()).device_parallel_desc_symbol.placement.hierarchy
 
 
 def job_conf() -> messages.JobConfigProto:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
 from braidflow._base.errors import ArgumentError, SessionError
@@ -62,6 +62,22 @@ def _ignore(*args: object, **kwargs: object) -> None:
 def _init_environment() -> bool:
     """Ranks join at their first collective, so nothing is left to do here."""
     return True
+
+
+def _log_dir(val: str) -> None:
+    """Has no effect: braidflow writes no log files, and reports on the standard error stream."""
+
+
+def _ctrl_port(val: int) -> None:
+    """Has no effect: the launcher tells the ranks where to meet."""
+
+
+def _machine(*val: Mapping[str, object] | Sequence[Mapping[str, object]]) -> None:
+    """Set `machine_num` from a list of `{"addr": ...}`. The launcher connects the machines."""
+    machines = [one for each in val for one in (each if isinstance(each, list | tuple) else [each])]
+    if not all(isinstance(each, Mapping) and "addr" in each for each in machines):
+        raise ArgumentError(f'each machine is a dict with an "addr", not {machines!r}')
+    machine_num(len(machines))
 
 
 def __getattr__(name: str) -> ModuleType | Callable[..., None]:

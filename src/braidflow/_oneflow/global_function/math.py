@@ -10,14 +10,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError
+from braidflow._eager import raw_ops
 from braidflow._oneflow.global_function.arrays import checked_axis
 from braidflow._oneflow.global_function.body import named
+from braidflow._oneflow.global_function.nn import dropout
 
 __all__ = [
-    "abs", "add", "add_n", "argmax", "divide", "equal", "exp", "gelu", "greater", "greater_equal",
-    "less", "less_equal", "log", "maximum", "minimum", "multiply", "not_equal", "pow", "reduce_max",
-    "reduce_mean", "reduce_min", "reduce_sum", "relu", "rsqrt", "sigmoid", "sqrt", "square",
-    "subtract", "tanh",
+    "abs", "add", "add_n", "argmax", "clip_by_value", "divide", "equal", "exp", "fused_scale_tril",
+    "fused_scale_tril_softmax_dropout", "gelu", "greater", "greater_equal", "less", "less_equal",
+    "log", "maximum", "minimum", "multiply", "not_equal", "pow", "reduce_max", "reduce_mean",
+    "reduce_min", "reduce_sum", "relu", "rsqrt", "sigmoid", "sqrt", "square", "subtract", "tanh",
 ]  # fmt: skip
 
 _Axes = int | Sequence[int] | None
@@ -104,3 +106,34 @@ def add_n(inputs: Sequence[Tensor], name: str | None = None) -> Tensor:
 def argmax(input: Tensor, axis: int = -1, name: str | None = None) -> Tensor:
     """Return the position of the largest element along `axis`, as int32."""
     return named(input.argmax(checked_axis(axis, input.ndim)).to(torch.int32), name)
+
+
+def clip_by_value(
+    values: Tensor,
+    min_value: float | None = None,
+    max_value: float | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Limit each element to the bounds, of which one may be left out."""
+    if min_value is None and max_value is None:
+        raise ArgumentError("clip_by_value needs min_value, max_value or both")
+    return named(values.clamp(min_value, max_value).to(values.dtype), name)
+
+
+def fused_scale_tril(
+    x: Tensor, diagonal: int = 0, fill_value: float = 0, scale: float = 1, name: str | None = None
+) -> Tensor:
+    """Return `x · scale` on and below the diagonal, and `fill_value` above it."""
+    return named(raw_ops.fused_scale_tril(x, diagonal, fill_value, scale), name)
+
+
+def fused_scale_tril_softmax_dropout(
+    x: Tensor,
+    diagonal: int = 0,
+    fill_value: float = 0,
+    scale: float = 1,
+    rate: float = 0,
+    name: str | None = None,
+) -> Tensor:
+    """Apply `fused_scale_tril`, a softmax along the last axis, and `nn.dropout`."""
+    return dropout(fused_scale_tril(x, diagonal, fill_value, scale).softmax(-1), rate, name)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError
+from braidflow._eager import raw_ops
 from braidflow._oneflow.global_function.arrays import checked_axis, require_integers
 from braidflow._oneflow.global_function.body import is_training, named
 
@@ -18,13 +20,35 @@ Padding = str | Sequence[Sizes]
 _Pair = tuple[int, int]
 _Margins = list[_Pair]
 """The padding before and after the height, and before and after the width."""
+_LEAST_PROBABILITY = 1e-20  # It keeps the logarithm finite.
 
 
 def conv2d(
+    input: Tensor, filters: Tensor, strides: Sizes, padding: Padding, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Convolve. `padding` is "VALID", "SAME", "SAME_UPPER", or an int or a pair for each axis.
+
+    Then come `bias=None`, `data_format="NCHW"`, `dilations=None`, `groups=1` and `name=None`.
+    As in OneFlow 0.3, the list may also start at `data_format`.
+    """
+    if args and isinstance(args[0], str):
+        args = (kwargs.pop("bias", None), *args)
+    return _conv2d(input, filters, strides, padding, *args, **kwargs)
+
+
+def compat_conv2d(
+    input: Tensor, filters: Tensor, strides: Sizes, padding: str, *args: Any, **kwargs: Any
+) -> Tensor:
+    """As `conv2d`, but with TensorFlow's "SAME", which is "SAME_UPPER"."""
+    return conv2d(input, filters, strides, _as_in_tensorflow(padding), *args, **kwargs)
+
+
+def _conv2d(
     input: Tensor,
     filters: Tensor,
     strides: Sizes,
     padding: Padding,
+    bias: Tensor | None = None,
     data_format: str = "NCHW",
     dilations: Sizes | None = None,
     groups: int = 1,
@@ -39,11 +63,48 @@ def conv2d(
         )
     stride, dilation = pair("strides", strides), pair("dilations", dilations)
     window = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilation, strict=True)]
-    pads = _margins(x, padding, window, stride, data_format)
+    pads = _margins(x.shape[2:], padding, window, stride, data_format)
     if any(before != after for before, after in pads):
         x, pads = _padded(x, pads), [(0, 0), (0, 0)]
     y = F.conv2d(x, weight, None, stride, (pads[0][0], pads[1][0]), dilation, groups)
-    return named(_in_format(y, data_format), name)
+    return named(_in_format(y if bias is None else bias_add(y, bias), data_format), name)
+
+
+def conv2d_transpose(
+    value: Tensor,
+    filter: Tensor,
+    output_shape: Sequence[int],
+    strides: Sizes,
+    padding: Padding = "VALID",
+    data_format: str = "NCHW",
+    name: str | None = None,
+    dilations: Sizes | None = None,
+) -> Tensor:
+    """The gradient of `compat_conv2d` for an input of the height and width in `output_shape`."""
+    x, weight = (channels_first(each, data_format) for each in (value, filter))
+    if len(output_shape) != 4 or x.shape[1] != weight.shape[0]:
+        raise ArgumentError(
+            f"filters {tuple(filter.shape)} cannot turn the {data_format} input "
+            f"{tuple(value.shape)} into {tuple(output_shape)}"
+        )
+    sizes = output_shape[1:3] if is_channels_last(data_format) else output_shape[2:]
+    stride, dilation = pair("strides", strides), pair("dilations", dilations)
+    window = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilation, strict=True)]
+    pads = _margins(sizes, _as_in_tensorflow(padding), window, stride, data_format)
+    y = F.conv_transpose2d(x, weight, None, stride, dilation=dilation)
+    cuts = []
+    for size, made, step, (before, after) in zip(sizes, y.shape[2:], stride, pads, strict=True):
+        if not 0 <= before + size + after - made < step:
+            raise ArgumentError(
+                f"a convolution of {tuple(output_shape)} with these settings "
+                f"does not give {tuple(value.shape)}"
+            )
+        cuts.append((-before, before + size - made))
+    return named(_in_format(_padded(y, cuts), data_format), name)
+
+
+def _as_in_tensorflow(padding: Padding) -> Padding:
+    return "SAME_UPPER" if str(padding).upper() == "SAME" else padding
 
 
 def max_pool2d(
@@ -97,7 +158,7 @@ def _pooling_arguments(
     """
     x = channels_first(input, data_format)
     window, stride = pair("ksize", ksize), pair("strides", strides)
-    pads = _margins(x, padding, window, stride, data_format)
+    pads = _margins(x.shape[2:], padding, window, stride, data_format)
     fits = all(a == b <= span // 2 for (a, b), span in zip(pads, window, strict=True))
     return x, window, stride, pads, (pads[0][0], pads[1][0]) if fits else None
 
@@ -124,6 +185,29 @@ def relu(x: Tensor, name: str | None = None) -> Tensor:
     return named(torch.relu(x), name)
 
 
+def leaky_relu(x: Tensor, alpha: float = 0.2, name: str | None = None) -> Tensor:
+    """Multiply negative elements by `alpha`."""
+    return named(F.leaky_relu(x, alpha), name)
+
+
+def layer_norm(
+    inputs: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    begin_norm_axis: int = 1,
+    begin_params_axis: int = -1,
+    epsilon: float = 1e-5,
+    name: str | None = None,
+) -> Tensor:
+    """Normalize the axes from `begin_norm_axis` on. `gamma` and `beta` span those of the other."""
+    settings = begin_norm_axis, begin_params_axis, epsilon
+    if gamma is not None and beta is not None:
+        return named(raw_ops.layer_norm_affine(inputs, gamma, beta, *settings), name)
+    y, shape = raw_ops.layer_norm(inputs, *settings), inputs.shape[begin_params_axis:]
+    y = y if gamma is None else y * gamma.reshape(shape)
+    return named(y if beta is None else y + beta.reshape(shape), name)
+
+
 def softmax(logits: Tensor, axis: int | None = -1, name: str | None = None) -> Tensor:
     """Turn logits into probabilities along `axis`."""
     return named(logits.softmax(checked_axis(-1 if axis is None else axis, logits.ndim)), name)
@@ -136,15 +220,54 @@ def dropout(x: Tensor, rate: float, name: str | None = None) -> Tensor:
     return named(F.dropout(x, rate) if rate and is_training() else x, name)
 
 
+def fused_bias_add_gelu(
+    value: Tensor, bias: Tensor, data_format: str | None = None, name: str | None = None
+) -> Tensor:
+    """Apply `bias_add`, then GELU."""
+    return named(F.gelu(bias_add(value, bias, data_format)), name)
+
+
+def fused_bias_add_dropout(
+    value: Tensor,
+    bias: Tensor,
+    data_format: str | None = None,
+    rate: float = 0,
+    name: str | None = None,
+) -> Tensor:
+    """Apply `bias_add`, then `dropout`."""
+    return dropout(bias_add(value, bias, data_format), rate, name)
+
+
+def fused_self_attention_query_mul_key_and_value(
+    x: Tensor, head_size: int, alpha: float = 1, name: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """`alpha · q @ k.mT` and `v`, by batch and head, from `(seq, batch, heads · 3 · head_size)`."""
+    scores, value = raw_ops.fused_self_attention(x, head_size, alpha)
+    return named(scores, name), value
+
+
+def sparse_cross_entropy(labels: Tensor, prediction: Tensor, name: str | None = None) -> Tensor:
+    """Return each row's loss, for class numbers and the probabilities of the classes."""
+    return named(-_at_labels(labels, prediction).clamp(min=_LEAST_PROBABILITY).log(), name)
+
+
 def sparse_softmax_cross_entropy_with_logits(
     labels: Tensor, logits: Tensor, name: str | None = None
 ) -> Tensor:
     """Return each row's loss, for labels that are class numbers."""
+    return named(-_at_labels(labels, logits.log_softmax(-1)), name)
+
+
+# The same op serves logits that are split by class.
+distributed_sparse_softmax_cross_entropy_with_logits = sparse_softmax_cross_entropy_with_logits
+
+
+def _at_labels(labels: Tensor, scores: Tensor) -> Tensor:
     require_integers(labels)
-    if labels.shape == (*logits.shape[:-1], 1):
+    if labels.shape == (*scores.shape[:-1], 1):
         labels = labels.squeeze(-1)
-    _require_shape(labels, logits.shape[:-1])
-    return named(-logits.log_softmax(-1).gather(-1, labels.long().unsqueeze(-1)).squeeze(-1), name)
+    _require_shape(labels, scores.shape[:-1])
+    return scores.gather(-1, labels.long().unsqueeze(-1)).squeeze(-1)
 
 
 def softmax_cross_entropy_with_logits(
@@ -196,9 +319,9 @@ def pair(what: str, sizes: Sizes | None) -> tuple[int, int]:
 
 
 def _margins(
-    x: Tensor, padding: Padding, window: Sequence[int], strides: Sequence[int], data_format: str
+    sizes: Sequence[int], padding: Padding, window: Sequence[int], strides: _Pair, data_format: str
 ) -> _Margins:
-    """Work out the margins of `x`, which is NCHW."""
+    """Work out the margins for an input of this height and width."""
     if not isinstance(padding, str):
         return _listed_margins(padding, data_format)
     if (kind := padding.upper()) == "VALID":
@@ -206,7 +329,7 @@ def _margins(
     if kind not in ("SAME", "SAME_LOWER", "SAME_UPPER"):
         raise ArgumentError(f'padding is "VALID", "SAME" or "SAME_UPPER", not {padding!r}')
     found = []
-    for size, span, stride in zip(x.shape[2:], window, strides, strict=True):
+    for size, span, stride in zip(sizes, window, strides, strict=True):
         total = max((size - 1) // stride * stride + span - size, 0)
         before = total // 2 if kind == "SAME_UPPER" else total - total // 2
         found.append((before, total - before))

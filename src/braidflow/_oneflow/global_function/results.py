@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from braidflow._base.errors import AnnotationError, FunctionError
 from braidflow._oneflow.global_function.typing import Bundle, Callback, ListNumpy, Numpy
@@ -19,8 +20,8 @@ Former = Callable[[_Pieces], object]
 """Builds a call's result from its arrays."""
 
 
-class Fetched:
-    """One blob of a future's result."""
+class Fetched(NDArrayOperatorsMixin):
+    """One blob of a future's result. It also has the attributes and operators of its array."""
 
     def __init__(self, pieces: list[np.ndarray]) -> None:
         self._pieces = pieces
@@ -31,6 +32,37 @@ class Fetched:
 
     def numpy_list(self) -> list[np.ndarray]:
         return list(self._pieces)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Copying and NumPy both probe for special names.
+            raise AttributeError(f"a fetched blob has no attribute {name!r}")
+        return getattr(self.numpy(), name)
+
+    def __array__(
+        self, dtype: np.typing.DTypeLike | None = None, copy: bool | None = None
+    ) -> np.ndarray:
+        return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if "out" in kwargs:
+            kwargs["out"] = tuple(map(_unwrapped, kwargs["out"]))
+        return getattr(ufunc, method)(*map(_unwrapped, inputs), **kwargs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.numpy()[index]
+
+    def __len__(self) -> int:
+        return len(self.numpy())
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy().item())
+
+
+def _unwrapped(operand: object) -> object:
+    return operand.numpy() if isinstance(operand, Fetched) else operand
 
 
 class Future:

@@ -58,6 +58,10 @@ class ListNumpy(_Arrays):
     """A list of ndarrays, one for each device."""
 
 
+FixedTensorDef, MirroredTensorDef = Numpy.Placeholder, ListNumpy.Placeholder
+"""The oldest names of the placeholders, which programs give as the parameters' defaults."""
+
+
 class Callback(Generic[_T]):
     """The call returns a function, which hands the result to the callback that it is given."""
 

@@ -212,7 +212,7 @@ def parsed_sbp(text: object, ndim: int) -> Sbp:
     if text == "B":
         return B
     if not (split := re.fullmatch(r"S\(([0-9]+)\)", str(text))) or int(split[1]) >= ndim:
-        raise ArgumentError(f'a variable\'s sbp is "B" or "S(axis)" below {ndim}, not {text!r}')
+        raise ArgumentError(f'an sbp is "B" or "S(axis)" below {ndim}, not {text!r}')
     return Split(int(split[1]))
 
 

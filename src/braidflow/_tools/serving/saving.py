@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import inspect
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,47 @@ def save(
     return files.write(root, model, tensors, snapshot=None)
 
 
+@dataclass
+class _LatestCall:
+    """The arguments of a graph's latest call, whose tensors have no data."""
+
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+
+def save_as_called(graph: Graph, path: files.PathLike) -> None:
+    """Save a graph for its latest call's arguments, and for other batch sizes if it takes them.
+
+    Of a graph that trains, this saves what `build` returns in eval mode, without the update.
+    """
+    cache = graph._cache
+    if cache is None or cache.latest is None:
+        raise SavedModelError(
+            f"{graph.name} has no inputs yet: call it first, or use "
+            "flow.saved_model.save(graph, path, example). For a checkpoint, save its state_dict()"
+        )
+    fed = [feed.value for feed in cache.latest.recorded.feeds if feed.kind == "input"]
+    inputs = (Recorder("example").tensor(Value(value.spec, value.layout)) for value in fed)
+    call = _LatestCall(*nest.rebuild(cache.latest_arguments(), inputs))
+    with _evaluating(graph) if graph.training else cache.modes.applied():
+        try:
+            save(graph, path, call)
+        except SavedModelError:  # Any other cause than the batch size is raised again.
+            save(graph, path, call, batch_sizes=[Recordings(graph, call).size])
+
+
+@contextlib.contextmanager
+def _evaluating(graph: Graph) -> Iterator[None]:
+    modes = {part: part.training for top in graph._origins().values() for part in top.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 def graph_definition(
     graph: Graph, example: object, largest: int | None = None, sizes: Iterable[int] | None = None
 ) -> tuple[Any, dict[str, torch.Tensor]]:
@@ -74,7 +116,7 @@ def graph_definition(
             f"expected a flow.nn.Graph, not {type(graph).__name__}: put a module in a graph "
             "whose build calls it"
         )
-    if graph.training:
+    if graph.training and not isinstance(example, _LatestCall):
         raise SavedModelError(f"{graph.name} has an optimizer: save a graph that only predicts")
     if largest is not None and sizes is not None:
         raise SavedModelError("give max_batch_size or batch_sizes, not both")
@@ -187,9 +229,12 @@ class Recordings:
 
     def __init__(self, graph: Graph, example: object) -> None:
         self.graph, self.tensors = graph, Tensors()
-        args = () if isinstance(example, Mapping) else example
-        args = args if type(args) is tuple else (args,)
-        kwargs = dict(example) if isinstance(example, Mapping) else {}
+        if isinstance(example, _LatestCall):
+            args, kwargs = example.args, example.kwargs
+        elif isinstance(example, Mapping):
+            args, kwargs = (), dict(example)
+        else:
+            args, kwargs = example if type(example) is tuple else (example,), {}
         inputs: list[torch.Tensor] = []
         self._arguments = nest.flatten_arguments(args, kwargs, inputs)
         parameters = inspect.signature(graph.build).parameters.values()
@@ -241,7 +286,7 @@ class Recordings:
             {key: variables.names[position] for key, position in positions.items()},
         )
         job = recording.job
-        if not names or job.gradients:
+        if not names or (job.gradients and not graph.training):
             raise SavedModelError(f"{graph.name} must return a tensor, and not call backward()")
         if changed := [name for _, name, _ in recording.rebound] or _changed_tensors(job):
             raise SavedModelError(

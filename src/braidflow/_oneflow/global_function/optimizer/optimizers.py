@@ -79,6 +79,7 @@ class Optimizer(FixedAttributes):
         losses: list[Any] = list(loss) if isinstance(loss, (list, tuple)) else [loss]
         if not losses or not all(isinstance(each, torch.Tensor) for each in losses):
             raise ArgumentError(f"minimize() takes a blob or a list of them, not {loss!r}")
+        losses += [each for each in current.added_losses if not any(each is x for x in losses)]
         names = self._variable_names(current)
         blobs = [current.fed_variables[name] for name in names]
         total = reduce(torch.add, [_mean(each) for each in losses])

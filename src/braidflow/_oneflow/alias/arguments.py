@@ -1,0 +1,204 @@
+"""The arguments that OneFlow takes and PyTorch refuses, for programs that import `oneflow`.
+
+Each wrapper here only turns an error into a result, so PyTorch's own calls mean what they did.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from braidflow._base.torch_internals import no_subclass_functions
+from braidflow._eager import functional, ops
+from braidflow._eager.optim.optimizer import Optimizer
+from braidflow._tensor.local import Tensor
+
+_Op = Callable[..., Any]
+_PLAIN_INDICES = frozenset({int, slice, type(None), type(...)})
+
+
+def _dtype(value: object) -> torch.dtype | None:
+    if not isinstance(value, torch.Tensor):
+        return None
+    with no_subclass_functions():
+        return value.dtype
+
+
+def _taking_any_mask(op: _Op) -> _Op:
+    def wrapper(input: Tensor, mask: Any, *args: object, **kwargs: object) -> object:
+        is_numeric = _dtype(mask) not in (None, torch.bool)
+        return op(input, mask.bool() if is_numeric else mask, *args, **kwargs)
+
+    return wrapper
+
+
+def _taking_int8_masks(op: _Op) -> _Op:
+    """For indexing, where an int8 tensor is a mask, and wider integers are positions."""
+
+    def as_mask(index: Any) -> object:
+        is_mask = type(index) not in _PLAIN_INDICES and _dtype(index) is torch.int8
+        return index.bool() if is_mask else index
+
+    def wrapper(self: Tensor, index: object, *value: object) -> object:
+        index = tuple(map(as_mask, index)) if type(index) is tuple else as_mask(index)
+        return op(self, index, *value)
+
+    return wrapper
+
+
+def _is_bool(value: object) -> bool:
+    return type(value) is bool or _dtype(value) is torch.bool
+
+
+def _as_number(value: Any, dtype: torch.dtype) -> Any:
+    if not _is_bool(value):
+        return value
+    return int(value) if type(value) is bool else value.to(dtype)
+
+
+def _subtracting_bools(op: _Op) -> _Op:
+    def wrapper(input: Any, other: Any, *args: object, **kwargs: object) -> object:
+        if not (_is_bool(input) or _is_bool(other)):
+            return op(input, other, *args, **kwargs)
+        if not isinstance(other, torch.Tensor | int | float):
+            return op(input, other, *args, **kwargs)
+        dtype = torch.result_type(input, other)
+        wide = torch.int8 if dtype is torch.bool else dtype
+        result = op(_as_number(input, wide), _as_number(other, wide), *args, **kwargs)
+        return result.bool() if dtype is torch.bool else result
+
+    return wrapper
+
+
+def _subtracting_bools_in_place(op: _Op) -> _Op:
+    def wrapper(self: Tensor, other: object, *args: object, **kwargs: object) -> object:
+        if _is_bool(other):
+            if _is_bool(self):
+                return self.copy_(self.sub(other, *args, **kwargs))  # type: ignore[arg-type]
+            other = _as_number(other, self.dtype)
+        return op(self, other, *args, **kwargs)
+
+    return wrapper
+
+
+def _subtracting_from(op: _Op) -> _Op:
+    """For `__rsub__`, which Python prefers to a plain tensor's `__sub__` once it is overridden."""
+    reflected, direct = _subtracting_bools(op), _subtracting_bools(torch.sub)
+
+    def wrapper(self: Tensor, other: object) -> object:
+        return direct(other, self) if isinstance(other, torch.Tensor) else reflected(self, other)
+
+    return wrapper
+
+
+def _taking_a_number(op: _Op) -> _Op:
+    def wrapper(input: Tensor, other: object, **kwargs: object) -> object:
+        if isinstance(other, int | float):
+            other = torch.full_like(input, bool(other), dtype=torch.bool)
+        return op(input, other, **kwargs)
+
+    return wrapper
+
+
+def _taking_in_order(fixed: int, *keywords: str) -> Callable[[_Op], _Op]:
+    """Let PyTorch's `keywords` follow the first `fixed` arguments by position."""
+
+    def wrap(op: _Op) -> _Op:
+        def wrapper(*args: object, **kwargs: object) -> object:
+            given = dict(zip(keywords, args[fixed:], strict=False))
+            return op(*args[:fixed], *args[fixed + len(keywords) :], **given, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+def _as_the_condition(op: _Op) -> _Op:
+    """For `condition.where(x, y)`. With a bool tensor first, it is PyTorch's `x.where(c, y)`."""
+
+    def wrapper(self: Tensor, *args: Any, **kwargs: Any) -> object:
+        is_pytorchs = bool(args) and (_dtype(args[0]) is torch.bool or self.is_floating_point())
+        if is_pytorchs or kwargs.keys() & {"condition", "other"}:
+            return op(self, *args, **kwargs)
+        return ops.where(self, *args, **kwargs)
+
+    return wrapper
+
+
+def _copying_results(op: _Op) -> _Op:
+    """For `__deepcopy__`: the copy of an op's result has no history."""
+
+    def wrapper(self: Tensor, memo: dict[int, object]) -> object:
+        return op(self, memo) if self.is_leaf else self.detach().clone()
+
+    return wrapper
+
+
+def _in_oneflows_order(op: _Op) -> _Op:
+    """For `roi_align`, of which OneFlow requires seven arguments, and torchvision has six."""
+
+    def reordered(
+        x: Tensor,
+        rois: Tensor,
+        spatial_scale: float,
+        pooled_h: int,
+        pooled_w: int,
+        sampling_ratio: int,
+        aligned: bool,
+    ) -> object:
+        return op(x, rois, (pooled_h, pooled_w), spatial_scale, sampling_ratio, aligned)
+
+    def wrapper(*args: Any, **kwargs: Any) -> object:
+        return (reordered if len(args) + len(kwargs) == 7 else op)(*args, **kwargs)
+
+    return wrapper
+
+
+_FUNCTIONS_AND_METHODS: dict[str, Callable[[_Op], _Op]] = {
+    "logical_and": _taking_a_number,
+    "logical_or": _taking_a_number,
+    "logical_xor": _taking_a_number,
+    "masked_fill": _taking_any_mask,
+    "masked_select": _taking_any_mask,
+    "nonzero": _taking_in_order(1, "as_tuple"),
+    "sub": _subtracting_bools,
+    "subtract": _subtracting_bools,
+}
+_METHODS = {
+    **_FUNCTIONS_AND_METHODS,
+    "__deepcopy__": _copying_results,
+    "__getitem__": _taking_int8_masks,
+    "__isub__": _subtracting_bools_in_place,
+    "__rsub__": _subtracting_from,
+    "__setitem__": _taking_int8_masks,
+    "__sub__": _subtracting_bools,
+    "masked_fill_": _taking_any_mask,
+    "new_full": _taking_in_order(3, "dtype", "device"),
+    "new_tensor": _taking_in_order(2, "dtype", "device", "requires_grad"),
+    "sub_": _subtracting_bools_in_place,
+    "where": _as_the_condition,
+}
+
+
+def _wrapped(op: _Op, wrap: Callable[[_Op], _Op]) -> _Op:
+    return functools.update_wrapper(wrap(op), op, assigned=("__name__", "__doc__"), updated=())
+
+
+FUNCTIONS = {
+    **{name: _wrapped(getattr(torch, name), wrap) for name, wrap in _FUNCTIONS_AND_METHODS.items()},
+    "masked_fill_": _wrapped(ops.masked_fill_, _taking_any_mask),
+    "new_full": _wrapped(ops.new_full, _METHODS["new_full"]),
+    "roi_align": _wrapped(functional.roi_align, _in_oneflows_order),
+}
+"""What `oneflow` and `oneflow._C` have in place of braidflow's functions of these names."""
+
+
+@functools.cache
+def install() -> None:
+    """Widen the methods of braidflow's tensors and optimizers. Plain tensors keep PyTorch's."""
+    for name, wrap in _METHODS.items():
+        setattr(Tensor, name, _wrapped(getattr(Tensor, name), wrap))
+    Optimizer._needs_parameters = False
