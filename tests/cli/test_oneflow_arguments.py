@@ -6,7 +6,7 @@ import torch
 import braidflow as flow
 
 PROGRAM = """
-    import copy, functools
+    import copy, pickle
     import numpy as np, pytest, torch
     import braidflow
     import oneflow as flow
@@ -64,6 +64,10 @@ PROGRAM = """
     assert (torch.ones(3) - local[0]).tolist() == [-2, -3, -4]
     with pytest.raises(RuntimeError, match="bool"):
         1 - torch.tensor([True])
+
+    assert (np.float32(2) - local[1]).tolist() == [1, 2, 1]
+    for function in (flow.sub, flow.roi_align, flow.Tensor.masked_fill):
+        assert pickle.loads(pickle.dumps(function)) is function
 
     twin = copy.deepcopy(flow.ones(1, requires_grad=True) * 2)
     assert twin.tolist() == [2] and not twin.requires_grad

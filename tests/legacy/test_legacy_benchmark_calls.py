@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from legacy_support import close, fixed, like, normal, variables
+from legacy_support import close, configured, fixed, like, normal, variables
 from torch.nn import functional as F
 
 import braidflow as flow
@@ -129,6 +129,23 @@ def check_casts_and_random_batches():
 def test_casts_and_random_batches(on_two_devices):
     first, *others = on_two_devices(check_casts_and_random_batches)
     assert all(each == first for each in others)
+
+
+def check_accumulated_draws():
+    @flow.global_function("train", configured(num_gradient_accumulation_steps=3))
+    def train() -> tp.Numpy:
+        x = flow.data.decode_random((2,), flow.float, batch_size=5)
+        w = flow.get_variable("w", (2,), initializer=flow.zeros_initializer())
+        flow.optimizer.SGD(fixed(2), momentum=0).minimize(x * w)
+        return x
+
+    drawn = train()
+    assert drawn.shape == (15, 2) and len({*drawn.ravel()}) == 30
+    close(variables()["w"], -drawn.mean(0))
+
+
+def test_each_micro_batch_draws_its_own_samples(on_two_devices):
+    on_two_devices(check_accumulated_draws)
 
 
 def test_a_fetched_blob_serves_as_its_array():

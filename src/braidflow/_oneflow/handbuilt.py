@@ -246,6 +246,11 @@ class JobBuilder:
     def so_far(self) -> ir.Job:
         return self._completed or self.recorder.job([t._value for t in self.outputs.values()])
 
+    def note_own_batch(self) -> None:
+        """Say that the job makes its own data, so that results are joined even with no input."""
+        if self._batches is None and (count := _micro_batches(self.conf)) > 1:
+            self._batches = MicroBatches(self.recorder, count, {})
+
     def _finish(self) -> ir.Job:
         recorder = self.recorder
         job = self.capture.finish(list(self.outputs.values()))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from numbers import Number
 from typing import Any
 
 import torch
@@ -63,9 +64,9 @@ def _subtracting_bools(op: _Op) -> _Op:
     def wrapper(input: Any, other: Any, *args: object, **kwargs: object) -> object:
         if not (_is_bool(input) or _is_bool(other)):
             return op(input, other, *args, **kwargs)
-        if not isinstance(other, torch.Tensor | int | float):
+        if not isinstance(other, torch.Tensor | Number):
             return op(input, other, *args, **kwargs)
-        dtype = torch.result_type(input, other)
+        dtype = torch.result_type(input, other)  # type: ignore[arg-type]
         wide = torch.int8 if dtype is torch.bool else dtype
         result = op(_as_number(input, wide), _as_number(other, wide), *args, **kwargs)
         return result.bool() if dtype is torch.bool else result
@@ -96,7 +97,7 @@ def _subtracting_from(op: _Op) -> _Op:
 
 def _taking_a_number(op: _Op) -> _Op:
     def wrapper(input: Tensor, other: object, **kwargs: object) -> object:
-        if isinstance(other, int | float):
+        if isinstance(other, Number):
             other = torch.full_like(input, bool(other), dtype=torch.bool)
         return op(input, other, **kwargs)
 
@@ -183,15 +184,20 @@ _METHODS = {
 }
 
 
-def _wrapped(op: _Op, wrap: Callable[[_Op], _Op]) -> _Op:
-    return functools.update_wrapper(wrap(op), op, assigned=("__name__", "__doc__"), updated=())
+def _wrapped(path: str, op: _Op, wrap: Callable[[_Op], _Op]) -> _Op:
+    wrapper = functools.update_wrapper(wrap(op), op, assigned=("__name__", "__doc__"), updated=())
+    wrapper.__module__, wrapper.__qualname__ = "oneflow", path  # Where pickle looks for it.
+    return wrapper
 
 
 FUNCTIONS = {
-    **{name: _wrapped(getattr(torch, name), wrap) for name, wrap in _FUNCTIONS_AND_METHODS.items()},
-    "masked_fill_": _wrapped(ops.masked_fill_, _taking_any_mask),
-    "new_full": _wrapped(ops.new_full, _METHODS["new_full"]),
-    "roi_align": _wrapped(functional.roi_align, _in_oneflows_order),
+    **{
+        name: _wrapped(name, getattr(torch, name), wrap)
+        for name, wrap in _FUNCTIONS_AND_METHODS.items()
+    },
+    "masked_fill_": _wrapped("masked_fill_", ops.masked_fill_, _taking_any_mask),
+    "new_full": _wrapped("new_full", ops.new_full, _METHODS["new_full"]),
+    "roi_align": _wrapped("roi_align", functional.roi_align, _in_oneflows_order),
 }
 """What `oneflow` and `oneflow._C` have in place of braidflow's functions of these names."""
 
@@ -200,5 +206,5 @@ FUNCTIONS = {
 def install() -> None:
     """Widen the methods of braidflow's tensors and optimizers. Plain tensors keep PyTorch's."""
     for name, wrap in _METHODS.items():
-        setattr(Tensor, name, _wrapped(getattr(Tensor, name), wrap))
+        setattr(Tensor, name, _wrapped(f"Tensor.{name}", getattr(Tensor, name), wrap))
     Optimizer._needs_parameters = False

@@ -26,9 +26,13 @@ def decode_random(
     initializer: Message | None = None,
     name: str | None = None,
 ) -> torch.Tensor:
-    """Draw `batch_size` new samples of `shape` at each call, by default uniformly from [0, 1)."""
+    """Draw `batch_size` new samples of `shape` at each call, by default uniformly from [0, 1).
+
+    Under gradient accumulation, each micro-batch draws that many.
+    """
     current = body("decode_random")
     sizes = checked_shape("a batch", [batch_size, *checked_shape("a sample", shape)])
+    current.note_own_batch()
     if current.is_global:
         placement = current.placement()
         sbp = [Split(0)] * len(placement.hierarchy)
