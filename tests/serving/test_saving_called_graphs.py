@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import braidflow as flow
+from braidflow._compiler.graph.config import Conventions
 from braidflow.errors import ArgumentError, SavedModelError
 
 
@@ -82,3 +83,52 @@ def test_a_training_graph_is_saved_in_eval_mode_and_trains_on(tmp_path, request,
         train_and_save(rows, tmp_path / "m")
     expected = reference.eval()(rows[:3]).detach()
     np.testing.assert_allclose(served(tmp_path / "m", x=rows[:3]), expected, atol=1e-5)
+
+
+class Predicts(flow.nn.Graph):
+    def __init__(self, model, after=lambda y: y):
+        super().__init__()
+        self.model, self.after = model, after
+        self.add_optimizer(flow.optim.SGD(model.parameters(), lr=0.1))
+        self.config._conventions = Conventions(freezes_modes=True)
+
+    def build(self, x):
+        (y := self.after(self.model(x))).sum().backward()
+        return y
+
+
+def test_a_graph_that_keeps_its_modes_is_saved_in_eval_mode(tmp_path):
+    model, x = layers(flow.nn).append(flow.nn.Dropout()), flow.randn(4, 3)
+    (graph := Predicts(model))(x)
+    flow.save(graph, tmp_path / "m")
+    assert model.training and (graph(x) == 0).any()
+    flow.save(graph, tmp_path / "m")
+    np.testing.assert_allclose(served(tmp_path / "m", x=x), model.eval()(x).detach(), atol=1e-5)
+
+
+def test_dropout_that_ignores_the_mode_is_refused(tmp_path):
+    graph = Predicts(layers(flow.nn), torch.nn.functional.dropout)
+    graph(flow.randn(4, 3))
+    with pytest.raises(SavedModelError, match="draws random numbers in eval mode too"):
+        flow.save(graph, tmp_path / "m")
+
+
+def test_the_folder_of_a_checkpoint_is_refused(tmp_path):
+    (graph := Predicts(layers(flow.nn)))(flow.randn(4, 3))
+    flow.save(graph.state_dict(), tmp_path / "m", save_as_external_data=True)
+    with pytest.raises(SavedModelError, match="holds a checkpoint"):
+        flow.save(graph, tmp_path / "m")
+
+
+def _save_for_each_rank(folder):
+    graph, x = flow.nn.Graph.trace(lambda x: x + 1), flow.ones(4, 2)
+    whole = x.to_global(flow.placement.all("cpu"), flow.sbp.broadcast)
+    for batch, cause in [(x, "only local tensors"), (whole, "to one path")]:
+        graph(batch)
+        with pytest.raises(SavedModelError, match=cause):
+            flow.save(graph, folder / str(flow.env.get_rank()))
+
+
+def test_ranks_cannot_save_models_of_their_own(two_ranks, tmp_path):
+    two_ranks(_save_for_each_rank, tmp_path)
+    assert not [*tmp_path.iterdir()]

@@ -228,6 +228,22 @@ class Modes:
             for module, mode in present.items():
                 module.training = mode
 
+    @contextlib.contextmanager
+    def evaluating(self, roots: Iterable[torch.nn.Module]) -> Iterator[None]:
+        """Put these modules and their parts in eval mode, whichever modes this graph keeps."""
+        modes = {part: part.training for root in roots for part in root.modules()}
+        kept, self._kept = self._kept, {}
+        try:
+            for module in modes:
+                module.eval()
+            yield
+        finally:
+            self._kept = kept
+            for module, mode in modes.items():  # A module may do more in `train` than set its flag.
+                module.train(mode)
+            for module, mode in modes.items():
+                module.training = mode
+
     def _conflicting(self) -> list[Modes]:
         own = self._seen.items()
         return [g for g in _all_modes if any(g._seen.get(m, mode) != mode for m, mode in own)]

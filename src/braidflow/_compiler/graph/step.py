@@ -273,6 +273,11 @@ class Step:
             buffer = nest.rebuild(structure, assigned)
             setattr(owner, name, None if buffer is None else buffer.clone())
 
+    @property
+    def reached_modules(self) -> list[torch.nn.Module]:
+        """The modules that `build` has used, those outside the graph too."""
+        return self._footprint.modules
+
     def fits(self) -> bool:
         """Tell whether the Python state that `build` read is still as it was."""
         footprint = self._footprint

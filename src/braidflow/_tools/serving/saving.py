@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,17 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentTypeError, SavedModelError
+from braidflow._checkpoint.files import MANIFEST
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.graph import Graph
 from braidflow._compiler.graph.step import GraphSpec, Variables, first_positions, record
+from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Feed, Job, Value
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import describe_blob
+from braidflow._tensor.comm import groups, world
 from braidflow._tensor.deferred import prepare_feeds
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
@@ -30,7 +32,7 @@ from braidflow._tensor.wrapper import layout_of, spec_of
 from braidflow._tools.serving import batch_rules, files
 from braidflow._tools.serving.batch_rules import SizeUses
 from braidflow._tools.serving.model import Port, numpy_dtype
-from braidflow._tools.serving.net import CPU, Net, inferring, replay
+from braidflow._tools.serving.net import CPU, Net, described, inferring, replay
 
 LARGEST_BATCH = 1024
 # The batch sizes at which to fit slopes, tried in turn: a size that equals another dimension may
@@ -88,23 +90,28 @@ def save_as_called(graph: Graph, path: files.PathLike) -> None:
     fed = [feed.value for feed in cache.latest.recorded.feeds if feed.kind == "input"]
     inputs = (Recorder("example").tensor(Value(value.spec, value.layout)) for value in fed)
     call = _LatestCall(*nest.rebuild(cache.latest_arguments(), inputs))
-    with _evaluating(graph) if graph.training else cache.modes.applied():
+    _require_one_folder(graph, Path(path), bool(ranks_of(cache.latest.job)))
+    modules = [*graph._origins().values(), *cache.latest.reached_modules]
+    with cache.modes.evaluating(modules) if graph.training else cache.modes.applied():
         try:
             save(graph, path, call)
         except SavedModelError:  # Any other cause than the batch size is raised again.
             save(graph, path, call, batch_sizes=[Recordings(graph, call).size])
 
 
-@contextlib.contextmanager
-def _evaluating(graph: Graph) -> Iterator[None]:
-    modes = {part: part.training for top in graph._origins().values() for part in top.modules()}
-    try:
-        for module in modes:
-            module.training = False
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+def _require_one_folder(graph: Graph, path: Path, is_global: bool) -> None:
+    """Rank 0 writes a saved model for all ranks, so they must all mean the same one."""
+    if (path / MANIFEST).exists():
+        raise SavedModelError(f"{path} holds a checkpoint: save the graph to another folder")
+    if world.get_world_size() == 1:
+        return
+    if not is_global:
+        raise SavedModelError(
+            f"{graph.name} has only local tensors, so each rank has a model of its own: to save "
+            "rank 0's, call flow.saved_model.save(graph, path, example) on every rank"
+        )
+    if len(paths := set(groups.gather_values(str(path)).values())) > 1:
+        raise SavedModelError(f"the ranks must save a graph to one path, not {sorted(paths)}")
 
 
 def graph_definition(
@@ -296,7 +303,15 @@ class Recordings:
         blobs = {f"{feed.name}/out": feed.value for feed in job.feeds if feed.kind == "input"}
         blobs |= {f"output:{name}/out": v for name, v in zip(names, job.outputs, strict=True)}
         fed = zip(job.feeds, recording.bound, strict=True)
-        return Net.of(job, blobs), {feed.name: tensor for feed, tensor in fed if tensor is not None}
+        net = Net.of(job, blobs)
+        if graph.training and (
+            draws := [op for op in net.job.ops if op.call and op.call.is_random]
+        ):
+            raise SavedModelError(
+                f"{graph.name} trains, and draws random numbers in eval mode too "
+                f"({described(draws[0])}): save a graph that only predicts"
+            )
+        return net, {feed.name: tensor for feed, tensor in fed if tensor is not None}
 
     def _input(self, name: str, size: int) -> torch.Tensor:
         """Return a tensor without data that is like the example's, with `size` rows."""
