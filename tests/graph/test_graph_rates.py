@@ -182,3 +182,44 @@ def rates_while_one_rank_logs():
 
 def test_one_rank_alone_may_step_the_scheduler_of_oneflows_graph(two_ranks):
     two_ranks(rates_while_one_rank_logs)
+
+
+def test_oneflows_graph_goes_on_from_a_scheduler_that_was_given_its_position():
+    def third(optimizer):
+        optimizer.param_groups[0]["initial_lr"] = 1.0
+        return ours.StepLR(optimizer, 1, 0.5, last_step=2)
+
+    assert Run(OneFlowGraph, schedule=third).rates(2, extra_steps=2) == HALVING[3:5]
+    first, second = Run(OneFlowGraph), Run(OneFlowGraph)
+    for _ in range(3):
+        first.eager_step()
+    second.scheduler.load_state_dict(first.scheduler.state_dict())
+    assert second.rates(2) == HALVING[3:5]
+
+
+@pytest.mark.parametrize("kind", [flow.optim.SGD, CustomSGD])
+def test_oneflows_graph_resumes_a_graph_that_stepped_its_scheduler(kind):
+    first, second = Run(flow.nn.Graph, kind), Run(OneFlowGraph, kind)
+    first.rates(3)
+    first.scheduler._move_to(1)
+    second.graph.load_state_dict(first.graph.state_dict())
+    assert second.rates(2) == HALVING[1:3]
+
+
+def test_a_later_state_from_memory_is_no_second_step():
+    run = Run(flow.nn.Graph, torch.optim.SGD, SCHEDULES["torch"])
+    states = []
+    for count in (1, 3):
+        run.rates(count)
+        states.append((run.optimizer.state_dict(), run.scheduler.state_dict()))
+    for (optimizer, scheduler), step in zip(states, (1, 4), strict=True):
+        run.optimizer.load_state_dict(optimizer), run.scheduler.load_state_dict(scheduler)
+        assert run.rates(1) == [HALVING[step]]
+
+
+def test_a_second_step_between_two_graphs_is_refused():
+    run = Run(flow.nn.Graph, CustomSGD)
+    other = run.new_graph()
+    run.rates(1, extra_steps=1)
+    with pytest.raises(GraphSetupError, match="stepped twice"):
+        other(run.x)

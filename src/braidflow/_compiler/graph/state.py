@@ -261,6 +261,11 @@ def _plan_entry(
             step = entry.get("own_schedule_step")
             if step is not None and trainer.own_schedule_step() is None:
                 scheduler._move_to(step)  # The graph that saved it did not step it.
+            elif step is None and trainer.own_schedule_step() is not None:
+                # The graph that saved it did step it, so its position is the one to go on from.
+                scheduler._earlier_updates = (
+                    getattr(optimizer, "_steps_done", 0) - scheduler.last_step
+                )
 
     plan.call(finish)
     plan.loaded |= {id(optimizer)} | ({id(scheduler)} if schedule is not None else set())

@@ -41,12 +41,15 @@ class _UpdateCount:
     """The updates of one optimizer, in eager code and in all graphs."""
 
     value: int = 0
+    leads: dict[int, tuple[int, object]] = field(default_factory=dict)
+    """What `Trainer._scheduler_lead` gave after the latest update, by the scheduler's id."""
 
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer) -> _UpdateCount:
         if optimizer not in _update_counts:
             count = _update_counts[optimizer] = cls()
             torch_internals.add_own_step_hook(count.add_one, optimizer)
+            optimizer.register_load_state_dict_post_hook(lambda _: count.leads.clear())
         return _update_counts[optimizer]
 
     def add_one(self, *_: object) -> None:
@@ -72,8 +75,6 @@ class Trainer:
         self._first_groups = len(self.optimizer.param_groups)
         self._updates = _UpdateCount.of(self.optimizer)
         self._steps_scheduler = self.scheduler is not None and not needs_metric(self.scheduler)
-        self._lead: tuple[int, object] | None = None
-        """What `_scheduler_lead` gave after the latest update."""
 
     def has_added_groups_after(self, count: int) -> bool:
         """Whether the run has itself gone from `count` groups to more, and trained them."""
@@ -106,14 +107,14 @@ class Trainer:
         self.stepped_groups = len(self.optimizer.param_groups)
         if self._steps_scheduler:
             self.scheduler.step()
-            self._lead = self._scheduler_lead()
+            self._updates.leads[id(self.scheduler)] = self._scheduler_lead()
 
     def refuse_extra_scheduler_steps(self) -> None:
         """Raise if, since the latest update, the scheduler has taken steps without updates."""
-        if self._lead is None:
+        if (lead := self._updates.leads.get(id(self.scheduler))) is None:
             return
-        (before, old_rates), (now, rates) = self._lead, self._scheduler_lead()
-        if now > before and rates is old_rates:
+        (before, old_rates), (now, rates) = lead, self._scheduler_lead()
+        if now > before and rates is old_rates is not None:
             self.forget_scheduler_position()
             raise GraphSetupError(
                 f"{type(self.scheduler).__name__} is stepped twice: by the program, and after each "
@@ -122,7 +123,7 @@ class Trainer:
             )
 
     def forget_scheduler_position(self) -> None:
-        self._lead = None
+        self._updates.leads.pop(id(self.scheduler), None)
 
     def _scheduler_lead(self) -> tuple[int, object]:
         """Return the scheduler's steps less the updates, and a list that only a load replaces."""

@@ -36,6 +36,8 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
 
     _earlier_updates = 0
     """How many updates the optimizer had made before this schedule's step 0."""
+    _resumed_at = 0
+    """The step that `last_step` or a loaded state has given, until a graph takes it up."""
 
     def __init__(self, optimizer: Optimizer, last_step: int = -1, verbose: bool = False) -> None:
         # PyTorch's constructor is skipped: it wraps `optimizer.step` for its own protocol.
@@ -56,6 +58,8 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
         self.verbose = verbose
         if (earlier := getattr(optimizer, "_steps_done", 0) - (last_step + 1)) > 0:
             self._earlier_updates = earlier
+        if last_step >= 0:
+            self._resumed_at = last_step + 1
         self.step()
 
     def get_lr(self, base_lr: float, step: int) -> float:
@@ -70,12 +74,18 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
             group["lr"] = lr
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: _saved(value) for key, value in vars(self).items() if key != "optimizer"}
+        return {
+            key: _saved(value)
+            for key, value in vars(self).items()
+            if key not in ("optimizer", "_resumed_at")
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the position and settings. The current rate is part of the optimizer's state."""
         vars(self).pop("_earlier_updates", None)
         vars(self).update({key: copy.copy(value) for key, value in state_dict.items()})
+        # With `_earlier_updates`, the position follows from the optimizer's count of updates.
+        self._resumed_at = 0 if "_earlier_updates" in state_dict else self.last_step
 
     def _rates_at(self, step: int) -> list[float]:
         """Each group's rate at a step. A verbose scheduler prints them."""
@@ -514,7 +524,7 @@ class ReduceLROnPlateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
 
 def _saved(setting: object) -> object:
     """Copy a setting. A mapping keeps its class, since a subclass may read it by attribute."""
-    return with_builtin_containers(setting) if isinstance(setting, Sequence) else copy.copy(setting)
+    return copy.copy(with_builtin_containers(setting) if isinstance(setting, Sequence) else setting)
 
 
 def _announce(scheduler: object, step: int, group: int, lr: float | torch.Tensor) -> None:

@@ -52,13 +52,17 @@ class _OwnRates(Trainer):
         if not self._follows_count:
             return None
         assert isinstance(self.optimizer, Optimizer)
-        return max(self.optimizer._steps_done - self.scheduler._earlier_updates, 0)
+        counted = self.optimizer._steps_done - self.scheduler._earlier_updates
+        return max(counted, self.scheduler._resumed_at)
 
     def begin_call(self) -> None:
         groups = self.optimizer.param_groups
         if (step := self.own_schedule_step()) is not None:
             rates = self.scheduler._rates_at(step)
-            self._updates_before = step + self.scheduler._earlier_updates
+            assert isinstance(self.optimizer, Optimizer)
+            self._updates_before = self.optimizer._steps_done
+            self.scheduler._earlier_updates = self._updates_before - step
+            self.scheduler._resumed_at = 0
         elif any("lr_scale" in group for group in groups):
             rates = [group["lr"] for group in groups]
         else:
