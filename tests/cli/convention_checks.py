@@ -147,3 +147,10 @@ def test_a_variable_set_after_the_import_is_refused(monkeypatch, name, value, un
     monkeypatch.setenv(name, value)
     with pytest.raises(NotImplementedError, match=f"{name}={value} is not supported"):
         getattr(flow, unused)
+
+
+def test_padded_pooling_and_the_batch_norm_function_with_channels_last(nhwc):
+    assert (nn.AvgPool2d(2, 1, 1)(flow.ones(1, 2, 2, 1)) == 1).all()
+    x, mean, variance = torch.randn(2, 3, 3, 3), torch.randn(3), torch.rand(3) + 1
+    found = nn.functional.batch_norm(flow.tensor(last(x).numpy()), mean, variance)
+    assert_close(plain(found), last(torch.nn.functional.batch_norm(x, mean, variance)))

@@ -56,6 +56,8 @@ PROGRAM = """
 
     m = flow.tensor([2, 0, 1], dtype=flow.int8)
     local = flow.tensor([3.0, 4.0, 5.0]), m.bool(), m
+    assert local[0][m[0]].tolist() == 5
+    assert (m + 4).where(m.byte(), -m).tolist() == [6, 0, 5]
     both = flow.placement("cpu", [0, 1])
     split = [t.to_global(both, flow.sbp.broadcast).to_global(sbp=flow.sbp.split(0)) for t in local]
     for given in (local, split):

@@ -126,3 +126,10 @@ def test_auto_memory_names_the_way_to_use_less():
     config.enable_auto_memory()
     with pytest.raises(flow.errors.UnsupportedError, match="memory_limit"):
         config.enable_auto_memory("HeavyMemoryDown")
+
+
+def test_integers_that_do_not_fit_their_dtype_are_refused():
+    for data in ([300], [np.array(300)]):
+        with pytest.raises(RuntimeError, match="overflow"):
+            flow.tensor(data, dtype=flow.uint8)
+    assert flow.tensor([torch.tensor([1]), torch.tensor([2])]).shape == (2,)

@@ -133,14 +133,15 @@ def test_casts_and_random_batches(on_two_devices):
 
 def check_accumulated_draws():
     @flow.global_function("train", configured(num_gradient_accumulation_steps=3))
-    def train() -> tp.Numpy:
-        x = flow.data.decode_random((2,), flow.float, batch_size=5)
+    def train() -> tuple[tp.Numpy, tp.Numpy]:
+        x = flow.data.decode_random((2,), flow.float, batch_size=6)
         w = flow.get_variable("w", (2,), initializer=flow.zeros_initializer())
         flow.optimizer.SGD(fixed(2), momentum=0).minimize(x * w)
-        return x
+        return x, x.with_distribute(flow.distribute.broadcast())
 
-    drawn = train()
-    assert drawn.shape == (15, 2) and len({*drawn.ravel()}) == 30
+    drawn, whole = train()
+    assert drawn.shape == (18, 2) and len({*drawn.ravel()}) == 36
+    close(whole, drawn)
     close(variables()["w"], -drawn.mean(0))
 
 

@@ -118,9 +118,21 @@ def read_data(data: object, dtype: torch.dtype | None) -> tuple[object, torch.dt
         if array.dtype.kind == "f":
             # Only a whole array keeps its precision; NumPy floats in a list are like Python's.
             return array, dtype or torch.get_default_dtype()
-        if array.dtype.kind in "bi" or array.dtype == np.uint8:
-            return array, dtype  # PyTorch cannot read a list that holds 0-d arrays.
+        if (array.dtype.kind in "bi" or array.dtype == np.uint8) and _holds_0d_array(data):
+            # PyTorch cannot read those. From a list, it checks that the values fit the dtype.
+            return (array if dtype is None else array.tolist()), dtype
     return data, dtype
+
+
+def _holds_0d_array(data: Sequence[object]) -> bool:
+    if set(map(type, data)) <= {int, bool}:
+        return False
+    return any(
+        _holds_0d_array(item)
+        if isinstance(item, (list, tuple))
+        else isinstance(item, np.ndarray) and item.ndim == 0
+        for item in data
+    )
 
 
 def number_batch(tensor: torch.Tensor) -> None:

@@ -45,7 +45,7 @@ class MicroBatches:
                 )
         shapes = (spec_of(tensor).shape for tensor in inputs.values())
         self._rows = [shape[0] // count for shape in shapes if shape]
-        self._is_local = not any(map(layout_of, inputs.values()))
+        self._is_local = bool(inputs) and not any(map(layout_of, inputs.values()))
         shards = max(map(_shards, inputs.values()), default=1)
         even = by_shard and all(rows % shards == 0 for rows in self._rows)
         # Otherwise which rows share a micro-batch would depend on the layout.

@@ -18,6 +18,7 @@ from braidflow._eager.optim.optimizer import Optimizer
 from braidflow._tensor.local import Tensor
 
 _Op = Callable[..., Any]
+_MASKS = (torch.bool, torch.uint8)
 _PLAIN_INDICES = frozenset({int, slice, type(None), type(...)})
 
 
@@ -37,11 +38,11 @@ def _taking_any_mask(op: _Op) -> _Op:
 
 
 def _taking_int8_masks(op: _Op) -> _Op:
-    """For indexing, where an int8 tensor is a mask, and wider integers are positions."""
+    """For indexing, where an int8 tensor with axes is a mask, and other integers positions."""
 
     def as_mask(index: Any) -> object:
         is_mask = type(index) not in _PLAIN_INDICES and _dtype(index) is torch.int8
-        return index.bool() if is_mask else index
+        return index.bool() if is_mask and index.ndim else index
 
     def wrapper(self: Tensor, index: object, *value: object) -> object:
         index = tuple(map(as_mask, index)) if type(index) is tuple else as_mask(index)
@@ -118,10 +119,10 @@ def _taking_in_order(fixed: int, *keywords: str) -> Callable[[_Op], _Op]:
 
 
 def _as_the_condition(op: _Op) -> _Op:
-    """For `condition.where(x, y)`. With a bool tensor first, it is PyTorch's `x.where(c, y)`."""
+    """For `condition.where(x, y)`. With a mask first, it is PyTorch's `x.where(c, y)`."""
 
     def wrapper(self: Tensor, *args: Any, **kwargs: Any) -> object:
-        is_pytorchs = bool(args) and (_dtype(args[0]) is torch.bool or self.is_floating_point())
+        is_pytorchs = bool(args) and (_dtype(args[0]) in _MASKS or self.is_floating_point())
         if is_pytorchs or kwargs.keys() & {"condition", "other"}:
             return op(self, *args, **kwargs)
         return ops.where(self, *args, **kwargs)

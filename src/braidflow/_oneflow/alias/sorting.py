@@ -60,7 +60,9 @@ def topk(
         return torch.topk(input, k, dim)
     ordered = torch.sort(input, dim=dim, descending=largest, stable=True)
     count = min(k, input.shape[dim])
-    values, indices = (each.narrow(dim, 0, count).contiguous() for each in ordered)
+    values, indices = (
+        each.narrow(dim, 0, count).clone(memory_format=torch.contiguous_format) for each in ordered
+    )
     return torch.return_types.topk((values, indices))
 
 
