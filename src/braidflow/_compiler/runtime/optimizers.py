@@ -74,7 +74,10 @@ class Trainer:
     def __post_init__(self) -> None:
         self._first_groups = len(self.optimizer.param_groups)
         self._updates = _UpdateCount.of(self.optimizer)
-        self._steps_scheduler = self.scheduler is not None and not needs_metric(self.scheduler)
+
+    @property
+    def _steps_scheduler(self) -> bool:
+        return self.scheduler is not None and not needs_metric(self.scheduler)
 
     def has_added_groups_after(self, count: int) -> bool:
         """Whether the run has itself gone from `count` groups to more, and trained them."""

@@ -42,11 +42,14 @@ class _OwnRates(Trainer):
             isinstance(self.optimizer, Optimizer)
             and getattr(type(self.scheduler), "step", None) is LRScheduler.step
         )
-        self._steps_scheduler &= not self._follows_count
         self._updates_before = 0
         self._rates: list[float] = []
         self._replaced: list[tuple[dict[str, Any], object]] = []
         """Each group whose rate is replaced for now, with the rate to put back."""
+
+    @property
+    def _steps_scheduler(self) -> bool:
+        return not self._follows_count and super()._steps_scheduler
 
     def own_schedule_step(self) -> int | None:
         if not self._follows_count:
