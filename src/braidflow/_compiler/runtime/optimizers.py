@@ -41,7 +41,7 @@ class _UpdateCount:
     """The updates of one optimizer, in eager code and in all graphs."""
 
     value: int = 0
-    leads: dict[int, tuple[int, object]] = field(default_factory=dict)
+    leads: dict[int, tuple[int, object, object]] = field(default_factory=dict)
     """What `Trainer._scheduler_lead` gave after the latest update, by the scheduler's id."""
 
     @classmethod
@@ -49,7 +49,6 @@ class _UpdateCount:
         if optimizer not in _update_counts:
             count = _update_counts[optimizer] = cls()
             torch_internals.add_own_step_hook(count.add_one, optimizer)
-            optimizer.register_load_state_dict_post_hook(lambda _: count.leads.clear())
         return _update_counts[optimizer]
 
     def add_one(self, *_: object) -> None:
@@ -116,8 +115,8 @@ class Trainer:
         """Raise if, since the latest update, the scheduler has taken steps without updates."""
         if (lead := self._updates.leads.get(id(self.scheduler))) is None:
             return
-        (before, old_rates), (now, rates) = lead, self._scheduler_lead()
-        if now > before and rates is old_rates is not None:
+        (before, old_rates, old_groups), (now, rates, groups) = lead, self._scheduler_lead()
+        if now > before and rates is old_rates is not None and groups is old_groups:
             self.forget_scheduler_position()
             raise GraphSetupError(
                 f"{type(self.scheduler).__name__} is stepped twice: by the program, and after each "
@@ -128,14 +127,15 @@ class Trainer:
     def forget_scheduler_position(self) -> None:
         self._updates.leads.pop(id(self.scheduler), None)
 
-    def _scheduler_lead(self) -> tuple[int, object]:
-        """Return the scheduler's steps less the updates, and a list that only a load replaces."""
+    def _scheduler_lead(self) -> tuple[int, object, object]:
+        """Return the scheduler's steps less the updates, and two lists that a load replaces."""
         part, position = self.scheduler, None
         while True:
             if position is None:
                 position = getattr(part, "last_step", getattr(part, "last_epoch", None))
             if (inner := torch_internals.first_inner_scheduler(part)) is None:
-                return (position or 0) - self._updates.value, getattr(part, "base_lrs", None)
+                lead = (position or 0) - self._updates.value
+                return lead, getattr(part, "base_lrs", None), self.optimizer.param_groups
             part = inner
 
 
