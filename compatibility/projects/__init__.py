@@ -1,0 +1,1 @@
+"""One module for each project: how to run it, and what counts as a pass."""
