@@ -39,7 +39,9 @@ ABSENT = {
     "autoprof profiler.profiler_st*": "use profiler.profile",
     "unittest.register_test_cases": "let pytest or `unittest discover` find the tests",
     "model": "write the training loop around an nn.Graph",
-    "test_utils": "compare with PyTorch through braidflow.testing.assert_close",
+    "test_utils.automated_test_util test_utils.oneflow_pytorch_compatibility": (
+        "compare with PyTorch through braidflow.testing.assert_close"
+    ),
     "stateful_op utils.load_library sysconfig.get_*": (
         "write the op with torch.library, and give it a layout rule with sbp.register_rule"
     ),

@@ -57,6 +57,7 @@ MOVED = {
     "experimental.scope": "braidflow.scope",
     "framework.dtype": "oneflow",
     "framework.unittest": "braidflow.unittest",
+    "test_utils.test_util": "braidflow._oneflow.alias.testing",
     # OneFlow 0.5 keeps the `global_function` API here.
     "compatible.single_client": "oneflow",
     # Up to OneFlow 0.4, the Python sources were under `python`.
@@ -276,7 +277,13 @@ for _path, _names in _MESSAGES.items():
 MODULES["core.operator.op_conf_pb2"].update(kNone=0, kTanH=1, kSigmoid=2, kRelu=3)
 
 # The modules of `MODULES` and `LATE`, and the packages above them that braidflow does not have.
-_leaves = [*MODULES, *(path.rpartition(".")[0] for path in LATE), "compatible", "python"]
+_leaves = [
+    *MODULES,
+    *(path.rpartition(".")[0] for path in LATE),
+    "compatible",
+    "python",
+    "test_utils",
+]
 INNER_PATHS = {
     path.rsplit(".", levels)[0] for path in _leaves for levels in range(path.count(".") + 1)
 } - {"nn", "nn.graph"}
