@@ -59,6 +59,7 @@ class Harness:
         *,
         ranks: int = 1,
         on_peer: bool = False,
+        offline: bool = False,
         variables: Mapping[str, str] | None = None,
         seconds: float = 600,
     ) -> Outcome:
@@ -66,6 +67,7 @@ class Harness:
         command = [str(self.peer if on_peer else sys.executable)]
         if ranks > 1:
             command += ["-m", "oneflow.distributed.launch", "--nproc_per_node", str(ranks)]
+        if ranks > 1 or offline:
             # Real OneFlow listens on every address, and both launchers default to one port.
             command = [
                 "unshare",
