@@ -45,6 +45,17 @@ def test_ties_stay_in_order(dtype, layout):
         assert eager.tolist() == compiled.tolist() == expected.tolist()
 
 
+def test_results_go_to_out():
+    x, out = flow.tensor([2.0, 1, 2]), (flow.empty(0), flow.empty(0, dtype=flow.int64))
+    assert flow.sort(x, out=out).indices is out[1]
+    assert [each.tolist() for each in out] == [[1, 2, 2], [1, 0, 2]]
+    assert flow.topk(x, 2, out=out).values is out[0]
+    assert [each.tolist() for each in out] == [[2, 2], [0, 2]]
+    assert flow.argsort(x, out=out[1]).tolist() == [1, 0, 2]
+    with pytest.raises(ValueError, match="own dtype"):
+        flow.sort(x, out=out[::-1])
+
+
 def test_topk_has_a_gradient_and_refuses_a_negative_count():
     x = flow.tensor([1.0, 2, 2, 2], requires_grad=True)
     x.topk(2).values.sum().backward()
