@@ -70,6 +70,14 @@ def test_buffers_and_statistics_are_still_updated():
         assert_close(statistics, torch.full((2,), 0.1))
 
 
+def test_a_buffer_that_is_reached_only_through_a_list_is_updated():
+    norm = nn.BatchNorm1d(2)
+    tensors = [norm.running_mean, torch.zeros(2)]
+    graph = Graph.trace(lambda x: [each.add_(x) for each in tensors])
+    graph(torch.ones(2)), graph(torch.ones(2))
+    assert [each.tolist() for each in tensors] == [[2, 2], [0, 0]]
+
+
 def train_on_a_batch_that_build_scales(steps, exact):
     class Train(Graph):
         def build(self, x):

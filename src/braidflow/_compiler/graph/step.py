@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,7 +24,7 @@ from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.guards.footprint import Footprint
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
-from braidflow._compiler.ir.job import Job, Value
+from braidflow._compiler.ir.job import Feed, Job, Value
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.ir.scope import entered
 from braidflow._compiler.passes.accumulation import cut_batch
@@ -168,7 +169,14 @@ def record(
         job = capture.finish(outputs)
     bound = [recorder.bound.get(feed.value) for feed in job.feeds]
     if not config._conventions.writes_callers_tensors:
-        job = copy_before_writing(job, _callers_feeds(job, bound, build.footprint.modules))
+        state = functools.cache(lambda: _state_of_all_modules(build.footprint.modules))
+
+        def is_callers(feed: Feed) -> bool:
+            if feed.kind == "free":
+                return id(recorder.bound.get(feed.value)) not in state()
+            return feed.kind == "input"
+
+        job = copy_before_writing(job, is_callers)
     return Recording(
         job,
         bound,
@@ -182,15 +190,20 @@ def record(
     )
 
 
-def _callers_feeds(
-    job: Job, bound: list[torch.Tensor | None], modules: list[torch.nn.Module]
-) -> set[Value]:
-    """Return the inputs and the free tensors, except the state of modules outside the graph."""
-    state = {id(t) for m in modules for t in chain(m._parameters.values(), m._buffers.values())}
+def _state_of_all_modules(seen: list[torch.nn.Module]) -> set[int]:
+    """Return the ids of every module's parameters and buffers, also of those that are not `seen`.
+
+    A buffer does not know its module, and `build` may reach it through a list.
+    """
+    gc.collect()  # Or a dropped module might still count on some ranks, and not on others.
+    modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
     return {
-        feed.value
-        for feed, tensor in zip(job.feeds, bound, strict=True)
-        if feed.kind == "input" or (feed.kind == "free" and id(tensor) not in state)
+        id(tensor)
+        for module in chain(seen, modules)
+        if not isinstance(module, ModuleBlock)
+        for table in ("_parameters", "_buffers")
+        for tensor in vars(module).get(table, {}).values()
+        if tensor is not None
     }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
 from braidflow._compiler.ir.analysis import RESHAPES, only_rearranges, shares_memory, trace_back
-from braidflow._compiler.ir.job import Job, Op, Origin, Value, op_type
+from braidflow._compiler.ir.job import Feed, Job, Op, Origin, Value, op_type
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.decompositions import DECOMPOSITIONS
@@ -77,8 +77,8 @@ def _replay(call: Call, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     return flattened(call.op(*args, **kwargs))
 
 
-def copy_before_writing(job: Job, feeds: Collection[Value]) -> Job:
-    """Have a recorded job change copies of these feeds. Batch norm still updates its statistics."""
+def copy_before_writing(job: Job, is_kept: Callable[[Feed], bool]) -> Job:
+    """Have a recorded job change copies of some feeds. Batch norm still updates its statistics."""
     targets = [
         op.inputs[index]
         for op in job.ops
@@ -88,11 +88,12 @@ def copy_before_writing(job: Job, feeds: Collection[Value]) -> Job:
     written = trace_back(
         job.ops, targets, lambda op: op.inputs[:1] if op.call and shares_memory(op.call) else ()
     )
+    kept = {feed.value for feed in job.feeds if feed.value in written and is_kept(feed)}
     recorder, copies = Recorder(job.name), dict[Value, Value]()
     with recorder, torch.no_grad():
         for op in job.ops:
             for value in op.inputs:
-                if value in written and value in feeds and value not in copies:
+                if value in kept and value not in copies:
                     with recorder.at(op.origin):
                         copies[value] = recorder.value(recorder.tensor(value).clone())
             recorder.ops.append(op.reading(copies))
