@@ -26,6 +26,9 @@ class OpenRecorder(Protocol):
     def lazy(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the lazy tensor that stands for `tensor` in the job."""
 
+    def has_captured(self, tensor: torch.Tensor) -> bool:
+        """Whether the job already has a feed for the real `tensor`."""
+
 
 class ThreadContext(threading.local):
     """The modes of one thread. A new thread starts from the defaults, and inherits nothing.

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._base.context import this_thread
+from braidflow._base.context import active_recorder, this_thread
 from braidflow._base.errors import ArgumentError, ArgumentTypeError, JobError
 from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER
 from braidflow._compiler.graph.config import GraphConfig
@@ -25,7 +25,7 @@ from braidflow._compiler.runtime.optimizers import (
 from braidflow._compiler.trace.capture import Capture
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.micro_batches import MicroBatches
-from braidflow._compiler.trace.recorder import Recorder, current_recorder, open_recorder
+from braidflow._compiler.trace.recorder import Recorder, open_recorder
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.jobs import NAMESPACES, job_from_message, job_to_message, output_names
 from braidflow._oneflow.proto.messages import as_message
@@ -98,7 +98,7 @@ class Job:
     def __call__(self, /, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         job = self._finished()
         # Compiling opens recorders of its own, so even a paused job is in the way of a first call.
-        if (other := current_recorder() if self._executable else open_recorder()) is not None:
+        if (other := active_recorder() if self._executable else open_recorder()) is not None:
             raise JobError(f"cannot call {self.name} while {other.name} is being built")
         executable = self._executable or self._compile(job)
         if inputs.keys() != (names := {feed.name for feed in job.feeds if feed.kind == "input"}):

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.context import active_recorder
 from braidflow._base.errors import JobError
 from braidflow._compiler.graph.config import (
     GraphBlock,
@@ -29,7 +30,7 @@ from braidflow._compiler.graph.config import (
     GraphTensor,
 )
 from braidflow._compiler.trace.lazy_tensor import summary
-from braidflow._compiler.trace.recorder import current_recorder, map_tensors
+from braidflow._compiler.trace.recorder import map_tensors
 from braidflow._tensor.conversion import to_global
 from braidflow._tensor.layout.layout import Placement, moved
 from braidflow._tensor.wrapper import layout_of
@@ -119,7 +120,7 @@ class ModuleBlock(Block):
         return cls._block_class(*args, **kwargs)
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        if current_recorder() is None:
+        if active_recorder() is None:
             return self._block_origin(*args, **kwargs)
         settings = self._block_settings
         with settings.scope_context():
@@ -143,11 +144,11 @@ class ModuleBlock(Block):
             return self._modules[name]
         for table in (self._parameters, self._buffers):
             if name in table:
-                entry, recorder = table[name], current_recorder()
+                entry, recorder = table[name], active_recorder()
                 if recorder is None or entry is None:
                     return entry
                 return entry._tensor if isinstance(entry, TensorBlock) else recorder.lazy(entry)
-        if name in self._block_lazy and current_recorder() is None:
+        if name in self._block_lazy and active_recorder() is None:
             return self._block_lazy[name]
         if name in self._block_assigned:
             return self._block_assigned[name]
@@ -157,7 +158,7 @@ class ModuleBlock(Block):
             return self._block_attribute(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        building = current_recorder() is not None
+        building = active_recorder() is not None
         if hasattr(getattr(type(self), name, None), "__set__"):
             object.__setattr__(self, name, value)
         elif building and name in self._buffers:
@@ -180,7 +181,7 @@ class ModuleBlock(Block):
     def __delattr__(self, name: str) -> None:
         is_own = name in self._block_assigned
         table = self._block_assigned if is_own else vars(self._block_origin)
-        if is_own or (current_recorder() is not None and name in table):
+        if is_own or (active_recorder() is not None and name in table):
             del table[name]
             vars(self).pop(name, None)
         else:
@@ -189,7 +190,7 @@ class ModuleBlock(Block):
     def register_buffer(
         self, name: str, tensor: torch.Tensor | None, persistent: bool = True
     ) -> None:
-        if current_recorder() is None:
+        if active_recorder() is None:
             self._block_origin.register_buffer(name, tensor, persistent)
             refresh(self)
         elif name not in self._buffers:
@@ -220,7 +221,7 @@ class ModuleBlock(Block):
         self, named: Iterable[tuple[str, torch.Tensor]], args: Sequence[str], kwargs: dict[str, str]
     ) -> Iterator[tuple[str, Any]]:
         """Yield blocks in place of the original's tensors; while building, lazy tensors."""
-        if current_recorder() is None and not hasattr(self._block_origin, "to_global"):
+        if active_recorder() is None and not hasattr(self._block_origin, "to_global"):
             yield from named  # A PyTorch module's go to `torch.optim`, which takes no block.
             return
         prefix = args[0] if args else kwargs.get("prefix", "")
@@ -256,7 +257,7 @@ class TensorBlock(Block):
     @property
     def _tensor(self) -> torch.Tensor:
         """The origin, or while building its lazy tensor, which is fed in this block's scope."""
-        recorder = current_recorder()
+        recorder = active_recorder()
         if recorder is None:
             return self._block_origin
         if recorder.has_captured(self._block_origin):

@@ -9,14 +9,14 @@ import math
 import os
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from braidflow._base.errors import ArgumentError, GraphAttributeError, GraphSetupError
 from braidflow._base.missing_names import FixedAttributes
 from braidflow._compiler.ir.options import Options, Zero
-from braidflow._compiler.ir.scope import ROOT, Scope, current_scope, entered
+from braidflow._compiler.ir.scope import Scope, current_scope, entered
 from braidflow._compiler.passes.schedules import SCHEDULES
 from braidflow._compiler.runtime.optimizers import Trainer
 from braidflow._tensor.layout.layout import Placement
@@ -45,6 +45,9 @@ class Conventions:
 
 class GraphConfig(FixedAttributes):
     """A graph's settings. Most are fixed by its first call."""
+
+    _job_scope: ClassVar[Callable[[GraphConfig], Scope]]
+    """Return the scope to record in. It has the job's config, so OneFlow's layer attaches this."""
 
     def __init__(self) -> None:
         self._training = False
@@ -196,10 +199,6 @@ class GraphConfig(FixedAttributes):
     enable_multi_tensor_update = enable_fused_model_update_cast = enable_compress_memory = _hint
     enable_cudnn_conv_heuristic_search_algo = _hint
     enable_auto_parallel_trunk_algo = enable_auto_parallel_sbp_collector = _hint
-
-    def _job_scope(self) -> Scope:
-        """Return the scope to record in. OneFlow's layer replaces this, to add the job's config."""
-        return ROOT.child(self._job_name, is_module=True)
 
     def _set(self, what: str, **options: Any) -> None:
         self._require_uncompiled(what)

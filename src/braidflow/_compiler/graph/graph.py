@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from braidflow._base.context import active_recorder
 from braidflow._base.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -35,7 +36,6 @@ from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.step import GraphSpec, Step
 from braidflow._compiler.ir.job import Job, Value, op_type
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, checked_trainer
-from braidflow._compiler.trace.recorder import current_recorder
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._eager.optim.optimizer import PendingGroups
 from braidflow._tensor.comm import world
@@ -259,7 +259,7 @@ class Graph:
             raise GraphAttributeError(
                 f"{type(self).__name__}.__init__ must call super().__init__()"
             )
-        if (recorder := current_recorder()) is not None:
+        if (recorder := active_recorder()) is not None:
             raise JobError(f"cannot call {self.name} while {recorder.name} is being built")
         if self._cache is None or not self.is_compiled:
             self._before_compiling()

@@ -404,12 +404,6 @@ def open_recorder() -> Recorder | None:
     return recorder if isinstance(recorder, Recorder) else None
 
 
-def current_recorder() -> Recorder | None:
-    """Return the recorder that takes this thread's ops: the open one, unless it is paused."""
-    recorder = open_recorder()
-    return None if recorder is None or recorder.is_paused else recorder
-
-
 def operand_layouts(call: Call, inputs: Sequence[Value]) -> tuple[Layout, ...] | None:
     """Return the layouts in which a call finds its operands, or None if all are local."""
     layouts = [value.layout for value in inputs]

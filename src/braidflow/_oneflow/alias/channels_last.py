@@ -8,7 +8,6 @@ channels-last strides, so the kernels copy nothing.
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -34,12 +33,10 @@ def install() -> None:
     for name in ("BatchNorm2d", "MaxPool2d"):
         _extend(TORCH_LAYERS[name], "forward")
     _SyncBatchNorm.convert_sync_batchnorm = classmethod(_convert_sync_batchnorm)  # type: ignore[attr-defined]
-    functional = vars(importlib.import_module("braidflow.nn.functional"))
-    functional["batch_norm"] = _batch_norm
     initializers.format_in_force = lambda given: "NHWC" if wants_channels_last() else given
 
 
-def _batch_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def batch_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """PyTorch's `batch_norm`. With `ONEFLOW_ENABLE_NHWC=1`, a 4-d input is (N, H, W, C)."""
     if input.ndim == 4 and wants_channels_last():
         return _channels_last(nn.functional.batch_norm(input.movedim(-1, 1), *args, **kwargs))

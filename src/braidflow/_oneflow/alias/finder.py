@@ -106,6 +106,8 @@ class _RootLoader(Loader):
         sorting.install()
         arguments.install()
         channels_last.install()
+        functional = importlib.import_module("braidflow.nn.functional")  # Shared, and not a view.
+        vars(functional).update(batch_norm=channels_last.batch_norm)
         torch_internals.when_cuda_starts(environment.obey_tf32_variable)
         torch_internals.when_cuda_starts(_select_own_gpu)
 
