@@ -23,7 +23,6 @@ ABSENT = {
         "decode and augment images in the dataset, with flowvision's or torchvision's transforms"
     ),
     "*tensor_buffer*": "keep tensors of different shapes in a Python list",
-    "nn.*Observer nn.*Quantization nn.Qat* nn.qat": "quantize with PyTorch's torchao package",
     "one_embedding": "use nn.Embedding, with its weight laid out as sbp.split(0)",
     "nn.DistributedPariticalFCSample distributed_partial_fc_sample": (
         "split the classifier's weight by class: cross_entropy works on split logits"

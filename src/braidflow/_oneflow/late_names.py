@@ -26,6 +26,7 @@ TOP_LEVEL = {
     "losses": "braidflow._oneflow.global_function.losses",
     "math": "braidflow._oneflow.global_function.math",
     "optimizer": "braidflow._oneflow.global_function.optimizer",
+    "quantization": "braidflow._oneflow.global_function.quantization",
     "regularizers": "braidflow._oneflow.global_function.regularizers",
     "train": "braidflow._oneflow.global_function.train",
     "typing": "braidflow._oneflow.global_function.typing",
@@ -60,6 +61,19 @@ NN = _from(
     "max_pool2d relu sigmoid_cross_entropy_with_logits softmax softmax_cross_entropy_with_logits "
     "sparse_cross_entropy sparse_softmax_cross_entropy_with_logits",
 )
+NN |= {
+    "qat": "braidflow._oneflow.qat",
+    **_from("braidflow._oneflow.qat.conv", "QatConv1d QatConv2d QatConv3d"),
+    **_from(
+        "braidflow._oneflow.qat.layers",
+        "FakeQuantization MinMaxObserver MovingAverageMinMaxObserver Quantization",
+    ),
+}
+RAW_OPS = _from(
+    "braidflow._oneflow.qat.ops",
+    "fake_quantization min_max_observer moving_average_min_max_observer quantization",
+)
+NN_MODULES = dict.fromkeys(RAW_OPS, "braidflow._oneflow.qat.layers")  # A file for each op's layer.
 
 # These top-level ops are eager ones too, but take other arguments inside a global function.
 _ALSO_EAGER = _from(
