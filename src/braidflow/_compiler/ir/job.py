@@ -9,7 +9,7 @@ Saved models store these dataclasses by class name and field name, so neither ma
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -143,6 +143,19 @@ class Update:
     """Whether a last input, a flag, says if the update is to run."""
 
 
+@dataclass(frozen=True)
+class HostCall:
+    """A call of a Python function on local tensors, on every rank. It may have any effect.
+
+    So it runs just once where it was recorded: in each micro-batch if the job was recorded on one,
+    and otherwise on the whole batch. The calls of one stage and phase keep their order.
+    """
+
+    name: str
+    function: Callable[..., Sequence[torch.Tensor]]
+    """Returns new, contiguous tensors. It must neither change nor keep those that it is given."""
+
+
 Action = (
     Call
     | Planned
@@ -156,6 +169,7 @@ Action = (
     | Gradient
     | Bucket
     | Update
+    | HostCall
 )
 """What an op does. A plain `Call` is an ATen call, on local tensors or with provisional layouts."""
 
@@ -235,8 +249,9 @@ class Op:
 
     @property
     def has_effect(self) -> bool:
-        """Whether the op must run even if nothing reads it: checks, draws and updates."""
-        return not self.outputs or (self.call is not None and self.call.is_random)
+        """Whether the op must run even if nothing reads it: checks, draws, updates, host calls."""
+        draws = self.call is not None and self.call.is_random
+        return draws or not self.outputs or isinstance(self.action, HostCall)
 
     @property
     def is_per_micro_batch(self) -> bool:
@@ -342,6 +357,8 @@ def op_type(op: Op) -> str:
             return "all_reduce"
         case Update(algorithm=algorithm):
             return f"{algorithm}_update"
+        case HostCall(name=name):
+            return name
         case Gradient():
             return "whole_gradient"
         case Cut() | Join() | Accumulate():

@@ -1,8 +1,8 @@
 """A plan: one rank's part of a job, as calls on plain local tensors.
 
 A plan is immutable data. Any process can make one for any rank, print it and compare it with
-another. It holds no tensor, process group or closure: `runtime/binding.py` finds the function
-that carries out each instruction.
+another. It holds no tensor or process group, and no closure but a host call's: `runtime/binding.py`
+finds the function that carries out each instruction.
 """
 
 from __future__ import annotations
@@ -243,7 +243,7 @@ Operation = (
     | Subplan
     | Callable[..., object]
 )
-"""Only rewrites use callables, and only named ones, such as those of `runtime/kernels.py`."""
+"""A callable is a host call's function, or a rewrite's kernel from `runtime/kernels.py`."""
 
 
 def spec_of(register: Register) -> TensorSpec:

@@ -104,6 +104,13 @@ class _Lowering:
                 self._call(op, call.op, call.args, call.kwargs)
             case ir.Sharded(call=call, choice=choice):
                 self._sharded(op, call, choice)
+            case ir.HostCall(function=function):
+                inputs = tuple(out.registers[value] for value in op.inputs)
+                outputs = tuple(map(out.define, op.outputs))
+                args, returns = _operands(len(inputs)), _operands(len(outputs))
+                out.instructions.append(
+                    Instruction(function, args, inputs, outputs, op.origin, {}, returns, True)
+                )
             case ir.ToLayout():
                 self._transfers.convert(op)
             case ir.Bucket():

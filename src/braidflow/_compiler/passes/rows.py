@@ -23,6 +23,7 @@ from braidflow._base.errors import GraphSetupError
 from braidflow._compiler.ir.job import (
     FromLocal,
     Gradient,
+    HostCall,
     Job,
     Join,
     Op,
@@ -98,6 +99,8 @@ class Rows:
         self.ops: list[Op] = []
         self.facts: dict[Value, Fact] = {}
         self.signatures: dict[Op, Signature] = {}
+        self.host_levels: dict[Op, int] = {}
+        """The level of each host call, which is never below that of an earlier one."""
         self._renamed: dict[Value, Value] = {}
         self._recorded, self._recorder = job, Recorder.for_replay(job)
         self._is_global = is_global(job)
@@ -127,6 +130,9 @@ class Rows:
 
     def _append(self, op: Op) -> None:
         signature = self.signatures[op] = self._signature(op)
+        if isinstance(op.action, HostCall):
+            levels = (self.facts[value].whole_level for value in op.inputs)
+            self.host_levels[op] = max([0, *levels, *self.host_levels.values()])
         self.facts.update(zip(op.outputs, self._results(op, signature), strict=True))
         self.ops.append(op)
 
@@ -292,8 +298,8 @@ class Rows:
             level = facts[0].whole_level if signature.inputs == (B,) else facts[0].level + 1
             yield Fact(B, Content.SUMS, level)
         elif set(signature.inputs) <= {B}:
-            level = max((fact.whole_level for fact in facts), default=0)
-            is_fixed = all(f.is_fixed for f in facts) and not (op.call and op.call.is_random)
+            level = max([self.host_levels.get(op, 0), *(fact.whole_level for fact in facts)])
+            is_fixed = all(fact.is_fixed for fact in facts) and not op.has_effect
             for value in op.outputs:
                 sbp = self._as_batch(value, op) if content is Content.ROWS else B
                 is_weight = has_weight and content is not Content.ROWS

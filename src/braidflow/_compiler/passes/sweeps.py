@@ -68,7 +68,8 @@ class Run(NamedTuple):
 def count_levels(rows: Rows, job: Job) -> int:
     """Return how often the step has to go through its micro-batches."""
     checked = [value for op in job.ops if not op.outputs for value in op.inputs]
-    return max(1, *(rows.facts[value].whole_level for value in (*job.results, *checked)))
+    levels = (rows.facts[value].whole_level for value in (*job.results, *checked))
+    return max(1, *levels, *rows.host_levels.values())
 
 
 def in_sweeps(rows: Rows, job: Job, shards: int) -> tuple[Job, tuple[int, ...]]:
@@ -111,6 +112,10 @@ class _Demands:
                 self._repeat(op, deadline - 1, own)
                 if deadline < self.levels and is_partial_max_or_min(own.outputs[0]):
                     self._need_whole(self._exact_source(op.inputs[0]), deadline)
+        elif op in self._rows.host_levels:  # As early as it can, which keeps such calls in order.
+            self.once[op] = self._rows.host_levels[op]
+            for value in op.inputs:
+                self._need_whole(value, self.once[op])
         elif deadlines or not op.outputs:
             deadline = self.once[op] = min(deadlines, default=self.levels)
             if _collects(op, own):

@@ -32,6 +32,7 @@ _RECORDS: dict[str, type] = {
     kind.__name__: kind
     for group in (typing.get_args(job.Action), (job.Feed, job.Value, job.Origin, Choice))
     for kind in (*group, Split, Broadcast, Partial)
+    if kind is not job.HostCall  # A message holds no code.
 }
 _CONSTANT_TYPES = (torch.dtype, torch.memory_format, torch.layout)
 _CONSTANTS = {

@@ -20,6 +20,7 @@ from braidflow._compiler.ir.analysis import ancestors, producers
 from braidflow._compiler.ir.job import (
     Feed,
     FromLocal,
+    HostCall,
     Job,
     Op,
     Origin,
@@ -100,7 +101,14 @@ class Net:
         for target, value in pure.writes.items():
             if value in made and fed[target].kind != "input":
                 named[_UPDATE + fed[target].name] = value
-        return cls(replay(_needed(pure, [], list(named.values()))), tuple(named))
+        needed = _needed(pure, [], list(named.values()))
+        for op in needed.ops:
+            if isinstance(op.action, HostCall):
+                raise SavedModelError(
+                    f"{described(op)} runs Python code, which a saved model cannot hold: save the "
+                    "graph's state_dict(), or a graph that takes this op's result as an input"
+                )
+        return cls(replay(needed), tuple(named))
 
     @classmethod
     def read(cls, name: str, ops: Sequence[Any]) -> Net:
