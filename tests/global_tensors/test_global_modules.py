@@ -170,3 +170,25 @@ def without_copying():
 
 def test_data_parallel_can_leave_replicas_apart(four_ranks):
     assert four_ranks(without_copying) == [(rank, rank) for rank in range(4)]
+
+
+def placed_by_function():
+    both, state = flow.placement.all("cpu"), {"rows": flow.ones(3, 2), "step": [flow.ones(1)]}
+
+    def sbp_of(nest, tensor):
+        return flow.sbp.split(0) if tensor is nest["rows"] else flow.sbp.broadcast
+
+    placed = flow.utils.global_view.to_global(state, both, sbp_of)
+    assert (placed["rows"].shape, placed["step"][0].shape) == ((6, 2), (1,))
+
+    out, where = placed["rows"], {"placement": both, "sbp": flow.sbp.split(0)}
+    flow.manual_seed(1)
+    assert flow.normal(0.0, 1.0, size=(6, 2), out=out, **where) is out
+    flow.manual_seed(1)
+    assert (out.numpy() == flow.normal(0.0, 1.0, size=(6, 2), **where).numpy()).all()
+    with pytest.raises(RuntimeError, match="out= must be"):
+        flow.zeros(6, 2, out=out, placement=both, sbp=flow.sbp.broadcast)
+
+
+def test_sbp_by_function_and_a_global_out(two_ranks):
+    two_ranks(placed_by_function)

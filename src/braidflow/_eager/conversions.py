@@ -18,25 +18,31 @@ from braidflow._tensor import conversion
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import Layout, Placement, Sbp
-from braidflow._tensor.local import Tensor
+from braidflow._tensor.layout.layout import Layout, Placement, Sbp, split
+from braidflow._tensor.local import SbpArgument, Tensor
 from braidflow._tensor.wrapper import layout_of, spec_of
 
 
 def to_global(
     input: object,
     placement: Placement | None = None,
-    sbp: Sbp | Sequence[Sbp] | None = None,
+    sbp: SbpArgument | Callable[[Any, torch.Tensor], SbpArgument] | None = None,
     warn_on_non_tensor_leaf: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """`to_global` for each tensor in dicts, lists and tuples. Ranks outside may pass None."""
+    """`to_global` for each tensor in dicts, lists and tuples. Ranks outside may pass None.
+
+    `sbp` may be a function that takes the whole `input` and one of its tensors.
+    """
     if isinstance(placement, Placement):
         input = _filled_in(input, placement)
 
     def converted(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):
-            return conversion.to_global(leaf, placement, sbp, **kwargs)
+            own: Any = sbp
+            if callable(own) and not isinstance(own, Sbp) and own is not split:
+                own = own(input, leaf)
+            return conversion.to_global(leaf, placement, own, **kwargs)
         others.add(type(leaf).__name__)
         return leaf
 

@@ -170,8 +170,15 @@ def _create_global(
         raise LayoutError("give device= or placement=, not both")
     requires_grad = kwargs.pop("requires_grad", False)
     checked_layout(placement, sbp)
-    if kwargs.get("out") is not None:
-        raise LayoutError("give out= or placement=, not both")
+    if (out := kwargs.pop("out", None)) is not None:
+        made = _create_global(factory, args, {"dtype": out.dtype, **kwargs}, placement, sbp)
+        if (out.shape, out.dtype, layout_of(out)) != (made.shape, made.dtype, layout_of(made)):
+            raise LayoutError(
+                f"out= must be {spec_of(made)} on {layout_of(made)}, "
+                f"not {spec_of(out)} on {layout_of(out) or out.device}"
+            )
+        out.copy_(made)
+        return out.requires_grad_() if requires_grad else out
     defers = this_thread.is_deferring and active_recorder() is None
     with (
         torch.no_grad(),
