@@ -174,14 +174,10 @@ def test_seeding_in_build_is_refused():
         graph_of(lambda: (torch.manual_seed(3), torch.rand(2)))()
 
 
-def test_state_cannot_arrive_as_an_argument():
+def test_a_parameter_cannot_arrive_as_an_input():
     model = mlp()
     with pytest.raises(TypeError, match=r"model\.0\.weight is passed as an input"):
         Train(model, sgd(model.parameters()), squared)(model[0].weight)
-    apply = graph_of(lambda module, x: module(x))
-    with pytest.raises(TypeError, match="assign it to the graph"):
-        apply(model, X)
-    assert_close(apply(nn.Tanh(), X), X.tanh())
 
 
 def test_a_block_copies_as_its_module_and_a_graph_does_not_copy():

@@ -6,7 +6,7 @@ import base64
 import copy as copying
 import pickle
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 

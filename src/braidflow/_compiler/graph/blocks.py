@@ -145,9 +145,10 @@ class ModuleBlock(Block):
         for table in (self._parameters, self._buffers):
             if name in table:
                 entry, recorder = table[name], active_recorder()
-                if recorder is None or entry is None:
-                    return entry
-                return entry._tensor if isinstance(entry, TensorBlock) else recorder.lazy(entry)
+                if isinstance(entry, TensorBlock):
+                    is_in_use = recorder is not None or self._block_settings._is_executing_forward
+                    return entry._tensor if is_in_use else entry
+                return entry if recorder is None or entry is None else recorder.lazy(entry)
         if name in self._block_lazy and active_recorder() is None:
             return self._block_lazy[name]
         if name in self._block_assigned:
@@ -403,8 +404,13 @@ def _class_for(kind: Any) -> type[ModuleBlock]:
 
     @functools.wraps(kind.forward)
     def forward(self: ModuleBlock, *args: object, **kwargs: object) -> object:
-        with self._block_settings.scope_context():
-            return kind.forward(self, *args, **kwargs)
+        settings = self._block_settings
+        before, settings._is_executing_forward = settings._is_executing_forward, True
+        try:
+            with settings.scope_context():
+                return kind.forward(self, *args, **kwargs)
+        finally:
+            settings._is_executing_forward = before
 
     # `transformers` looks classes up by their printed names.
     members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}

@@ -19,6 +19,7 @@ from braidflow._compiler.ir.options import Options, Zero
 from braidflow._compiler.ir.scope import Scope, current_scope, entered
 from braidflow._compiler.passes.schedules import SCHEDULES
 from braidflow._compiler.runtime.optimizers import Trainer
+from braidflow._compiler.trace.recorder import OUTSIDE_ADVICE
 from braidflow._tensor.layout.layout import Placement
 
 if TYPE_CHECKING:
@@ -39,6 +40,10 @@ class Conventions:
     """With `exact=False`, a micro-batch takes a part of each rank's shard, not adjacent rows."""
     writes_callers_tensors: bool = True
     """In-place ops on inputs and free tensors change the real ones, as those on variables do."""
+    takes_first_seed: bool = False
+    """`build` may seed the generator before its first draw. Later calls draw on from there."""
+    outside_advice: str = OUTSIDE_ADVICE
+    """What the warning about a parameter that is in none of the graph's modules goes on to say."""
     trainer: type[Trainer] = Trainer
     """The class that says which rates an update uses, and what becomes of the scheduler."""
 
@@ -288,6 +293,7 @@ class GraphModule(GraphBlock):
         self._config = config
         self._parent: GraphModule | None = None
         self._has_forward = True
+        self._is_executing_forward = False
         self._scope: Scope | None = None
         self._home: Placement | None = None
         """Where the block runs, if it marks a stage of a pipeline."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import enum
 import functools
 import itertools
@@ -13,8 +14,11 @@ from typing import Any, Final, Literal, NamedTuple
 import numpy as np
 import torch
 
+from braidflow._base import torch_internals
 from braidflow._base.errors import GraphArgumentError
+from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._tensor.layout.layout import Placement, Sbp
+from braidflow._tensor.local import Parameter
 
 _MAX_DEPTH = 64
 TENSOR: Final = "tensor"
@@ -42,6 +46,14 @@ class Float(NamedTuple):
         return float(self.text)
 
 
+class MadeModule(NamedTuple):
+    """A module whose tensors `build` has computed. It comes back as a copy with real ones."""
+
+    value: torch.nn.Module
+    lazy: tuple[tuple[int, bool | None], ...]
+    """The id of each lazy tensor in it, with `requires_grad` for a parameter and else None."""
+
+
 class Container(NamedTuple):
     """A list, tuple, dict or plain object, with the structures of its items and attributes."""
 
@@ -51,7 +63,7 @@ class Container(NamedTuple):
     attributes: tuple[tuple[str, Structure | Literal["item"]], ...] = ()
 
 
-Leaf = Literal["tensor"] | Constant | Float
+Leaf = Literal["tensor"] | Constant | Float | MadeModule
 Structure = Leaf | Container
 """A nest without its tensors."""
 
@@ -71,8 +83,10 @@ def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Structure
         return Container(kind, tuple(nest), items)
     if kind is float:
         return Float(repr(nest))
-    if isinstance(nest, torch.nn.Module) and [*nest.parameters(), *nest.buffers()]:
-        raise GraphArgumentError(f"this {kind.__name__} has state: assign it to the graph instead")
+    if isinstance(nest, torch.nn.Module) and (lazy := _lazy_tensors(nest)):
+        tensors += lazy
+        roles = (x.requires_grad if isinstance(x, torch.nn.Parameter) else None for x in lazy)
+        return MadeModule(nest, tuple(zip(map(id, lazy), roles, strict=True)))
     if isinstance(nest, (*_CONSTANTS, float)):
         return Constant(kind, nest)
     keys = tuple(nest) if isinstance(nest, dict) else None
@@ -104,6 +118,10 @@ def rebuild(structure: Structure, tensors: Iterator[object]) -> Any:
     """Make the nest again, with the next of `tensors` wherever one was taken out."""
     if structure == TENSOR:
         return next(tensors)
+    if isinstance(structure, MadeModule):
+        real: dict[int, Any] = {key: next(tensors) for key, _ in structure.lazy}
+        real |= {key: Parameter(real[key], on) for key, on in structure.lazy if on is not None}
+        return copy.deepcopy(structure.value, real)
     if not isinstance(structure, Container):
         return structure.value
     kind: Any = structure.kind
@@ -134,6 +152,11 @@ def _leaves(structure: Structure, path: str) -> Iterator[tuple[str, Leaf]]:
     for name, part in structure.attributes:
         if part != _ITEM:
             yield from _leaves(part, f"{path}.{name}")
+
+
+def _lazy_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    held, _ = torch_internals.tree_flatten([vars(part) for part in module.modules()])
+    return [*{id(x): x for x in held if isinstance(x, LazyTensor)}.values()]
 
 
 def _items(nest: object) -> Iterable[object]:

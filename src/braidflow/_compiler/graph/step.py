@@ -141,6 +141,8 @@ def record(
         source=spec.debug.source,
         keeps_batch_norm=spec.compiler_cuts_batch,
     )
+    recorder.takes_first_seed = config._conventions.takes_first_seed
+    recorder.outside_advice = config._conventions.outside_advice
     batches = None
     if spec.micro_batches > 1 and not spec.compiler_cuts_batch:
         batches = MicroBatches(
@@ -235,7 +237,7 @@ class Step:
         self._footprint = recording.footprint
         self._read_modes = [*self._footprint.modes.values()]
         spec.debug.show_blocks(spec.blocks)
-        _require_backward_with_optimizer(spec, recording.job)
+        _require_backward_with_optimizer(spec, recording)
         self._recording, self.recorded = recording, recording.job
         self.input_summaries = list(map(summary, inputs))
         self.output_summaries = recording.output_summaries
@@ -423,10 +425,12 @@ def _placements(block: ModuleBlock) -> set[Placement | None]:
     return {layout.placement if layout else None for layout in layouts}
 
 
-def _require_backward_with_optimizer(spec: GraphSpec, job: Job) -> None:
+def _require_backward_with_optimizer(spec: GraphSpec, recording: Recording) -> None:
+    job, groups = recording.job, (g for t in spec.trainers for g in t.optimizer.param_groups)
     if job.gradients and not spec.trainers:
         raise GraphSetupError(f"{job.name} calls backward() but has no optimizer: add_optimizer()")
-    if spec.trainers and not job.gradients:
+    has_nothing_to_train = recording.losses and not any(group["params"] for group in groups)
+    if spec.trainers and not job.gradients and not has_nothing_to_train:
         raise GraphSetupError(
             f"{job.name} has an optimizer, but no parameter gets a gradient in `build`: "
             "call loss.backward() there"

@@ -29,8 +29,12 @@ class _Draw(NamedTuple):
 class DrawLog:
     """The random ops of one recording, by the generator's state before each."""
 
-    def __init__(self, record: Callable[[OpOverload, Any, dict[str, Any]], LazyTensor]) -> None:
-        self._record = record
+    def __init__(
+        self,
+        record: Callable[[OpOverload, Any, dict[str, Any]], LazyTensor],
+        takes_first_seed: bool,
+    ) -> None:
+        self._record, self._takes_first_seed = record, takes_first_seed
         self._draws: dict[bytes, _Draw] = {}
         self._final_state, self._next_state = torch.get_rng_state(), _generator_state()
 
@@ -42,6 +46,8 @@ class DrawLog:
     ) -> list[LazyTensor]:
         state, written = _generator_state(), [operands[index] for index in call.written]
         with torch_internals.real_tensors():
+            if self._takes_first_seed and not self._draws:
+                self._final_state, self._next_state = torch.get_rng_state(), state
             torch.rand((), device="cpu")
         if state != self._next_state:
             return self._repeat(self._draws.get(state), call, written)

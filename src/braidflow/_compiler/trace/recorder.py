@@ -36,6 +36,7 @@ from braidflow._tensor.relayout import boxed_spec
 from braidflow._tensor.wrapper import common_placement, layout_of, mixed_error, spec_of
 
 aten = torch.ops.aten
+OUTSIDE_ADVICE = "assign its module to the graph"
 _NEED_SUITABLE_STRIDES = (*RESHAPES, aten.view.dtype, aten.view_as_complex.default)
 
 
@@ -85,9 +86,14 @@ class Recorder:
         """Is given each op with its `args` and `kwargs`, and returns those to record."""
         self.refusal: str | None = None
         """If set, an op raises an error with this message."""
+        self.takes_first_seed = False
+        """Whether the program may seed the generator before its first draw."""
+        self.outside_advice = OUTSIDE_ADVICE
+        """Ends the warning about a parameter that is no variable."""
 
         self._variables, self._stages = variables, stages
         self._captured: dict[int, LazyTensor] = {}
+        self._advised_lines: set[tuple[str, ...]] = set()
         self._hidden_grads: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._strided_inputs: dict[tuple[tuple[int, ...], ...], TensorSpec] = {}
         self._draws: DrawLog | None = None
@@ -115,7 +121,7 @@ class Recorder:
         with contextlib.ExitStack() as contexts:
             contexts.enter_context(self.as_open_job())
             if self._variables is not None:
-                self._draws = DrawLog(self.record)
+                self._draws = DrawLog(self.record, self.takes_first_seed)
                 contexts.callback(self._draws.restore_generator)
                 contexts.callback(self._restore_grads)
             contexts.enter_context(torch.inference_mode(False))  # This resets the next setting.
@@ -205,8 +211,9 @@ class Recorder:
             if name is not None:
                 vars(lazy).update(user_attributes(tensor))
                 lazy._is_param = is_parameter
-            elif is_parameter and tensor.requires_grad:
-                advice = "it will not be trained; assign its module to the graph"
+            elif is_parameter and tensor.requires_grad and user_lines() not in self._advised_lines:
+                self._advised_lines.add(user_lines())
+                advice = f"it will not be trained; {self.outside_advice}"
                 advise(f"a parameter is outside {self.name}: {advice}")
             if tensor.requires_grad and tensor.is_leaf:
                 self._hidden_grads.append((tensor, tensor.grad))

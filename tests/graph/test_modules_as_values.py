@@ -1,0 +1,68 @@
+"""Modules as arguments and results of a graph, and optimizers with nothing to train."""
+
+import warnings
+
+import pytest
+import torch
+from graph_helpers import graph_of
+from torch.testing import assert_close
+
+import braidflow as flow
+from braidflow import nn
+
+X = flow.ones(2, 3)
+
+
+def test_a_module_argument_is_read_at_each_call_and_warns_once():
+    apply, first, second = graph_of(lambda module, x: module(x)), nn.Linear(3, 2), nn.Linear(3, 2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_close(apply(first, X), first(X))
+        assert ["will not be trained" in str(warning.message) for warning in caught] == [True]
+        assert_close(apply(second, X), second(X))
+        nn.init.ones_(first.weight)
+        assert_close(apply(first, X), first(X))
+        first.bias = nn.Parameter(flow.full((2,), 5.0))
+        assert apply(first, X).tolist() == [[8, 8], [8, 8]]
+    assert_close(apply(nn.Tanh(), X), X.tanh())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.BatchNorm1d(3)),
+        lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(3, 2)),
+        lambda: nn.GRU(3, 2),
+    ],
+)
+def test_a_module_made_in_build_comes_back_real(make):
+    graph = graph_of(make)
+    torch.manual_seed(0)
+    made, other = graph(), graph()
+    torch.manual_seed(0)
+    eager = make()
+    assert_close(made.state_dict(), eager.state_dict())
+    assert_close(made(X), eager(X))
+    assert [p.requires_grad for p in made.parameters()] == [
+        p.requires_grad for p in eager.parameters()
+    ]
+    assert all(isinstance(p, nn.Parameter) for p in made.parameters())
+    assert {p.data_ptr() for p in made.parameters()}.isdisjoint(
+        p.data_ptr() for p in other.parameters()
+    )
+
+
+def test_an_existing_module_is_returned_as_itself():
+    outside = nn.Linear(3, 2)
+    assert graph_of(lambda: outside)() is outside
+
+
+def test_a_blocks_forward_sees_tensors_outside_build_too():
+    class Kind(nn.Linear):
+        def forward(self):
+            return self.weight
+
+    graph = nn.Graph()
+    graph.model = model = Kind(1, 1)
+    assert graph.model.forward() is model.weight
+    assert graph.model.weight is not model.weight
