@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import gc
 import importlib
-import importlib.util
 import json
 import os
 import random
@@ -22,6 +21,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -63,8 +63,6 @@ def import_oneflow(plan: Plan) -> None:
     flow = importlib.import_module("oneflow")
     if plan.test_utils:
         sys.meta_path.insert(0, Graft(AUTOTEST, plan.test_utils))
-        if importlib.util.find_spec("oneflow.test_utils") is None:
-            sys.meta_path.insert(0, Graft("oneflow.test_utils", str(Path(plan.test_utils).parent)))
         importlib.import_module(AUTOTEST)
     if not plan.on_peer:  # Load what the first graph loads, once for all files.
         type("WarmUp", (flow.nn.Graph,), {"build": lambda _, x: x + 1})()(flow.ones(1))
@@ -110,7 +108,8 @@ def cases(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
 def run_case(plan: Plan, name: str, case: unittest.TestCase) -> None:
     start(plan, name)
     result, began = unittest.TestResult(), time.process_time()
-    unittest.TestSuite([case]).run(result)  # A suite also sets up the class and the module.
+    with mock.patch.dict(os.environ):
+        unittest.TestSuite([case]).run(result)  # A suite also sets up the class and the module.
     seconds = round(time.process_time() - began, 2)
     if problems := result.errors + result.failures:
         trace = problems[0][1]
@@ -125,7 +124,7 @@ def run_case(plan: Plan, name: str, case: unittest.TestCase) -> None:
 
 
 def run_file(plan: Plan, file: str) -> None:
-    done, variables = read(plan), dict(os.environ)
+    done = {test for test, outcome in read(plan).items() if outcome != "started"}
     start(plan, file)
     try:
         suite = unittest.defaultTestLoader.loadTestsFromModule(importlib.import_module(file))
@@ -139,8 +138,6 @@ def run_file(plan: Plan, file: str) -> None:
         if name not in done and (plan.only is None or name in plan.only):
             run_case(plan, name, case)
     write(plan, file, "finished")
-    os.environ.clear()
-    os.environ.update(variables)
 
 
 def files_left(plan: Plan) -> list[str]:
@@ -161,7 +158,8 @@ def main(plan: Plan) -> None:
             if plan.on_peer:
                 import_oneflow(plan)
             for file in files if plan.on_peer else files[:1]:
-                run_file(plan, file)
+                with mock.patch.dict(os.environ):
+                    run_file(plan, file)
             sys.stdout.flush()
             os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
