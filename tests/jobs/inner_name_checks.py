@@ -214,5 +214,129 @@ def test_the_job_context_closes_after_an_error():
         internal.JobBuildAndInferCtx_GetCurrentJobName()
 
 
+def test_graph_build_util_records_a_job_that_trains():
+    from oneflow._oneflow_internal import _C
+    from oneflow.nn.graph.optimizer import VariableConfig
+
+    util, session = F.graph_build_util, F.session_context.GetDefaultSession()
+    x, w = flow.tensor([1.0, 2.0]), flow.nn.Parameter(flow.full((2,), 3.0))
+    with util.graph_build_context('job_name: "steps" train_conf {}', session) as job:
+        outer = flow.current_scope()
+        assert util.lazy_mode.is_enabled() and outer.data.module_name == "steps"
+        state = util.build_graph_state("w", w, VariableConfig("w", l2=1.0))
+        with util.BlockScopeContext(outer, util.make_new_name_scope(outer, "head")):
+            proto = util.scope_to_proto(flow.current_scope())
+            assert (proto.module_name, [*proto.scope_op_name_prefixes]) == ("head", ["head"])
+            loss = _C.relu(util.build_graph_input_arg("x", x) * state).sum()
+        loss.backward()
+        assert loss.is_lazy and not util.build_graph_output("loss", loss).is_lazy
+    assert _C is flow._C and not util.lazy_mode.is_enabled()
+    job.add_optimizer(flow.optim.SGD([w], lr=1.0))
+    assert job(x=x)["loss"].item() == 9 and w.tolist() == [-1, -2]
+    with pytest.raises(RuntimeError, match="no job is open"):
+        util.build_graph_input_arg("x", x)
+
+
+def test_tensor_tuples_and_argument_trees():
+    from oneflow.nn.graph.util import ArgsTree
+
+    x, convert = flow.ones(1), F.tensor_tuple_util.convert_to_tensor_tuple
+    assert [len(convert(given)) for given in (None, x, (x, x))] == [0, 1, 2]
+    doubled = flow.nn.Graph.trace(lambda given: convert(flow.cat(given) * 2))(convert([x, x]))
+    assert type(doubled) is F.tensor.TensorTuple and doubled[0].tolist() == [2, 2]
+    with pytest.raises(TypeError, match="holds tensors"):
+        doubled.append(1)
+
+    nest = ((None, [1, {"a": x}]), {"k": "s"})
+    named = ArgsTree(nest, True, "G", "n")
+    assert [name for name, _ in named.iter_named_nodes()] == [
+        "G_n", "G.0_1", "G.0.0_2", "G.0.1_3", "G.0.1.0_4", "G.0.1.1_5", "G.0.1.1.0_a", "G.1_7",
+        "G.1.0_k",
+    ]  # fmt: skip
+    assert named.map_leaf(lambda node: node.value()) == nest
+    assert ArgsTree(nest).map_leaf(bool) == ((False, [True, {"a": True}]), {"k": True})
+    assert [*ArgsTree([1, (2,)]).iter_nodes()] == [[1, (2,)], 1, (2,), 2]
+
+
+def test_switches_are_kept_in_the_session():
+    session, graph = F.session_context.GetDefaultSession(), flow.nn.Graph()
+    for switch, (path, kind) in F.config_util.api_attrs_and_type.items():
+        for value in (kind(0), kind(7)):
+            switch(value)
+            assert F.attr_util.get_nested_attribute(graph._optimization_conf_proto, path) == value
+    assert F.config_util.api_nccl_num_streams is flow.boxing.nccl.set_stream_num
+    session.update_resource_eagerly("cudnn_conf { cudnn_conv_heuristic_search_algo: false }")
+    assert flow.backends.cudnn.benchmark and not session.resource.nccl_use_compute_stream
+    session.Reset()
+    assert session.is_running and session.resource.machine_num == 1
+    with pytest.raises(NotImplementedError, match=r"cannot load absent\.so"):
+        flow.utils.load_library("absent.so")
+
+
+class Training(flow.nn.Graph):
+    def __init__(self, model, *optimizers, lr_sch=None):
+        super().__init__()
+        self.model = model
+        for optimizer in optimizers:
+            self.add_optimizer(optimizer, lr_sch=lr_sch)
+
+    def build(self, x):
+        (loss := self.model(x).sum()).backward()
+        return {"loss": loss}
+
+
+def test_a_graphs_inner_members():
+    first, second = flow.nn.Linear(2, 2), flow.nn.Linear(2, 2, bias=False)
+    second.weight, before = first.weight, first.weight.clone()
+    model = flow.nn.Sequential(first, second)
+    graph = Training(model, flow.optim.SGD(model.parameters()))
+    assert graph._filter_states() == ["model.0.weight", "model.0.bias"]
+    assert all(isinstance(block, flow.nn.graph.Proxy) for block in (graph.model, *graph._state()))
+    assert graph._config_proto.HasField("train_conf") and not graph._is_compiled
+    loss = graph._compile(flow.ones(1, 2))["loss"]
+    assert (loss.shape, loss.is_lazy, graph._is_compiled) == ((), False, True)
+    assert first.weight.equal(before)
+
+
+def test_an_optimizer_without_parameters_updates_nothing():
+    x, layer = flow.ones(2, requires_grad=True), flow.nn.Linear(2, 1, bias=False)
+    flow.nn.init.ones_(layer.weight)
+    for model in (flow.nn.ReLU(), layer):
+        graph = Training(model, flow.optim.SGD(iter([])))
+        assert [graph(x)["loss"].item() for _ in range(2)] == [2, 2]
+        graph.load_state_dict(graph.state_dict())
+    graph = Training(layer, flow.optim.Adam(iter([])), flow.optim.SGD(layer.parameters(), lr=1.0))
+    assert [graph(x)["loss"].item() for _ in range(2)] == [2, 0]
+
+
+@pytest.mark.parametrize("rates", [[0.5, 0.25, 0.125], [0.5] * 3])
+def test_the_log_of_rates(rates, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = flow.nn.Linear(1, 1)
+    Training(model, flow.optim.SGD(model.parameters()))(flow.ones(1))
+    assert not [*tmp_path.iterdir()]
+    monkeypatch.setenv("ONEFLOW_DEBUG_MODE", "True")
+    optimizer = flow.optim.SGD([{"params": model.parameters(), "lr_scale": 3.0}], lr=0.5)
+    halving = flow.optim.lr_scheduler.StepLR(optimizer, 1, 0.5) if rates[1] < 0.5 else None
+    graph = Training(model, optimizer, lr_sch=halving)
+    for _ in rates:
+        graph(flow.ones(1))
+    (log,) = tmp_path.glob("log/*/*-train_step2lr.csv")
+    lines = [f"{step}, {rate}" for step, rate in enumerate(rates)]
+    assert log.read_text().splitlines() == ["train_step, lr", *lines]
+
+
+def test_a_seed_at_the_start_of_build_seeds_the_first_call():
+    def seeded():
+        flow.manual_seed(5)
+        return flow.rand(3)
+
+    graph = flow.nn.Graph.trace(seeded)
+    drawn = [graph().tolist(), graph().tolist()]
+    assert drawn == [seeded().tolist(), flow.rand(3).tolist()]
+    with pytest.raises(RuntimeError, match="seeded or rewound"):
+        flow.nn.Graph.trace(lambda: (seeded(), seeded()))()
+
+
 if __name__ == "__main__":
     sys.exit(pytest.main([__file__]))

@@ -41,7 +41,7 @@ ABSENT = {
     "test_utils.automated_test_util test_utils.oneflow_pytorch_compatibility": (
         "compare with PyTorch through braidflow.testing.assert_close"
     ),
-    "stateful_op utils.load_library sysconfig.get_*": (
+    "stateful_op sysconfig.get_*": (
         "write the op with torch.library, and give it a layout rule with sbp.register_rule"
     ),
     "Tensor.global_id": "use id(tensor)",

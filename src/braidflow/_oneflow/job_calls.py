@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
+from braidflow._compiler.ir.job import Value
 from braidflow._compiler.ir.scope import current_scope
 from braidflow._compiler.trace.recorder import Recorder, open_recorder
 from braidflow._oneflow.handbuilt import JobBuilder, close_job, current, open_job
@@ -112,7 +113,11 @@ def dispatch_fetch_output(op: object, y: torch.Tensor) -> torch.Tensor:
     """Make `y` an output of the open job. The result is a real tensor of its form."""
     if not isinstance(op, FetchOutputOpExpr):
         raise JobError(f"a {type(op).__name__} cannot fetch an output")
-    value = current()._open().add_output(op.op_name, y)._value
+    return placeholder(current()._open().add_output(op.op_name, y)._value)
+
+
+def placeholder(value: Value) -> torch.Tensor:
+    """Return real zeros with a value's shape, dtype and device or layout."""
     spec = TensorSpec.dense(value.spec.shape, value.spec.dtype, value.spec.device)
     layout, rank = value.layout and value.layout.plain(), world.get_rank()
     with torch_internals.real_tensors():

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from braidflow._compiler.search.report import Report
 
 _NOT_A_MODULE = "a graph is not a module. Call model.{name}(), before the graph's first call"
-_counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+name_counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 class _Absent:
@@ -78,7 +78,7 @@ class Graph:
 
     def __init__(self) -> None:
         kind = type(self).__name__
-        self._name = f"{kind}_{next(_counters[kind])}"
+        self._name = f"{kind}_{next(name_counters[kind])}"
         self.config = GraphConfig()
         self.config._job_name = self._name
         self._blocks: dict[str, ModuleBlock] = {}

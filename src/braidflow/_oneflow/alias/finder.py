@@ -154,6 +154,7 @@ class _View(_AliasModule):
     def __init__(self, name: str, original: ModuleType) -> None:
         super().__init__(name, original.__doc__)
         self._original = original
+        vars(self).update(names.MODULES.get(name.removeprefix("oneflow."), {}))
         if name in ("oneflow", "oneflow._C"):
             vars(self).update(arguments.FUNCTIONS | sorting.FUNCTIONS)
 

@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import math
+import os
+import socket
+from collections.abc import Iterator
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from braidflow._base.errors import ArgumentError
+from braidflow._compiler.graph import nest
+from braidflow._compiler.graph.blocks import TensorBlock, blocks_in
 from braidflow._compiler.graph.config import Conventions
 from braidflow._compiler.graph.graph import Graph as NativeGraph
+from braidflow._compiler.graph.graph import name_counters
 from braidflow._compiler.runtime.optimizers import Trainer
 from braidflow._eager.optim.optimizer import Optimizer
 from braidflow._eager.optim.schedulers import LRScheduler
+from braidflow._oneflow.alias.adapters import parse_boolean_from_env
+from braidflow._oneflow.job_calls import placeholder
+from braidflow._oneflow.members import job_conf_of
+from braidflow._oneflow.proto import messages
+from braidflow._oneflow.scopes.session import default_session
 
 
 class Graph(NativeGraph):
     """A graph with OneFlow's conventions for modes, accumulation, in-place ops and rates."""
+
+    _child_init_cnt = name_counters
+    _is_compiled = NativeGraph.is_compiled
 
     def __init__(self) -> None:
         super().__init__()
@@ -24,8 +39,46 @@ class Graph(NativeGraph):
             exact_accumulation=False,
             cuts_by_shard=True,
             writes_callers_tensors=False,
+            takes_first_seed=True,
+            outside_advice="its module is called in a nn.Graph, but not registered into a nn.Graph",
             trainer=_OwnRates,
         )
+
+    def _before_compiling(self) -> None:
+        super()._before_compiling()
+        if self._trainers and parse_boolean_from_env("ONEFLOW_DEBUG_MODE", False):
+            assert isinstance(self._trainers[0], _OwnRates)
+            self._trainers[0].start_log()
+
+    def _compile(self, *args: object, **kwargs: object) -> Any:
+        """Compile without running a step. The result is that of a call, with zeros for values."""
+        super()._compile(*args, **kwargs)
+        assert self._latest is not None
+        recording = self._latest._recording
+        return nest.rebuild(recording.result, map(placeholder, recording.job.outputs))
+
+    def _generate_config_proto(self) -> messages.JobConfigProto:
+        return job_conf_of(self.config)
+
+    _config_proto = property(_generate_config_proto)
+
+    @property
+    def _optimization_conf_proto(self) -> messages.Resource:
+        return default_session().resource
+
+    def _state(self) -> Iterator[TensorBlock]:
+        """Yield the blocks of each module's parameters, and then of its buffers."""
+        for root in self._blocks.values():
+            tables = [block._parameters for block in blocks_in(root)]
+            tables += [block._buffers for block in blocks_in(root)]
+            yield from (x for table in tables for x in table.values() if isinstance(x, TensorBlock))
+
+    def _filter_states(self) -> list[str]:
+        """Return the variables' names. A shared tensor has only its first."""
+        names: dict[int, str] = {}
+        for block in self._state():
+            names.setdefault(id(block._block_origin), block.name_prefix + block.name)
+        return list(names.values())
 
 
 class _OwnRates(Trainer):
@@ -46,6 +99,15 @@ class _OwnRates(Trainer):
         self._rates: list[float] = []
         self._replaced: list[tuple[dict[str, Any], object]] = []
         """Each group whose rate is replaced for now, with the rate to put back."""
+        self._log: Path | None = None
+        self._first_rate = 0.0
+        """The first group's rate in the latest call, before `lr_scale`."""
+
+    def start_log(self) -> None:
+        """From now on, write each update's step and rate to the file in which OneFlow has them."""
+        self._log = Path.cwd() / "log" / socket.gethostname() / f"{os.getpid()}-train_step2lr.csv"
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        self._log.write_text("train_step, lr\n")
 
     @property
     def _steps_scheduler(self) -> bool:
@@ -66,10 +128,11 @@ class _OwnRates(Trainer):
             self._updates_before = self.optimizer._steps_done
             self.scheduler._earlier_updates = self._updates_before - step
             self.scheduler._resumed_at = 0
-        elif any("lr_scale" in group for group in groups):
+        elif self._log or any("lr_scale" in group for group in groups):
             rates = [group["lr"] for group in groups]
         else:
             return
+        self._first_rate = rates[0]
         rates = [rate * _scale(group) for rate, group in zip(rates, groups, strict=True)]
         if rates != self._rates:  # The ranks compare options again only if the objects are new.
             self._rates = rates
@@ -89,6 +152,10 @@ class _OwnRates(Trainer):
             # A subclass with a `step` of its own may not have counted.
             self.optimizer._steps_done = max(self.optimizer._steps_done, self._updates_before + 1)
         super().after_update()
+        if self._log:
+            step = self.own_schedule_step() or self.steps_done()
+            with self._log.open("a") as file:
+                print(step - 1, float(self._first_rate), sep=", ", file=file)
 
 
 def _scale(group: dict[str, Any]) -> float:

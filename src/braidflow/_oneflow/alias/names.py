@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from braidflow._compiler.graph.blocks import Block, ModuleBlock, TensorBlock
-from braidflow._compiler.graph.config import GraphBlockType
+from braidflow._compiler.graph.config import GraphBlock, GraphBlockType
 from braidflow._compiler.ir import scope
-from braidflow._oneflow import job_calls
+from braidflow._oneflow import job_calls, switches
 from braidflow._oneflow.alias import adapters
 from braidflow._oneflow.handbuilt import close_job, open_job
 from braidflow._oneflow.proto import messages
@@ -44,6 +44,7 @@ MOVED = {
     **{f"nn.optimizer.{name}": "braidflow.optim.lr_scheduler" for name in _SCHEDULERS.split()},
     **{f"nn.optimizer.{name}": "braidflow.optim" for name in _OPTIMIZERS.split()},
     "nn.optimizer": "braidflow.optim",
+    "_oneflow_internal._C": "braidflow._C",
     "nn.module": "braidflow.nn",
     "nn.graph.graph": "braidflow.nn.graph",
     "nn.graph.graph_block": "braidflow.nn.graph",
@@ -64,8 +65,26 @@ MOVED = {
     **{f"python.{name}": f"oneflow.{name}" for name in ("eager", "framework", "ops", "serving")},
 }
 
-# Names of the `global_function` API in inner modules, which are imported at their first use.
+_GRAPH_BUILDING = (
+    "BlockScopeContext build_graph_input_arg build_graph_output build_graph_state "
+    "graph_build_context make_new_name_scope"
+)
+
+# Names in inner modules that are imported at their first use.
 LATE = {
+    **{
+        f"{path}.{name}": f"braidflow._oneflow.alias.{file}:{name}"
+        for path, file, held in (
+            ("_oneflow_internal", "containers", "TensorTuple"),
+            ("framework.tensor", "containers", "TensorTuple"),
+            ("framework.tensor_tuple_util", "containers", "TensorTuple convert_to_tensor_tuple"),
+            ("framework.args_tree", "containers", "ArgsTree NamedArg"),
+            ("nn.graph.util", "containers", "ArgsTree NamedArg"),
+            ("nn.graph.optimizer", "graph_building", "VariableConfig"),
+            ("framework.graph_build_util", "graph_building", _GRAPH_BUILDING),
+        )
+        for name in held.split()
+    },
     **{
         f"_oneflow_internal.distribute.{name}": (
             f"braidflow._oneflow.global_function.distribute:{name}"
@@ -177,6 +196,8 @@ MODULES: dict[str, dict[str, object]] = {
         "with_rdma": lambda: False,
     },
     "version": {"__version__": ONEFLOW_VERSION},
+    "nn.graph": {"Proxy": Block, "GraphBlock": GraphBlock},
+    "nn.graph.proxy": {"Proxy": Block, "ProxyModule": ModuleBlock, "ProxyTensor": TensorBlock},
     "nn.graph.block": {
         "Block": Block,
         "ModuleBlock": ModuleBlock,
@@ -200,6 +221,12 @@ MODULES: dict[str, dict[str, object]] = {
     "framework.attr_util": {
         "SetProtoAttrValue": session.set_attr_value,
         "SetAttrValue": session.set_attr_value,
+        "get_nested_attribute": switches.get_nested_attribute,
+    },
+    "framework.config_util": {
+        **switches.API,
+        "api_attrs_and_type": switches.api_attrs_and_type,
+        "api_load_library": switches.load_library,
     },
     "framework.balanced_splitter": {
         "BalancedPartNums": adapters.balanced_sizes,
@@ -220,6 +247,7 @@ MODULES: dict[str, dict[str, object]] = {
         "lazy_mode": lazy_mode,
         "scope_to_proto": adapters.scope_to_proto,
         "JobBuildAndInferCtx": job_calls.JobBuildAndInferCtx,
+        "GraphBlockType": GraphBlockType,
     },
     "framework.hob": {
         "in_normal_mode": adapters.mode_test(runtime_mode.NORMAL_MODE),

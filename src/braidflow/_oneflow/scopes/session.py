@@ -79,6 +79,18 @@ class MultiClientSession:
     def TryClose(self) -> None:
         self.status = self.Status.CLOSED
 
+    def Reset(self) -> None:
+        """Start again, with the default resource and no job's name taken."""
+        self._reset()
+        self.TryInit()
+
+    def update_resource_eagerly(self, resource_config: MessageSource) -> None:
+        resource = as_message(messages.Resource, resource_config)
+        by_rule = resource.cudnn_conf.cudnn_conv_heuristic_search_algo
+        if by_rule != self.resource.cudnn_conf.cudnn_conv_heuristic_search_algo:
+            torch.backends.cudnn.benchmark = not by_rule
+        self.resource.CopyFrom(resource)
+
     def _reset(self) -> None:
         self.status = self.Status.CREATED
         self._config = None
