@@ -58,6 +58,7 @@ nav:
       - Automatic layouts: auto-parallel.md
       - Deferred tensors: deferred.md
       - Data: data.md
+      - OneFlow's readers: ofrecord.md
       - Launching: launching.md
       - Clusters: clusters.md
       - Speed: speed.md

@@ -151,6 +151,10 @@ class InferenceInputError(BraidflowError, ValueError, AssertionError):
     _names_the_line = False  # A server sends these to its clients.
 
 
+class DataError(BraidflowError, ValueError, RuntimeError):
+    """A reader's file that is missing, truncated or damaged, or a record that does not decode."""
+
+
 class MissingExtraError(BraidflowError, ImportError):
     """A feature whose optional packages are not installed."""
 

@@ -11,6 +11,7 @@ from braidflow._base.errors import MissingExtraError
 
 PACKAGES = {
     "hf": ("transformers",),
+    "images": ("cv2",),
     "onnx": ("onnx", "onnxruntime", "onnxscript"),
     "search": ("scipy",),
     "serve": ("starlette", "uvicorn"),

@@ -11,18 +11,15 @@ from importlib.machinery import PathFinder
 from types import FrameType, ModuleType
 from typing import ClassVar, NoReturn
 
-_LOADER = "read the data with utils.data.DataLoader, and make batches global with Mesh.batches"
-
 # OneFlow's names, without `oneflow.`, and what to do without them. docs/from-oneflow.md lists them.
 ABSENT = {
-    "nn.OFRecord* nn.Ofrecord* nn.OneRecReader nn.RawReader nn.COCOReader "
-    "nn.GPTIndexedBinDataReader record data.*_reader data.*_loader data.*ecoder* decode_onerec": (
-        _LOADER
+    "nn.OneRecReader data.onerec_* data.OneRec* decode_onerec": (
+        "write the data as OFRecord files, or read it with utils.data.DataLoader"
     ),
-    "nn.CoinFlip nn.CropMirrorNormalize nn.image image": (
-        "decode and augment images in the dataset, with flowvision's or torchvision's transforms"
+    "data.decode_ofrecord data.ofrecord_loader data.ofrecord_image_classification_reader": (
+        "use data.ofrecord_reader with a decoder for each feature"
     ),
-    "*tensor_buffer*": "keep tensors of different shapes in a Python list",
+    "gen_tensor_buffer *tensor_list*": "use tensor_to_tensor_buffer and image.batch_align",
     "one_embedding": "use nn.Embedding, with its weight laid out as sbp.split(0)",
     "nn.DistributedPariticalFCSample distributed_partial_fc_sample": (
         "split the classifier's weight by class: cross_entropy works on split logits"

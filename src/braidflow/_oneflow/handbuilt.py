@@ -26,6 +26,7 @@ from braidflow._compiler.trace.capture import Capture
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.micro_batches import MicroBatches
 from braidflow._compiler.trace.recorder import Recorder, open_recorder
+from braidflow._compiler.trace.supplies import Sources, Supplier, Supplies
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.jobs import NAMESPACES, job_from_message, job_to_message, output_names
 from braidflow._oneflow.proto.messages import as_message
@@ -48,7 +49,11 @@ class Job:
         self._trainers: list[Trainer] = []
         self._executable: Executable | None = None
         self._compiled_traits: object = None
+        self._supplier: Supplier | None = None
+        self._supplied: list[str] = []
+        """The inputs that the job's readers give."""
         # Global functions set these.
+        self._sources = Sources()
         self._loss_scale: LossScale | None = None
         """The job's ops apply and undo it. The executable only reports overflows to it."""
         self._is_private_to_rank = False
@@ -101,12 +106,15 @@ class Job:
         if (other := active_recorder() if self._executable else open_recorder()) is not None:
             raise JobError(f"cannot call {self.name} while {other.name} is being built")
         executable = self._executable or self._compile(job)
-        if inputs.keys() != (names := {feed.name for feed in job.feeds if feed.kind == "input"}):
+        names = {feed.name for feed in job.feeds if feed.kind == "input"} - {*self._supplied}
+        if inputs.keys() != names:
             raise JobError(f"{self.name} takes the inputs {sorted(names)}, not {sorted(inputs)}")
         if self._traits() != self._compiled_traits:
             raise JobError(
                 f"a variable or an optimizer has changed form since {self.name} was compiled"
             )
+        if self._supplier is not None:
+            inputs.update(zip(self._supplied, self._supplier(), strict=True))
         feeds = [
             _checked_feed(feed, inputs[feed.name]) if bound is None else bound
             for feed, bound in zip(job.feeds, executable.bound, strict=True)
@@ -197,6 +205,8 @@ class JobBuilder:
             refusal = f"backward() needs a train job, and {self.name} only predicts"
             self.capture.backward_refusal = refusal
         self.conf, self.recorder.refusal = conf, None
+        count = _micro_batches(conf)
+        self.supplies = Supplies(self.recorder, self.job._sources, {}, count, self.note_own_batch)
 
     def add_input(self, name: str, example: torch.Tensor) -> torch.Tensor:
         with self._naming(name, example):
@@ -246,10 +256,11 @@ class JobBuilder:
     def so_far(self) -> ir.Job:
         return self._completed or self.recorder.job([t._value for t in self.outputs.values()])
 
-    def note_own_batch(self) -> None:
+    def note_own_batch(self) -> MicroBatches | None:
         """Say that the job makes its own data, so that results are joined even with no input."""
         if self._batches is None and (count := _micro_batches(self.conf)) > 1:
             self._batches = MicroBatches(self.recorder, count, {})
+        return self._batches
 
     def _finish(self) -> ir.Job:
         recorder = self.recorder
@@ -303,6 +314,7 @@ def close_job(complete: bool = True) -> None:
         if complete and builder.conf is not None:
             job._recorded, job._conf = builder.complete(), builder.conf
             job._output_names = list(builder.outputs)
+            job._supplier, job._supplied = builder.supplies.supplier, builder.supplies.feeds
             feeds, bound = builder.recorder.feeds, builder.recorder.bound
             job._tensors = {feed.name: bound[feed.value] for feed in feeds if feed.value in bound}
     finally:

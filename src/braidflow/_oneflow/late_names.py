@@ -22,11 +22,13 @@ TOP_LEVEL = {
     "config": "braidflow._oneflow.global_function.config",
     "data": "braidflow._oneflow.global_function.data",
     "distribute": "braidflow._oneflow.global_function.distribute",
+    "image": "braidflow._oneflow.global_function.image",
     "layers": "braidflow._oneflow.global_function.layers",
     "losses": "braidflow._oneflow.global_function.losses",
     "math": "braidflow._oneflow.global_function.math",
     "optimizer": "braidflow._oneflow.global_function.optimizer",
     "quantization": "braidflow._oneflow.global_function.quantization",
+    "random": "braidflow._oneflow.global_function.random",
     "regularizers": "braidflow._oneflow.global_function.regularizers",
     "train": "braidflow._oneflow.global_function.train",
     "typing": "braidflow._oneflow.global_function.typing",
@@ -35,6 +37,11 @@ TOP_LEVEL = {
         "braidflow._oneflow.global_function.arrays",
         "amp_white_identity cast_to_static_shape constant expand_dims hierarchical_parallel_cast "
         "identity identity_n one_hot parallel_cast",
+    ),
+    **_from(
+        "braidflow._oneflow.data.buffers",
+        "record tensor_buffer tensor_buffer_to_list_of_tensors tensor_buffer_to_tensor "
+        "tensor_to_tensor_buffer",
     ),
     **_from("braidflow._oneflow.global_function.checkpoints", "get_all_variables load_variables"),
     **_from("braidflow._oneflow.global_function.function", "global_function"),
@@ -68,6 +75,21 @@ NN |= {
         "braidflow._oneflow.qat.layers",
         "FakeQuantization MinMaxObserver MovingAverageMinMaxObserver Quantization",
     ),
+}
+NN |= {
+    "image": "braidflow._oneflow.data.images",
+    "OfrecordRawDecoder": "braidflow._oneflow.data.ofrecord:OFRecordRawDecoder",
+    "OfrecordReader": "braidflow._oneflow.data.ofrecord:OFRecordReader",
+    **_from("braidflow._oneflow.data.coco", "COCOReader"),
+    **_from(
+        "braidflow._oneflow.data.images",
+        "CropMirrorNormalize OFRecordImageDecoder OFRecordImageDecoderRandomCrop "
+        "OFRecordImageGpuDecoderRandomCropResize",
+    ),
+    **_from(
+        "braidflow._oneflow.data.ofrecord", "OFRecordBytesDecoder OFRecordRawDecoder OFRecordReader"
+    ),
+    **_from("braidflow._oneflow.data.readers", "CoinFlip GPTIndexedBinDataReader RawReader"),
 }
 RAW_OPS = _from(
     "braidflow._oneflow.qat.ops",

@@ -36,6 +36,7 @@ from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.step import GraphSpec, Step
 from braidflow._compiler.ir.job import Job, Value, op_type
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, checked_trainer
+from braidflow._compiler.trace.supplies import Sources, owners_in
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._eager.optim.optimizer import PendingGroups
 from braidflow._tensor.comm import world
@@ -85,6 +86,7 @@ class Graph:
         self._trainers: list[Trainer] = []
         self._scale: LossScale | None = None
         self._debug = Debug(f"(GRAPH:{self._name}:{kind})")
+        self._sources = Sources()
         self._cache: StepCache | None = None
         self._called: weakref.WeakSet[Step] = weakref.WeakSet()
         self._is_just_loaded = self._loaded_random_state = False
@@ -161,6 +163,8 @@ class Graph:
         ops = (op for step in self._called for op in step.recorded.ops)
         draws = self._loaded_random_state or any(op.call and op.call.is_random for op in ops)
         found.update(state.state_dict(self._origins(), self._trainers, self._scale, draws))
+        if positions := self._sources.tell(owners_in(self._origins())):
+            found[state.READER_POSITIONS] = positions
         return found
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
@@ -175,6 +179,8 @@ class Graph:
         state.plan_load(plan, self._origins(), self._trainers, saved)
         if self._scale is not None:
             self._scale.plan_load(plan, saved)
+        if state.READER_POSITIONS in saved:
+            plan.call(lambda: self._sources.seek(saved[state.READER_POSITIONS]))
         draws = state.RANDOM_STATE in saved
         plan.call(lambda: vars(self).update(_is_just_loaded=True, _loaded_random_state=draws))
 
@@ -272,6 +278,7 @@ class Graph:
                 self._scale,
                 self.config,
                 self._debug,
+                self._sources,
             )
             self._cache = StepCache(spec)
         return self._cache

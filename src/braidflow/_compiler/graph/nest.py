@@ -8,7 +8,7 @@ import enum
 import functools
 import itertools
 import types
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphArgumentError
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
+from braidflow._compiler.trace.supplies import HostValue
 from braidflow._tensor.layout.layout import Placement, Sbp
 from braidflow._tensor.local import Parameter
 
@@ -54,6 +55,16 @@ class MadeModule(NamedTuple):
     """The id of each lazy tensor in it, with `requires_grad` for a parameter and else None."""
 
 
+class Supplied(NamedTuple):
+    """An output that the job's supplier makes at each call."""
+
+    fetch: Callable[[], object]
+
+    @property
+    def value(self) -> object:
+        return self.fetch()
+
+
 class Container(NamedTuple):
     """A list, tuple, dict or plain object, with the structures of its items and attributes."""
 
@@ -63,7 +74,7 @@ class Container(NamedTuple):
     attributes: tuple[tuple[str, Structure | Literal["item"]], ...] = ()
 
 
-Leaf = Literal["tensor"] | Constant | Float | MadeModule
+Leaf = Literal["tensor"] | Constant | Float | MadeModule | Supplied
 Structure = Leaf | Container
 """A nest without its tensors."""
 
@@ -89,6 +100,8 @@ def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Structure
         return MadeModule(nest, tuple(zip(map(id, lazy), roles, strict=True)))
     if isinstance(nest, (*_CONSTANTS, float)):
         return Constant(kind, nest)
+    if isinstance(nest, HostValue):
+        return Supplied(nest._as_output())
     keys = tuple(nest) if isinstance(nest, dict) else None
     items = tuple([flatten(x, tensors, depth) for x in _items(nest)])
     attributes: list[tuple[str, Structure | Literal["item"]]] = [

@@ -40,6 +40,7 @@ from braidflow._tensor.wrapper import layout_of
 Modules = Mapping[str, torch.nn.Module]
 
 RANDOM_STATE = "System-Train-RandomState"
+READER_POSITIONS = "System-Train-ReaderPositions"
 _SYSTEM = "System-Train-"
 _OPTIMIZER = "System-Train-Optimizer-"
 _TRAIN_STEP = "System-Train-TrainStep"

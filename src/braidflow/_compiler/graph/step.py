@@ -7,8 +7,8 @@ import gc
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from operator import is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -40,6 +40,7 @@ from braidflow._compiler.trace.capture import Capture
 from braidflow._compiler.trace.lazy_tensor import summary
 from braidflow._compiler.trace.micro_batches import MicroBatches
 from braidflow._compiler.trace.recorder import Recorder
+from braidflow._compiler.trace.supplies import Sources, Supplier, Supplies, owners_in
 from braidflow._tensor.layout.layout import Placement
 from braidflow._tensor.wrapper import layout_of
 
@@ -58,6 +59,7 @@ class GraphSpec:
     scale: LossScale | None
     config: GraphConfig
     debug: Debug
+    sources: Sources = field(default_factory=Sources)
 
     @property
     def micro_batches(self) -> int:
@@ -120,6 +122,8 @@ class Recording(NamedTuple):
     loss_scale_feed: str | None
     output_summaries: list[str]
     footprint: Footprint
+    supplier: Supplier | None
+    """Gives the inputs that follow the caller's, if `build` has called a reader."""
 
 
 def record(
@@ -148,6 +152,8 @@ def record(
         batches = MicroBatches(
             recorder, spec.micro_batches, inputs, config._conventions.cuts_by_shard
         )
+    owners = owners_in({block._block_settings.name: block._block_origin for block in spec.blocks})
+    supplies = Supplies(recorder, spec.sources, owners, spec.micro_batches, lambda: batches)
     with (
         building(spec.blocks, roots or {}) as build,
         steps_refused(spec.trainers),
@@ -189,6 +195,7 @@ def record(
         capture.loss_scale_feed,
         summaries,
         build.footprint,
+        supplies.supplier,
     )
 
 
@@ -244,14 +251,16 @@ class Step:
         self.executable = _compile(spec, recording)
         self.job = self.executable.job
 
-        # A call lists its inputs, then the variables, then these free tensors.
+        # A call lists its inputs, the variables, these free tensors, and then the supplied inputs.
         self._free = [t for t in recording.bound if t is not None and id(t) not in positions]
         with torch_internals.no_torch_functions():
             self._free_traits = variable_traits(self._free)
         positions |= {id(t): len(variables) + n for n, t in enumerate(self._free)}
+        supplied = count(len(inputs) + len(variables) + len(self._free))
+        unbound = chain(range(len(inputs)), supplied)
         self._feed_order = [
-            feed if tensor is None else len(inputs) + positions[id(tensor)]
-            for feed, tensor in enumerate(recording.bound)
+            next(unbound) if tensor is None else len(inputs) + positions[id(tensor)]
+            for tensor in recording.bound
         ]
 
     def load(self, calls: Calls, twin: Step | None) -> None:
@@ -270,6 +279,8 @@ class Step:
         for effect in self._footprint.effects:
             effect()
         tensors = inputs + variables + self._free
+        if self._recording.supplier is not None:
+            tensors += self._recording.supplier()
         feeds = [tensors[position] for position in self._feed_order]
         rebind = self._rebind if self._recording.rebound else None
         try:

@@ -12,7 +12,7 @@ from braidflow._compiler.ir.scope import current_scope
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor import random_ops
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.layout import shifted
+from braidflow._tensor.layout.layout import Layout, shifted
 from braidflow._tensor.relayout import relayout
 from braidflow._tensor.wrapper import layout_of, spec_of
 
@@ -30,7 +30,7 @@ class MicroBatches:
         inputs: Mapping[str, torch.Tensor],
         by_shard: bool = True,
     ) -> None:
-        self._recorder, self._count = recorder, count
+        self._recorder, self._count, self._by_shard = recorder, count, by_shard
         for name, tensor in inputs.items():
             shape = spec_of(tensor).shape
             if not shape and not by_shard:
@@ -46,10 +46,7 @@ class MicroBatches:
         shapes = (spec_of(tensor).shape for tensor in inputs.values())
         self._rows = [shape[0] // count for shape in shapes if shape]
         self._is_local = bool(inputs) and not any(map(layout_of, inputs.values()))
-        shards = max(map(_shards, inputs.values()), default=1)
-        even = by_shard and all(rows % shards == 0 for rows in self._rows)
-        # Otherwise which rows share a micro-batch would depend on the layout.
-        self.shards = shards if even and not random_ops.is_layout_independent() else 1
+        self.shards = self._even_shards(max(map(_shards, inputs.values()), default=1))
 
     def cut(self, batch: torch.Tensor) -> torch.Tensor:
         if not batch.ndim:
@@ -61,10 +58,26 @@ class MicroBatches:
             stacked = stacked.contiguous().view(count, rows, *rest)
             if layout is not None:
                 stacked = relayout(stacked, shifted(layout, 1))
-        part = Value(TensorSpec.dense((rows, *rest), batch.dtype, batch.device), layout)
-        self._recorder.append(Cut(), [stacked], [part])
-        lazy = self._recorder.tensor(part)
+        lazy = self._entry(stacked, layout)
         return lazy.requires_grad_().clone() if batch.requires_grad else lazy
+
+    def take(self, stacked: torch.Tensor, layout: Layout | None) -> torch.Tensor:
+        """Return the micro-batch of an input that comes with an axis for them."""
+        part = self._entry(stacked, layout)
+        if not self._rows and part.ndim:  # The outputs are joined as if it had been cut.
+            self._rows, self._is_local = [len(part)], layout is None
+            self.shards = self._even_shards(_shards(part))
+        return part
+
+    def _entry(self, stacked: torch.Tensor, layout: Layout | None) -> torch.Tensor:
+        part = Value(TensorSpec.dense(stacked.shape[1:], stacked.dtype, stacked.device), layout)
+        self._recorder.append(Cut(), [stacked], [part])
+        return self._recorder.tensor(part)
+
+    def _even_shards(self, shards: int) -> int:
+        even = self._by_shard and all(rows % shards == 0 for rows in self._rows)
+        # Otherwise which rows share a micro-batch would depend on the layout.
+        return shards if even and not random_ops.is_layout_independent() else 1
 
     def join(self, output: torch.Tensor) -> torch.Tensor:
         part, count = self._recorder.lazy(output), self._count

@@ -81,6 +81,8 @@ class Recorder:
         # These are for the front ends above the compiler.
         self.front_end: object = None
         """Whatever opened this recorder, for code that has only the recorder to find it by."""
+        self.supplies: object = None
+        """The job's `Supplies`, if its front end lets objects in it read their own inputs."""
         self.tensor_class = LazyTensor
         self.prepare_operands: Callable[[OpOverload, Any, Any], tuple[Any, Any]] | None = None
         """Is given each op with its `args` and `kwargs`, and returns those to record."""

@@ -134,6 +134,7 @@ _MESSAGES = {
         ["OperatorConf", *(name for name in messages.__all__ if name.endswith("OpConf"))]
     ),
     "operator.interface_blob_conf": "InterfaceBlobConf",
+    "record.record": "OFRecord Feature BytesList FloatList DoubleList Int32List Int64List",
     "register.logical_blob_id": "LogicalBlobId",
     "serving.saved_model": "SavedModel GraphDef",
 }

@@ -55,6 +55,7 @@ class Body(JobBuilder):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        job._sources = state.program().sources[job.name]
         self.recorder.tensor_class = Blob
         self.recorder.prepare_operands = self._moved_to_scope
         self.recorder.choose_placement = lambda placements: placements[0]

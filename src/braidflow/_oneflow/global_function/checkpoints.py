@@ -43,12 +43,14 @@ def load_variables(
 ) -> None:
     """Overwrite variables with arrays or saved values. A refused load changes nothing."""
     with state.lock:
-        known = _variables()
-        if not ignore_mismatch and (unknown := sorted(value_dict.keys() - known)):
+        known, readers = _variables(), state.program().readers
+        if not ignore_mismatch and (unknown := sorted(value_dict.keys() - known - readers.keys())):
             raise CheckpointError(f"no function has the variables {unknown}")
         values = {name: _as_tensor(name, value_dict[name]) for name in known if name in value_dict}
         for name, value in values.items():
             require_form(name, value, known[name].shape, known[name].dtype)
+        for name in readers.keys() & value_dict.keys():
+            readers[name].seek(_as_tensor(name, value_dict[name]).flatten().tolist())
         for name, value in values.items():
             assign(known[name], value)
 
@@ -67,6 +69,8 @@ def save(path: _Path, var_dict: Mapping[str, VariableValue | np.ndarray] | None 
     with state.lock:
         chosen = get_all_variables() if var_dict is None else var_dict
         values = {name: _as_tensor(name, value) for name, value in chosen.items()}
+        for name, reader in state.program().readers.items() if var_dict is None else ():
+            values[name] = torch.tensor(reader.tell(), device="cpu")
     on_first_rank(lambda: write_snapshot(path, values), CheckpointError)
 
 

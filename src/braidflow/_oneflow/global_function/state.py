@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import threading
 import warnings
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from braidflow._base.errors import FunctionError
+from braidflow._compiler.trace.supplies import Source, Sources
 from braidflow._oneflow.scopes import runtime_mode
 from braidflow._oneflow.scopes.session import default_session
 
@@ -24,6 +26,10 @@ class Program:
     def __init__(self) -> None:
         self.variables: dict[str, torch.Tensor] = {}
         self.unrecorded: list[Callable[[], object]] = []
+        self.sources: dict[str, Sources] = collections.defaultdict(Sources)
+        """What each function reads, whichever of its recordings runs."""
+        self.readers: dict[str, Source] = {}
+        """Those whose positions are saved with the variables, by their names in a snapshot."""
         self.has_started = False
         self._has_advised = False
 

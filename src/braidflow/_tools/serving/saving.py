@@ -293,6 +293,11 @@ class Recordings:
             {key: variables.names[position] for key, position in positions.items()},
         )
         job = recording.job
+        if recording.supplier is not None:
+            raise SavedModelError(
+                f"{graph.name} reads its own data, and a saved model is given its inputs: save a "
+                "graph whose `build` takes them"
+            )
         if not names or (job.gradients and not graph.training):
             raise SavedModelError(f"{graph.name} must return a tensor, and not call backward()")
         if changed := [name for _, name, _ in recording.rebound] or _changed_tensors(job):
