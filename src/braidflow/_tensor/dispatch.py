@@ -17,7 +17,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError
 from braidflow._base.torch_internals import OpOverload
-from braidflow._tensor import inference
+from braidflow._tensor import batch_norm, inference
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.exchange import converter, dense_in_order
 from braidflow._tensor.decompositions import DECOMPOSITIONS
@@ -220,6 +220,8 @@ def _decide(call: Call, layouts: tuple[Layout, ...]) -> _Decision:
     kernel = rank_kernel(call, choice)
     if kernel is not None and call.op in SIGN_VIEWS:
         kernel = kernel._replace(function=SIGN_VIEWS[call.op])
+    if kernel is not None and kernel.function is batch_norm.BACKWARD:
+        kernel = kernel._replace(function=batch_norm.backward)
     moves_first = bool(boxing_plan.plan(call.inputs[0].shape, layouts[0], choice.inputs[0]))
     return _Decision(
         choice,

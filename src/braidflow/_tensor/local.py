@@ -25,7 +25,7 @@ from braidflow._base.torch_internals import (
     no_subclass_functions,
     no_torch_dispatch,
 )
-from braidflow._tensor import first_use, initializers
+from braidflow._tensor import batch_norm, first_use, initializers
 from braidflow._tensor.first_use import WAITING, PendingWork
 from braidflow._tensor.layout.layout import Placement, Sbp
 from braidflow._tensor.printing import format_tensor
@@ -101,7 +101,10 @@ class Tensor(torch.Tensor):
             if any(t.__torch_dispatch__ is not no_torch_dispatch for t in types):
                 return NotImplemented  # A global operand checks the call for itself.
         with no_subclass_functions():
-            result = func(*args, **kwargs) if kwargs else func(*args)
+            if func in batch_norm.FUNCTIONS:
+                result = batch_norm.forward(func, *args, **kwargs or {})
+            else:
+                result = func(*args, **kwargs) if kwargs else func(*args)
         if type(result) is _Plain:
             # In-place ops and `out=` hand back the caller's own object.
             for argument in (*args, *kwargs.values()) if kwargs else args:
