@@ -41,6 +41,13 @@ PROGRAM = """
         (lambda x, b, m: flow.logical_xor(m, 1.5), [False, True, False], BOOL),
         (lambda x, b, m: x.new_full((2,), 3, flow.int32), [3, 3], flow.int32),
         (lambda x, b, m: x.new_tensor([1, 2], flow.int8), [1, 2], flow.int8),
+        (lambda x, b, m: flow.scatter(x, dim=0, index=m[:2].long(), src=9.0), [9, 4, 9], F32),
+        (lambda x, b, m: x.clone().scatter_(0, m[:1].long(), src=9), [3, 4, 9], F32),
+        (lambda x, b, m: x.scatter(0, m.long(), src=x), [4, 5, 3], F32),
+        (lambda x, b, m: flow.cat(inputs=x.split(split_size_or_sections=2)[::-1]), [5, 3, 4], F32),
+        (lambda x, b, m: flow.broadcast_to(flow.dot(x, other=x), shape=[2]), [50, 50], F32),
+        (lambda x, b, m: flow.searchsorted(x, values=x + 0.5), [1, 2, 3], I64),
+        (lambda x, b, m: flow.isclose(x, x * 0, 4.5, 0), [True, True, False], BOOL),
     ]
     DYNAMIC = [
         (lambda x, b, m: x[m], [3, 5], F32),
@@ -70,6 +77,11 @@ PROGRAM = """
     assert (np.float32(2) - local[1]).tolist() == [1, 2, 1]
     for function in (flow.sub, flow.roi_align, flow.Tensor.masked_fill):
         assert pickle.loads(pickle.dumps(function)) is function
+
+    gumbel, logits = flow.nn.functional.gumbel_softmax, flow.zeros(2, 3)
+    assert flow.allclose(gumbel(logits, 1.0, 0).sum(0), flow.ones(3))
+    assert gumbel(logits, 1.0, 0, True).round().sum() == 3
+    assert gumbel(logits, 1.0, True).round().sum() == 2
 
     twin = copy.deepcopy(flow.ones(1, requires_grad=True) * 2)
     assert twin.tolist() == [2] and not twin.requires_grad

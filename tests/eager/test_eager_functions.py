@@ -173,6 +173,25 @@ def test_raw_table_falls_back_to_the_public_functions():
         _ = _C.no_such_op
 
 
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_convolution_with_channels_last(dims):
+    x, weight, bias = flow.randn(2, 4, *[5] * dims), flow.randn(6, 2, *[3] * dims), flow.randn(6)
+    convolve, options = getattr(F, f"conv{dims}d"), (bias, 2, 1, 1, 2)
+    expected = getattr(torch, f"conv{dims}d")(x, weight, *options)
+    assert_close(convolve(x, weight, *options, channel_pos="channels_first"), expected)
+    x, weight, expected = (t.movedim(1, -1) for t in (x, weight, expected))
+    assert_close(convolve(x, weight, *options, "channels_last"), expected)
+    assert_close(convolve(x[0], weight, *options, "channels_last"), expected[0])
+    with pytest.raises(ValueError, match="NHWC"):
+        convolve(x, weight, channel_pos="NHWC")
+
+
+def test_average_pool_with_channels_last():
+    x = flow.randn(2, 3, 4, 6)
+    pooled = F.avg_pool2d(x.movedim(1, -1), 2, data_format="channels_last")
+    assert_close(pooled.movedim(-1, 1), torch.nn.functional.avg_pool2d(x, 2))
+
+
 def test_max_pool_with_channels_last():
     x = flow.randn(1, 2, 4, 4)
     pooled, _ = F.max_pool2d(x.movedim(1, -1), 2, None, 0, 1, True, data_format="channels_last")

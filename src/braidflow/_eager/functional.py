@@ -21,8 +21,9 @@ from braidflow._tensor.initializers import fan
 
 __all__ = [
     "avg_pool2d", "avg_pool3d", "binary_cross_entropy", "binary_cross_entropy_with_logits",
-    "combined_margin_loss", "cosine_embedding_loss", "cross_entropy", "deform_conv2d", "dropout",
-    "dropout1d", "dropout2d", "dropout3d", "hardshrink", "hinge_embedding_loss", "kl_div",
+    "combined_margin_loss", "conv1d", "conv2d", "conv3d", "cosine_embedding_loss", "cross_entropy",
+    "deform_conv2d", "dropout", "dropout1d", "dropout2d", "dropout3d", "hardshrink",
+    "hinge_embedding_loss", "kl_div",
     "l1_loss", "margin_ranking_loss", "max_pool1d", "max_pool2d", "max_pool3d", "mse_loss",
     "multi_margin_loss", "multilabel_margin_loss", "multilabel_soft_margin_loss", "nll_loss",
     "one_hot", "pixel_shuffle", "poisson_nll_loss", "quick_gelu", "smooth_l1_loss",
@@ -116,6 +117,37 @@ def _drop(
     return input.mul_(scale) if inplace else input * scale
 
 
+def _is_last(data_format: str) -> bool:
+    """Whether the channels are the last axis."""
+    if data_format not in ("channels_first", "channels_last"):
+        raise ArgumentError(f"expected 'channels_first' or 'channels_last', not {data_format!r}")
+    return data_format == "channels_last"
+
+
+def _convolution(builtin: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def function(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        channel_pos: str = "channels_first",
+    ) -> Tensor:
+        """Convolution. With `"channels_last"`, the weight has its input channels last too."""
+        rest = (bias, stride, padding, dilation, groups)
+        if not _is_last(channel_pos):
+            return builtin(input, weight, *rest)
+        channels = 1 - weight.ndim  # From the end, since the input may have no batch axis.
+        return builtin(input.movedim(-1, channels), weight.movedim(-1, 1), *rest).movedim(
+            channels, -1
+        )
+
+    function.__name__ = function.__qualname__ = builtin.__name__
+    return function
+
+
 def _avg_pool(builtin: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def function(
         input: Tensor,
@@ -125,11 +157,15 @@ def _avg_pool(builtin: Callable[..., Tensor]) -> Callable[..., Tensor]:
         ceil_mode: bool = False,
         count_include_pad: bool = True,
         divisor_override: int | None = 0,
+        data_format: str = "channels_first",
     ) -> Tensor:
         """Average pooling; a `divisor_override` of 0 means none."""
         stride = kernel_size if stride is None else stride
         divisor = divisor_override or None
-        return builtin(input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor)
+        window = (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor)
+        if _is_last(data_format):
+            return builtin(input.movedim(-1, 1), *window).movedim(1, -1)
+        return builtin(input, *window)
 
     function.__name__ = function.__qualname__ = builtin.__name__
     return function
@@ -148,12 +184,8 @@ def _max_pool(builtin: Callable[..., Tensor]) -> Callable[..., Tensor | tuple[Te
     ) -> Tensor | tuple[Tensor, ...]:
         """Max pooling; `return_indices` comes before `ceil_mode`, as it does in the layers."""
         window = (kernel_size, stride, padding, dilation, ceil_mode)
-        if data_format == "channels_first":
+        if not _is_last(data_format):
             return builtin(input, *window, return_indices=return_indices)
-        if data_format != "channels_last":
-            raise ArgumentError(
-                f"data_format must be 'channels_first' or 'channels_last', not {data_format!r}"
-            )
         pooled = builtin(input.movedim(-1, 1), *window, return_indices=return_indices)
         if return_indices:
             return tuple(part.movedim(1, -1) for part in pooled)
@@ -164,6 +196,7 @@ def _max_pool(builtin: Callable[..., Tensor]) -> Callable[..., Tensor | tuple[Te
 
 
 dropout1d, dropout2d, dropout3d = map(_channel_dropout, (1, 2, 3))
+conv1d, conv2d, conv3d = map(_convolution, (F.conv1d, F.conv2d, F.conv3d))
 avg_pool2d, avg_pool3d = map(_avg_pool, (F.avg_pool2d, F.avg_pool3d))
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (F.max_pool1d, F.max_pool2d, F.max_pool3d))
 

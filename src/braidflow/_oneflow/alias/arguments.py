@@ -1,6 +1,7 @@
 """The arguments that OneFlow takes and PyTorch refuses, for programs that import `oneflow`.
 
-Each wrapper here only turns an error into a result, so PyTorch's own calls mean what they did.
+Each wrapper here only turns an error into a result, so PyTorch's own calls mean what they did. The
+exceptions are `isclose` and `gumbel_softmax`, which have OneFlow's order of arguments.
 """
 
 from __future__ import annotations
@@ -118,6 +119,39 @@ def _taking_in_order(fixed: int, *keywords: str) -> Callable[[_Op], _Op]:
     return wrap
 
 
+def _taking_names(**pytorchs_names: str) -> Callable[[_Op], _Op]:
+    """Take each of these keywords for the one that PyTorch has in its place."""
+
+    def wrap(op: _Op) -> _Op:
+        def wrapper(*args: object, **kwargs: object) -> object:
+            for name, new in pytorchs_names.items():
+                if name in kwargs and new not in kwargs:
+                    kwargs[new] = kwargs.pop(name)
+            return op(*args, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+def _scattering_a_number(op: _Op) -> _Op:
+    as_value = _taking_names(src="value")(op)
+
+    def wrapper(*args: object, **kwargs: object) -> object:
+        return (as_value if isinstance(kwargs.get("src"), Number) else op)(*args, **kwargs)
+
+    return wrapper
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1.0, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """As in PyTorch, but unless the third argument is a bool, `dim` comes before `hard`."""
+    if args and not isinstance(args[0], bool):
+        args, kwargs = args[2:], dict(zip(("dim", "hard"), args, strict=False), **kwargs)
+    if kwargs.get("dim") is None:
+        kwargs.pop("dim", None)
+    return torch.nn.functional.gumbel_softmax(logits, tau, *args, **kwargs)
+
+
 def _as_the_condition(op: _Op) -> _Op:
     """For `condition.where(x, y)`. With a mask first, it is PyTorch's `x.where(c, y)`."""
 
@@ -166,6 +200,7 @@ _FUNCTIONS_AND_METHODS: dict[str, Callable[[_Op], _Op]] = {
     "masked_fill": _taking_any_mask,
     "masked_select": _taking_any_mask,
     "nonzero": _taking_in_order(1, "as_tuple"),
+    "scatter": _scattering_a_number,
     "sub": _subtracting_bools,
     "subtract": _subtracting_bools,
 }
@@ -180,8 +215,18 @@ _METHODS = {
     "masked_fill_": _taking_any_mask,
     "new_full": _taking_in_order(3, "dtype", "device"),
     "new_tensor": _taking_in_order(2, "dtype", "device", "requires_grad"),
+    "scatter_": _scattering_a_number,
+    "split": _taking_names(split_size_or_sections="split_size"),
     "sub_": _subtracting_bools_in_place,
     "where": _as_the_condition,
+}
+_FUNCTIONS = {
+    **_FUNCTIONS_AND_METHODS,
+    "broadcast_to": _taking_names(shape="size"),
+    "cat": _taking_names(inputs="tensors"),
+    "dot": _taking_names(other="tensor"),
+    "isclose": _taking_in_order(2, "atol", "rtol", "equal_nan"),
+    "searchsorted": _taking_names(values="input"),
 }
 
 
@@ -192,10 +237,7 @@ def _wrapped(path: str, op: _Op, wrap: Callable[[_Op], _Op]) -> _Op:
 
 
 FUNCTIONS = {
-    **{
-        name: _wrapped(name, getattr(torch, name), wrap)
-        for name, wrap in _FUNCTIONS_AND_METHODS.items()
-    },
+    **{name: _wrapped(name, getattr(torch, name), wrap) for name, wrap in _FUNCTIONS.items()},
     "masked_fill_": _wrapped("masked_fill_", ops.masked_fill_, _taking_any_mask),
     "new_full": _wrapped("new_full", ops.new_full, _METHODS["new_full"]),
     "roi_align": _wrapped("roi_align", functional.roi_align, _in_oneflows_order),

@@ -107,7 +107,9 @@ class _RootLoader(Loader):
         arguments.install()
         channels_last.install()
         functional = importlib.import_module("braidflow.nn.functional")  # Shared, and not a view.
-        vars(functional).update(batch_norm=channels_last.batch_norm)
+        vars(functional).update(
+            batch_norm=channels_last.batch_norm, gumbel_softmax=arguments.gumbel_softmax
+        )
         torch_internals.when_cuda_starts(environment.obey_tf32_variable)
         torch_internals.when_cuda_starts(_select_own_gpu)
 
