@@ -25,6 +25,16 @@ EDITS = {
     # `autotest` draws one random case, where it would draw up to 20 or so.
     "successful_runs_needed = n": "successful_runs_needed = 1",
     "loop_limit = successful_runs_needed * 20": "loop_limit = n * 20",
+    # For today's setuptools and NumPy, whose default sort does not keep ties in order.
+    "from pkg_resources import packaging": "import packaging.version",
+    "np.product(": "np.prod(",
+    ", newshape=": ", ",
+    "np.argsort(np_input": "(lambda *a, **k: np.argsort(*a, kind='stable', **k))(np_input",
+    # For today's PyTorch as the reference. Its annotations use `tuple`, which these tests rebind,
+    # and NumPy cannot read its zero gradients until they are copied.
+    "eval(repr(annotation))": "eval(repr(annotation), {**globals(), 'tuple': py_tuple})",
+    "grad_grad.pytorch.detach()": "grad_grad.pytorch.detach().clone()",
+    "value1.detach()": "value1.detach().clone()",
 }
 
 
