@@ -133,3 +133,50 @@ def test_integers_that_do_not_fit_their_dtype_are_refused():
         with pytest.raises(RuntimeError, match="overflow"):
             flow.tensor(data, dtype=flow.uint8)
     assert flow.tensor([torch.tensor([1]), torch.tensor([2])]).shape == (2,)
+
+
+def check_raw_ops(convert):
+    torch.manual_seed(0)
+    x, y, weight, bias = 9 * torch.randn(5, 4), torch.randn(5, 4), torch.randn(4, 4), torch.randn(4)
+    a, b, w, c = map(convert, (x, y, weight, bias))
+    updated = x.clone()
+    updated[1:5:2] = y[:2]
+    for found, expected in [
+        (flow._C.fused_matmul_bias(a, w, c), x @ weight.T + bias),
+        (flow._C.fused_matmul_bias(a, w, c, b), x @ weight.T + bias + y),
+        (flow._C.fused_weighted_sum([a, b], [2, -1], 0.5), x - y / 2),
+        (flow._C.reduce_sum_like(a, b[:, :1], axis=(1,)), x.sum(1, keepdim=True)),
+        (flow._C.reduce_sum_like(a, b, axis=()), x),
+        (flow._C.trunc_divide(a, 2), (x / 2).trunc()),
+        (flow._C.slice_update(a, b[:2], [1, 0], [5, 4], [2, 1]), updated),
+        (a, x),
+    ]:
+        assert_close(plain(found), expected, atol=1e-4, rtol=1e-5)
+    assert flow._C.slice_update(a, b[:2], [1, 0], [5, 4], [2, 1], inplace=True) is a
+    assert_close(plain(a), updated)
+
+
+def test_raw_ops_are_their_formulas(two_ranks):
+    check_raw_ops(flow.tensor)
+    two_ranks(check_raw_ops, split)
+
+
+def check_whole_copies():
+    values = torch.arange(10.0).reshape(5, 2)
+    for x in (split(values), split(values).to_global(sbp=flow.sbp.broadcast)):
+        as_plain, as_local = flow.utils.tensor.to_torch(x), flow.Tensor(x, device="cpu")
+        assert type(as_plain) is torch.Tensor and as_local.is_local
+        for copy in (as_plain, as_local):
+            assert copy.tolist() == values.tolist()
+            copy.zero_()
+        assert_close(plain(x), values)
+
+
+def test_a_global_tensor_can_be_copied_whole(two_ranks):
+    two_ranks(check_whole_copies)
+
+
+@pytest.mark.parametrize("row", [[1, 2], [1], [True, False], [0.5]])
+def test_tensors_in_a_list_are_its_rows(row):
+    assert flow.tensor([flow.tensor(row)] * 3).tolist() == [row] * 3
+    assert flow.tensor([[torch.tensor(row)]], dtype=flow.float32).tolist() == [[row]]

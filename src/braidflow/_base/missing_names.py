@@ -38,7 +38,7 @@ ABSENT = {
     "test_utils.automated_test_util test_utils.oneflow_pytorch_compatibility": (
         "compare with PyTorch through braidflow.testing.assert_close"
     ),
-    "stateful_op sysconfig.get_*": (
+    "stateful_op sysconfig.get_include sysconfig.get_lib* sysconfig.get_*_flags": (
         "write the op with torch.library, and give it a layout rule with sbp.register_rule"
     ),
     "Tensor.global_id": "use id(tensor)",

@@ -126,7 +126,12 @@ def from_torch(torch_tensor: torch.Tensor) -> Tensor:
 
 
 def to_torch(flow_tensor: torch.Tensor) -> torch.Tensor:
-    """A plain `torch.Tensor` on the same memory, outside autograd."""
+    """A plain `torch.Tensor` on the same memory, outside autograd.
+
+    Of a global tensor it is a copy of the whole, on the CPU, and every rank must call.
+    """
+    if isinstance(flow_tensor, GlobalTensor):
+        flow_tensor = flow_tensor._whole().clone()
     return make_subclass(torch.Tensor, _local(flow_tensor))
 
 

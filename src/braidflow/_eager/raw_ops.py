@@ -14,7 +14,7 @@ from torch import Generator, Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError, ShapeError
-from braidflow._eager import creation, functional
+from braidflow._eager import creation, functional, ops
 from braidflow._eager.functional import at_labels, dropout
 from braidflow._eager.ops import matmul
 
@@ -23,13 +23,14 @@ __all__ = [
     "binary_cross_entropy_loss", "binary_cross_entropy_with_logits_loss", "dim_gather", "embedding",
     "expand_dims", "fast_gelu", "fused_bias_add_dropout", "fused_bias_add_gelu",
     "fused_bias_add_scale_mask_softmax_dropout", "fused_cross_feature_interaction",
-    "fused_dot_feature_interaction", "fused_fast_gelu_mul", "fused_matmul_bias_add_relu_dropout",
-    "fused_mlp", "fused_scale_mask_softmax", "fused_scale_mask_softmax_dropout", "fused_scale_tril",
-    "fused_scale_tril_softmax_mask_scale", "fused_self_attention", "gather",
-    "gelu_with_approximate", "global_arange", "identity", "layer_norm", "layer_norm_affine",
-    "reduce_all", "reduce_any", "reduce_max", "reduce_mean", "reduce_min", "reduce_sum",
-    "reshape_like", "rms_layer_norm", "rms_norm", "slice", "softmax_cross_entropy",
-    "sparse_cross_entropy", "sparse_softmax_cross_entropy",
+    "fused_dot_feature_interaction", "fused_fast_gelu_mul", "fused_matmul_bias",
+    "fused_matmul_bias_add_relu_dropout", "fused_mlp", "fused_scale_mask_softmax",
+    "fused_scale_mask_softmax_dropout", "fused_scale_tril", "fused_scale_tril_softmax_mask_scale",
+    "fused_self_attention", "fused_weighted_sum", "gather", "gelu_with_approximate",
+    "global_arange", "identity", "layer_norm", "layer_norm_affine", "reduce_all", "reduce_any",
+    "reduce_max", "reduce_mean", "reduce_min", "reduce_sum", "reduce_sum_like", "reshape_like",
+    "rms_layer_norm", "rms_norm", "slice", "slice_update", "softmax_cross_entropy",
+    "sparse_cross_entropy", "sparse_softmax_cross_entropy", "trunc_divide",
 ]  # fmt: skip
 
 batch_matmul = matmul
@@ -46,6 +47,16 @@ reduce_min = torch.amin
 def reduce_sum(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     """`x.sum(dim, keepdim)`."""
     return x.sum(dim, keepdim)  # type: ignore[arg-type]
+
+
+def reduce_sum_like(x: Tensor, like: Tensor, axis: Sequence[int]) -> Tensor:
+    """The sum over `axis`, or with no axes `x` itself, in the shape of `like`."""
+    return (x.sum(tuple(axis)) if len(axis) else x.clone()).reshape(like.shape)
+
+
+def trunc_divide(input: Tensor, other: Tensor | float, *, inplace: bool = False) -> Tensor:
+    """The quotient, rounded toward zero."""
+    return (input.div_ if inplace else input.div)(other, rounding_mode="trunc")
 
 
 def identity(x: Tensor) -> Tensor:
@@ -98,6 +109,20 @@ def embedding(
 def slice(x: Tensor, start: Sequence[int], stop: Sequence[int], step: Sequence[int]) -> Tensor:
     """Slice by three lists, each with an entry for every dimension."""
     return x[tuple(builtins.slice(*bounds) for bounds in zip(start, stop, step, strict=True))]
+
+
+def slice_update(
+    ref: Tensor,
+    value: Tensor,
+    start: Sequence[int],
+    stop: Sequence[int],
+    step: Sequence[int],
+    *,
+    inplace: bool = False,
+) -> Tensor:
+    """`ref`, or by default a copy of it, with `value` assigned to that `slice`."""
+    bounds = list(zip(start, stop, step, strict=True))
+    return ops.slice_update(ref if inplace else ref.clone(), value, bounds)
 
 
 def bias_add(x: Tensor, bias: Tensor, axis: int = 1) -> Tensor:
@@ -283,6 +308,22 @@ def fused_self_attention(
     by_head = hidden_states.unflatten(2, (-1, 3 * head_size)).permute(1, 2, 0, 3)
     query, key, value = by_head.chunk(3, -1)
     return matmul(query, key, transpose_b=True, alpha=alpha), value.contiguous()
+
+
+def fused_weighted_sum(
+    inputs: Sequence[Tensor], weights: Sequence[float], alpha: float = 1.0
+) -> Tensor:
+    """`alpha` times the sum of the inputs, each times its weight."""
+    first, *others = (x * weight for x, weight in zip(inputs, weights, strict=True))
+    return sum(others, first) * alpha
+
+
+def fused_matmul_bias(
+    x: Tensor, weight: Tensor, bias: Tensor, _add_to_output: Tensor | None = None
+) -> Tensor:
+    """`linear(x, weight, bias) + _add_to_output`."""
+    result = F.linear(x, weight, bias)
+    return result if _add_to_output is None else result + _add_to_output
 
 
 def fused_mlp(

@@ -377,6 +377,8 @@ def _construct(
 ) -> torch.Tensor:
     """Make the fresh tensor that `Tensor(*args)` stands for."""
     source = args[0] if len(args) == 1 else None
+    if isinstance(source, GlobalTensor) and device is not None and placement is None:
+        source = source._whole().clone()
     if isinstance(source, torch.Tensor):
         alias = source.to(device=device, dtype=dtype).view_as(source)
         if placement is not None or sbp is not None:

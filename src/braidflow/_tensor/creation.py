@@ -118,19 +118,21 @@ def read_data(data: object, dtype: torch.dtype | None) -> tuple[object, torch.dt
         if array.dtype.kind == "f":
             # Only a whole array keeps its precision; NumPy floats in a list are like Python's.
             return array, dtype or torch.get_default_dtype()
-        if (array.dtype.kind in "bi" or array.dtype == np.uint8) and _holds_0d_array(data):
+        if (array.dtype.kind in "bi" or array.dtype == np.uint8) and _holds_unreadable(data):
             # PyTorch cannot read those. From a list, it checks that the values fit the dtype.
             return (array if dtype is None else array.tolist()), dtype
     return data, dtype
 
 
-def _holds_0d_array(data: Sequence[object]) -> bool:
+def _holds_unreadable(data: Sequence[object]) -> bool:
+    """Whether there is a 0-d array, or a tensor with axes, at any depth."""
     if set(map(type, data)) <= {int, bool}:
         return False
     return any(
-        _holds_0d_array(item)
+        _holds_unreadable(item)
         if isinstance(item, (list, tuple))
-        else isinstance(item, np.ndarray) and item.ndim == 0
+        else (isinstance(item, np.ndarray) and item.ndim == 0)
+        or (isinstance(item, torch.Tensor) and item.ndim > 0)
         for item in data
     )
 

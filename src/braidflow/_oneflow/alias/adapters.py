@@ -168,3 +168,9 @@ def range_pop() -> None:
     _open_ranges.pop().__exit__(None, None, None)
     if torch.cuda.is_available():
         torch.cuda.nvtx.range_pop()
+
+
+def cuda_version() -> int:
+    """The CUDA that PyTorch was built with, as 11070 for 11.7, or 0 for none."""
+    major, minor, *_ = (torch.version.cuda or "0.0").split(".")
+    return 1000 * int(major) + 10 * int(minor)

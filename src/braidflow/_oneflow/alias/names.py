@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from braidflow._base import torch_internals
 from braidflow._compiler.graph.blocks import Block, ModuleBlock, TensorBlock
 from braidflow._compiler.graph.config import GraphBlock, GraphBlockType
 from braidflow._compiler.ir import scope
@@ -155,6 +156,10 @@ MODULES: dict[str, dict[str, object]] = {
         "MutableCfgAttrMap": dict,
         "cpu_broadcast": adapters.broadcast_bytes,
     },
+    "_utils": {
+        "_flatten_dense_tensors": torch_internals.flatten_dense_tensors,
+        "_unflatten_dense_tensors": torch_internals.unflatten_dense_tensors,
+    },
     "_oneflow_internal.autograd.Function": {
         "FunctionCtx": torch.autograd.function.BackwardCFunction
     },
@@ -192,6 +197,7 @@ MODULES: dict[str, dict[str, object]] = {
         "string_to_bool": adapters.string_to_bool,
     },
     "sysconfig": {
+        "get_cuda_version": adapters.cuda_version,
         "with_cuda": torch.backends.cuda.is_built,
         "with_mlir": lambda: False,
         "with_rdma": lambda: False,
