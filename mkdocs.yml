@@ -72,6 +72,7 @@ nav:
       - Ops on global tensors: rules.md
       - Eager API: eager.md
       - Optimizers: optimizers.md
+      - OneEmbedding: one-embedding.md
       - Quantization: quantization.md
       - Global functions: global-function.md
       - Scopes and jobs: scopes-and-jobs.md

@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from braidflow._checkpoint.loading import load
     from braidflow._checkpoint.manager import CheckpointManager
     from braidflow._checkpoint.pretrained import load_pretrained
+    from braidflow._oneflow.embedding.metrics import roc_auc_score
     from braidflow._tools.launcher.calling import launch
     from braidflow._tools.saving import save
 
@@ -72,15 +73,16 @@ __all__ = [
     "_C", "CheckpointManager", "Tensor", "amp", "autograd", "backends", "boxing", "checkpoint",
     "comm", "cuda", "current_scope", "deferred", "deform_conv2d", "env", "errors",
     "global_to_global", "in_top_k", "job", "launch", "linalg", "load", "load_pretrained",
-    "local_to_global", "nms", "nn", "optim", "parallel", "placement", "quick_gelu", "roi_align",
-    "save", "sbp", "scope", "softshrink", "square_relu", "tensor", "to_consistent", "to_global",
-    "to_local", "utils",
+    "local_to_global", "nms", "nn", "optim", "parallel", "placement", "quick_gelu", "roc_auc_score",
+    "roi_align", "save", "sbp", "scope", "softshrink", "square_relu", "tensor", "to_consistent",
+    "to_global", "to_local", "utils",
 ]  # fmt: skip
 
 # Few programs need these, so they load at first use.
 _LATE = {
     "_C": "braidflow._C",
     "distributed": "braidflow.distributed",
+    "one_embedding": "braidflow.one_embedding",
     "saved_model": "braidflow.saved_model",
     "serving": "braidflow.serving",
     "testing": "braidflow.testing",
@@ -89,6 +91,7 @@ _LATE = {
     "launch": "braidflow._tools.launcher.calling:launch",
     "load": "braidflow._checkpoint.loading:load",
     "load_pretrained": "braidflow._checkpoint.pretrained:load_pretrained",
+    "roc_auc_score": "braidflow._oneflow.embedding.metrics:roc_auc_score",
     "save": "braidflow._tools.saving:save",
 }
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -49,6 +49,9 @@ class ThreadContext(threading.local):
     """OneFlow's lazy mode: whether the user's ops go into the open job, instead of running."""
     runtime_mode = "NORMAL_MODE"
     """OneFlow's runtime mode, which is "GLOBAL_MODE" in the body of a global function."""
+    state_dict_use: Literal["checkpoint", "targets"] | None = None
+    """Why braidflow itself is taking a state dict: for a checkpoint, which must hold everything
+    and not refer to other files, or only to find the tensors that a load will fill."""
     transfer_tag = 0
     """A number for what the transfers that start now are for. Both ends must give the same."""
     hyperparameters_compared = False

@@ -81,6 +81,10 @@ class OptimizerError(BraidflowError, RuntimeError):
     """An update that cannot be done, or an option that an optimizer lacks."""
 
 
+class CapacityError(BraidflowError, RuntimeError):
+    """An embedding needs more rows than its store was given room for."""
+
+
 class ShapeError(BraidflowError, RuntimeError):
     """Tensors whose shapes or dtypes do not suit an op."""
 

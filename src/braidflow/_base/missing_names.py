@@ -20,13 +20,12 @@ ABSENT = {
         "use data.ofrecord_reader with a decoder for each feature"
     ),
     "gen_tensor_buffer *tensor_list*": "use tensor_to_tensor_buffer and image.batch_align",
-    "one_embedding": "use nn.Embedding, with its weight laid out as sbp.split(0)",
+    "_C.one_embedding_*": "use the modules and optimizers of one_embedding",
     "nn.DistributedPariticalFCSample distributed_partial_fc_sample": (
         "split the classifier's weight by class: cross_entropy works on split logits"
     ),
     "nn.AllReduce": "use comm.all_reduce",
     "nn.functional.ctc_greedy_decoder": "use argmax and unique_consecutive, and drop the blanks",
-    "roc_auc_score": "use sklearn.metrics.roc_auc_score",
     "mock_torch": "remove it: PyTorch's modules and libraries take braidflow's tensors as they are",
     "hub": "fetch the file with torch.hub.download_url_to_file, and read it with load",
     "utils.vision": "use the flowvision package",

@@ -16,6 +16,7 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentTypeError, CheckpointError, NoCheckpointError
 from braidflow._base.source_lines import advise
 from braidflow._checkpoint.files import listed
+from braidflow._checkpoint.restoring import load_targets
 from braidflow._checkpoint.tensor_files import StoredTensor, TensorFile
 from braidflow._tensor.comm import groups
 from braidflow._tensor.deferred import overwrite
@@ -114,7 +115,7 @@ def _file_names(index: Path) -> dict[str, str]:
 def _targets(model: torch.nn.Module) -> list[tuple[torch.Tensor, list[str]]]:
     """Return each distinct tensor of the state dict, with all of its names."""
     found: dict[int, tuple[torch.Tensor, list[str]]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in load_targets(model).items():
         if isinstance(tensor, torch.Tensor):
             found.setdefault(id(tensor), (tensor, []))[1].append(name)
     return list(found.values())

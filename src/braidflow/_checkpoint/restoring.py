@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.context import this_thread
 from braidflow._base.errors import ArgumentError, UnsuitableCheckpointError
 from braidflow._checkpoint import random_state
 from braidflow._checkpoint.files import entry_name, listed
@@ -122,7 +123,7 @@ class LoadPlan:
         self._reads.append((saved, layout_of(target)))
 
     def module(self, module: torch.nn.Module, saved: object, name: str) -> None:
-        saved, targets = _mapping(saved, name), module.state_dict(keep_vars=True)
+        saved, targets = _mapping(saved, name), load_targets(module)
         prefix = self._root + (f"{name}/" if name else "")
         self.buffers |= {prefix + key for key, _ in module.named_buffers(remove_duplicate=False)}
         if torch_internals.has_own_loading(module) or any(
@@ -398,9 +399,16 @@ def _copy_containers(value: object) -> object:
     return value
 
 
+def load_targets(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a module's state dict, with its own tensors for a load to fill."""
+    with this_thread.using(state_dict_use="targets"):
+        return module.state_dict(keep_vars=True)
+
+
 def state_of(targets: object) -> object:
     """Return what `LoadPlan.add` loads back into the targets."""
-    return _state_of(targets, {id(param): name for name, param in _named_parameters(targets)})
+    with this_thread.using(state_dict_use="checkpoint"):
+        return _state_of(targets, {id(param): name for name, param in _named_parameters(targets)})
 
 
 def _state_of(target: Any, names: Mapping[int, str]) -> object:

@@ -37,7 +37,7 @@ def install() -> None:
             "_job_scope": _job_scope,
         },
         Graph: {
-            "_before_compiling": _join_session,
+            "_before_compiling": _before_compiling,
             "_graph_proto": property(_recorded_message),
             "_full_graph_proto": property(_compiled_message),
             "_compiled_graph_proto": property(_compiled_message),
@@ -50,6 +50,13 @@ def install() -> None:
 
 def _symbol_property(name: str) -> property:
     return property(lambda scope: getattr(symbol_of(scope), name))
+
+
+def _before_compiling(graph: Graph) -> None:
+    _join_session(graph)
+    for module in (part for root in graph._origins().values() for part in root.modules()):
+        if (join := getattr(type(module), "_join_graph", None)) is not None:  # An embedding's.
+            join(module, [trainer.optimizer for trainer in graph._trainers])
 
 
 def _join_session(graph: Graph) -> None:
