@@ -79,7 +79,7 @@ def test_the_table_is_true(shell):
     ("name", "advice"),
     [
         ("nn.Conv2D", "the nearest name is 'Conv2d'"),
-        ("layers.conv3d", "the nearest name is 'conv2d'"),
+        ("layers.conv4d", "the nearest name is 'conv2d'"),
         ("_C.triu_", "the nearest name is 'triu'"),
         ("_C.fused_glu", "write out the formula"),
         ("optim.NAdam", "use PyTorch's torch.optim.NAdam"),

@@ -52,8 +52,11 @@ ABSENT = {
     "nn.Graph.runtime_state_dict nn.Graph.load_runtime_state_dict": (
         "save a compiled graph with save(graph, path), and its state with state_dict()"
     ),
-    "optimizer.LazyAdam": "use optimizer.Adam, which also updates the rows without a gradient",
-    "experimental.unique_with_counts": "call numpy.unique before the function, and pass the result",
+    "*user_op*builder builtin_op": "call the op by its name, or write it with torch.library",
+    "acc pack unpack": "set the function config's train.num_gradient_accumulation_steps",
+    "nn.conv1d nn.conv3d layers.conv1d layers.conv3d": "use nn.functional's, with get_variable",
+    "optimizer.CombinedOptimizer": "call minimize() on each optimizer, with its variables=",
+    "summary": "write what the function returns with torch.utils.tensorboard",
     "optim.Optimizer.support_sparse": "use dense gradients, which all optimizers take",
     "_C.fused_* _C.grouped_*": "write out the formula; config.enable_kernel_fusion fuses it",
 }

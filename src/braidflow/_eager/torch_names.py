@@ -50,6 +50,7 @@ _FROM_TORCH = [
 ]
 
 NAMES: dict[str, object] = {
+    "char": torch.int8,
     **{name: getattr(torch, name) for name in _FROM_TORCH},
     **{name: getattr(functional, name) for name in _FROM_FUNCTIONAL},
 }

@@ -32,6 +32,8 @@ from braidflow._oneflow.proto.jobs import NAMESPACES, job_from_message, job_to_m
 from braidflow._oneflow.proto.messages import as_message
 from braidflow._oneflow.scopes.scope_symbols import job_scope
 from braidflow._oneflow.scopes.session import default_session
+from braidflow._tensor.global_tensor import GlobalTensor
+from braidflow._tensor.relayout import align_gradient
 from braidflow._tensor.wrapper import layout_of, spec_of
 
 
@@ -150,6 +152,14 @@ class Job:
         )
         executable.load(is_private=self._is_private_to_rank)
         executable.warn_of_unused_zero()
+        for tensor in tensors.values():
+            # Its first eager use would add this hook, and pass for a change of form.
+            if (
+                isinstance(tensor, GlobalTensor)
+                and tensor.requires_grad
+                and not tensor._aligns_gradient
+            ):
+                align_gradient(tensor)
         self._executable, self._compiled_traits = executable, self._traits()
         config._compiled = True
         return executable

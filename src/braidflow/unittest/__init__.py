@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import unittest
 from collections.abc import Callable
 from typing import TypeVar
@@ -19,6 +20,11 @@ _Decorator = Callable[[_Test], _Test]
 
 class TestCase(unittest.TestCase):
     """`unittest.TestCase`. Ranks need no setting up."""
+
+    def setUp(self) -> None:
+        """Drop the global functions of earlier tests, with their variables and config."""
+        if state := sys.modules.get("braidflow._oneflow.global_function.state"):
+            state.clear_default_session()
 
 
 def skip_unless(n: int, d: int) -> _Decorator:

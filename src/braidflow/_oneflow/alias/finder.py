@@ -21,6 +21,7 @@ import torch
 from braidflow._base import missing_names, namespaces, torch_internals
 from braidflow._base.rank_variables import get_local_rank
 from braidflow._compiler.graph.graph import Graph as NativeGraph
+from braidflow._oneflow import late_names
 from braidflow._oneflow.alias import arguments, channels_last, environment, names, printing, sorting
 from braidflow._oneflow.alias.graph_conventions import Graph
 
@@ -159,6 +160,8 @@ class _View(_AliasModule):
         vars(self).update(names.MODULES.get(name.removeprefix("oneflow."), {}))
         if name in ("oneflow", "oneflow._C"):
             vars(self).update(arguments.FUNCTIONS | sorting.FUNCTIONS)
+        if name == "oneflow":
+            vars(self).update(late_names.ops_of_both_apis(vars(self)))
 
     def __getattr__(self, name: str) -> object:
         try:

@@ -8,7 +8,7 @@ from braidflow._base import torch_internals
 from braidflow._compiler.graph.blocks import Block, ModuleBlock, TensorBlock
 from braidflow._compiler.graph.config import GraphBlock, GraphBlockType
 from braidflow._compiler.ir import scope
-from braidflow._oneflow import job_calls, switches
+from braidflow._oneflow import job_calls, late_names, switches
 from braidflow._oneflow.alias import adapters
 from braidflow._oneflow.handbuilt import close_job, open_job
 from braidflow._oneflow.proto import messages
@@ -73,6 +73,7 @@ _GRAPH_BUILDING = (
 
 # Names in inner modules that are imported at their first use.
 LATE = {
+    **{f"experimental.{name}": place for name, place in late_names.EXPERIMENTAL.items()},
     **{
         f"{path}.{name}": f"braidflow._oneflow.alias.{file}:{name}"
         for path, file, held in (

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError
-from braidflow._eager import raw_ops
+from braidflow._eager import ops, raw_ops
 from braidflow._oneflow.global_function.body import Blob, body, named
 from braidflow._oneflow.global_function.distribute import Distribute, sbp_of
 from braidflow._oneflow.global_function.variables import default_dtype, parsed_sbp
@@ -76,6 +76,34 @@ def concat(inputs: Sequence[Tensor], axis: int = 0, name: str | None = None) -> 
     return named(torch.cat(list(inputs), checked_axis(axis, inputs[0].ndim)), name)
 
 
+def stack(inputs: Sequence[Tensor], axis: int = 0, name: str | None = None) -> Tensor:
+    if not inputs:
+        raise ArgumentError("stack needs at least one blob")
+    return named(torch.stack(list(inputs), checked_axis(axis, inputs[0].ndim + 1)), name)
+
+
+def reshape_like(x: Tensor, like: Tensor, name: str | None = None) -> Tensor:
+    """Give `x` the shape of `like`."""
+    return reshape(x, like.shape, name)
+
+
+def broadcast_like(
+    x: Tensor, like: Tensor, broadcast_axes: Sequence[int] | None = None, name: str | None = None
+) -> Tensor:
+    return named(ops.broadcast_like(x, like, broadcast_axes), name)
+
+
+def broadcast_to_compatible_with(
+    x: Tensor, compatible: Sequence[Tensor], name: str | None = None
+) -> Tensor:
+    """Expand `x` to the shape that its sum with the blobs in `compatible` would have."""
+    return named(x.expand(torch.broadcast_shapes(x.shape, *(y.shape for y in compatible))), name)
+
+
+def where(condition: Tensor, x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
+    return named(torch.where(condition.bool(), x, y), name)
+
+
 def cast(x: Tensor, dtype: torch.dtype, name: str | None = None) -> Tensor:
     return named(x.to(dtype), name)
 
@@ -111,6 +139,11 @@ def cast_to_static_shape(x: Tensor, name: str | None = None) -> Tensor:
     return identity(x, name)
 
 
+def cast_to_current_logical_view(x: Tensor) -> Tensor:
+    """Return the blob, since all of a function's blobs have its view."""
+    return x
+
+
 def amp_white_identity(x: Tensor, name: str | None = None) -> Tensor:
     """Copy a blob; under mixed precision, in the low precision."""
     return named(raw_ops.amp_white_identity(x), name)
@@ -130,17 +163,23 @@ def parallel_cast(
 
 def hierarchical_parallel_cast(
     input: Blob,
-    nd_sbp: Sequence[str],
+    nd_sbp: Sequence[str] | None = None,
     grad_mode: str | None = None,
     grad_nd_sbp: Sequence[str] | None = None,
     name: str | None = None,
+    *,
+    parallel_distribution: Sequence[str] = (),
+    grad_parallel_distribution: Sequence[str] = (),
 ) -> Tensor:
-    """As `parallel_cast`, with "B" or "S(axis)" for each axis of the placement's hierarchy."""
+    """As `parallel_cast`, with "B" or "S(axis)" for each axis of the placement's hierarchy.
+
+    `parallel_distribution` is the older name of `nd_sbp`.
+    """
     if grad_mode not in (None, "restore", "identity", "manual"):
         raise ArgumentError(f'grad_mode is "restore", "identity" or "manual", not {grad_mode!r}')
-    for text in grad_nd_sbp or ():
+    for text in grad_nd_sbp or grad_parallel_distribution:
         parsed_sbp(text, input.ndim)
-    sbp = [parsed_sbp(text, input.ndim) for text in nd_sbp]
+    sbp = [parsed_sbp(text, input.ndim) for text in nd_sbp or parallel_distribution]
     return named(body("hierarchical_parallel_cast").laid_out(input, sbp), name)
 
 
@@ -155,6 +194,40 @@ def constant(
     return named(torch.full(tuple(shape or (1,)), value, dtype=dtype, device=device), name)
 
 
+def constant_like(
+    like: Tensor, value: float, dtype: torch.dtype | None = None, name: str | None = None
+) -> Tensor:
+    """Return a blob filled with `value`, of the shape and by default the dtype of `like`."""
+    return named(torch.full_like(like, value, dtype=dtype), name)
+
+
+def _filled(value: int) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    def of_shape(
+        shape: int | Sequence[int], *, dtype: torch.dtype | None = None, name: str | None = None
+    ) -> Tensor:
+        return constant(value, dtype, shape if isinstance(shape, Sequence) else [shape], name)
+
+    def like(like: Tensor, dtype: torch.dtype | None = None, name: str | None = None) -> Tensor:
+        return constant_like(like, value, dtype, name)
+
+    return of_shape, like
+
+
+(zeros, zeros_like), (ones, ones_like) = _filled(0), _filled(1)
+
+
+def arange(
+    start: float,
+    limit: float | None = None,
+    delta: float = 1,
+    dtype: torch.dtype | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """`flow.range`, which stops before `limit`."""
+    first, stop = (0, start) if limit is None else (start, limit)
+    return named(torch.arange(first, stop, delta, dtype=dtype, device=body("range").device), name)
+
+
 def pad(
     x: Tensor,
     paddings: Sequence[Sequence[int]],
@@ -165,6 +238,32 @@ def pad(
         raise ArgumentError(f"pad needs a pair for each of {x.ndim} axes, not {paddings}")
     sizes = [size for pair in reversed(paddings) for size in pair]
     return named(F.pad(x, sizes, value=constant_value), name)
+
+
+def constant_pad2d(
+    x: Tensor, padding: int | Sequence[int], constant_value: float = 0, name: str | None = None
+) -> Tensor:
+    """Pad an NCHW blob by one size, or by `(left, right, top, bottom)`."""
+    return named(F.pad(x, _four_margins(x, padding), value=constant_value), name)
+
+
+def _image_padding(mode: str) -> Callable[..., Tensor]:
+    def op(x: Tensor, padding: int | Sequence[int], name: str | None = None) -> Tensor:
+        """As `constant_pad2d`, filling the margins as the name says."""
+        return named(F.pad(x, _four_margins(x, padding), mode), name)
+
+    return op
+
+
+zero_pad2d, reflection_pad2d = _image_padding("constant"), _image_padding("reflect")
+replication_pad2d = _image_padding("replicate")
+
+
+def _four_margins(x: Tensor, padding: int | Sequence[int]) -> list[int]:
+    margins = list(padding) if isinstance(padding, Sequence) else [padding] * 4
+    if x.ndim != 4 or len(margins) != 4:
+        raise ArgumentError(f"cannot pad {tuple(x.shape)} as NCHW by {padding}")
+    return margins
 
 
 def gather(

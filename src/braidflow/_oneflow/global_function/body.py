@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class Blob(LazyTensor):
     _recorder: Recorder
     _op_name: str | None = None
     _blob_name = "out_0"
+    is_dynamic = False
+    """A body runs again for each shape, so none is left open."""
 
     @property
     def logical_blob_name(self) -> str:
@@ -43,11 +45,33 @@ class Blob(LazyTensor):
         """Return the same value, split or broadcast over the current placement."""
         return self._body.distributed(self, distribute)
 
+    # A blob never changes: `x += y` only binds the name to a new one.
+    def __iadd__(self, other: torch.Tensor | complex) -> torch.Tensor:
+        return self + other
+
+    def __isub__(self, other: torch.Tensor | complex) -> torch.Tensor:
+        return self - other
+
+    def __imul__(self, other: torch.Tensor | complex) -> torch.Tensor:
+        return self * other
+
+    def __itruediv__(self, other: torch.Tensor | complex) -> torch.Tensor:
+        return self / other
+
     @property
     def _body(self) -> Body:
         found = self._recorder.front_end
         assert isinstance(found, Body)
         return found
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A blob whose value or gradient goes to a handler after each call."""
+
+    blob: torch.Tensor
+    handler: Callable[..., object]
+    of_gradient: bool
 
 
 class Body(JobBuilder):
@@ -68,6 +92,11 @@ class Body(JobBuilder):
         """Each optimizer, with the names of its variables."""
         self.added_losses: list[torch.Tensor] = []
         """Those of `losses.add_loss`, which every `minimize` adds to its own."""
+        self.losses: dict[int, torch.Tensor] = {}
+        """All that have been minimized, by id."""
+        self.watches: list[Watch] = []
+        self.assigned: dict[str, torch.Tensor] = {}
+        """The values that variables take at the end of a call."""
         self.replicas: dict[str, torch.Tensor] | None = None
         """In the job of one mirrored device, the local tensors that stand for the variables."""
         self.loss_scale: LossScale | None = None

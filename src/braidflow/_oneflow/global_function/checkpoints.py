@@ -55,6 +55,18 @@ def load_variables(
             assign(known[name], value)
 
 
+def get_interface_blob_value(op_name: str) -> np.ndarray:
+    """Copy one variable's value."""
+    if op_name not in (known := get_all_variables()):
+        raise CheckpointError(f"no function has the variable {op_name}")
+    return known[op_name].numpy()
+
+
+def set_interface_blob_value(op_name: str, ndarray: np.ndarray) -> None:
+    """Overwrite one variable."""
+    load_variables({op_name: ndarray}, ignore_mismatch=False)
+
+
 def get(path: _Path) -> dict[str, VariableValue]:
     """Read a snapshot."""
     known = _variables()

@@ -19,10 +19,18 @@ from braidflow._base.context import this_thread
 from braidflow._base.errors import ArgumentError, FunctionError
 from braidflow._compiler.ir.scope import entered
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer
-from braidflow._oneflow.global_function import devices, results, state, variables
+from braidflow._oneflow.global_function import (
+    devices,
+    effects,
+    layer_functions,
+    results,
+    state,
+    variables,
+)
 from braidflow._oneflow.global_function.body import Blob, Body, is_training
 from braidflow._oneflow.global_function.body import body as current_body
 from braidflow._oneflow.global_function.function_config import FunctionConfig, FunctionDesc
+from braidflow._oneflow.global_function.optimizer.optimizers import configured_optimizer
 from braidflow._oneflow.global_function.typing import BasePlaceholder, Parameters
 from braidflow._oneflow.handbuilt import Job, close_job, current, open_job
 from braidflow._oneflow.proto import messages
@@ -106,6 +114,7 @@ def global_function(
     def decorate(function: Callable[..., object]) -> GlobalFunction:
         desc = config.function_desc._copy_for(function)
         getattr(desc.job_config_proto, f"mutable_{type}_conf")()
+        layer_functions.install()
         return GlobalFunction(desc)
 
     return decorate
@@ -126,8 +135,9 @@ class ConsistentStep:
         shapes = [placeholder.shape for placeholder in parameters.placeholders]
         self._recording = record(desc, parameters, shapes)
         job, body = self._recording.job, self._recording.body
+        tables = desc.function_attribute.tables
         job._trainers = [
-            Trainer(*each._build(names, in_job=True)) for each, names in body.minimized
+            Trainer(*each._build(names, tables, in_job=True)) for each, names in body.minimized
         ]
         job._loss_scale = body.loss_scale
 
@@ -152,9 +162,14 @@ class MirroredStep:
         self._first = self._recording_for(tuple(map(self._declared, parameters.placeholders)))
         body = self._first.body
         self._scale = body.loss_scale
-        self._optimizers = [each._build(names, in_job=False) for each, names in body.minimized]
+        tables = desc.function_attribute.tables
+        self._optimizers = [
+            each._build(names, tables, in_job=False) for each, names in body.minimized
+        ]
         self._with_gradients = _with_gradients(self._first)
-        self._buffers = [name for name in body.variables if name not in body.trainable]
+        self._buffers = [
+            name for name in body.variables if name not in body.trainable or name in body.assigned
+        ]
         self._ranks = None
         if devices.has_real_ranks():
             self._ranks = devices.placement_of(body.root, body.device.type)._members
@@ -313,11 +328,13 @@ def record(
             inputs = {name: blob._layout for name, blob in blobs.items()}
             returned = parameters.call(desc.job_func, list(blobs.values()))
             if is_training() and not body.minimized:
-                raise FunctionError(f"the train function {job.name} must call minimize()")
+                configured_optimizer(job.name, desc.function_attribute).minimize(body.added_losses)
             outputs: list[torch.Tensor] = []
             form = results.former(parameters.returns, returned, outputs)
+            form = effects.with_watches(body, form, outputs)
             for index, output in enumerate(outputs):
                 job.output(f"Return_{index}", output if output.ndim else output.unsqueeze(0))
+            effects.write_assigned(body)
     except BaseException:
         if job is not None:
             session._free_job_name(job.name)

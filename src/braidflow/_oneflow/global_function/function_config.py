@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,10 @@ class FunctionAttribute:
         contexts.EmptyPlacementScope | contexts.GlobalModePlacementScope | None
     ) = None
     default_distribute_strategy: contexts.View | None = None
+    tables: frozenset[str] = frozenset()
+    """The variables of which only the rows with a gradient are updated."""
+    primary_lr: float | None = None
+    model_update_conf: Mapping[str, Mapping[str, float]] | None = None
 
 
 @dataclass
@@ -95,6 +99,20 @@ class FunctionConfig(FixedAttributes):
         """Record the body under autocast."""
         self.function_desc.job_config_proto.set_enable_auto_mixed_precision(value)
 
+    def indexed_slices_optimizer_conf(
+        self, value: Mapping[str, Mapping[str, Sequence[str]]]
+    ) -> None:
+        """Update only those rows of these variables that have a gradient, as `LazyAdam` does.
+
+        `value` is `{"include_op_names": {"op_name": names}}`.
+        """
+        match value:
+            case {"include_op_names": {"op_name": [*names]}} if len(value) == 1:
+                self.function_desc.function_attribute.tables = frozenset(names)
+            case _:
+                form = '{"include_op_names": {"op_name": [...]}}'
+                raise ArgumentError(f"expected {form}, not {value!r}")
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith(_TUNING_PREFIXES):
             return _ignore
@@ -110,3 +128,13 @@ class _TrainConfig(FixedAttributes):
         if type(value) is not int or value < 1:
             raise ArgumentError(f"num_gradient_accumulation_steps is an int from 1, not {value!r}")
         self._desc.job_config_proto.set_num_gradient_accumulation_steps(value)
+
+    def primary_lr(self, value: float) -> None:
+        """The fixed learning rate for `model_update_conf`."""
+        self._desc.job_config_proto.mutable_train_conf()
+        self._desc.function_attribute.primary_lr = value
+
+    def model_update_conf(self, value: Mapping[str, Mapping[str, float]]) -> None:
+        """The optimizer, such as `{"adam_conf": {}}`, for a body that only calls `add_loss`."""
+        self._desc.job_config_proto.mutable_train_conf()
+        self._desc.function_attribute.model_update_conf = copy.deepcopy(value)

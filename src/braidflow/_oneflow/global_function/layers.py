@@ -20,7 +20,7 @@ from braidflow._oneflow.scopes.contexts import namespace
 
 __all__ = [
     "batch_normalization", "batch_normalization_add_relu", "batch_normalization_relu", "conv2d",
-    "dense", "layer_norm",
+    "dense", "layer_norm", "prelu", "upsample_2d",
 ]  # fmt: skip
 
 _Activation = Callable[..., Tensor] | None
@@ -171,6 +171,40 @@ def layer_norm(
         beta = new("beta", shape, _ZEROS) if center else None
         y = y * new("gamma", shape, _ONES) if scale else y
     return named(y if beta is None else y + beta, name)
+
+
+def prelu(
+    inputs: Tensor,
+    alpha_initializer: Message | None = None,
+    alpha_regularizer: Message | None = None,
+    shared_axes: Sequence[int] | None = None,
+    trainable: bool = True,
+    name: str = "PRelu",
+) -> Tensor:
+    """Multiply negative elements by `alpha`: a sample's shape, with size 1 along `shared_axes`."""
+    shared = [arrays.checked_axis(axis, inputs.ndim) for axis in shared_axes or ()]
+    shape = [1 if axis in shared else size for axis, size in enumerate(inputs.shape)][1:]
+    new = _variable_maker(inputs, trainable)
+    with namespace(name):
+        alpha = new("alpha", shape, alpha_initializer or _ZEROS, alpha_regularizer)
+    return named(torch.where(inputs > 0, inputs, inputs * alpha), name)
+
+
+def upsample_2d(
+    x: Tensor,
+    size: nn.Sizes = (2, 2),
+    align_corners: bool = False,
+    data_format: str = "NCHW",
+    interpolation: str = "nearest",
+    name: str | None = None,
+) -> Tensor:
+    """Enlarge the height and width by the factors in `size`: "nearest" or "bilinear"."""
+    if interpolation != "bilinear" and (interpolation != "nearest" or align_corners):
+        raise ArgumentError('interpolation is "bilinear", or "nearest" without align_corners')
+    images = nn.channels_first(x, data_format)
+    sizes = [int(n * by) for n, by in zip(images.shape[2:], nn.pair("size", size), strict=True)]
+    y = F.interpolate(images, sizes, mode=interpolation, align_corners=align_corners or None)
+    return named(nn.in_format(y, data_format), name)
 
 
 def _variable_maker(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError
-from braidflow._eager import raw_ops
+from braidflow._eager import functional, raw_ops
 from braidflow._oneflow.global_function.arrays import checked_axis, require_integers
 from braidflow._oneflow.global_function.body import is_training, named
 
@@ -67,7 +67,7 @@ def _conv2d(
     if any(before != after for before, after in pads):
         x, pads = _padded(x, pads), [(0, 0), (0, 0)]
     y = F.conv2d(x, weight, None, stride, (pads[0][0], pads[1][0]), dilation, groups)
-    return named(_in_format(y if bias is None else bias_add(y, bias), data_format), name)
+    return named(in_format(y if bias is None else bias_add(y, bias), data_format), name)
 
 
 def conv2d_transpose(
@@ -100,7 +100,7 @@ def conv2d_transpose(
                 f"does not give {tuple(value.shape)}"
             )
         cuts.append((-before, before + size - made))
-    return named(_in_format(_padded(y, cuts), data_format), name)
+    return named(in_format(_padded(y, cuts), data_format), name)
 
 
 def _as_in_tensorflow(padding: Padding) -> Padding:
@@ -122,7 +122,7 @@ def max_pool2d(
     )
     x = x if native else _padded(x, pads, -math.inf)
     y = F.max_pool2d(x, window, stride, native or 0, ceil_mode=ceil_mode)
-    return named(_in_format(y, data_format), name)
+    return named(in_format(y, data_format), name)
 
 
 def avg_pool2d(
@@ -146,7 +146,7 @@ def avg_pool2d(
             F.avg_pool2d(_padded(each, pads), window, stride, 0, ceil_mode) for each in (x, ones)
         )
         y = total / share
-    return named(_in_format(y, data_format), name)
+    return named(in_format(y, data_format), name)
 
 
 def _pooling_arguments(
@@ -180,9 +180,33 @@ def bias_add(
     return named(value + bias.view(-1, *[1] * (value.ndim - axis - 1)), name)
 
 
-def relu(x: Tensor, name: str | None = None) -> Tensor:
-    """Replace negative elements by 0."""
-    return named(torch.relu(x), name)
+def _activation(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    def op(x: Tensor, name: str | None = None) -> Tensor:
+        """Apply the activation of this name to each element."""
+        return named(function(x), name)
+
+    return op
+
+
+relu, relu6, mish = map(_activation, (torch.relu, F.relu6, F.mish))
+hardsigmoid, hardswish = _activation(F.hardsigmoid), _activation(F.hardswish)
+
+
+def elu(x: Tensor, alpha: float = 1.0, name: str | None = None) -> Tensor:
+    """Replace negative elements by `alpha · (exp(x) - 1)`."""
+    return named(F.elu(x, alpha), name)
+
+
+def hardtanh(
+    x: Tensor, min_val: float = -1.0, max_val: float = 1.0, name: str | None = None
+) -> Tensor:
+    """Limit each element to the bounds."""
+    return named(F.hardtanh(x, min_val, max_val), name)
+
+
+def swish(x: Tensor, beta: float = 1.0, name: str | None = None) -> Tensor:
+    """Return `x · sigmoid(beta · x)`."""
+    return named(x * torch.sigmoid(beta * x), name)
 
 
 def leaky_relu(x: Tensor, alpha: float = 0.2, name: str | None = None) -> Tensor:
@@ -208,16 +232,78 @@ def layer_norm(
     return named(y if beta is None else y + beta.reshape(shape), name)
 
 
+def batch_normalization(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    offset: Tensor | None = None,
+    scale: Tensor | None = None,
+    variance_epsilon: float = 1e-5,
+    axis: int = 1,
+    name: str | None = None,
+) -> Tensor:
+    """Normalize with the given statistics, which have an entry for each position along `axis`."""
+    shape = [-1, *[1] * (x.ndim - checked_axis(axis, x.ndim) - 1)]
+    y = (x - mean.reshape(shape)) * (variance.reshape(shape) + variance_epsilon).rsqrt()
+    y = y if scale is None else y * scale.reshape(shape)
+    return named(y if offset is None else y + offset.reshape(shape), name)
+
+
 def softmax(logits: Tensor, axis: int | None = -1, name: str | None = None) -> Tensor:
     """Turn logits into probabilities along `axis`."""
     return named(logits.softmax(checked_axis(-1 if axis is None else axis, logits.ndim)), name)
 
 
-def dropout(x: Tensor, rate: float, name: str | None = None) -> Tensor:
-    """Zero elements at random, in a train function only."""
+def logsoftmax(logits: Tensor, axis: int | None = -1, name: str | None = None) -> Tensor:
+    """Return the logarithm of `softmax`."""
+    return named(logits.log_softmax(checked_axis(-1 if axis is None else axis, logits.ndim)), name)
+
+
+def dropout(
+    x: Tensor,
+    rate: float,
+    name: str | None = None,
+    *,
+    noise_shape: Sequence[int] | None = None,
+    seed: int | None = None,
+) -> Tensor:
+    """Zero elements at random, in a train function only. See `random_mask_like` for the options."""
+    _require_rate(rate)
+    if not (rate and is_training()):
+        return named(x, name)
+    if seed is None and noise_shape is None:
+        return named(F.dropout(x, rate), name)
+    return named(x * random_mask_like(x, rate, seed, noise_shape) / (1 - rate), name)
+
+
+def random_mask_like(
+    like: Tensor,
+    rate: float,
+    seed: int | None = None,
+    noise_shape: Sequence[int] | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Draw an int8 mask that is 0 with probability `rate`, and constant where `noise_shape` is 1.
+
+    Ops with the same `seed` draw the same series of masks.
+    """
+    _require_rate(rate)
+    shape = like.shape if noise_shape is None else tuple(noise_shape)
+    if len(shape) != like.ndim or any(
+        size not in (1, whole) for size, whole in zip(shape, like.shape, strict=True)
+    ):
+        raise ArgumentError(f"noise_shape {shape} does not broadcast to {tuple(like.shape)}")
+    if seed is None:
+        draws = torch.rand_like(like[tuple(map(slice, shape))], dtype=torch.float32)
+    else:
+        generator = torch.Generator(like.device).manual_seed(seed)
+        draws = torch.rand(shape, generator=generator, device=like.device)
+    return named((draws >= rate).to(torch.int8).expand(like.shape), name)
+
+
+def _require_rate(rate: float) -> None:
     if not 0 <= rate < 1:
         raise ArgumentError(f"a dropout rate is from 0 and below 1, not {rate}")
-    return named(F.dropout(x, rate) if rate and is_training() else x, name)
 
 
 def fused_bias_add_gelu(
@@ -233,9 +319,13 @@ def fused_bias_add_dropout(
     data_format: str | None = None,
     rate: float = 0,
     name: str | None = None,
+    *,
+    noise_shape: Sequence[int] | None = None,
+    seed: int | None = None,
 ) -> Tensor:
     """Apply `bias_add`, then `dropout`."""
-    return dropout(bias_add(value, bias, data_format), rate, name)
+    biased = bias_add(value, bias, data_format)
+    return dropout(biased, rate, name, noise_shape=noise_shape, seed=seed)
 
 
 def fused_self_attention_query_mul_key_and_value(
@@ -287,6 +377,20 @@ def sigmoid_cross_entropy_with_logits(
     return named(F.binary_cross_entropy_with_logits(logits, targets, reduction="none"), name)
 
 
+def smooth_l1_loss(
+    prediction: Tensor, label: Tensor, beta: float = 1.0, name: str | None = None
+) -> Tensor:
+    """Return each element's loss: quadratic for differences below `beta`, and linear above."""
+    return named(F.smooth_l1_loss(prediction, label, reduction="none", beta=beta), name)
+
+
+def combined_margin_loss(
+    x: Tensor, label: Tensor, m1: float = 1, m2: float = 0, m3: float = 0, name: str | None = None
+) -> Tensor:
+    """Return the cosines `x`, with each label's entry replaced by `cos(m1·acos(x) + m2) - m3`."""
+    return named(functional.combined_margin_loss(x, label, m1, m2, m3), name)
+
+
 def _require_shape(labels: Tensor, shape: torch.Size) -> None:
     if labels.shape != shape:
         raise ArgumentError(
@@ -306,7 +410,7 @@ def channels_first(x: Tensor, data_format: str) -> Tensor:
     return x.permute(0, 3, 1, 2) if is_channels_last(data_format) else x
 
 
-def _in_format(x: Tensor, data_format: str) -> Tensor:
+def in_format(x: Tensor, data_format: str) -> Tensor:
     return x.permute(0, 2, 3, 1) if is_channels_last(data_format) else x
 
 

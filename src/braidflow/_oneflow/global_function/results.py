@@ -14,9 +14,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from braidflow._base.errors import AnnotationError, FunctionError
 from braidflow._oneflow.global_function.typing import Bundle, Callback, ListNumpy, Numpy
 
-_Pieces = Sequence[list[np.ndarray]]
+Pieces = Sequence[list[np.ndarray]]
 """For each output, its array on each device. A consistent output has just one."""
-Former = Callable[[_Pieces], object]
+Former = Callable[[Pieces], object]
 """Builds a call's result from its arrays."""
 
 

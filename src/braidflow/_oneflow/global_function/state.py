@@ -70,6 +70,11 @@ def clear_default_session() -> None:
         default_session()._reset()
 
 
+def eager_execution_enabled() -> bool:
+    """Return False: a global function is always compiled."""
+    return False
+
+
 def sync_default_session() -> None:
     """Wait for the calls that are under way."""
     require_normal_mode("sync_default_session()")

@@ -8,6 +8,7 @@ from braidflow._oneflow.global_function.optimizer.optimizers import (
     SGDW,
     Adam,
     AdamW,
+    LazyAdam,
     RMSProp,
 )
 from braidflow._oneflow.global_function.optimizer.schedulers import (
@@ -22,6 +23,6 @@ PolynomialSchduler = PolynomialScheduler  # OneFlow's first spelling.
 
 __all__ = [
     "LAMB", "LARS", "SGD", "SGDW", "Adam", "AdamW", "CosineScheduler", "ExponentialScheduler",
-    "PiecewiseConstantScheduler", "PiecewiseScalingScheduler", "PolynomialSchduler",
+    "LazyAdam", "PiecewiseConstantScheduler", "PiecewiseScalingScheduler", "PolynomialSchduler",
     "PolynomialScheduler", "RMSProp", "grad_clipping", "loss_scale", "warmup",
 ]  # fmt: skip

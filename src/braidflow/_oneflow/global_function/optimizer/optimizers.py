@@ -7,7 +7,7 @@ optimizers, which each class here configures.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any, TypedDict, Unpack
 
@@ -23,8 +23,13 @@ from braidflow._eager.optim.standard import StandardOptimizer
 from braidflow._eager.optim.updates import Algorithm, Options, Slots, Tensors
 from braidflow._oneflow.global_function import state
 from braidflow._oneflow.global_function.body import Body, body, is_training
+from braidflow._oneflow.global_function.function_config import FunctionAttribute
 from braidflow._oneflow.global_function.optimizer.grad_clipping import by_global_norm
-from braidflow._oneflow.global_function.optimizer.schedulers import Schedule, Scheduler
+from braidflow._oneflow.global_function.optimizer.schedulers import (
+    PiecewiseConstantScheduler,
+    Schedule,
+    Scheduler,
+)
 from braidflow._oneflow.scopes import lazy_mode
 from braidflow._tensor.clipping import beside, clip_coefficient
 
@@ -83,15 +88,18 @@ class Optimizer(FixedAttributes):
         names = self._variable_names(current)
         blobs = [current.fed_variables[name] for name in names]
         total = reduce(torch.add, [_mean(each) for each in losses])
+        hooks = []
         if (scale := self._loss_scale(current)) is not None:
             total = total * scale
-            for blob in blobs:
-                blob.register_hook(lambda gradient: gradient / scale)
+            hooks = [blob.register_hook(lambda gradient: gradient / scale) for blob in blobs]
         if blobs and total.requires_grad:
             total.backward(retain_graph=True, inputs=blobs)
+        for hook in hooks:
+            hook.remove()
         if all(blob.grad is None for blob in blobs):
             raise FunctionError("the loss depends on no variable that is to be trained")
         current.minimized.append((self, names))
+        current.losses.update({id(each): each for each in losses})
 
     def _set_weight_decay(
         self, weight_decay: float | None, includes: Patterns, excludes: Patterns
@@ -132,8 +140,13 @@ class Optimizer(FixedAttributes):
             raise FunctionError("a function has only one dynamic loss scale")
         return current.recorder.capture(current.loss_scale.tensor, "constant")
 
-    def _build(self, names: list[str], in_job: bool) -> tuple[torch.optim.Optimizer, Schedule]:
-        """Make the eager optimizer and its schedule. `in_job` says that the update is compiled."""
+    def _build(
+        self, names: list[str], tables: Collection[str], in_job: bool
+    ) -> tuple[torch.optim.Optimizer, Schedule]:
+        """Make the eager optimizer and its schedule. `in_job` says that the update is compiled.
+
+        Of the variables in `tables`, only the rows that have a gradient move.
+        """
         by_decay: dict[float, list[torch.Tensor]] = {}
         for name in names:
             by_decay.setdefault(self._decay_of(name), []).append(state.program().variables[name])
@@ -143,6 +156,8 @@ class Optimizer(FixedAttributes):
             optimizer.param_groups[0].update(clip_grad_max_norm=limit, clip_grad_norm_type=2.0)
         elif self._clipping is not None:
             optimizer.register_step_pre_hook(partial(_clip_all_groups, self._clipping.clip_norm))
+        if lazy := [name for name in names if name in tables or isinstance(self, LazyAdam)]:
+            _keep_idle_rows(optimizer, [state.program().variables[name] for name in lazy])
         return optimizer, Schedule(self._scheduler, optimizer)
 
 
@@ -150,9 +165,12 @@ class SGD(Optimizer):
     """SGD with momentum: `v = momentum * v - lr * g; w += v`."""
 
     def __init__(
-        self, lr_scheduler: Scheduler, momentum: float = 0.9, **shared: Unpack[_SharedOptions]
+        self,
+        lr_scheduler: Scheduler,
+        momentum: float | None = 0.9,
+        **shared: Unpack[_SharedOptions],
     ) -> None:
-        super().__init__(partial(_VelocitySGD, momentum=momentum), lr_scheduler, **shared)
+        super().__init__(partial(_VelocitySGD, momentum=momentum or 0), lr_scheduler, **shared)
 
 
 class SGDW(SGD):
@@ -208,6 +226,20 @@ class AdamW(Adam):
         self._set_weight_decay(weight_decay, weight_decay_includes, weight_decay_excludes)
 
 
+class LazyAdam(Adam):
+    """`Adam` with bias correction, in which a row without a gradient and its moments stay put."""
+
+    def __init__(
+        self,
+        lr_scheduler: Scheduler,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        **shared: Unpack[_SharedOptions],
+    ) -> None:
+        super().__init__(lr_scheduler, beta1, beta2, epsilon, True, **shared)
+
+
 class RMSProp(Optimizer):
     """Divide the gradient by `sqrt(v + epsilon)`, where `v` is its running mean square."""
 
@@ -261,6 +293,51 @@ class LARS(Optimizer):
         )
         super().__init__(make, lr_scheduler, **shared)
         self._set_weight_decay(weight_decay, weight_decay_includes, weight_decay_excludes)
+
+
+_OF_UPDATE_CONF: dict[str, Callable[..., Optimizer]] = {
+    "naive_conf": lambda rate: SGD(rate, momentum=0),
+    "momentum_conf": lambda rate, beta=0.9: SGD(rate, momentum=beta),
+    "adam_conf": Adam,
+    "lazy_adam_conf": LazyAdam,
+}
+
+
+def configured_optimizer(function: str, settings: FunctionAttribute) -> Optimizer:
+    """Return the optimizer that the config names, for a body that has not called `minimize`."""
+    conf, rate = settings.model_update_conf, settings.primary_lr
+    if conf is None or rate is None:
+        raise FunctionError(f"the train function {function} must call minimize()")
+    if len(conf) != 1 or (kind := next(iter(conf))) not in _OF_UPDATE_CONF:
+        raise ArgumentError(
+            f"model_update_conf holds just one of {list(_OF_UPDATE_CONF)}, not {list(conf)}: "
+            "for more, call minimize() on one of flow.optimizer"
+        )
+    return _OF_UPDATE_CONF[kind](PiecewiseConstantScheduler([], [rate]), **conf[kind])
+
+
+def _keep_idle_rows(optimizer: torch.optim.Optimizer, tables: list[torch.Tensor]) -> None:
+    """Have each step undone, in the variable and its slots, for rows whose gradient is all zero."""
+    kept: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+
+    @torch.no_grad()
+    def remember(*arguments: object) -> None:
+        kept.clear()
+        for table in tables:
+            if table.grad is not None:
+                idle = table.grad == 0
+                idle = idle.all(tuple(range(1, idle.ndim)), keepdim=True) if idle.ndim > 1 else idle
+                slots = optimizer.state.get(table, {}).values()
+                kept.extend((each, idle, each.clone()) for each in (table, *slots))
+
+    @torch.no_grad()
+    def restore(*arguments: object) -> None:
+        while kept:
+            tensor, idle, old = kept.pop()
+            tensor.copy_(torch.where(idle, old, tensor))
+
+    optimizer.register_step_pre_hook(remember)
+    optimizer.register_step_post_hook(restore)
 
 
 def _mean(loss: torch.Tensor) -> torch.Tensor:
