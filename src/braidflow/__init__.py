@@ -101,7 +101,5 @@ globals().update(_late_names.ops_of_both_apis(globals()))
 __getattr__ = _namespaces.facade(__name__, late=_LATE | _late_names.TOP_LEVEL)
 
 _members.install()
-_missing_names.explain_absent_members(Tensor, "Tensor")
 _missing_names.explain_absent_members(nn.Graph, "nn.Graph")
-_missing_names.explain_absent_members(optim.Optimizer, "optim.Optimizer")
 del TYPE_CHECKING

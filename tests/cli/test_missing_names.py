@@ -96,4 +96,4 @@ def test_other_names_get_the_nearest(name, advice):
 def test_every_listed_name_exists_and_none_is_an_inner_package():
     assert all(hasattr(flow, name) for name in dir(flow))
     assert not {"Any", "compat", "compiler", "handbuilt", "reexport", "runtime"} & {*dir(flow)}
-    assert not hasattr(flow.ones(1), "global_id")
+    assert not hasattr(flow.nn.Graph(), "runtime_state_dict")

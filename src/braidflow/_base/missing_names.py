@@ -24,14 +24,9 @@ ABSENT = {
     "nn.DistributedPariticalFCSample distributed_partial_fc_sample": (
         "split the classifier's weight by class: cross_entropy works on split logits"
     ),
-    "nn.AllReduce": "use comm.all_reduce",
-    "nn.functional.ctc_greedy_decoder": "use argmax and unique_consecutive, and drop the blanks",
-    "mock_torch": "remove it: PyTorch's modules and libraries take braidflow's tensors as they are",
-    "hub": "fetch the file with torch.hub.download_url_to_file, and read it with load",
     "utils.vision": "use the flowvision package",
     "enable_eager_execution": "remove the call: ops outside graphs and global functions are eager",
-    "asyncs": "use torch.cuda.Stream",
-    "autoprof profiler.profiler_st*": "use profiler.profile",
+    "autoprof": "use profiler.profile",
     "unittest.register_test_cases": "let pytest or `unittest discover` find the tests",
     "model": "write the training loop around an nn.Graph",
     "test_utils.automated_test_util test_utils.oneflow_pytorch_compatibility": (
@@ -40,9 +35,6 @@ ABSENT = {
     "stateful_op sysconfig.get_include sysconfig.get_lib* sysconfig.get_*_flags": (
         "write the op with torch.library, and give it a layout rule with sbp.register_rule"
     ),
-    "Tensor.global_id": "use id(tensor)",
-    "Tensor.check_meta_consistency": "use tensor.to_global(check_meta=True)",
-    "Tensor.offload Tensor.load Tensor.is_offloaded": "move the tensor with cpu() and cuda()",
     "nn.Graph.build_graph nn.Graph.finish_complie_and_init_runtime": (
         "call the graph, which compiles it"
     ),
@@ -57,10 +49,12 @@ ABSENT = {
     "nn.conv1d nn.conv3d layers.conv1d layers.conv3d": "use nn.functional's, with get_variable",
     "optimizer.CombinedOptimizer": "call minimize() on each optimizer, with its variables=",
     "summary": "write what the function returns with torch.utils.tensorboard",
-    "optim.Optimizer.support_sparse": "use dense gradients, which all optimizers take",
     "_C.fused_* _C.grouped_*": "write out the formula; config.enable_kernel_fusion fuses it",
 }
-_ONLY_IN_THE_ALIAS = ("framework", "jit", "profiler", "support", "sysconfig", "version")
+_ONLY_IN_THE_ALIAS = (
+    "asyncs", "framework", "hub", "jit", "mock_torch", "profiler", "support", "sysconfig",
+    "version",
+)  # fmt: skip
 
 
 def absence(name: str, present: Iterable[str] = ()) -> str:

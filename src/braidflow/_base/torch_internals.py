@@ -433,6 +433,16 @@ def truncated_normal_in_caller() -> tuple[Any, ...] | None:
 # Devices, process groups and oneDNN.
 
 
+@contextlib.contextmanager
+def hub_dir(folder: str) -> Iterator[None]:
+    """Have `torch.hub` use this folder. `set_dir` cannot bring the default back."""
+    before, torch.hub._hub_dir = torch.hub._hub_dir, folder
+    try:
+        yield
+    finally:
+        torch.hub._hub_dir = before
+
+
 def when_cuda_starts(callback: Callable[[], object]) -> None:
     """Call back when CUDA is first used, or now if it has been."""
     torch.cuda._lazy_call(callback)

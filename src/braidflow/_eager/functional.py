@@ -22,13 +22,12 @@ from braidflow._tensor.initializers import fan
 __all__ = [
     "avg_pool2d", "avg_pool3d", "binary_cross_entropy", "binary_cross_entropy_with_logits",
     "combined_margin_loss", "conv1d", "conv2d", "conv3d", "cosine_embedding_loss", "cross_entropy",
-    "deform_conv2d", "dropout", "dropout1d", "dropout2d", "dropout3d", "hardshrink",
-    "hinge_embedding_loss", "kl_div",
-    "l1_loss", "margin_ranking_loss", "max_pool1d", "max_pool2d", "max_pool3d", "mse_loss",
-    "multi_margin_loss", "multilabel_margin_loss", "multilabel_soft_margin_loss", "nll_loss",
-    "one_hot", "pixel_shuffle", "poisson_nll_loss", "quick_gelu", "smooth_l1_loss",
-    "soft_margin_loss", "softshrink", "softsign", "sparse_softmax_cross_entropy", "square_relu",
-    "triplet_margin_loss",
+    "ctc_greedy_decoder", "deform_conv2d", "dropout", "dropout1d", "dropout2d", "dropout3d",
+    "hardshrink", "hinge_embedding_loss", "kl_div", "l1_loss", "margin_ranking_loss", "max_pool1d",
+    "max_pool2d", "max_pool3d", "mse_loss", "multi_margin_loss", "multilabel_margin_loss",
+    "multilabel_soft_margin_loss", "nll_loss", "one_hot", "pixel_shuffle", "poisson_nll_loss",
+    "quick_gelu", "smooth_l1_loss", "soft_margin_loss", "softshrink", "softsign",
+    "sparse_softmax_cross_entropy", "square_relu", "triplet_margin_loss",
 ]  # fmt: skip
 
 _LEGACY_ARGUMENTS = ("size_average", "reduce")
@@ -36,6 +35,33 @@ _LEGACY_ARGUMENTS = ("size_average", "reduce")
 Sizes = int | Sequence[int]
 """One number for all spatial dimensions, or one for each."""
 _R = TypeVar("_R")
+
+
+def ctc_greedy_decoder(
+    log_probs: Tensor, input_lengths: Tensor, merge_repeated: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Decode `(T, N, C)` scores by the best class of each step. The last class is the blank.
+
+    Returns the labels, `(N, T)` and padded with zeros, and the negated sums of their steps' scores.
+    """
+    if log_probs.ndim != 3 or input_lengths.shape != log_probs.shape[1:2]:
+        raise ShapeError(
+            "ctc_greedy_decoder takes log_probs of shape (T, N, C) and N lengths, "
+            f"not {tuple(log_probs.shape)} and {tuple(input_lengths.shape)}"
+        )
+    steps, _, classes = log_probs.shape
+    is_lazy = getattr(input_lengths, "is_lazy", False)
+    if not is_lazy and (input_lengths.clamp(0, steps) != input_lengths).any():
+        raise ArgumentError(f"input_lengths are from 0 to {steps}, not {input_lengths.tolist()}")
+    scores, labels = log_probs.detach().transpose(0, 1).max(2)
+    counts = torch.ones_like(labels).cumsum(1)
+    inside = counts <= input_lengths.unsqueeze(1)
+    dropped = ~inside | (labels == classes - 1)
+    if merge_repeated:
+        dropped = dropped | ((labels == labels.roll(1, 1)) & (counts > 1))
+    kept_first = dropped.to(torch.int8).argsort(dim=1, stable=True)
+    costs = -scores.masked_fill(~inside, 0).sum(1, keepdim=True)
+    return labels.masked_fill(dropped, 0).gather(1, kept_first), costs
 
 
 def quick_gelu(x: Tensor) -> Tensor:

@@ -89,6 +89,7 @@ NN = {
     ),
 }
 NN |= {
+    "AllReduce": "braidflow._oneflow.all_reduce:AllReduce",
     "qat": "braidflow._oneflow.qat",
     **_from("braidflow._oneflow.qat.conv", "QatConv1d QatConv2d QatConv3d"),
     **_from(
@@ -111,11 +112,12 @@ NN |= {
     ),
     **_from("braidflow._oneflow.data.readers", "CoinFlip GPTIndexedBinDataReader RawReader"),
 }
-RAW_OPS = _from(
-    "braidflow._oneflow.qat.ops",
-    "fake_quantization min_max_observer moving_average_min_max_observer quantization",
-)
-NN_MODULES = dict.fromkeys(RAW_OPS, "braidflow._oneflow.qat.layers")  # A file for each op's layer.
+_QUANTIZING = "fake_quantization min_max_observer moving_average_min_max_observer quantization"
+NN_MODULES = dict.fromkeys(_QUANTIZING.split(), "braidflow._oneflow.qat.layers")
+RAW_OPS = {
+    "local_all_reduce": "braidflow._oneflow.all_reduce:local_all_reduce",
+    **_from("braidflow._oneflow.qat.ops", _QUANTIZING),
+}
 EXPERIMENTAL = {
     "logical_slice": "braidflow._oneflow.global_function.indexing:slice_v2",
     **_from(

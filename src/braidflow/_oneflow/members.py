@@ -13,6 +13,7 @@ from braidflow._checkpoint.snapshots import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.graph import Graph
 from braidflow._compiler.ir.scope import Scope
+from braidflow._eager.optim.optimizer import Optimizer
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.jobs import job_to_message
 from braidflow._oneflow.scopes.scope_symbols import job_scope, symbol_of
@@ -36,6 +37,7 @@ def install() -> None:
             "enable_auto_memory": _enable_auto_memory,
             "_job_scope": _job_scope,
         },
+        Optimizer: {"support_sparse": False},  # That is, `add_optimizer(is_sparse=True)`.
         Graph: {
             "_before_compiling": _before_compiling,
             "_graph_proto": property(_recorded_message),

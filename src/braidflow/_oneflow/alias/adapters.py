@@ -104,6 +104,10 @@ def parse_boolean_from_env(env_var: str, defalut_value: bool) -> bool:  # OneFlo
     return defalut_value if text is None else string_to_bool(text)
 
 
+class WorkerThread:
+    """Names one of OneFlow's threads for ops. Here every op runs in the thread that calls it."""
+
+
 def synchronize() -> None:
     """Wait for this rank's ops. Those on a CPU have finished when their calls return."""
     if torch.cuda.is_initialized():
@@ -154,6 +158,17 @@ def profile(
     if record_bandwidth_for_cuda:
         raise ArgumentError("PyTorch's profiler records no bandwidth; leave the argument out")
     return torch.profiler.profile(activities=activities, record_shapes=record_shapes)
+
+
+def profiler_start() -> None:
+    """Have a profiler such as Nsight Systems, which only watches GPUs, start recording."""
+    if torch.cuda.is_available():
+        torch.cuda.profiler.start()
+
+
+def profiler_stop() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.profiler.stop()
 
 
 def range_push(name: str) -> None:

@@ -22,7 +22,15 @@ from braidflow._base import missing_names, namespaces, torch_internals
 from braidflow._base.rank_variables import get_local_rank
 from braidflow._compiler.graph.graph import Graph as NativeGraph
 from braidflow._oneflow import late_names
-from braidflow._oneflow.alias import arguments, channels_last, environment, names, printing, sorting
+from braidflow._oneflow.alias import (
+    arguments,
+    channels_last,
+    environment,
+    names,
+    printing,
+    sorting,
+    tensor_members,
+)
 from braidflow._oneflow.alias.graph_conventions import Graph
 
 _VIEWED = ("braidflow._C", "braidflow.nn", "braidflow.nn.graph")
@@ -106,6 +114,7 @@ class _RootLoader(Loader):
         printing.install()
         sorting.install()
         arguments.install()
+        tensor_members.install()
         channels_last.install()
         functional = importlib.import_module("braidflow.nn.functional")  # Shared, and not a view.
         vars(functional).update(

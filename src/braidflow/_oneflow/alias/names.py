@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 
 from braidflow._base import torch_internals
@@ -57,6 +59,8 @@ MOVED = {
     "autograd.autograd_mode": "braidflow.autograd",
     "comm.comm_ops": "braidflow.comm",
     "experimental.scope": "braidflow.scope",
+    "hub": "braidflow._oneflow.hub",
+    "mock_torch": "braidflow._oneflow.mock_torch",
     "framework.dtype": "oneflow",
     "framework.unittest": "braidflow.unittest",
     "test_utils.test_util": "braidflow._oneflow.alias.testing",
@@ -176,6 +180,7 @@ MODULES: dict[str, dict[str, object]] = {
         "PhysicalRun": adapters.run_with_builder,
         "InstructionsBuilder": scope_symbols.InstructionsBuilder,
     },
+    "asyncs": {"Thread": adapters.WorkerThread, "thread": contextlib.nullcontext},
     "jit": {
         "script": adapters.script,
         "ignore": adapters.ignore,
@@ -190,6 +195,8 @@ MODULES: dict[str, dict[str, object]] = {
         "profile": adapters.profile,
         "range_push": adapters.range_push,
         "range_pop": adapters.range_pop,
+        "profiler_start": adapters.profiler_start,
+        "profiler_stop": adapters.profiler_stop,
         "nvtx_start": adapters.marked,
         "nvtx_end": adapters.marked,
     },
