@@ -9,7 +9,8 @@ from training import B, S, everyone, spread, whole
 
 import braidflow as flow
 from braidflow._oneflow.alias import tensor_members as members
-from braidflow.errors import ArgumentError, LayoutError
+from braidflow._oneflow.alias.graph_conventions import Graph
+from braidflow.errors import ArgumentError, GraphSetupError, LayoutError
 
 
 def decode_like_a_loop(placed=lambda x, sbp: x):
@@ -53,6 +54,27 @@ def sum_and_compare():
 def test_sums_and_checks_between_ranks(three_ranks):
     ids = three_ranks(sum_and_compare)
     assert ids[0] == ids[1] == ids[2] and ids[0][0] == ids[0][2] != ids[0][1]
+
+
+def test_a_graph_compiles_ahead_and_lends_its_variables():
+    class Predict(Graph):
+        @Graph.with_dynamic_input_shape(size=2)
+        def __init__(self):
+            super().__init__()
+            self.model = flow.nn.Linear(2, 3)
+
+        def build(self, x):
+            return self.model(x)
+
+    first, second, x = Predict(), Predict(), flow.ones(4, 2)
+    with pytest.raises(GraphSetupError, match="build_graph"):
+        first.finish_complie_and_init_runtime()
+    job, result = first.build_graph(x)
+    first.finish_complie_and_init_runtime()
+    assert job.job_conf.job_name == first.name and result.shape == (4, 3)
+    second.share_from(first)
+    torch.testing.assert_close(second(x[:1]), first(x)[:1])
+    assert second.config._plans == 2
 
 
 def test_offloading_a_cpu_tensor_only_warns():

@@ -35,11 +35,8 @@ ABSENT = {
     "stateful_op sysconfig.get_include sysconfig.get_lib* sysconfig.get_*_flags": (
         "write the op with torch.library, and give it a layout rule with sbp.register_rule"
     ),
-    "nn.Graph.build_graph nn.Graph.finish_complie_and_init_runtime": (
-        "call the graph, which compiles it"
-    ),
-    "nn.Graph.enable_shared nn.Graph.share_from nn.Graph.with_dynamic_input_shape": (
-        "call one graph with each shape: its plans share their variables"
+    "FunctionConfig.enable_qat FunctionConfig.qat": (
+        "call quantization.fake_quantization in the function, on its weights and activations"
     ),
     "nn.Graph.runtime_state_dict nn.Graph.load_runtime_state_dict": (
         "save a compiled graph with save(graph, path), and its state with state_dict()"

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from braidflow._base.errors import ArgumentError
+from braidflow._base.errors import ArgumentError, GraphSetupError
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.blocks import TensorBlock, blocks_in
 from braidflow._compiler.graph.config import Conventions
@@ -29,6 +30,7 @@ from braidflow._oneflow.scopes.session import default_session
 class Graph(NativeGraph):
     """A graph with OneFlow's conventions for modes, accumulation, in-place ops and rates."""
 
+    _full_graph_proto: messages.Job  # From `members.py`.
     _child_init_cnt = name_counters
     _is_compiled = NativeGraph.is_compiled
 
@@ -43,6 +45,45 @@ class Graph(NativeGraph):
             outside_advice="its module is called in a nn.Graph, but not registered into a nn.Graph",
             trainer=_OwnRates,
         )
+
+    def build_graph(self, *args: object, **kwargs: object) -> tuple[messages.Job, Any]:
+        """Compile without running a step. Return the job, and a result with zeros for values."""
+        result = self._compile(*args, **kwargs)
+        return self._full_graph_proto, result
+
+    def finish_complie_and_init_runtime(self) -> None:  # OneFlow's spelling.
+        """Check that `build_graph` has been called. It leaves nothing to finish."""
+        if not self.is_compiled:
+            raise GraphSetupError(f"call {self.name}.build_graph(...) first")
+
+    def enable_shared(self, mode: bool = True) -> None:
+        """Has no effect: any graph can be given to `share_from`."""
+
+    def share_from(self, shared_graph: NativeGraph) -> None:
+        """Use another graph's modules, and so its variables, in place of this one's."""
+        if (modules := shared_graph._origins()).keys() != self._blocks.keys():
+            raise GraphSetupError(
+                f"{self.name} has the modules {[*self._blocks]}, and cannot share {[*modules]}"
+            )
+        for name, module in modules.items():
+            if module is not self._origins()[name]:
+                self._add_module(name, module)
+
+    @staticmethod
+    def with_dynamic_input_shape(
+        size: int = 10, enable_shared: bool = True
+    ) -> Callable[[Callable[..., None]], Callable[..., None]]:
+        """Decorate an `__init__`, to keep the plans of `size` shapes. They share the variables."""
+
+        def decorate(build: Callable[..., None]) -> Callable[..., None]:
+            @functools.wraps(build)
+            def __init__(self: Graph, *args: object, **kwargs: object) -> None:
+                build(self, *args, **kwargs)
+                self.config.set_plan_cache_size(size)
+
+            return __init__
+
+        return decorate
 
     def _before_compiling(self) -> None:
         super()._before_compiling()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from braidflow._base.errors import ArgumentError
-from braidflow._base.missing_names import FixedAttributes
+from braidflow._base.missing_names import FixedAttributes, absence, explain_absent_members
 from braidflow._oneflow.global_function.config import _ignore
 from braidflow._oneflow.initializer_confs import require_initializer
 from braidflow._oneflow.proto import messages
@@ -116,7 +116,11 @@ class FunctionConfig(FixedAttributes):
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith(_TUNING_PREFIXES):
             return _ignore
-        raise AttributeError(f"FunctionConfig has no setter {name!r}")
+        reason = absence(f"oneflow.FunctionConfig.{name}", dir(self))
+        raise AttributeError(f"FunctionConfig has no setter {name!r}: {reason}")
+
+
+explain_absent_members(FunctionConfig, "FunctionConfig")
 
 
 class _TrainConfig(FixedAttributes):
