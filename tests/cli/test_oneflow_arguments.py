@@ -39,6 +39,8 @@ PROGRAM = """
         (lambda x, b, m: assigned(x, m), [0, 4, 0], F32),
         (lambda x, b, m: m.logical_and(1), [True, False, True], BOOL),
         (lambda x, b, m: flow.logical_xor(m, 1.5), [False, True, False], BOOL),
+        (lambda x, b, m: flow.bernoulli(b.float(), dtype=I64), [1, 0, 1], I64),
+        (lambda x, b, m: flow.bernoulli(x, p=0.0, dtype=BOOL), [False] * 3, BOOL),
         (lambda x, b, m: x.new_full((2,), 3, flow.int32), [3, 3], flow.int32),
         (lambda x, b, m: x.new_tensor([1, 2], flow.int8), [1, 2], flow.int8),
         (lambda x, b, m: flow.scatter(x, dim=0, index=m[:2].long(), src=9.0), [9, 4, 9], F32),
@@ -85,6 +87,23 @@ PROGRAM = """
 
     twin = copy.deepcopy(flow.ones(1, requires_grad=True) * 2)
     assert twin.tolist() == [2] and not twin.requires_grad
+    fill = flow.nn.Graph.trace(lambda x: flow.full((2,), x.sum()))
+    assert [fill(x).tolist() for x in (local[0], -local[0])] == [[12, 12], [-12, -12]]
+    assert flow.full((1,), flow.tensor(0.1, dtype=flow.float64)).tolist() == [0.1]
+    for value in (local[0].sum(), split[0].sum()):
+        filled = flow.full((3,), value, dtype=I64, placement=both, sbp=flow.sbp.split(0))
+        assert (filled.tolist(), filled.dtype) == ([12] * 3, I64)
+    assert not flow.nn.Parameter(m).requires_grad
+    weight = flow.nn.Parameter(flow.ones(1))
+    weight._register_post_grad_accumulation_hook(lambda gradient: 2 * gradient + 1)
+    (weight + 2 * weight).backward()
+    assert weight.grad.tolist() == [7]
+    assert isinstance(flow.default_generator, flow.Generator)
+    draws = [flow.rand(2, generator=g.manual_seed(1)) for g in map(flow.Generator, ("auto", "cpu"))]
+    assert flow.equal(*draws)
+    flat = flow._utils._flatten_dense_tensors([local[0], weight[None]])
+    assert flow._utils._unflatten_dense_tensors(flat, [local[0], weight[None]])[1].tolist() == [[1]]
+    assert bool(flow.sysconfig.get_cuda_version()) == flow.sysconfig.with_cuda()
     optimizer = flow.optim.Adam(flow.nn.ReLU().parameters())
     optimizer.step()
     assert optimizer.state_dict()["state"] == {"step": 1}

@@ -1,7 +1,8 @@
 """The arguments that OneFlow takes and PyTorch refuses, for programs that import `oneflow`.
 
 Each wrapper here only turns an error into a result, so PyTorch's own calls mean what they did. The
-exceptions are `isclose` and `gumbel_softmax`, which have OneFlow's order of arguments.
+exceptions are `isclose` and `gumbel_softmax`, which have OneFlow's order of arguments, and `full`,
+which keeps the dtype of a tensor that it fills with.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ from typing import Any
 import torch
 
 from braidflow._base.torch_internals import no_subclass_functions
-from braidflow._eager import functional, ops
+from braidflow._eager import creation, functional, ops
 from braidflow._eager.optim.optimizer import Optimizer
-from braidflow._tensor.local import Tensor
+from braidflow._tensor.creation import with_mode_layout
+from braidflow._tensor.local import Parameter, Tensor
 
 _Op = Callable[..., Any]
 _MASKS = (torch.bool, torch.uint8)
@@ -193,7 +195,69 @@ def _in_oneflows_order(op: _Op) -> _Op:
     return wrapper
 
 
+def _taking_a_dtype(op: _Op) -> _Op:
+    def wrapper(*args: object, dtype: torch.dtype | None = None, **kwargs: object) -> object:
+        result = op(*args, **kwargs)
+        return result if dtype is None else result.to(dtype)
+
+    return wrapper
+
+
+def _filling_with_a_tensor(op: _Op) -> _Op:
+    """For `full`, which reads a tensor as a Python number. In a graph it has no value yet."""
+
+    def wrapper(size: object, fill_value: Any, **options: Any) -> object:
+        if _dtype(fill_value) is None or "out" in options:
+            return op(size, fill_value, **options)
+        is_global = with_mode_layout(options).get("placement") is not None
+        if is_global != getattr(fill_value, "is_global", False):
+            return op(size, fill_value, **options)
+        requires_grad = options.pop("requires_grad", False)
+        options["dtype"] = options.get("dtype") or fill_value.dtype
+        filled = op(size, 0, **options).fill_(fill_value.detach().reshape(()))
+        return filled.requires_grad_(requires_grad)
+
+    return wrapper
+
+
+def _freezing_integers(op: _Op) -> _Op:
+    """For `Parameter`, which by default requires a gradient only if its dtype can have one."""
+
+    def wrapper(cls: type, data: object = None, requires_grad: bool | None = None) -> object:
+        if requires_grad is None:
+            dtype = _dtype(data)
+            requires_grad = dtype is None or dtype.is_floating_point or dtype.is_complex
+        return op(cls, data, requires_grad)
+
+    return wrapper
+
+
+def _register_post_grad_accumulation_hook(
+    self: Tensor, hook: Callable[[torch.Tensor], torch.Tensor | None]
+) -> torch.utils.hooks.RemovableHandle:
+    """Call `hook` on a leaf's accumulated gradient, which its result replaces, if it has one."""
+
+    def on_leaf(leaf: Any) -> None:
+        if (gradient := hook(leaf.grad)) is not None:
+            leaf.grad = gradient
+
+    return self.register_post_accumulate_grad_hook(on_leaf)
+
+
+class _GeneratorType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Generator)
+
+
+class Generator(metaclass=_GeneratorType):
+    """Makes a `torch.Generator`, which serves one device. OneFlow's `"auto"` is the CPU."""
+
+    def __new__(cls, device: str | torch.device = "auto") -> Any:
+        return torch.Generator("cpu" if device == "auto" else device)
+
+
 _FUNCTIONS_AND_METHODS: dict[str, Callable[[_Op], _Op]] = {
+    "bernoulli": _taking_a_dtype,
     "logical_and": _taking_a_number,
     "logical_or": _taking_a_number,
     "logical_xor": _taking_a_number,
@@ -238,6 +302,8 @@ def _wrapped(path: str, op: _Op, wrap: Callable[[_Op], _Op]) -> _Op:
 
 FUNCTIONS = {
     **{name: _wrapped(name, getattr(torch, name), wrap) for name, wrap in _FUNCTIONS.items()},
+    "Generator": Generator,
+    "full": _wrapped("full", creation.full, _filling_with_a_tensor),
     "masked_fill_": _wrapped("masked_fill_", ops.masked_fill_, _taking_any_mask),
     "new_full": _wrapped("new_full", ops.new_full, _METHODS["new_full"]),
     "roi_align": _wrapped("roi_align", functional.roi_align, _in_oneflows_order),
@@ -250,4 +316,6 @@ def install() -> None:
     """Widen the methods of braidflow's tensors and optimizers. Plain tensors keep PyTorch's."""
     for name, wrap in _METHODS.items():
         setattr(Tensor, name, _wrapped(f"Tensor.{name}", getattr(Tensor, name), wrap))
+    Tensor._register_post_grad_accumulation_hook = _register_post_grad_accumulation_hook  # type: ignore[attr-defined]
+    Parameter.__new__ = staticmethod(_freezing_integers(Parameter.__new__))  # type: ignore[method-assign]
     Optimizer._needs_parameters = False
