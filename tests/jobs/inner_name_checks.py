@@ -255,6 +255,7 @@ def test_tensor_tuples_and_argument_trees():
     ]  # fmt: skip
     assert named.map_leaf(lambda node: node.value()) == nest
     assert ArgsTree(nest).map_leaf(bool) == ((False, [True, {"a": True}]), {"k": True})
+    assert ArgsTree([x.shape]).map_leaf(type) == [flow.Size]
     assert [*ArgsTree([1, (2,)]).iter_nodes()] == [[1, (2,)], 1, (2,), 2]
 
 

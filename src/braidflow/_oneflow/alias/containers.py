@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -126,17 +126,11 @@ def _value_of(node: object) -> Any:
 
 
 def _is_container(value: object) -> bool:
-    return isinstance(value, (tuple, list, dict)) and not isinstance(value, torch.Size)
+    return type(value) in (tuple, list, dict, OrderedDict)  # Their subclasses are leaves.
 
 
 def _with_items(container: Any, replace: Callable[[str | None, object], object]) -> object:
     """Copy a container with other items. `replace` takes each item's key, if any, and the item."""
     if isinstance(container, dict):
-        mapping = copy.copy(container)
-        for key, item in container.items():
-            mapping[key] = replace(str(key), item)
-        return mapping
-    items = [replace(None, item) for item in container]
-    if isinstance(container, list):
-        return items
-    return container._make(items) if hasattr(container, "_make") else type(container)(items)
+        return type(container)((key, replace(str(key), item)) for key, item in container.items())
+    return type(container)(replace(None, item) for item in container)
