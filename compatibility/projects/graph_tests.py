@@ -3,6 +3,9 @@
 The checkout is Oneflow-Inc/oneflow at v0.9.0, and the tests are in `python/oneflow/test/graph`.
 The only edits are `suites.EDITS`, which move the tests for a GPU to the CPU. Tests that read
 ImageNet from `/dataset` fail on real OneFlow too, unless it is there.
+
+Of `test/misc`, two files are left out: `test_pybind11_caster` tests OneFlow's C++ bindings through
+functions that exist only for it, and `test_empty_cache` measures a GPU's memory.
 """
 
 from __future__ import annotations
@@ -35,6 +38,8 @@ def check(harness: Harness) -> Iterator[Row]:
         tests = [test for test, cause in json.loads(kept.read_text()).items() if cause is None]
         what += ", of those that OneFlow 0.9 passes"
     yield row(PROJECT, what, run_on_ranks(harness, suite, tests, 2))
+    misc = oneflow_tests(harness, "misc", leave_out=["test_pybind11_caster", "test_empty_cache"])
+    yield misc.row(harness, PROJECT, "`misc`")
 
 
 def tests_for(suite: Suite, ranks: int) -> list[str]:

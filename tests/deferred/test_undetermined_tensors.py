@@ -151,6 +151,7 @@ def test_inner_names():
     made = inner._initialized_job(shape=(2,), dtype=flow.int32, numpy_data=data)
     assert made.is_determined and made.is_local and made.tolist() == [1, 2]
     assert flow.convert_oneflow_dtype_to_numpy_dtype(flow.int32) is np.int32
+    assert flow.convert_numpy_dtype_to_oneflow_dtype(np.dtype("float16")) is flow.float16
     x = flow.Tensor()
     x._construct_with_data([[1, 2]], dtype=flow.int64)
     assert not x.is_determined and x.dtype == flow.int64 and x.tolist() == [[1, 2]]

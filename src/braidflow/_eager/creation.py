@@ -26,6 +26,7 @@ from braidflow._tensor.local import Tensor, tag
 __all__ = [
     "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor",
     "IntTensor", "LongTensor", "arange", "as_tensor", "bartlett_window", "blackman_window",
+    "convert_numpy_dtype_to_oneflow_dtype",
     "convert_oneflow_dtype_to_numpy_dtype", "device", "dtypes", "empty", "empty_like",
     "empty_strided", "eye", "from_dlpack", "from_numpy", "frombuffer", "full", "full_like",
     "hamming_window", "hann_window", "kaiser_window", "linspace", "logspace", "normal", "ones",
@@ -208,6 +209,11 @@ def convert_oneflow_dtype_to_numpy_dtype(oneflow_dtype: torch.dtype) -> type:
     if oneflow_dtype not in _NUMPY_TYPES:
         raise UnsupportedError(f"NumPy has no counterpart of {oneflow_dtype!r}")
     return _NUMPY_TYPES[oneflow_dtype]
+
+
+def convert_numpy_dtype_to_oneflow_dtype(numpy_dtype: type | np.dtype[np.generic]) -> torch.dtype:
+    """The dtype that holds the same values as a NumPy type."""
+    return torch.from_numpy(np.empty(0, numpy_dtype)).dtype
 
 
 class _DeviceType(type):
