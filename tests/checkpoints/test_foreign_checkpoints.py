@@ -11,6 +11,7 @@ import sys
 import time
 import tracemalloc
 import types
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -38,18 +39,21 @@ STATE = {
 }
 
 
-def oneflow_pickle(tensor_state, **extra):
-    """Pickle STATE as OneFlow does, through empty classes that carry its classes' names."""
-    with pytest.MonkeyPatch.context() as patch:
+def stand_in(patch, path, state):
+    """Make an object of an empty class with another library's name, which pickles as `state`."""
+    module, _, name = path.rpartition(".")
+    if not hasattr(sys.modules.get(module), "is_stand_in"):
+        patch.setitem(sys.modules, module, types.SimpleNamespace(is_stand_in=True))
+    methods = {"__module__": module, "__getstate__": lambda self: self.state}
+    kind = vars(sys.modules[module]).setdefault(name, type(name, (), methods))
+    (made := kind()).state = state
+    return made
 
-        def make(path, state):
-            module, _, name = path.rpartition(".")
-            if not hasattr(sys.modules.get(module), "is_stand_in"):
-                patch.setitem(sys.modules, module, types.SimpleNamespace(is_stand_in=True))
-            methods = {"__module__": module, "__getstate__": lambda self: self.state}
-            kind = vars(sys.modules[module]).setdefault(name, type(name, (), methods))
-            (made := kind()).state = state
-            return made
+
+def oneflow_pickle(tensor_state, **extra):
+    """Pickle STATE as OneFlow does."""
+    with pytest.MonkeyPatch.context() as patch:
+        make = functools.partial(stand_in, patch)
 
         def dtype(number):
             return make("oneflow._oneflow_internal.dtype", number)
@@ -95,6 +99,36 @@ def test_each_format_loads_and_can_be_saved_over(tmp_path, name):
     flow.save(WEIGHTS, path)
     assert_same(flow.load(path), WEIGHTS)
     assert path.is_file() or len(os.listdir(path)) == 2
+
+
+def test_omegaconf_containers_load_as_lists_and_dicts(tmp_path, monkeypatch):
+    make = functools.partial(stand_in, monkeypatch)
+    monkeypatch.setitem(sys.modules, "omegaconf", types.SimpleNamespace())
+
+    def node(value, parent=None):
+        metadata = make("omegaconf.base.Metadata", {"ref_type": typing.Any})
+        state = {"_metadata": metadata, "_parent": parent}
+        if isinstance(value, dict):
+            made = make("omegaconf.dictconfig.DictConfig", state)
+            state["_content"] = {key: node(item, made) for key, item in value.items()}
+        elif isinstance(value, list):
+            made = make("omegaconf.listconfig.ListConfig", state)
+            state["_content"] = [node(item, made) for item in value]
+        else:
+            made = make("omegaconf.nodes.AnyNode", state | {"_val": value})
+        return made
+
+    def load(data, **options):
+        (tmp_path / "pickled_data").write_bytes(pickle.dumps({"protocol_version": 1, "data": data}))
+        return flow.load(tmp_path, **options)
+
+    config = node(options := {"betas": [0.9, 0.999], "more": {"name": "adam", "steps": []}})
+    betas = config.state["_content"]["betas"]
+    assert load([betas, config]) == [options["betas"], options]  # A child comes before its parent.
+    with pytest.raises(CheckpointError, match="needs omegaconf"):
+        load(node(["${optim.lr}"]))
+    leaf = node(1)
+    assert type(load(leaf, allow=[type(leaf), type(leaf.state["_metadata"])])) is type(leaf)
 
 
 def test_the_oldest_snapshots_need_descriptions(tmp_path):

@@ -87,6 +87,45 @@ def _built_by(build: Callable[..., object]) -> type:
     return type("Pending", (_Pending,), {"build": staticmethod(build)})
 
 
+class _ConfigList(_Pending):
+    """Becomes a list. That exists from the start, since omegaconf's items refer to their parent."""
+
+    kind: ClassVar[type] = list
+    value: list[object] | dict[object, object]
+
+    def __new__(cls) -> Self:
+        pending = super().__new__(cls)
+        pending.value = cls.kind()
+        return pending
+
+    def build(self, state: dict[str, Any]) -> object:
+        content = state["_content"]
+        if not isinstance(content, self.kind):
+            raise ValueError("an omegaconf container has no items")
+        (self.value.extend if isinstance(self.value, list) else self.value.update)(content)
+        return self.value
+
+
+class _ConfigDict(_ConfigList):
+    kind = dict
+
+
+def _config_value(state: dict[str, object]) -> object:
+    if isinstance(value := state["_val"], str) and "${" in value:
+        raise ValueError(f"{value[:100]!r} needs omegaconf: pass its classes in allow=[...]")
+    return value
+
+
+# LiBai gives omegaconf's lists to its optimizers as options, and OneFlow pickles them as they are.
+_OMEGACONF = {
+    "omegaconf.listconfig.ListConfig": _ConfigList,
+    "omegaconf.dictconfig.DictConfig": _ConfigDict,
+    "omegaconf.nodes.AnyNode": _built_by(_config_value),
+    "omegaconf.base.Metadata": _built_by(dict),
+    "omegaconf.base.ContainerMetadata": _built_by(dict),
+}
+
+
 class _Memo(dict[int, object]):
     """The unpickler's memo, which gives the built object in place of its placeholder."""
 
@@ -113,8 +152,11 @@ class _Unpickler(_Base):
             "numpy.core.multiarray._reconstruct": _built_by(_array),
             "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
             "numpy.core.numeric._frombuffer": _from_buffer,
+            "typing.Any": Any,
             "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),
         }
+        if not any(name in _OMEGACONF for name in self._allowed):
+            self._builders |= _OMEGACONF
 
     def load(self) -> object:
         result = super().load()
