@@ -186,8 +186,15 @@ def test_found_layouts_train_like_pytorch_and_can_be_loaded(request, tmp_path, s
 
 
 @on_every_device
-@pytest.mark.parametrize("ignores", [False, True])
-def test_pins_are_kept(ignores):
+@pytest.mark.parametrize(
+    ("setting", "ignores"),
+    [
+        ("ignore_user_sbp_config", False),
+        ("ignore_user_sbp_config", True),
+        ("prune_parallel_cast_ops", True),
+    ],
+)
+def test_pins_are_kept(setting, ignores):
     def loss_of(model, x):
         return model[2](model[1](model[0](x).to_global(sbp=P))).square().mean()
 
@@ -196,7 +203,8 @@ def test_pins_are_kept(ignores):
         model = lay_out(mlp(32, 64)[0], mesh, {"2.bias": S(0)})
         graph = Train(model, sgd(model.parameters()), loss_of)
         graph.config.enable_auto_parallel()
-        graph.config.enable_auto_parallel_ignore_user_sbp_config(ignores)
+        graph.config.enable_auto_parallel_mainstem_algo(True)
+        getattr(graph.config, f"enable_auto_parallel_{setting}")(ignores)
         step = graph._steps().unready_step((mesh.batch(torch.ones(8192, 32)),), {})
     assert next(f.value.layout.sbp for f in step.job.feeds if f.name == "model.2.bias") == (S(0),)
     hidden = {v.layout.sbp for op in step.job.ops for v in op.outputs if v.spec.shape == (8192, 64)}

@@ -35,6 +35,11 @@ def install() -> None:
         GraphConfig: {
             "proto": property(job_conf_of),
             "enable_auto_memory": _enable_auto_memory,
+            # The names that these two had on OneFlow's branch for auto-parallel, as in LiBai 0.2.
+            "enable_auto_parallel_mainstem_algo": GraphConfig.enable_auto_parallel_trunk_algo,
+            "enable_auto_parallel_prune_parallel_cast_ops": (
+                GraphConfig.enable_auto_parallel_ignore_user_sbp_config
+            ),
             "_job_scope": _job_scope,
         },
         Optimizer: {"support_sparse": False},  # That is, `add_optimizer(is_sparse=True)`.
