@@ -1,7 +1,6 @@
 """Ops, arguments and optimizers that OneFlow's model libraries use, against plain PyTorch."""
 
 import collections
-import itertools
 
 import numpy as np
 import pytest
@@ -34,7 +33,7 @@ def check_interactions(convert):
         interact, features = flow._C.fused_dot_feature_interaction, [x.unsqueeze(1), y]
         return interact(features), interact(features, x, True, 2), interact(features, pooling="sum")
 
-    pooled = sum(a * b for a, b in itertools.combinations(vectors, 2))
+    pooled = dots(0).sum(1, keepdim=True)
     expected = dots(0), torch.cat([dense, dots(1), torch.zeros(5, 2)], 1), pooled
     for run in (interactions, flow.nn.Graph.trace(interactions)):
         assert_close(tuple(map(plain, run(convert(dense), convert(sparse)))), expected)

@@ -367,15 +367,15 @@ def fused_dot_feature_interaction(
     """The dot product of each pair of a sample's vectors, from tensors of `(batch, vectors, size)`.
 
     The products follow `output_concat`, in the order of a lower triangle's rows, and
-    `output_padding` zeros follow them. With `pooling="sum"` the result is instead the sum of the
-    pairs' elementwise products.
+    `output_padding` zeros follow them. With `pooling="sum"` the result is instead their sum, as
+    `(batch, 1)`.
     """
     if not features or any(each.ndim != 3 for each in features):
         shapes = [tuple(each.shape) for each in features]
         raise ShapeError(f"features are tensors of shape (batch, vectors, size), not {shapes}")
     vectors = torch.cat(list(features), 1)
     if pooling == "sum" and output_concat is None and not self_interaction and not output_padding:
-        return (vectors.sum(1).square() - vectors.square().sum(1)) / 2
+        return (vectors.sum(1).square() - vectors.square().sum(1)).sum(1, keepdim=True) / 2
     if pooling != "none":
         raise ArgumentError(f'pooling is "none", or "sum" with no other option, not {pooling!r}')
     count = vectors.shape[1]
