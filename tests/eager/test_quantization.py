@@ -108,6 +108,20 @@ def mean_square(model, x):
     return model(x).square().mean()
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_recomputation_is_no_new_batch(use_reentrant):
+    def loss(model, x):
+        y = flow.utils.checkpoint.checkpoint(model, x, use_reentrant=use_reentrant)
+        return y.square().mean()
+
+    model = nn.QatConv1d(2, 2, 2, quantization_bit=3, input_quant_momentum=0.5)
+    reference = copy.deepcopy(model)
+    batches = [(flow.randn(2, 2, 3).mul(size).requires_grad_(),) for size in (1, 4, 2)]
+    train_plain(reference, sgd(reference.parameters()), mean_square, batches)
+    train_plain(model, sgd(model.parameters()), loss, batches)
+    assert_same_state(model, reference)
+
+
 def observe_and_train():
     x = np.random.RandomState(0).randn(2, 5)  # One rank has no row.
     for kind, sbp in zip(KINDS, (S(0), S(1), P), strict=True):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, ShapeError
 
 
@@ -133,7 +134,8 @@ def moving_average_min_max_observer(
     levels = Levels(quantization_formula, quantization_bit, quantization_scheme)
     if not 0 <= momentum <= 1:
         raise ArgumentError(f"momentum is from 0 to 1, not {momentum!r}")
-    if training:
+    # A call during backward is `checkpoint` repeating a batch, which must be rounded as before.
+    if training and torch_internals.backward_node_number() is None:
         low, high = levels.observed(input, per_layer=True)
         # One overflow, as mixed precision has, would otherwise stay in the averages for good.
         updates = (current_train_step <= stop_update_after_iters) & (high - low).isfinite()
