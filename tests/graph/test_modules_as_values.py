@@ -56,6 +56,27 @@ def test_an_existing_module_is_returned_as_itself():
     outside = nn.Linear(3, 2)
     assert graph_of(lambda: outside)() is outside
 
+    class Noting(nn.Module):
+        def forward(self, x):
+            self.last = 2 * x
+            return self, self.last
+
+    noting = Noting()
+    returned, last = graph_of(lambda module, x: module(x))(noting, X)
+    assert returned is noting and last.equal(2 * X)
+
+
+def test_a_module_made_in_build_shares_the_tensors_of_existing_ones():
+    class Making(nn.Graph):
+        def build(self):
+            return nn.Sequential(self.own, outside, nn.Linear(3, 2))
+
+    graph, outside = Making(), nn.Linear(3, 3)
+    graph.own = own = nn.Linear(3, 3)
+    made = graph()
+    assert made[0].weight is own.weight and made[1].weight is outside.weight
+    assert_close(made(X), made[2](outside(own(X))))
+
 
 def test_a_blocks_forward_sees_tensors_outside_build_too():
     class Kind(nn.Linear):

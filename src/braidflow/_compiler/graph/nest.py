@@ -132,9 +132,7 @@ def rebuild(structure: Structure, tensors: Iterator[object]) -> Any:
     if structure == TENSOR:
         return next(tensors)
     if isinstance(structure, MadeModule):
-        real: dict[int, Any] = {key: next(tensors) for key, _ in structure.lazy}
-        real |= {key: Parameter(real[key], on) for key, on in structure.lazy if on is not None}
-        return copy.deepcopy(structure.value, real)
+        return _real_module(structure, tensors)
     if not isinstance(structure, Container):
         return structure.value
     kind: Any = structure.kind
@@ -167,9 +165,23 @@ def _leaves(structure: Structure, path: str) -> Iterator[tuple[str, Leaf]]:
             yield from _leaves(part, f"{path}.{name}")
 
 
+def _held_tensors(module: torch.nn.Module) -> dict[int, torch.Tensor]:
+    parts = [vars(getattr(part, "_block_origin", part)) for part in module.modules()]
+    return {id(x): x for x in torch_internals.tree_flatten(parts)[0] if isinstance(x, torch.Tensor)}
+
+
 def _lazy_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
-    held, _ = torch_internals.tree_flatten([vars(part) for part in module.modules()])
-    return [*{id(x): x for x in held if isinstance(x, LazyTensor)}.values()]
+    return [x for x in _held_tensors(module).values() if isinstance(x, LazyTensor)]
+
+
+def _real_module(made: MadeModule, tensors: Iterator[Any]) -> torch.nn.Module:
+    """Copy the module around the call's results and the real tensors that it has already."""
+    real = {key: next(tensors) for key, _ in made.lazy}
+    held = _held_tensors(made.value)
+    if held.keys().isdisjoint(real):  # It is older than the graph, which has put it back as it was.
+        return made.value
+    real |= {key: Parameter(real[key], on) for key, on in made.lazy if on is not None}
+    return copy.deepcopy(made.value, held | real)
 
 
 def _items(nest: object) -> Iterable[object]:
