@@ -1,8 +1,11 @@
 """`oneflow.hub`, on files of this machine."""
 
 import hashlib
+import http.server
 import shutil
+import threading
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,6 +68,25 @@ def test_the_hash_is_checked_or_refused(tmp_path):
         load("model-00000000.pth")
     with pytest.raises(ArgumentError, match="check_hash needs"):
         load(None)
+
+
+def test_a_download_that_breaks_off_leaves_the_old_file(tmp_path, monkeypatch):
+    class Halving(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", "8")
+            self.end_headers()
+            self.wfile.write(b"half")
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    (kept := tmp_path / "data").write_bytes(b"old")
+    with http.server.HTTPServer(("127.0.0.1", 0), Halving) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(OSError, match="4 out of 8 bytes"):
+            hub.download_url_to_file(f"http://127.0.0.1:{server.server_port}/data", kept)
+    with pytest.raises(CheckpointError, match="SHA-256"):
+        hub.download_url_to_file(Path(__file__).as_uri(), kept, hash_prefix="00000000")
+    assert [*tmp_path.iterdir()] == [kept] and kept.read_bytes() == b"old"
 
 
 def test_repositories_are_in_oneflows_folder(tmp_path, monkeypatch):

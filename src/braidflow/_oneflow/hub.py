@@ -8,13 +8,13 @@ import os
 import shutil
 import tempfile
 import urllib.parse
+import urllib.request
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch.hub import download_url_to_file
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, CheckpointError
@@ -59,6 +59,26 @@ list = _in_own_dir(torch.hub.list)
 load = _in_own_dir(torch.hub.load)
 
 
+def download_url_to_file(
+    url: str, dst: str | os.PathLike[str], hash_prefix: str | None = None, progress: bool = True
+) -> None:
+    """Replace `dst` once all of the file has come. PyTorch's keeps a download that breaks off."""
+    path = Path(dst).expanduser()
+    with (
+        tempfile.TemporaryDirectory(prefix=".download-", dir=path.parent) as scratch,
+        torch.hub.tqdm(disable=not progress, unit="B", unit_scale=True) as bar,
+    ):
+
+        def show(blocks: int, size: int, total: int) -> None:
+            bar.total = total if total > 0 else None
+            bar.update(min(blocks * size, bar.total or blocks * size) - bar.n)
+
+        urllib.request.urlretrieve(url, arrived := Path(scratch, path.name), show)
+        if hash_prefix:
+            _require_hash(arrived, hash_prefix)
+        arrived.replace(path)
+
+
 def load_state_dict_from_url(
     url: str,
     model_dir: str | os.PathLike[str] | None = None,
@@ -82,13 +102,13 @@ def load_state_dict_from_url(
     path = Path(model_dir or Path(get_dir(), "checkpoints"), name).expanduser()
     if is_new := not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        download_url_to_file(url, str(path), progress=progress)
+        download_url_to_file(url, path, progress=progress)
     try:
         if prefix:
             _require_hash(path, prefix)
         return _load_file(path, map_location)
     except CheckpointError:
-        if is_new:  # Or a download that broke off would fail every later call too.
+        if is_new:  # Or an error page in its place would fail every later call too.
             path.unlink(missing_ok=True)
         raise
 
