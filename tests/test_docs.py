@@ -29,7 +29,7 @@ from braidflow.demo.options import parse_options
 RUN_HERE = {"checkpoint", "explain"}
 """Other subcommands start servers, measurements or long runs, and only have their flags checked."""
 NOT_RUN = {
-    *("pip", "uv", "git", "cd", "source", "export", "python3"),  # They set a machine up.
+    *("pip", "uv", "git", "cd", "source", "export", "eval", "python3"),  # They set a machine up.
     *("torchrun", "srun", "sbatch"),  # They need a cluster.
     *("python", "pytest", "mkdocs"),  # Benchmarks, and CI's own steps.
     "curl",  # It has a test of its own.

@@ -59,7 +59,7 @@ PROBE = """
 
 def test_the_table_is_true(shell):
     absent = {name for name, status in STATUS.items() if status == "absent"}
-    assert absent == {name for name in ADVICE if not name.startswith("_C.")}
+    assert absent == set(ADVICE)
     assert len(STATUS) > len(absent)
     shell.write("probe.py", PROBE)
     shell.write("oneflow/__init__.py", "raise SystemExit('the real one')")

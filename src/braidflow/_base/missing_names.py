@@ -13,7 +13,7 @@ from typing import ClassVar, NoReturn
 
 # OneFlow's names, without `oneflow.`, and what to do without them. docs/from-oneflow.md lists them.
 ABSENT = {
-    "nn.OneRecReader data.onerec_* data.OneRec* decode_onerec": (
+    "nn.OneRecReader data.onerec_* data.OneRec* decode_onerec read_onerec": (
         "write the data as OFRecord files, or read it with utils.data.DataLoader"
     ),
     "data.decode_ofrecord data.ofrecord_loader data.ofrecord_image_classification_reader": (
@@ -24,6 +24,8 @@ ABSENT = {
     "nn.DistributedPariticalFCSample distributed_partial_fc_sample": (
         "split the classifier's weight by class: cross_entropy works on split logits"
     ),
+    "optim.lr_scheduler.LrScheduler": "subclass LRScheduler, and write get_lr(base_lr, step)",
+    "nn.functional.l2_normalize": "use nn.functional.normalize",
     "utils.vision": "use the flowvision package",
     "enable_eager_execution": "remove the call: ops outside graphs and global functions are eager",
     "autoprof": "use profiler.profile",

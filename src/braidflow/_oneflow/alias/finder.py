@@ -87,9 +87,10 @@ def _module_for(fullname: str) -> ModuleType | None:
         # What a public module has imported for its own use is neither listed nor a submodule.
         is_public = child in dir(parent) or f"{parent.__name__}.{child}" in sys.modules
         return found if isinstance(found, ModuleType) and is_public else None
-    if isinstance(parent, _InnerModule) or _is_private(child):
+    real = parent._original if isinstance(parent, _View) else parent
+    if isinstance(parent, _InnerModule) or _is_private(child) or "__path__" not in vars(real):
         return None
-    real_name = f"{(parent._original if isinstance(parent, _View) else parent).__name__}.{child}"
+    real_name = f"{real.__name__}.{child}"
     return importlib.import_module(real_name) if importlib.util.find_spec(real_name) else None
 
 
