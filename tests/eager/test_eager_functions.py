@@ -122,6 +122,18 @@ def test_cross_entropies_agree():
     assert_close(_C.sparse_cross_entropy(logits.softmax(), labels, 3), expected)
 
 
+def test_cross_entropies_are_float32_under_autocast():
+    logits, labels = flow.randn(4, 3).half(), flow.tensor([0, 2, 1, 2])
+    chances = logits.softmax()
+    with flow.autocast("cpu", flow.float16):
+        expected = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+        assert_close(F.sparse_softmax_cross_entropy(labels, logits), expected)
+        assert_close(_C.softmax_cross_entropy(logits, F.one_hot(labels).half()), expected)
+        expected = torch.nn.functional.nll_loss(chances.float().log(), labels, reduction="none")
+        assert_close(_C.sparse_cross_entropy(chances, labels, 3), expected)
+    assert F.sparse_softmax_cross_entropy(labels, logits).dtype == flow.float16
+
+
 def test_raw_norms():
     x, gamma, beta = flow.randn(2, 3, 4), flow.randn(4), flow.randn(4)
     for axis, dims in ((1, (1, 2)), (-1, (2,))):

@@ -148,12 +148,31 @@ def neural_cases(x, y, labels, images, filters):
     ]
 
 
+def mixed_precision_cases(x, y, labels):
+    x, y = flow.cast(x, flow.float16), flow.cast(y, flow.float16)
+    with torch.autocast("cpu", torch.float16):
+        return [
+            (
+                nn.sparse_softmax_cross_entropy_with_logits(labels, x),
+                lambda: F.cross_entropy(T(X).half().float(), T(LABELS).long(), reduction="none"),
+            ),
+            (
+                nn.softmax_cross_entropy_with_logits(y, x),
+                lambda: F.cross_entropy(*(T(a).half().float() for a in (X, Y)), reduction="none"),
+            ),
+            (nn.sparse_cross_entropy(labels, x * 0), lambda: np.full(5, -np.log(1e-20), "float32")),
+            (nn.BCELoss(x * 0 + 0.5, y * 0), lambda: np.log(np.float32([2]))),
+            (nn.MarginRankingLoss(x, x, y, margin=0.1), lambda: np.float32([0.1])),
+        ]
+
+
 @pytest.mark.parametrize(
     "case",
     [
         (math_cases, X, Y, LABELS),
         (array_cases, X, Y, CUBE, LABELS, PLACES),
         (neural_cases, X, Y, LABELS, IMAGES, FILTERS),
+        (mixed_precision_cases, X, Y, LABELS),
     ],
     ids=lambda case: case[0].__name__,
 )

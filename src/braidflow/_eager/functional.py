@@ -339,7 +339,22 @@ def kl_div(
 
 def sparse_softmax_cross_entropy(labels: Tensor, logits: Tensor) -> Tensor:
     """The cross entropy of each row, with the classes in the last dimension of `logits`."""
-    return -at_labels(torch.log_softmax(logits, -1), labels)
+    return -at_labels(torch.log_softmax(widened(logits), -1), labels)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x`, in float32 under autocast, as PyTorch's losses take it.
+
+    The gradient of a float16 loss is the loss scale, whose usual start, 65536, overflows.
+    """
+    return x.float() if autocast_device(x) else x
+
+
+def autocast_device(x: Tensor) -> str | None:
+    """The kind of device whose autocast is on and would apply to `x`, if any."""
+    device = "cuda" if x.is_cuda else "cpu"
+    eligible = x.is_floating_point() and x.dtype != torch.float64
+    return device if eligible and torch.is_autocast_enabled(device) else None
 
 
 def at_labels(scores: Tensor, labels: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError, ShapeError
 from braidflow._eager import creation, functional, ops
-from braidflow._eager.functional import at_labels, dropout
+from braidflow._eager.functional import at_labels, autocast_device, dropout, widened
 from braidflow._eager.ops import matmul
 
 __all__ = [
@@ -66,20 +66,13 @@ def identity(x: Tensor) -> Tensor:
 
 def amp_white_identity(x: Tensor) -> Tensor:
     """A copy; under mixed precision, in the low precision."""
-    device = _autocast_device(x)
+    device = autocast_device(x)
     return x.to(torch.get_autocast_dtype(device), copy=True) if device else x.clone()
 
 
 def amp_black_identity(x: Tensor) -> Tensor:
     """A copy; under mixed precision, in float32."""
-    return x.to(torch.float32, copy=True) if _autocast_device(x) else x.clone()
-
-
-def _autocast_device(x: Tensor) -> str | None:
-    """The kind of device whose autocast is on and would apply to `x`, if any."""
-    device = "cuda" if x.is_cuda else "cpu"
-    eligible = x.is_floating_point() and x.dtype != torch.float64
-    return device if eligible and torch.is_autocast_enabled(device) else None
+    return x.to(torch.float32, copy=True) if autocast_device(x) else x.clone()
 
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -167,14 +160,14 @@ def softmax_cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
         raise ShapeError(
             f"logits and label differ in shape: {tuple(logits.shape)} and {tuple(label.shape)}"
         )
-    return -(label * torch.log_softmax(logits, -1)).sum(-1)
+    return -(label * torch.log_softmax(widened(logits), -1)).sum(-1)
 
 
 def sparse_cross_entropy(prediction: Tensor, label: Tensor, depth: int) -> Tensor:
     """`-log prediction[label]` for each row of `depth` probabilities."""
     if depth != prediction.shape[-1]:
         raise ShapeError(f"depth is {depth}, but there are {prediction.shape[-1]} classes")
-    return -at_labels(prediction, label).log()
+    return -widened(at_labels(prediction, label)).log()
 
 
 def layer_norm(x: Tensor, begin_norm_axis: int, begin_params_axis: int, epsilon: float) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError
+from braidflow._eager.functional import widened
 from braidflow._eager.nn import layers
 from braidflow._eager.nn.module import TORCH_LAYERS
 from braidflow._oneflow.global_function.body import Blob, named
@@ -47,6 +48,7 @@ def _bce_loss(
     reduction: str = "mean",
     name: str | None = None,
 ) -> Tensor:
+    input, target = widened(input), widened(target)
     losses = -(
         target * input.log().clamp(min=-100) + (1 - target) * (-input).log1p().clamp(min=-100)
     )
@@ -87,7 +89,8 @@ def _margin_ranking_loss(
     reduction: str = "mean",
     name: str | None = None,
 ) -> Tensor:
-    return _reduced((margin - target * (input1 - input2)).clamp(min=0), reduction, name)
+    lead = widened(input1) - input2
+    return _reduced((margin - target * lead).clamp(min=0), reduction, name)
 
 
 def _triplet_margin_loss(

@@ -338,14 +338,15 @@ def fused_self_attention_query_mul_key_and_value(
 
 def sparse_cross_entropy(labels: Tensor, prediction: Tensor, name: str | None = None) -> Tensor:
     """Return each row's loss, for class numbers and the probabilities of the classes."""
-    return named(-_at_labels(labels, prediction).clamp(min=_LEAST_PROBABILITY).log(), name)
+    chosen = functional.widened(_at_labels(labels, prediction))
+    return named(-chosen.clamp(min=_LEAST_PROBABILITY).log(), name)
 
 
 def sparse_softmax_cross_entropy_with_logits(
     labels: Tensor, logits: Tensor, name: str | None = None
 ) -> Tensor:
     """Return each row's loss, for labels that are class numbers."""
-    return named(-_at_labels(labels, logits.log_softmax(-1)), name)
+    return named(-_at_labels(labels, functional.widened(logits).log_softmax(-1)), name)
 
 
 # The same op serves logits that are split by class.
@@ -365,7 +366,7 @@ def softmax_cross_entropy_with_logits(
 ) -> Tensor:
     """Return each row's loss, for labels that are probabilities."""
     _require_shape(labels, logits.shape)
-    return named(-(labels * logits.log_softmax(-1)).sum(-1), name)
+    return named(-(labels * functional.widened(logits).log_softmax(-1)).sum(-1), name)
 
 
 def sigmoid_cross_entropy_with_logits(
