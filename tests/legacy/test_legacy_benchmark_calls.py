@@ -83,6 +83,7 @@ def other_cases(x, places, bias):
             nn.fused_self_attention_query_mul_key_and_value(flow.reshape(x, (5, 2, 6)), 2)[1],
             lambda: CUBE.reshape(5, 2, 1, 6)[..., 4:].transpose(1, 2, 0, 3),
         ),
+        (flow.concat(values=[x, x * 2], axis=1), lambda: np.concatenate([CUBE, CUBE * 2], 1)),
         (flow.identity_n([bias, flow.amp_white_identity(x)])[1], lambda: CUBE),
         (flow.parallel_cast(flow.cast_to_static_shape(x), distribute=split), lambda: CUBE),
     ]
@@ -147,6 +148,19 @@ def check_accumulated_draws():
 
 def test_each_micro_batch_draws_its_own_samples(on_two_devices):
     on_two_devices(check_accumulated_draws)
+
+
+def test_a_convolution_takes_names_for_its_variables_and_any_truth_value():
+    @flow.global_function("train")
+    def train(x: like(IMAGES)) -> tp.Numpy:
+        with flow.scope.namespace("net"):
+            y = flow.layers.conv2d(x, 4, (2, 3), trainable=object(), weight_name="w", bias_name="b")
+        flow.optimizer.SGD(fixed(4), momentum=0).minimize(y)
+        return y
+
+    flow.load_variables({"net-w": FILTERS, "net-b": BIAS}, ignore_mismatch=False)
+    close(train(IMAGES), F.conv2d(T(IMAGES), T(FILTERS), T(BIAS)))
+    close(variables()["net-b"], BIAS - 1)
 
 
 def test_a_fetched_blob_serves_as_its_array():

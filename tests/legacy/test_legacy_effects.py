@@ -1,5 +1,7 @@
 """Watching, assigning, seeded dropout, and the updates that skip rows."""
 
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -100,6 +102,19 @@ def check_assign(view):
 @pytest.mark.parametrize("view", [flow.scope.consistent_view, flow.scope.mirrored_view])
 def test_assign_writes_once_the_body_has_read(on_two_devices, view):
     on_two_devices(check_assign, view)
+
+
+@pytest.mark.parametrize("name", ["pow", "mod", "floordiv", "and", "or", "xor", "lshift", "rshift"])
+def test_no_augmented_assignment_writes_to_a_variable(name):
+    start = np.int32([5, 6, 7])
+
+    @flow.global_function()
+    def job() -> tp.Numpy:
+        return getattr(operator, f"i{name}")(weight(dtype=flow.int32), 2)
+
+    flow.load_variables({"w": start})
+    close(job(), getattr(operator, f"__{name}__")(start, 2))
+    close(variables()["w"], start)
 
 
 def trained_and_assigned(w):
@@ -206,6 +221,18 @@ def test_the_config_may_name_the_optimizer():
     flow.clear_default_session()
     with pytest.raises(ArgumentError, match="learning_rate_decay"):
         configured_function({"adam_conf": {}, "learning_rate_decay": {}})()
+
+
+def test_the_config_and_the_body_may_not_both_name_an_optimizer():
+    config = flow.FunctionConfig()
+    config.train.primary_lr(0.5)
+
+    @flow.global_function(config)
+    def train():
+        flow.optimizer.SGD(fixed()).minimize(weight())
+
+    with pytest.raises(FunctionError, match="primary_lr"):
+        train()
 
 
 def test_a_test_case_starts_with_a_fresh_session():

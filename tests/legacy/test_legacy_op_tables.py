@@ -2,16 +2,18 @@
 
 import copy
 import inspect
+import operator
 
 import numpy as np
 import pytest
 import torch
-from legacy_support import close, like, normal
+from legacy_support import close, configured, fixed, like, normal, variables
 from torch.nn import functional as F
 
 import braidflow as flow
 from braidflow import typing as tp
 from braidflow._oneflow.global_function import indexing
+from braidflow.errors import ArgumentError
 
 X, Y, IMAGES = normal(5, 4), normal(5, 4, seed=1), normal(5, 4, 3, 2)
 IDS = np.array([7, 2, 7, 0, 2], np.int32)
@@ -108,6 +110,10 @@ def layer_cases(x, y, images, ids):
         (nn.InstanceNorm2d(images, affine=False), same(F.instance_norm, IMAGES)),
         (nn.PixelShuffle(images, 2), same(F.pixel_shuffle, IMAGES, upscale_factor=2)),
         (flow.layers.prelu(x, slope), same(F.leaky_relu, X, negative_slope=0.25)),
+        (
+            flow.layers.upsample_2d(images, 1.5, interpolation="bilinear"),
+            same(F.interpolate, IMAGES, scale_factor=1.5, mode="bilinear"),
+        ),
     ]
 
 
@@ -124,6 +130,49 @@ def test_slices_are_pythons():
 
     drawn = [[bounds(), bounds()] for _ in range(40)]
     compare(lambda x, *_: [(flow.slice_v2(x, [a, b]), X[slice(*a), slice(*b)]) for a, b in drawn])
+
+
+def test_statistics_with_all_axes_are_broadcast_as_they_are():
+    def cases(x, y, images, ids):
+        last = images[:, :2]  # As high as it has channels.
+        pixels = IMAGES[:, :2]
+        expected = (pixels - pixels.mean((0, 1, 2))) / np.sqrt(pixels.var((0, 1, 2)) + 1e-5)
+        with pytest.raises(ArgumentError, match="axis 1"):
+            nn.batch_normalization(x, x[0, :1], y[0])
+        return [(nn.batch_normalization(last, *nn.moments(last, [0, 1, 2], True)), expected)]
+
+    compare(cases)
+
+
+def test_saturated_probabilities_have_finite_gradients():
+    logits, labels = np.float32([30, -120, 30, 0.5]), np.float32([1, 0, 0, 1])
+
+    @flow.global_function("train")
+    def train(y: like(labels)) -> tp.Numpy:
+        w = flow.get_variable("w", (4,), initializer=flow.zeros_initializer())
+        flow.optimizer.SGD(fixed(1), momentum=0).minimize(loss := nn.BCELoss(math.sigmoid(w), y))
+        return loss
+
+    flow.load_variables({"w": logits})
+    w = T(logits).clone().requires_grad_()
+    (loss := F.binary_cross_entropy(w.sigmoid(), T(labels))).backward()
+    close(train(labels), loss[None])
+    close(variables()["w"], w - w.grad)
+
+
+@pytest.mark.parametrize("loss", ["nn.BCELoss", "nn.KLDivLoss", "nn.L1Loss", "smooth_l1_loss"])
+def test_losses_do_not_broadcast_a_column_against_a_row(loss):
+    with pytest.raises(ArgumentError, match="differ"):
+        compare(lambda x, *_: operator.attrgetter(loss)(flow)(x[:, :1], x[:, 0]))
+
+
+def test_norms_keep_their_variables_precise_and_apart():
+    @flow.global_function(function_config=configured(enable_auto_mixed_precision=True))
+    def job(images: like(IMAGES)) -> tp.Numpy:
+        return nn.InstanceNorm2d(nn.GroupNorm(flow.amp_white_identity(images), 2), name=None)
+
+    job(IMAGES)
+    assert [each.dtype for each in variables().values()] == [np.float32] * 4
 
 
 def test_the_classes_stay_classes():

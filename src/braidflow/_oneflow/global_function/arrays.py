@@ -70,10 +70,18 @@ def transpose(a: Tensor, perm: Sequence[int] | None = None, name: str | None = N
     return named(a.permute(*order), name)
 
 
-def concat(inputs: Sequence[Tensor], axis: int = 0, name: str | None = None) -> Tensor:
-    if not inputs:
-        raise ArgumentError("concat needs at least one blob")
-    return named(torch.cat(list(inputs), checked_axis(axis, inputs[0].ndim)), name)
+def concat(
+    inputs: Sequence[Tensor] = (),
+    axis: int = 0,
+    name: str | None = None,
+    *,
+    values: Sequence[Tensor] = (),
+) -> Tensor:
+    """Join blobs along `axis`. `values` is the older name of `inputs`."""
+    if bool(inputs) == bool(values):
+        raise ArgumentError("concat needs at least one blob, either in inputs or in values")
+    blobs = list(inputs or values)
+    return named(torch.cat(blobs, checked_axis(axis, blobs[0].ndim)), name)
 
 
 def stack(inputs: Sequence[Tensor], axis: int = 0, name: str | None = None) -> Tensor:
@@ -347,6 +355,11 @@ def checked_axis(axis: int, ndim: int) -> int:
 def require_integers(indices: Tensor) -> None:
     if indices.is_floating_point():
         raise ArgumentError(f"indices and class labels are integers, not {indices.dtype}")
+
+
+def require_same_shape(x: Tensor, y: Tensor) -> None:
+    if x.shape != y.shape:
+        raise ArgumentError(f"the shapes {tuple(x.shape)} and {tuple(y.shape)} differ")
 
 
 def _view(x: Tensor, shape: Sequence[int]) -> Tensor:

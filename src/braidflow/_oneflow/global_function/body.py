@@ -45,18 +45,12 @@ class Blob(LazyTensor):
         """Return the same value, split or broadcast over the current placement."""
         return self._body.distributed(self, distribute)
 
-    # A blob never changes: `x += y` only binds the name to a new one.
-    def __iadd__(self, other: torch.Tensor | complex) -> torch.Tensor:
-        return self + other
+    def _not_in_place(self, other: object) -> Any:
+        """A blob never changes. Python goes on to `x = x + y`, which only binds the name anew."""
+        return NotImplemented
 
-    def __isub__(self, other: torch.Tensor | complex) -> torch.Tensor:
-        return self - other
-
-    def __imul__(self, other: torch.Tensor | complex) -> torch.Tensor:
-        return self * other
-
-    def __itruediv__(self, other: torch.Tensor | complex) -> torch.Tensor:
-        return self / other
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _not_in_place
+    __ipow__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _not_in_place
 
     @property
     def _body(self) -> Body:

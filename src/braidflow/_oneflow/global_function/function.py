@@ -30,7 +30,7 @@ from braidflow._oneflow.global_function import (
 from braidflow._oneflow.global_function.body import Blob, Body, is_training
 from braidflow._oneflow.global_function.body import body as current_body
 from braidflow._oneflow.global_function.function_config import FunctionConfig, FunctionDesc
-from braidflow._oneflow.global_function.optimizer.optimizers import configured_optimizer
+from braidflow._oneflow.global_function.optimizer.optimizers import minimize_as_configured
 from braidflow._oneflow.global_function.typing import BasePlaceholder, Parameters
 from braidflow._oneflow.handbuilt import Job, close_job, current, open_job
 from braidflow._oneflow.proto import messages
@@ -327,8 +327,8 @@ def record(
             }
             inputs = {name: blob._layout for name, blob in blobs.items()}
             returned = parameters.call(desc.job_func, list(blobs.values()))
-            if is_training() and not body.minimized:
-                configured_optimizer(job.name, desc.function_attribute).minimize(body.added_losses)
+            if is_training():
+                minimize_as_configured(body, desc.function_attribute)
             outputs: list[torch.Tensor] = []
             form = results.former(parameters.returns, returned, outputs)
             form = effects.with_watches(body, form, outputs)

@@ -17,8 +17,9 @@ from braidflow._base.errors import ArgumentError
 from braidflow._eager.functional import widened
 from braidflow._eager.nn import layers
 from braidflow._eager.nn.module import TORCH_LAYERS
+from braidflow._oneflow.global_function.arrays import require_same_shape
 from braidflow._oneflow.global_function.body import Blob, named
-from braidflow._oneflow.global_function.variables import get_variable
+from braidflow._oneflow.global_function.layers import variable_maker
 from braidflow._oneflow.initializer_confs import ones_initializer, zeros_initializer
 from braidflow._oneflow.late_names import fits
 from braidflow._oneflow.scopes.contexts import namespace
@@ -34,8 +35,7 @@ def _of_differences(function: Callable[[Tensor], Tensor]) -> Callable[..., Tenso
     def loss(
         input: Tensor, target: Tensor, reduction: str = "mean", name: str | None = None
     ) -> Tensor:
-        if input.shape != target.shape:
-            raise ArgumentError(f"the shapes {tuple(input.shape)} and {tuple(target.shape)} differ")
+        require_same_shape(input, target)
         return _reduced(function(input - target), reduction, name)
 
     return loss
@@ -48,10 +48,10 @@ def _bce_loss(
     reduction: str = "mean",
     name: str | None = None,
 ) -> Tensor:
-    input, target = widened(input), widened(target)
-    losses = -(
-        target * input.log().clamp(min=-100) + (1 - target) * (-input).log1p().clamp(min=-100)
-    )
+    require_same_shape(input, target)
+    input = widened(input)
+    with torch.autocast(input.device.type, enabled=False):  # On a GPU, it would refuse the op.
+        losses = F.binary_cross_entropy(input, target.to(input.dtype), reduction="none")
     return _reduced(losses if weight is None else losses * weight, reduction, name)
 
 
@@ -76,6 +76,7 @@ def _kl_div_loss(
     reduction: str = "mean",
     name: str | None = None,
 ) -> Tensor:
+    require_same_shape(input, target)
     target = target if log_target else target.clamp(min=0)
     losses = F.kl_div(input, target, reduction="none", log_target=log_target)
     return _reduced(losses, reduction, name)
@@ -115,20 +116,21 @@ def _group_norm(
     num_groups: int = 32,
     eps: float = 1e-5,
     affine: bool = True,
-    name: str = "GroupNorm",
+    name: str | None = None,
 ) -> Tensor:
     gamma = beta = None
     if affine:
-        with namespace(name):
-            gamma = get_variable("gamma", x.shape[1:2], x.dtype, ones_initializer(), reuse=False)
-            beta = get_variable("beta", x.shape[1:2], x.dtype, zeros_initializer(), reuse=False)
+        new = variable_maker(x, trainable=True)
+        with namespace(name or "GroupNorm"):
+            gamma = new("gamma", x.shape[1:2], ones_initializer())
+            beta = new("beta", x.shape[1:2], zeros_initializer())
     return named(F.group_norm(x, num_groups, gamma, beta, eps), name)
 
 
 def _instance_norm(
-    x: Tensor, eps: float = 1e-5, affine: bool = True, name: str = "InstanceNorm"
+    x: Tensor, eps: float = 1e-5, affine: bool = True, name: str | None = None
 ) -> Tensor:
-    return _group_norm(x, x.shape[1], eps, affine, name)
+    return _group_norm(x, x.shape[1], eps, affine, name or "InstanceNorm")
 
 
 def _pixel_shuffle(input: Tensor, upscale_factor: int, name: str | None = None) -> Tensor:

@@ -41,7 +41,7 @@ def dense(
     model_distribute: Distribute = _BROADCAST,
 ) -> Tensor:
     """A fully connected layer. The weight is `(units, in)`, and zero without an initializer."""
-    new = _variable_maker(inputs, trainable, model_distribute)
+    new = variable_maker(inputs, trainable, model_distribute)
     with namespace(name):
         shape = units, inputs.shape[-1]
         weight = new("weight", shape, kernel_initializer or _ZEROS, kernel_regularizer)
@@ -69,12 +69,15 @@ def conv2d(
     bias_regularizer: Message | None = None,
     trainable: bool = True,
     name: str = "Conv2d",
+    weight_name: str | None = None,
+    bias_name: str | None = None,
 ) -> Tensor:
     """A 2-D convolution layer.
 
     The weight is `(out, in / groups, h, w)`, or for NHWC `(out, h, w, in / groups)`.
+    `weight_name` and `bias_name` replace `<name>-weight` and `<name>-bias`.
     """
-    new, kernel = _variable_maker(inputs, trainable), nn.pair("kernel_size", kernel_size)
+    new, kernel = variable_maker(inputs, trainable), nn.pair("kernel_size", kernel_size)
     channels = nn.channels_first(inputs, data_format).shape[1]
     if groups < 1 or channels % groups or filters % groups:
         raise ArgumentError(f"{groups} groups must divide {channels} and {filters}")
@@ -82,13 +85,14 @@ def conv2d(
     if nn.is_channels_last(data_format):
         shape = (filters, *kernel, channels // groups)
     data_format = data_format.upper()
+    initializer = kernel_initializer or xavier_uniform_initializer(data_format)
+    weight = new(weight_name or f"{name}-weight", shape, initializer, kernel_regularizer)
+    bias = None
+    if use_bias:
+        initializer = bias_initializer or _ZEROS
+        bias = new(bias_name or f"{name}-bias", (filters,), initializer, bias_regularizer)
     with namespace(name):
-        initializer = kernel_initializer or xavier_uniform_initializer(data_format)
-        weight = new("weight", shape, initializer, kernel_regularizer)
-        y = nn.conv2d(inputs, weight, strides, padding, data_format, dilation_rate, groups)
-        if use_bias:
-            bias = new("bias", (filters,), bias_initializer or _ZEROS, bias_regularizer)
-            y = nn.bias_add(y, bias, data_format)
+        y = nn.conv2d(inputs, weight, strides, padding, bias, data_format, dilation_rate, groups)
         return _activated(y, activation, "bias_add" if use_bias else "conv")
 
 
@@ -116,8 +120,8 @@ def batch_normalization(
     axis = arrays.checked_axis(axis, inputs.ndim)
     shape, new, new_fixed = (
         (inputs.shape[axis],),
-        _variable_maker(inputs, trainable),
-        _variable_maker(inputs, False),
+        variable_maker(inputs, trainable),
+        variable_maker(inputs, False),
     )
     with namespace(name):
         beta = new("beta", shape, beta_initializer or _ZEROS, beta_regularizer) if center else None
@@ -166,7 +170,7 @@ def layer_norm(
     """Normalize the axes from `begin_norm_axis` on. `gamma` and `beta` start at their own axis."""
     normalized = inputs.shape[arrays.checked_axis(begin_norm_axis, inputs.ndim) :]
     shape = inputs.shape[arrays.checked_axis(begin_params_axis, inputs.ndim) :]
-    y, new = F.layer_norm(inputs, normalized, eps=epsilon), _variable_maker(inputs, trainable)
+    y, new = F.layer_norm(inputs, normalized, eps=epsilon), variable_maker(inputs, trainable)
     with namespace(name):
         beta = new("beta", shape, _ZEROS) if center else None
         y = y * new("gamma", shape, _ONES) if scale else y
@@ -184,7 +188,7 @@ def prelu(
     """Multiply negative elements by `alpha`: a sample's shape, with size 1 along `shared_axes`."""
     shared = [arrays.checked_axis(axis, inputs.ndim) for axis in shared_axes or ()]
     shape = [1 if axis in shared else size for axis, size in enumerate(inputs.shape)][1:]
-    new = _variable_maker(inputs, trainable)
+    new = variable_maker(inputs, trainable)
     with namespace(name):
         alpha = new("alpha", shape, alpha_initializer or _ZEROS, alpha_regularizer)
     return named(torch.where(inputs > 0, inputs, inputs * alpha), name)
@@ -201,13 +205,12 @@ def upsample_2d(
     """Enlarge the height and width by the factors in `size`: "nearest" or "bilinear"."""
     if interpolation != "bilinear" and (interpolation != "nearest" or align_corners):
         raise ArgumentError('interpolation is "bilinear", or "nearest" without align_corners')
-    images = nn.channels_first(x, data_format)
-    sizes = [int(n * by) for n, by in zip(images.shape[2:], nn.pair("size", size), strict=True)]
-    y = F.interpolate(images, sizes, mode=interpolation, align_corners=align_corners or None)
+    images, factors = nn.channels_first(x, data_format), nn.pair("size", size)
+    y = F.interpolate(images, None, factors, interpolation, align_corners or None)
     return named(nn.in_format(y, data_format), name)
 
 
-def _variable_maker(
+def variable_maker(
     inputs: Tensor, trainable: bool, distribute: Distribute = _BROADCAST
 ) -> Callable[..., Tensor]:
     """Return a function that creates a layer's variables, in a dtype that suits its input."""

@@ -12,7 +12,11 @@ from torch.nn import functional as F
 
 from braidflow._base.errors import ArgumentError
 from braidflow._eager import functional, raw_ops
-from braidflow._oneflow.global_function.arrays import checked_axis, require_integers
+from braidflow._oneflow.global_function.arrays import (
+    checked_axis,
+    require_integers,
+    require_same_shape,
+)
 from braidflow._oneflow.global_function.body import is_training, named
 
 Sizes = int | Sequence[int]
@@ -242,11 +246,21 @@ def batch_normalization(
     axis: int = 1,
     name: str | None = None,
 ) -> Tensor:
-    """Normalize with the given statistics, which have an entry for each position along `axis`."""
-    shape = [-1, *[1] * (x.ndim - checked_axis(axis, x.ndim) - 1)]
-    y = (x - mean.reshape(shape)) * (variance.reshape(shape) + variance_epsilon).rsqrt()
-    y = y if scale is None else y * scale.reshape(shape)
-    return named(y if offset is None else y + offset.reshape(shape), name)
+    """Normalize with the given statistics: vectors along `axis`, or blobs with all of x's axes."""
+    axis = checked_axis(axis, x.ndim)
+
+    def spread(given: Tensor) -> Tensor:
+        if given.shape == (x.shape[axis],):
+            return given.view(-1, *[1] * (x.ndim - axis - 1))
+        if given.ndim != x.ndim:
+            raise ArgumentError(
+                f"statistics {tuple(given.shape)} do not suit axis {axis} of {tuple(x.shape)}"
+            )
+        return given
+
+    y = (x - spread(mean)) * (spread(variance) + variance_epsilon).rsqrt()
+    y = y if scale is None else y * spread(scale)
+    return named(y if offset is None else y + spread(offset), name)
 
 
 def softmax(logits: Tensor, axis: int | None = -1, name: str | None = None) -> Tensor:
@@ -382,6 +396,7 @@ def smooth_l1_loss(
     prediction: Tensor, label: Tensor, beta: float = 1.0, name: str | None = None
 ) -> Tensor:
     """Return each element's loss: quadratic for differences below `beta`, and linear above."""
+    require_same_shape(prediction, label)
     return named(F.smooth_l1_loss(prediction, label, reduction="none", beta=beta), name)
 
 

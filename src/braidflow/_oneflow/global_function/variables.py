@@ -186,6 +186,7 @@ def variable_op_conf(
         if not isinstance(regularizer, messages.RegularizerConf):
             raise ArgumentError(f"expected one of flow.regularizers, not {regularizer!r}")
         conf.regularizer.CopyFrom(regularizer)
+    trainable = None if trainable is None else bool(trainable)
     optional = {"trainable": trainable, "model_name": model_name, "random_seed": random_seed}
     for field, value in optional.items():
         if value is not None:

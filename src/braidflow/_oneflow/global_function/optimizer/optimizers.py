@@ -303,17 +303,25 @@ _OF_UPDATE_CONF: dict[str, Callable[..., Optimizer]] = {
 }
 
 
-def configured_optimizer(function: str, settings: FunctionAttribute) -> Optimizer:
-    """Return the optimizer that the config names, for a body that has not called `minimize`."""
+def minimize_as_configured(current: Body, settings: FunctionAttribute) -> None:
+    """Apply the optimizer that the config names, if a train body has not called `minimize`."""
     conf, rate = settings.model_update_conf, settings.primary_lr
+    if current.minimized:
+        if conf is None and rate is None:
+            return
+        raise FunctionError(
+            f"{current.name} calls minimize(), so its config's train.primary_lr and "
+            "train.model_update_conf would have no effect: remove them"
+        )
     if conf is None or rate is None:
-        raise FunctionError(f"the train function {function} must call minimize()")
+        raise FunctionError(f"the train function {current.name} must call minimize()")
     if len(conf) != 1 or (kind := next(iter(conf))) not in _OF_UPDATE_CONF:
         raise ArgumentError(
             f"model_update_conf holds just one of {list(_OF_UPDATE_CONF)}, not {list(conf)}: "
             "for more, call minimize() on one of flow.optimizer"
         )
-    return _OF_UPDATE_CONF[kind](PiecewiseConstantScheduler([], [rate]), **conf[kind])
+    optimizer = _OF_UPDATE_CONF[kind](PiecewiseConstantScheduler([], [rate]), **conf[kind])
+    optimizer.minimize(current.added_losses)
 
 
 def _keep_idle_rows(optimizer: torch.optim.Optimizer, tables: list[torch.Tensor]) -> None:
