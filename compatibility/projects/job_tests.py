@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from compatibility.harness import Harness, Row
+from compatibility.harness import Harness, Row, row
 from compatibility.suites import Suite
 
 CHECKOUTS = ("oneflow-0.4",)
@@ -38,6 +38,4 @@ def suite(harness: Harness) -> Suite:
 
 
 def check(harness: Harness) -> Iterable[Row]:
-    yield harness.row(
-        "OneFlow 0.4", "tests of ops that need only NumPy", suite(harness).run(harness)
-    )
+    yield row("OneFlow 0.4", "tests of ops that need only NumPy", suite(harness).run(harness))
