@@ -107,7 +107,7 @@ def test_clip_grad_is_per_group():
     a, b, c = ones(1), ones(1), ones(1)
     a.grad, b.grad, c.grad = torch.tensor([3.0]), torch.tensor([4.0]), torch.tensor([9.0])
     clipped = {"params": [a, b], "clip_grad_max_norm": 1.0, "clip_grad_norm_type": 2.0}
-    optimizer = optim.SGD([clipped, {"params": [c], "clip_grad_max_norm": 1.0}])
+    optimizer = optim.SGD([clipped, {"params": [c], "clip_grad_max_norm": (1.0,)}])
     optimizer.clip_grad()
     assert [p.grad.item() for p in (a, b, c)] == pytest.approx([0.6, 0.8, 1.0])
     a.grad.fill_(math.inf)

@@ -285,7 +285,12 @@ def clip_settings(group: Mapping[str, Any]) -> tuple[float, float] | None:
     if (largest := group.get("clip_grad_max_norm")) is None:
         return None
     order = group.get("clip_grad_norm_type")
-    return float(largest), 2.0 if order is None else float(order)
+    return _number(largest), 2.0 if order is None else _number(order)
+
+
+def _number(option: Any) -> float:
+    """A tuple of one counts too: OneFlow makes an optimizer with it, and programs have such."""
+    return float(option[0] if isinstance(option, tuple) and len(option) == 1 else option)
 
 
 def refuse_misspelt_options(group: Mapping[str, object], defaults: Mapping[str, object]) -> None:
