@@ -12,7 +12,7 @@ from record_files import encoded, framed, pixels, write_parts
 import braidflow as flow
 from braidflow import nn
 from braidflow._oneflow.data.pixels import Window
-from braidflow.errors import DataError
+from braidflow.errors import DataError, JobError
 
 MEAN, STD = [120.0, 110.0, 100.0], [50.0, 60.0, 70.0]
 
@@ -82,6 +82,23 @@ def test_crop_mirror_normalize(monkeypatch, is_last, is_dense):
         module(buffers(images[0, :3]))
 
 
+@pytest.mark.parametrize(("position", "row"), [(0.29, 29), (0.53, 52)])  # As OneFlow rounds.
+def test_a_crops_position_is_rounded_in_float32(position, row):
+    image = np.arange(101, dtype=np.uint8).reshape(-1, 1, 1)
+    module = nn.CropMirrorNormalize("GRAY", "NCHW", 1, 1, position)
+    assert module(flow.tensor(image[None])).item() == module(buffers(image)).item() == row
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("JPEG", "L"), ("JPEG", "CMYK"), ("PNG", "P"), ("PNG", "RGBA")]
+)
+def test_every_kind_of_image_gives_three_colours(tmp_path, kind, mode):
+    Image.fromarray(pixels(0)).convert(mode).save(file := io.BytesIO(), kind)
+    (tmp_path / "part-0").write_bytes(framed(image=file.getvalue()))
+    found = nn.OFRecordImageDecoder("image", "RGB")(nn.OFRecordReader(tmp_path)()).numpy()[0]
+    assert_allclose(found.astype(int), Image.open(file).convert("RGB"), atol=2 * (mode == "CMYK"))
+
+
 def test_random_windows_keep_to_their_ranges():
     rng = np.random.default_rng(0)
     sizes = np.array([Window(10, (0.2, 0.6), (0.5, 2.0)).size_in(90, 80, rng) for _ in range(300)])
@@ -118,6 +135,19 @@ def test_a_graph_flips_by_a_readers_codes(tmp_path):
             assert_allclose(
                 found[number], np.pad(expected, [(0, 3 - number), (0, 0), (0, 0)]), atol=1e-6
             )
+
+
+def test_a_graph_does_not_flip_by_a_buffer_that_may_be_replaced(tmp_path):
+    class Flipped(nn.Graph):
+        def build(self):
+            images = nn.OFRecordImageDecoder("image")(self.reader())
+            return nn.image.flip()(images, self.holder.codes)
+
+    graph, holder = Flipped(), nn.Module()
+    holder.register_buffer("codes", flow.tensor([1]))
+    graph.holder, graph.reader = holder, nn.OFRecordReader(write_parts(tmp_path, [[0]]))
+    with pytest.raises(JobError, match="cannot depend on its inputs, variables or ops"):
+        graph()
 
 
 def test_folding_and_unfolding():

@@ -3,6 +3,8 @@
 import copy
 import gc
 import itertools
+import multiprocessing
+import os
 import threading
 
 import numpy as np
@@ -13,7 +15,7 @@ from record_files import encoded, framed, pixels, write_parts
 import braidflow as flow
 from braidflow import nn
 from braidflow._oneflow.alias.graph_conventions import Graph
-from braidflow.errors import ArgumentError, DataError, SavedModelError
+from braidflow.errors import ArgumentError, DataError, SavedModelError, UnsuitableCheckpointError
 
 PARTS = [[0, 1, 2], [10, 11], [20], [30, 31, 32, 33]]
 ALL = [*itertools.chain(*PARTS)]
@@ -44,6 +46,15 @@ class Augmented(nn.Module):
     def forward(self):
         records = self.reader()
         return ids(records), self.normalize(self.resize(self.crop(records))[0], self.coin())
+
+
+class Ids(nn.Module):
+    def __init__(self, folder, size, **options):
+        super().__init__()
+        self.reader = nn.OFRecordReader(folder, size, len(PARTS), **options)
+
+    def forward(self):
+        return [ids(self.reader())]
 
 
 def graph_of(module, base=Graph):
@@ -108,6 +119,47 @@ def test_a_resumed_run_has_the_same_batches_crops_and_flips(folder, tmp_path, in
     source.load_state_dict({"module": {}} if in_graph else {})  # As OneFlow saves it.
 
 
+def test_another_batch_size_or_order_is_refused_unless_the_position_is_left_out(folder):
+    def graph(size, **options):
+        return graph_of(Ids(folder, size, **options))
+
+    (saved := graph(2))(), (eager := Ids(folder, 2))()
+    for other, cause in [
+        (graph(3), "batches of 2 on all ranks together, not of 3"),
+        (graph(2, shuffle_after_epoch=True), "in another order"),
+    ]:
+        with pytest.raises(UnsuitableCheckpointError, match=cause):
+            other.load_state_dict(saved.state_dict())
+        with pytest.warns(UserWarning, match=cause):
+            other.load_state_dict(saved.state_dict(), strict=False)
+        assert other()[0].tolist()[:2] == ALL[:2]
+    with pytest.raises(RuntimeError, match=r"position .it has read batches of 2"):
+        (other := Ids(folder, 3)).load_state_dict(eager.state_dict())
+    assert other.load_state_dict(eager.state_dict(), strict=False).unexpected_keys
+    assert other()[0].tolist() == ALL[:3]
+
+
+def test_a_graph_tells_its_readers_apart(folder, tmp_path):
+    graph, other = graph_of(module := Ids(folder, 2)), write_parts(tmp_path, [[7, 8, 9]])
+    first, second = module.reader, nn.OFRecordReader(other, 2)
+    for reader, expected in [(first, [0, 1]), (second, [7, 8]), (first, [2, 10])]:
+        module.reader = reader
+        assert graph()[0].tolist() == expected
+    (resumed := graph_of(Ids(folder, 2))).load_state_dict(graph.state_dict())
+    assert resumed()[0].tolist() == [11, 20]
+
+    def traced(path):
+        outside = [nn.OFRecordReader(path, size) for size in (1, 2)]
+        return nn.Graph.trace(lambda n: [ids(outside[n]()), ids(nn.OFRecordReader(path)())])
+
+    graph = traced(other)
+    found = [[each.tolist() for each in graph(n)] for n in (0, 1)]
+    assert found == [[[7], [7]], [[7, 8], [8]]]
+    (moved := tmp_path / "moved").symlink_to(other)
+    (resumed := traced(moved)).load_state_dict(graph.state_dict())
+    assert [each.tolist() for each in resumed(0)] == [[8], [9]]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_shuffle_can_be_entered_anywhere(folder, seed):
     size, slots, start = [(7, 3, 11), (700, 40, 6), (512, 1, 8)][seed]
@@ -123,6 +175,7 @@ BAD = {
     "ends within its length": b"\1\0\0",
     "its length is -1": b"\xff" * 20,
     "is no OFRecord message": (3).to_bytes(8, "little") + b"\x0a\x7f\0",
+    "has no feature": framed(zz=1, yy=2).replace(b"zz", b"\xff\xfe"),
     "are no image": framed(id=1, image=b"x" * 9),
     "a damaged or truncated one": framed(id=1, image=encoded(pixels(0), "JPEG")[:-60]),
 }
@@ -153,6 +206,36 @@ def test_missing_and_empty_parts_are_refused(tmp_path):
         nn.OFRecordReader(tmp_path)()
     with pytest.raises(DataError, match=r"cannot read .*part-1: No such file"):
         nn.OFRecordReader(tmp_path, data_part_num=2)()
+    reader = nn.OFRecordReader(write_parts(tmp_path, [[], [5], []]), 2, 3)
+    assert ids(reader()).tolist() == [5, 5]
+    (tmp_path / "part-1").write_bytes(b"")
+    with pytest.raises(DataError, match=r"become empty|truncated"):
+        [reader() for _ in range(4)]
+
+
+def test_a_huge_length_is_not_read(tmp_path):
+    (tmp_path / "part-0").write_bytes((2**31).to_bytes(8, "little"))
+    os.truncate(tmp_path / "part-0", 2**31 + 8)
+    with pytest.raises(DataError, match=r"offset 0: .* its length is 2147483648"):
+        nn.OFRecordReader(tmp_path)()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_decodes_and_reads_on(folder):
+    reader, context = nn.OFRecordReader(folder, 2, len(PARTS)), multiprocessing.get_context("fork")
+    ids(reader())
+    records, (receiver, sender) = reader(), context.Pipe()
+    label = nn.OFRecordRawDecoder("id", (1,), flow.int32)
+    child = context.Process(
+        target=lambda: sender.send([label(each).tolist() for each in (records, reader())])
+    )
+    child.start()
+    try:
+        assert receiver.poll(60) and receiver.recv() == [[[2], [10]], [[11], [20]]]
+    finally:
+        child.kill()
+        child.join()
+    assert ids(reader()).tolist() == [11, 20]
 
 
 def test_decoding_runs_ahead_and_threads_end_with_their_reader(folder, monkeypatch):
@@ -169,6 +252,13 @@ def test_decoding_runs_ahead_and_threads_end_with_their_reader(folder, monkeypat
     for thread in started:
         thread.join(60)
     assert started and not any(thread.is_alive() for thread in started)
+
+
+def test_reading_goes_on_after_python_has_closed_its_pools(folder, monkeypatch):
+    """That happens when the main thread ends, while others may still train."""
+    (source := Ids(folder, 2))()
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert steps(source, 4) == [[ALL[at : at + 2]] for at in (2, 4, 6, 8)]
 
 
 def train(folder, base, accumulation, **layout):
@@ -245,17 +335,69 @@ def on_three(folder, saved):
     steps(graph, 2)
     flow.save(graph.state_dict(), saved)
     flow.load(saved, into=resumed)
-    assert steps(resumed, 2) == steps(graph, 2)
-    return replicas
+    following = steps(graph, 2)
+    assert steps(resumed, 2) == following
+    return replicas, following
 
 
-def test_ranks_read_their_own_parts_and_replicas_agree(folder, tmp_path, three_ranks):
-    first, *others = three_ranks(on_three, folder, tmp_path / "saved")
+def resumed_on_other_ranks(folder, saved):
+    layout = (
+        {"placement": flow.placement.all("cpu"), "sbp": S} if flow.env.get_world_size() > 1 else {}
+    )
+    flow.load(saved, into=(graph := graph_of(Augmented(folder, 5, **layout))))
+    return steps(graph, 2)
+
+
+def test_ranks_read_their_own_parts_and_other_ranks_resume_them(
+    folder, tmp_path, two_ranks, three_ranks
+):
+    first, *others = three_ranks(on_three, folder, saved := tmp_path / "saved")
     assert others == [first] * 2
+    assert resumed_on_other_ranks(folder, saved) == first[1]
+    assert two_ranks(resumed_on_other_ranks, folder, saved) == [first[1]] * 2
+
+
+def in_a_pipeline(folder, base):
+    first, last = (flow.placement("cpu", [rank]) for rank in range(2))
+    stages = [nn.Linear(2, 2, bias=False), nn.Linear(2, 1, bias=False)]
+    for stage, placement in zip(stages, (first, last), strict=True):
+        nn.init.constant_(stage.weight, 0.5)
+        stage.to_global(placement, B)
+
+    class Train(base):
+        def build(self):
+            records = self.reader()
+            x = self.first(nn.OFRecordRawDecoder("x", (2,), flow.float32)(records))
+            y = nn.OFRecordRawDecoder("id", (1,), flow.float32)(records).to_global(last, S)
+            (self.last(x.to_global(last, S)) - y).square().mean().backward()
+            return y
+
+    graph = Train()
+    graph.first, graph.last = stages
+    graph.reader = nn.OFRecordReader(folder, 3, len(PARTS), placement=first, sbp=S)
+    graph.first.config.set_stage(0, first)
+    graph.last.config.set_stage(1, last)
+    graph.add_optimizer(flow.optim.SGD([stage.weight for stage in stages], lr=0.01))
+    graph.config.set_gradient_accumulation_steps(3)
+    weights = [torch.full(stage.weight.shape, 0.5, requires_grad=True) for stage in stages]
+    for step in range(2):
+        y = torch.tensor(cycled(ALL, 9 * step, 9)).float()[:, None]
+        assert graph().tolist() == y.tolist()
+        x = torch.cat([y / 8, torch.ones_like(y)], 1)
+        loss = (x @ weights[0].T @ weights[1].T - y).square().mean()
+        pairs = zip(weights, torch.autograd.grad(loss, weights), strict=True)
+        weights = [weight - 0.01 * grad for weight, grad in pairs]
+    for stage, weight in zip(stages, weights, strict=True):
+        np.testing.assert_allclose(stage.weight.numpy(), weight.detach(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("base", [Graph, nn.Graph])
+def test_a_pipeline_reads_on_its_first_stage(folder, two_ranks, base):
+    two_ranks(in_a_pipeline, folder, base)
 
 
 def in_functions(folder, snapshot):
-    def defined():
+    def defined(size=4):
         flow.clear_default_session()
         flow.config.cpu_device_num(2)
         config = flow.FunctionConfig()
@@ -264,10 +406,10 @@ def in_functions(folder, snapshot):
 
         @flow.global_function("train", config)
         def job() -> flow.typing.Bundle[flow.typing.Numpy]:
-            records = flow.data.ofrecord_reader(folder, 4, len(PARTS))
+            records = flow.data.ofrecord_reader(folder, size, len(PARTS))
             crops = flow.data.OFRecordImageDecoderRandomCrop(records, "image")
             images = flow.image.Resize(crops, resize_x=5, resize_y=4)
-            x = flow.image.CropMirrorNormalize(images, flow.random.CoinFlip(4), "BGR", "NHWC")
+            x = flow.image.CropMirrorNormalize(images, flow.random.CoinFlip(size), "BGR", "NHWC")
             weight = flow.get_variable("w", (1,), initializer=flow.ones_initializer())
             schedule = flow.optimizer.PiecewiseConstantScheduler([], [1e-3])
             flow.optimizer.SGD(schedule, momentum=0).minimize(flow.math.reduce_mean(x * weight))
@@ -282,6 +424,12 @@ def in_functions(folder, snapshot):
         expected, job = steps(job, 2), defined()
         flow.load_variables(flow.checkpoint.get(snapshot), ignore_mismatch=False)
         assert steps(job, 2) == expected
+        job = defined(2)
+        with pytest.raises(UnsuitableCheckpointError, match="batches of 4"):
+            flow.load_variables(flow.checkpoint.get(snapshot), ignore_mismatch=False)
+        with pytest.warns(UserWarning, match="batches of 4"):
+            flow.load_variables(flow.checkpoint.get(snapshot))
+        assert sorted(job()[0]) == [0, 1, 20, 30]
     finally:
         flow.clear_default_session()
 

@@ -57,10 +57,12 @@ def test_shuffled_raw_readers_stay_aligned_and_miss_no_row(tmp_path, block, seed
 def test_gpt_samples_overlap_by_one_token_and_end(tmp_path):
     prefix, total = write_tokens(tmp_path), sum(DOCUMENTS)
     reader = nn.GPTIndexedBinDataReader(prefix, 7, 6, 2, shuffle=False)
-    expected = [[(7 * sample + at) % total for at in range(8)] for sample in range(6)]
-    assert [row for batch in batches(reader, 3) for row in batch] == expected
-    with pytest.raises(DataError, match="raise num_samples"):
-        batches(reader, 9)
+    expected = [[(7 * sample + at) % total for at in range(8)] for sample in range(8)]
+    assert [row for batch in batches(reader, 4) for row in batch] == expected
+    with pytest.raises(
+        DataError, match=r"all 9 samples .* raise num_samples"
+    ):  # Two epochs' worth.
+        reader()
     share = nn.GPTIndexedBinDataReader(prefix, 1, 9, 9, split_sizes=[3, 1, 1], split_index=1)()
     assert set(share.flatten().tolist()) == set(range(20, 25))
     (tmp_path / "text.bin").write_bytes(b"\0" * 10)
@@ -70,19 +72,27 @@ def test_gpt_samples_overlap_by_one_token_and_end(tmp_path):
 
 def array_readers(files, prefix, **layout):
     return [
-        batches(nn.RawReader(files, (), flow.int32, 5, True, 2, 7, **layout), 5),
-        batches(nn.GPTIndexedBinDataReader(prefix, 3, 20, 5, random_seed=7, **layout), 4),
-        batches(nn.CoinFlip(5, 7, **layout), 4),
+        nn.RawReader(files, (), flow.int32, 5, True, 2, 7, **layout),
+        nn.GPTIndexedBinDataReader(prefix, 3, 20, 5, random_seed=7, **layout),
+        nn.CoinFlip(5, 7, **layout),
     ]
 
 
-def split_array_readers(*paths):
-    return array_readers(*paths, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+def split_array_readers(files, prefix):
+    """Also return the state of a reader whose blocks depend on the ranks, and what follows it."""
+    layout = {"placement": flow.placement.all("cpu"), "sbp": flow.sbp.split(0)}
+    raw = nn.RawReader(files, (), flow.int32, 6, **layout)
+    raw()
+    found = [batches(reader, 4) for reader in array_readers(files, prefix, **layout)]
+    return found, raw.state_dict(), batches(raw, 5)
 
 
 def test_a_split_batch_is_the_one_that_a_single_process_reads(tmp_path, three_ranks):
     paths = write_rows(tmp_path, [9, 8]), write_tokens(tmp_path)
-    assert three_ranks(split_array_readers, *paths) == [array_readers(*paths)] * 3
+    for found, state, following in three_ranks(split_array_readers, *paths):
+        assert found == [batches(reader, 4) for reader in array_readers(*paths)]
+        (raw := nn.RawReader(paths[0], (), flow.int32, 6)).load_state_dict(state)
+        assert batches(raw, 5) == following
     assert 0.2 < nn.CoinFlip(4000, 1, 0.25)().float().mean() < 0.3
 
 

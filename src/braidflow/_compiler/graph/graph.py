@@ -180,7 +180,8 @@ class Graph:
         if self._scale is not None:
             self._scale.plan_load(plan, saved)
         if state.READER_POSITIONS in saved:
-            plan.call(lambda: self._sources.seek(saved[state.READER_POSITIONS]))
+            positions, owners = saved[state.READER_POSITIONS], owners_in(self._origins())
+            plan.call(self._sources.plan_seek(positions, owners, plan.strict))
         draws = state.RANDOM_STATE in saved
         plan.call(lambda: vars(self).update(_is_just_loaded=True, _loaded_random_state=draws))
 

@@ -7,7 +7,8 @@ supplier. The front end then asks that supplier for their tensors at every call.
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -26,6 +27,9 @@ class Source(Protocol):
     """A stream of batches, which can be put back to where it was."""
 
     def tell(self) -> list[int]: ...
+
+    def accepts(self, position: Sequence[int], strict: bool) -> bool:
+        """Tell whether it can go on from there. If not, raise with `strict`, and else warn."""
 
     def seek(self, position: Sequence[int]) -> None: ...
 
@@ -50,19 +54,32 @@ class HostValue(abc.ABC):
 
 
 class Sources:
-    """The sources of one graph or function, by name. They outlive its recordings."""
+    """The sources of one graph or function. They outlive its recordings."""
 
     def __init__(self) -> None:
         self.opened: dict[str, Source] = {}
+        """By their names in a saved state. A name passes to the module that replaces another."""
+        self._by_owner = weakref.WeakKeyDictionary[SourceOwner, Source]()
+        self._unnamed: dict[Hashable, tuple[str, SourceOwner]] = {}
         self._loaded: dict[str, Sequence[int]] = {}
         """The positions of those that are not open yet."""
+        self._is_strict = True
 
     def open(self, name: str, owner: SourceOwner) -> Source:
-        if name not in self.opened:
-            self.opened[name] = owner._new_source()
-            if name in self._loaded:
-                self.opened[name].seek(self._loaded.pop(name))
-        return self.opened[name]
+        if owner not in self._by_owner:
+            self._by_owner[owner] = owner._new_source()
+        source = self._by_owner[owner]
+        if name in self._loaded:
+            if source.accepts(self._loaded[name], self._is_strict):
+                source.seek(self._loaded[name])
+            del self._loaded[name]
+        self.opened[name] = source
+        return source
+
+    def open_unnamed(self, key: Hashable, owner: SourceOwner) -> Source:
+        """Number an owner that is in no module. Those with equal keys count as one."""
+        name = f"{type(owner).__name__}-{len(self._unnamed)}"
+        return self.open(*self._unnamed.setdefault(key, (name, owner)))
 
     def tell(self, owners: Mapping[str, SourceOwner]) -> dict[str, list[int]]:
         """Return every position, also those of `owners` that have not been read yet."""
@@ -71,10 +88,25 @@ class Sources:
         waiting = {name: list(position) for name, position in self._loaded.items()}
         return waiting | {name: source.tell() for name, source in self.opened.items()}
 
-    def seek(self, positions: Mapping[str, Sequence[int]]) -> None:
-        self._loaded = dict(positions)
-        for name in self.opened.keys() & positions.keys():
-            self.opened[name].seek(self._loaded.pop(name))
+    def plan_seek(
+        self,
+        positions: Mapping[str, Sequence[int]],
+        owners: Mapping[str, SourceOwner],
+        strict: bool,
+    ) -> Callable[[], None]:
+        """Check saved positions, and return what moves the sources there."""
+        for name, owner in owners.items():
+            self.open(name, owner)
+        known = self.opened.keys() & positions.keys()
+        moved = [name for name in known if self.opened[name].accepts(positions[name], strict)]
+
+        def seek() -> None:
+            for name in moved:
+                self.opened[name].seek(positions[name])
+            self._loaded = {name: each for name, each in positions.items() if name not in known}
+            self._is_strict = strict
+
+        return seek
 
 
 class Supplies:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import enum
 import math
-import zlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -129,7 +128,9 @@ class HostTensor(HostValue):
         if not self.is_global:
             return self
         share = self._batch.share._replace(layout=None)
-        return self._derived(lambda values: values, share, (len(share.rows), *self.shape[1:]))
+        rows = len(self) * len(share.rows) // share.batch_size if self.ndim else 0
+        shape = (rows, *self.shape[1:])[: self.ndim]
+        return self._derived(lambda values: values, share, shape)
 
     def __getitem__(self, index: int | slice) -> HostTensor:
         if self._folded is not None:
@@ -229,9 +230,12 @@ def _own_rows(numbers: torch.Tensor, share: Share) -> Callable[[_Taken], Values]
             if len(pending.share.rows) != len(share.rows):
                 raise TensorKindError("give the readers one batch size, placement and sbp")
             return lambda taken: taken[pending].get([result])[0]
-        if (real := _recorder().bound.get(numbers._value)) is None:
+        # A module's tensor will not do: a later call may find another one in its place.
+        if not any(
+            feed.value is numbers._value and feed.kind == "free" for feed in _recorder().feeds
+        ):
             raise _made_in_job()
-        numbers = real
+        numbers = _recorder().bound[numbers._value]
 
     def rows(taken: _Taken) -> Values:
         with torch_internals.real_tensors():
@@ -246,7 +250,7 @@ def _own_rows(numbers: torch.Tensor, share: Share) -> Callable[[_Taken], Values]
 def _made_in_job() -> JobError:
     return JobError(
         "buffers are decoded before a graph or a global function runs, so they cannot depend on "
-        "its inputs or ops: do this part eagerly, and pass the dense result"
+        "its inputs, variables or ops: do this part eagerly, and pass the dense result"
     )
 
 
@@ -295,14 +299,17 @@ def _tensor(rows: Values, shape: Shape, layout: Layout | None) -> torch.Tensor:
 # Taking a reader's next batch.
 
 
-def next_batch(owner: SourceOwner, stream: Stream, dtype: HostType) -> HostTensor:
-    """Return a reader's next batch. `stream` is the one for eager calls."""
+def next_batch(owner: SourceOwner, key: Hashable, stream: Stream, dtype: HostType) -> HostTensor:
+    """Return a reader's next batch. `stream` is the one for eager calls.
+
+    Outside a graph's modules, `key` tells the reader from others in all recordings of a job.
+    """
     if active_recorder() is None:
         batch = stream.take()
         batch.rows()  # A damaged record fails here.
         return HostTensor(batch, dtype, torch.Size([batch.share.length]))
     schedule = _schedule()
-    pending = schedule.read(owner, stream)
+    pending = schedule.read(owner, key)
     return HostTensor(pending, dtype, torch.Size([pending.share.length * schedule.joined]))
 
 
@@ -318,16 +325,16 @@ class _Schedule:
         self._outputs: list[tuple[Pending, HostTensor]] = []
         self._latest_outputs: dict[int, HostTensor] = {}
         self._takes: collections.Counter[Stream] = collections.Counter()
-        self._unnamed: dict[str, list[SourceOwner]] = collections.defaultdict(list)
+        self._unnamed: dict[Hashable, list[SourceOwner]] = collections.defaultdict(list)
 
-    def read(self, owner: SourceOwner, like: Stream) -> Pending:
-        supplies = _supplies()
-        if (name := supplies.names.get(id(owner))) is None:
-            # It is in no module of a graph, so it goes by what it reads.
-            kind = f"{type(owner).__name__}-{zlib.crc32(repr(like.reading).encode()):08x}"
-            self._unnamed[kind].append(owner)
-            name = f"{kind}-{self._unnamed[kind].index(owner)}"
-        stream, takes, count = supplies.sources.open(name, owner), self._takes, self._count
+    def read(self, owner: SourceOwner, key: Hashable) -> Pending:
+        supplies, takes, count = _supplies(), self._takes, self._count
+        if (name := supplies.names.get(id(owner))) is not None:
+            stream = supplies.sources.open(name, owner)
+        else:
+            if owner not in (alike := self._unnamed[key]):
+                alike.append(owner)
+            stream = supplies.sources.open_unnamed((key, alike.index(owner)), owner)
         assert isinstance(stream, Stream)
         takes[stream] += 1
         return self.add(stream.reading.share, lambda _: stream.take(count * takes[stream] + 1))

@@ -7,7 +7,7 @@ import itertools
 import os
 import pathlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -17,7 +17,7 @@ import torch
 from braidflow._base.errors import DataError
 from braidflow._oneflow.data.buffers import Dense, HostTensor, stacked, tensor_buffer, then
 from braidflow._oneflow.data.readers import BatchSize, Device, Path, Reader, Sbps, share_of
-from braidflow._oneflow.data.streams import Rows, Share
+from braidflow._oneflow.data.streams import Reading, Rows
 from braidflow._tensor.layout.layout import Placement
 
 _FEWEST_KEYPOINTS = 10
@@ -101,14 +101,17 @@ class _File(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class _DataSet:
-    share: Share = field(repr=False)
+class _DataSet(Reading):
     path: str
     folder: str
     shuffles: bool
     groups: bool
     drops_empty: bool
     strides: bool
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.shuffles, self.groups, self.drops_empty, self.strides
 
     def batches(self, seed: int, start: int) -> Iterator[Rows]:
         try:
@@ -124,7 +127,7 @@ class _DataSet:
         images = [each for each in images if not self.drops_empty or _can_train(objects[each.id])]
         if not images:
             raise DataError(f"{self.path} has no image{' with annotations' * self.drops_empty}")
-        shards = [self._batches_of(images, seed, *own) for own in self.share.own if own[1]]
+        shards = [self._batches_of(images, seed, *piece) for piece in self.share.pieces()]
 
         def batch(parts: tuple[list[_Image], ...]) -> Rows:
             chosen = [*itertools.chain(*parts)]
@@ -135,7 +138,7 @@ class _DataSet:
         return map(batch, itertools.islice(zip(*shards, strict=True), start, None))
 
     def _batches_of(
-        self, images: list[_Image], seed: int, shard: int, size: int
+        self, images: list[_Image], seed: int, shard: int, size: int, kept: slice
     ) -> Iterator[list[_Image]]:
         """Each batch has the orientation of the image that has waited longest."""
         source = enumerate(self._images_of(images, seed, shard))
@@ -151,7 +154,7 @@ class _DataSet:
             group = min(filter(None, waiting), key=lambda each: each[0][0])
             while len(group) < size:
                 read()
-            yield [group.popleft()[1] for _ in range(size)]
+            yield [group.popleft()[1] for _ in range(size)][kept]
 
     def _images_of(self, images: list[_Image], seed: int, shard: int) -> Iterator[_Image]:
         """The shards take turns along the epochs, with one image or an equal part of an epoch."""

@@ -8,9 +8,9 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,15 +30,14 @@ from braidflow._oneflow.data.readers import (
     positive,
     share_of,
 )
-from braidflow._oneflow.data.streams import Rows, Share
+from braidflow._oneflow.data.streams import Reading, Rows
 from braidflow._oneflow.proto import messages
 from braidflow._tensor.layout.layout import Placement
 from braidflow._tensor.layout.regions import Shape, balanced
 
-if TYPE_CHECKING:
-    from io import BufferedReader
-
 _LENGTH_BYTES = 8
+_LONGEST = 2**31 - 1
+"""Protobuf has no longer message."""
 _DRAWS_AT_ONCE = 4096
 _NUMBER_TYPES = {"float_list": "f4", "double_list": "f8", "int32_list": "i4", "int64_list": "i8"}
 
@@ -89,21 +88,29 @@ class _Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Parts:
-    share: Share = field(repr=False)
+class _Parts(Reading):
     paths: tuple[str, ...]
     slots: int
     """The size of the shuffle buffer, or 0."""
     permutes_parts: bool
 
+    @property
+    def order(self) -> tuple[int, ...]:
+        return len(self.paths), self.slots, self.permutes_parts
+
     def batches(self, seed: int, start: int) -> Iterator[Rows]:
-        for shard, _ in self.share.own:
+        pieces = []
+        for shard, count, kept in self.share.pieces():
             if not sum(map(file_size, parts := self._parts(shard, 0))):
                 raise DataError(f"there is no record in {', '.join(parts)}")
-        shards = [(self._records(seed, n, start * rows), rows) for n, rows in self.share.own]
+            pieces.append((self._records(seed, shard, start * count), count, kept))
 
         def batch(number: int) -> Rows:
-            found = [each for records, rows in shards for each in itertools.islice(records, rows)]
+            found = [
+                each
+                for records, count, kept in pieces
+                for each in [*itertools.islice(records, count)][kept]
+            ]
             return Rows([*map(_parsed, found)], [each._replace(content=b"") for each in found])
 
         return map(batch, itertools.count(start))
@@ -140,40 +147,48 @@ class _Parts:
     def _in_order(self, shard: int, skipped: int) -> Iterator[_Record]:
         counts: dict[str, int] = {}
         for epoch in itertools.count():
-            for path in self._parts(shard, epoch):
-                if skipped and path not in counts:
-                    counts[path] = sum(1 for _ in _records_in(path, _skip))
-                if skipped and skipped >= counts[path]:
+            for path in (parts := self._parts(shard, epoch)):
+                if skipped and path in counts and skipped >= counts[path]:
                     skipped -= counts[path]
                     continue
-                yield from itertools.islice(_records_in(path, _read), skipped, None)
-                skipped = 0
+                counts[path] = 0
+                for each in _records_in(path, skipped):
+                    counts[path] += 1
+                    if skipped:
+                        skipped -= 1
+                    else:
+                        yield each
+            reachable = self.paths if self.permutes_parts else parts
+            if not any(counts.get(path, 1) for path in reachable):
+                yield _Record(parts[0], 0, "this part and the others have become empty")
 
 
-def _read(file: BufferedReader, length: int) -> bytes:
-    return file.read(length)
+def _records_in(path: str, skipped: int) -> Iterator[_Record]:
+    """Yield a part's records, of which the first `skipped` have no content.
 
-
-def _skip(file: BufferedReader, length: int) -> bytes:
-    file.seek(length, os.SEEK_CUR)
-    return b""
-
-
-def _records_in(path: str, take: Callable[[BufferedReader, int], bytes]) -> Iterator[_Record]:
-    """Yield a part's records. Nothing can be found after a bad length, so that one is the last."""
+    Nothing can be found after a bad length, so that record is the last.
+    """
     offset = 0
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            while offset < size:
-                length = int.from_bytes(file.read(_LENGTH_BYTES), "little", signed=True)
-                if not 0 <= length <= (left := size - offset - _LENGTH_BYTES):
-                    cause = f"its length is {length}, and {left} bytes follow"
-                    cause = cause if left >= 0 else "the file ends within its length"
-                    yield _Record(path, offset, f"the record is truncated or damaged: {cause}")
+            for number in itertools.count():
+                if offset == size:
                     return
-                yield _Record(path, offset, take(file, length))
+                header, left = file.read(_LENGTH_BYTES), size - offset - _LENGTH_BYTES
+                length, content = int.from_bytes(header, "little", signed=True), b""
+                if len(header) < _LENGTH_BYTES:
+                    raise EOFError("the file ends within its length")
+                if not 0 <= length <= min(left, _LONGEST):
+                    raise EOFError(f"its length is {length}, and {left} bytes follow")
+                if number < skipped:
+                    file.seek(length, os.SEEK_CUR)
+                elif len(content := file.read(length)) < length:
+                    raise EOFError("the file has shrunk")
+                yield _Record(path, offset, content)
                 offset += _LENGTH_BYTES + length
+    except EOFError as error:
+        yield _Record(path, offset, f"the record is truncated or damaged: {error}")
     except OSError as error:
         yield _Record(path, offset, f"cannot read the file: {error.strerror}")
 
@@ -228,7 +243,7 @@ class OFRecordBytesDecoder(Module):
 def _feature(message: messages.OFRecord, name: str) -> tuple[str, Sequence[object]]:
     """Return the kind of a feature, and its values."""
     if name not in (features := message.feature):
-        raise ValueError(f"the record has no feature {name!r}, only {sorted(features)}")
+        raise ValueError(f"the record has no feature {name!r}, only {sorted(features, key=str)}")
     if (kind := features[name].WhichOneof("kind")) is None:
         raise ValueError(f"the feature {name!r} holds no list")
     return kind, getattr(features[name], kind).value

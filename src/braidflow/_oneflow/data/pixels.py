@@ -83,6 +83,11 @@ def random_crop(image: np.ndarray, window: Window, rng: np.random.Generator) -> 
     return image[top : top + h, left : left + w]
 
 
+def offset(room: int, position: float) -> int:
+    """Return where a crop starts. OneFlow multiplies in float32, which can change the floor."""
+    return int(np.float32(room) * np.float32(position))
+
+
 def crop(image: np.ndarray, size: Size, position: tuple[float, float]) -> np.ndarray:
     (width, height), (w, h) = size_of(image), size
     if image.dtype != np.uint8 or w > width or h > height:
@@ -90,7 +95,7 @@ def crop(image: np.ndarray, size: Size, position: tuple[float, float]) -> np.nda
             f"the crop takes {h} rows and {w} columns of uint8, and the image is {image.dtype} "
             f"of shape {image.shape}"
         )
-    left, top = int((width - w) * position[0]), int((height - h) * position[1])
+    left, top = offset(width - w, position[0]), offset(height - h, position[1])
     return image[top : top + h, left : left + w]
 
 

@@ -8,8 +8,8 @@ import itertools
 import math
 import os
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 import xxhash
 
 from braidflow._base import rank_variables
+from braidflow._base.context import active_recorder
 from braidflow._base.errors import ArgumentError, DataError
 from braidflow._compiler.graph.blocks import ModuleBlock
 from braidflow._eager.nn.module import Module
@@ -44,7 +45,10 @@ class Reader(Module):
 
     def __init__(self, reading: Reading, seed: int | None, device: Device = None) -> None:
         super().__init__()
-        if (seed := checked_seed(seed)) is None:
+        seed = checked_seed(seed)
+        # A job that makes its reader makes another one whenever it is recorded.
+        self._key: Hashable = object() if active_recorder() is None else (reading, seed)
+        if seed is None:
             # Ranks that make the same readers in the same order get the same seeds.
             kind = f"{type(self).__name__} {reading.share.layout}"
             _seeds_drawn[kind] += 1
@@ -52,15 +56,15 @@ class Reader(Module):
                 xxhash.xxh3_64_intdigest(f"{kind} {_seeds_drawn[kind]}".encode(), run_seed()) >> 1
             )
         self._stream = Stream(reading, seed)
-        self._first_seed, self._device = seed, device
+        self._reading, self._first_seed, self._device = reading, seed, device
 
     def _new_source(self) -> Stream:
-        return Stream(self._stream.reading, self._first_seed)
+        return Stream(self._reading, self._first_seed)
 
     def _next(self, dtype: buffers.HostType) -> buffers.HostTensor:
         origin = self._block_origin if isinstance(self, ModuleBlock) else self
         assert isinstance(origin, Reader)
-        return buffers.next_batch(origin, self._stream, dtype)
+        return buffers.next_batch(origin, self._key, self._stream, dtype)
 
     def _next_array(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         (batch,) = buffers.stacked(buffers.Dense(self._next(buffers.tensor_buffer), shape, dtype))
@@ -72,11 +76,16 @@ class Reader(Module):
             destination._metadata[prefix[:-1]][_POSITION] = self._stream.tell()
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, *others: Any
+        self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool, *lists: Any
     ) -> None:
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *others)
-        if _POSITION in local_metadata:
-            self._stream.seek(local_metadata[_POSITION])
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *lists)
+        if _POSITION not in local_metadata:
+            return
+        if (cause := self._stream.mismatch(local_metadata[_POSITION])) is None:
+            return self._stream.seek(local_metadata[_POSITION])
+        # PyTorch always passes True for `strict`, and decides itself about unexpected keys.
+        _, unexpected_keys, _ = lists
+        unexpected_keys.append(f"{prefix}{_POSITION} ({cause}; strict=False leaves it out)")
 
 
 @functools.cache
@@ -161,8 +170,7 @@ class CoinFlip(Reader):
 
 
 @dataclass(frozen=True)
-class _Coins:
-    share: Share = field(repr=False)
+class _Coins(Reading):
     probability: float
 
     def batches(self, seed: int, start: int) -> Iterator[Rows]:
@@ -194,12 +202,10 @@ class RawReader(Reader):
             share_of(batch_size, None, placement, sbp),
             [positive("a size", n) for n in shape],
         )
-        block = 0
-        if random_shuffle:
-            one_slice = math.gcd(share.batch_size, share.batch_size // share.shards)
-            block = positive("shuffle_block_size", shuffle_block_size or one_slice)
+        block = shuffle_block_size and positive("shuffle_block_size", shuffle_block_size)
         paths = tuple(map(os.path.abspath, files))
-        reading = _RawFiles(share, paths, tuple(sizes), buffers.numpy_dtype(dtype), block)
+        rows = tuple(sizes), buffers.numpy_dtype(dtype)
+        reading = _RawFiles(share, paths, *rows, random_shuffle, block)
         # Labels and features are in files of their own, so readers without a seed share one.
         seed = checked_seed(random_seed) if random_shuffle else 0
         super().__init__(reading, run_seed() if seed is None else seed)
@@ -210,13 +216,17 @@ class RawReader(Reader):
 
 
 @dataclass(frozen=True)
-class _RawFiles:
-    share: Share = field(repr=False)
+class _RawFiles(Reading):
     paths: tuple[str, ...]
     shape: Shape
     dtype: np.dtype
+    shuffles: bool
     block: int
-    """How many rows stay together in a shuffle. With 0 there is none."""
+    """How many rows stay together in a shuffle. 0 stands for a shard's slice of a batch."""
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.shuffles, self.block
 
     def batches(self, seed: int, start: int) -> Iterator[Rows]:
         width, share = math.prod(self.shape) * self.dtype.itemsize, self.share
@@ -224,13 +234,13 @@ class _RawFiles:
         if not (total := int(ends[-1])):
             raise DataError(f"there is no row in {', '.join(self.paths)}")
         per_epoch = -(-total // share.batch_size)
-        block = self.block or 1
+        block = self.block or math.gcd(share.batch_size, share.batch_size // share.shards)
         count = -(-per_epoch * share.batch_size // block)
         # A block that the last batch holds only a part of stays last, so that no row is left out.
         movable = per_epoch * share.batch_size // block
         blocks = (
             np.r_[np.random.default_rng(seed).permutation(movable), movable:count]
-            if self.block
+            if self.shuffles
             else None
         )
 
@@ -315,8 +325,7 @@ _TOKEN_TYPES = dict(enumerate(("<u1", "<i1", "<i2", "<i4", "<i8", "<f4", "<f8", 
 
 
 @dataclass(frozen=True)
-class _Documents:
-    share: Share = field(repr=False)
+class _Documents(Reading):
     prefix: str
     length: int
     samples: int
@@ -324,24 +333,31 @@ class _Documents:
     split_sizes: tuple[int, ...]
     split_index: int
 
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.length, self.shuffles, self.split_index
+
     def batches(self, seed: int, start: int) -> Iterator[Rows]:
         dtype, lengths, offsets = self._index()
         if not (tokens := int(lengths.sum())):
             raise DataError(f"{self.prefix}.idx has no token in share {self.split_index}")
         epochs = -(-(self.samples * self.length + 1) // tokens)
         documents = np.tile(np.arange(len(lengths)), (epochs, 1))
-        samples = np.arange(self.samples)
+        samples = np.arange((epochs * tokens - 1) // self.length)
         if self.shuffles:
             rng = np.random.default_rng(seed)
-            documents, samples = rng.permuted(documents, axis=1), rng.permutation(samples)
+            documents = rng.permuted(documents, axis=1)
+            # The rest of the last epoch follows the samples that were asked for.
+            rng.shuffle(samples[: self.samples])
+            rng.shuffle(samples[self.samples :])
         documents = documents.ravel()
         ends = np.cumsum(lengths[documents])
 
         def batch(number: int) -> Rows:
             first, rows = number * self.share.batch_size, self.share.rows
-            if first + self.share.batch_size > self.samples:
+            if first + self.share.batch_size > len(samples):
                 raise DataError(
-                    f"all {self.samples} samples of {self.prefix} are read: raise num_samples"
+                    f"all {len(samples)} samples of {self.prefix} are read: raise num_samples"
                 )
             places, sizes = [], []
             for at in (samples[first + rows.start : first + rows.stop] * self.length).tolist():

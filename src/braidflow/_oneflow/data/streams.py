@@ -1,7 +1,8 @@
 """Streams of batches, which threads read and decode ahead of their use.
 
-A batch depends only on a seed and on its number, and so does every random draw for it. A stream's
-position is therefore those two numbers, on every rank and whatever has been read ahead.
+A batch depends only on a seed, on its number and on how many shards the data is dealt to, and so
+does every random draw for it. A stream's position is therefore those three numbers, on every rank
+and whatever has been read ahead. Any number of ranks can go on from it, with the same shards.
 
 A decoder does not run when it is called. It adds an `Op` to a chain, and the chain runs on each row
 once something asks for its `Result`. The stream then computes the results that recent batches were
@@ -10,18 +11,21 @@ asked for on the coming batches too. Eager code and jobs get their data in this 
 
 from __future__ import annotations
 
+import abc
 import collections
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from braidflow._base import rank_variables
 from braidflow._base.errors import DataError, UnsuitableCheckpointError
-from braidflow._tensor.layout.layout import Layout, Split
+from braidflow._tensor.layout.layout import Layout
 from braidflow._tensor.layout.regions import Shape, balanced
 
 _MOST_THREADS = 16
@@ -30,38 +34,38 @@ _REMEMBERED_BATCHES = 8
 
 
 class Share(NamedTuple):
-    """Which rows of each batch this process reads. The ranks that are not replicas are `shards`."""
+    """Which rows of each batch this process reads."""
 
     batch_size: int
     """Of all shards together."""
     rows: range
     shards: int
-    own: tuple[tuple[int, int], ...]
-    """The number of each shard that the process reads, with its count of rows."""
+    """How many take their rows from different data: at first, the ranks that are not replicas."""
     layout: Layout | None = None
 
     @classmethod
     def local(cls, batch_size: int, shards: int, index: int) -> Share:
         """Each process has a batch of its own."""
         rows = range(index * batch_size, (index + 1) * batch_size)
-        return cls(batch_size * shards, rows, shards, ((index, batch_size),))
+        return cls(batch_size * shards, rows, shards)
 
     @classmethod
     def whole(cls, batch_size: int, shards: int = 1) -> Share:
         """One process reads every shard."""
-        sizes = (len(range(*balanced(batch_size, shards, n))) for n in range(shards))
-        return cls(batch_size, range(batch_size), shards, tuple(enumerate(sizes)))
+        return cls(batch_size, range(batch_size), shards)
 
     @classmethod
     def of_layout(cls, batch_size: int, layout: Layout) -> Share:
-        rank, shards = rank_variables.get_rank(), layout.parts_along(0)
-        if not layout.holds(rank):
-            return cls(batch_size, range(0), shards, (), layout)
-        axes = tuple(axis for axis, sbp in enumerate(layout.sbp) if isinstance(sbp, Split))
-        runs = layout.region((batch_size,), rank)[0]
-        rows = range(*runs[0]) if runs else range(0)
-        own = ((layout.peers(rank, axes).index(rank), len(rows)),)
-        return cls(batch_size, rows, shards, own, layout)
+        rank = rank_variables.get_rank()
+        runs = layout.region((batch_size,), rank)[0] if layout.holds(rank) else ()
+        return cls(batch_size, range(*runs[0]) if runs else range(0), layout.parts_along(0), layout)
+
+    def pieces(self) -> Iterator[tuple[int, int, slice]]:
+        """Yield each shard that this process needs, its count of rows, and which it keeps."""
+        for shard in range(self.shards):
+            first, end = balanced(self.batch_size, self.shards, shard)
+            if (start := max(first, self.rows.start)) < (stop := min(end, self.rows.stop)):
+                yield shard, end - first, slice(start - first, stop - first)
 
     @property
     def length(self) -> int:
@@ -77,12 +81,18 @@ class Rows(NamedTuple):
     """Where each came from, for errors."""
 
 
-class Reading(Protocol):
+@dataclass(frozen=True)
+class Reading(abc.ABC):
     """What a reader reads: a value that holds its arguments, and no state."""
 
-    @property
-    def share(self) -> Share: ...
+    share: Share
 
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The arguments that decide the order. A saved position lists them."""
+        return ()
+
+    @abc.abstractmethod
     def batches(self, seed: int, start: int) -> Iterator[Rows]:
         """Return the batches from number `start` on. An error must not end the iterator."""
 
@@ -138,6 +148,8 @@ class Batch:
 
     def get(self, results: Sequence[Result]) -> list[Values]:
         """Return results, of which each is the caller's own."""
+        if self._workers is not None and self._workers.process != os.getpid():
+            self._workers, self._started = None, {}
         if self._workers is not None:
             self._workers.asked.update(dict.fromkeys(results, self._position[1]))
         self.start(results)
@@ -170,13 +182,29 @@ class Batch:
         seed, number = self._position
         fill = functools.partial(_fill, self._rows, outputs, seed, number, self.share.rows.start)
         if self._workers is None:
-            tasks: list[_Task] = [Future()]
-            tasks[0].set_result(fill(range(count)))
+            tasks: list[_Task] = [_done(fill, range(count))]
         else:
             parts = min(count, 2 * _thread_count())
             chunks = (range(*balanced(count, parts, part)) for part in range(parts))
-            tasks = [self._workers.decoders.submit(fill, chunk) for chunk in chunks]
+            tasks = [_submit(self._workers.decoders, fill, chunk) for chunk in chunks]
         self._started |= {each: (values, tasks) for each, values in outputs.items()}
+
+
+def _submit(threads: ThreadPoolExecutor, task: Callable[..., Any], argument: object) -> Future[Any]:
+    try:
+        return threads.submit(task, argument)
+    except RuntimeError:  # The main thread has ended, and with it Python's pools.
+        threads.shutdown()
+        return _done(task, argument)
+
+
+def _done(task: Callable[..., Any], argument: object) -> Future[Any]:
+    future = Future[Any]()
+    try:
+        future.set_result(task(argument))
+    except DataError as error:
+        future.set_exception(error)
+    return future
 
 
 def _arrived(rows: Future[Rows] | Rows) -> Rows:
@@ -222,6 +250,8 @@ class _Workers(NamedTuple):
     decoders: ThreadPoolExecutor
     asked: dict[Result, int]
     """The number of the last batch that was asked for each result."""
+    process: int
+    """The one in which the threads run. A forked child has none of its parent's."""
 
 
 class Stream:
@@ -230,22 +260,46 @@ class Stream:
     def __init__(self, reading: Reading, seed: int, number: int = 0) -> None:
         self.reading, self._seed, self._number = reading, seed, number
         self._ahead: collections.deque[Batch] = collections.deque()
-        self._process: int | None = None
-        """The one whose threads are running. A forked child has none of its parent's."""
+        self._workers: _Workers | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Stream, (self.reading, self._seed, self._number)
 
     def tell(self) -> list[int]:
-        return [self._seed, self._number]
+        share = self.reading.share
+        numbers = self._seed, self._number, share.shards, share.batch_size, *self.reading.order
+        return [*map(int, numbers)]
+
+    def mismatch(self, position: Sequence[int]) -> str | None:
+        """Return why the stream cannot go on from a saved position."""
+        is_numbers = isinstance(position, Sequence) and all(type(n) is int for n in position)
+        if not is_numbers or len(position) < 4 or min(position) < 0 or not position[2]:
+            raise UnsuitableCheckpointError(f"{position!r} is not the position of a reader")
+        (_, number, _, size, *order), (_, _, _, own_size, *own_order) = position, self.tell()
+        if number and size != own_size:
+            return f"it has read batches of {size} on all ranks together, not of {own_size}"
+        if number and order != own_order:
+            return "it has read other parts, or in another order"
+        return None
+
+    def accepts(self, position: Sequence[int], strict: bool) -> bool:
+        if (cause := self.mismatch(position)) is None:
+            return True
+        if strict:
+            raise UnsuitableCheckpointError(
+                f"a saved reader cannot go on: {cause}. Give it the same arguments, or load "
+                "without its position, by strict=False or in functions ignore_mismatch=True"
+            )
+        warnings.warn(f"a saved reader's position is left out: {cause}", stacklevel=2)
+        return False
 
     def seek(self, position: Sequence[int]) -> None:
-        if len(position) != 2 or not all(type(n) is int and n >= 0 for n in position):
-            raise UnsuitableCheckpointError(f"{position!r} is not the position of a reader")
         if list(position) != self.tell():
-            if self._process == os.getpid():
-                self._stop()
-            (self._seed, self._number), self._process = position, None
+            (self._seed, self._number, shards), self._workers = position[:3], None
+            if [*position[3:]] == self.tell()[3:]:  # Else it has read nothing yet.
+                share = self.reading.share._replace(shards=shards)
+                self.reading = replace(self.reading, share=share)
+            self._ahead.clear()
 
     def take(self, ahead: int = 2) -> Batch:
         """Return the next batch, and go on to prepare `ahead` more."""
@@ -253,11 +307,11 @@ class Stream:
         if not share.rows:
             self._number += 1
             return Batch(Rows([]), share)
-        if self._process != os.getpid():
-            self._start()
+        if self._workers is None or self._workers.process != os.getpid():
+            self._workers = self._start()
         workers, waiting = self._workers, self._ahead
         for number in range(self._number + len(waiting), self._number + ahead + 1):
-            rows = workers.reader.submit(next, self._batches)
+            rows = _submit(workers.reader, next, self._batches)
             waiting.append(Batch(rows, share, (self._seed, number), workers))
         for result, number in list(workers.asked.items()):
             if number < self._number - _REMEMBERED_BATCHES:
@@ -267,18 +321,12 @@ class Stream:
         self._number += 1
         return waiting.popleft()
 
-    def _start(self) -> None:
+    def _start(self) -> _Workers:
         self._batches = self.reading.batches(self._seed, self._number)
+        self._ahead.clear()
         reader = ThreadPoolExecutor(1, "braidflow-read")
-        self._workers = _Workers(
-            reader, ThreadPoolExecutor(_thread_count(), "braidflow-decode"), {}
-        )
-        self._ahead.clear()
-        self._process = os.getpid()
-
-    def _stop(self) -> None:
-        self._ahead.clear()
-        del self._workers, self._batches
+        decoders = ThreadPoolExecutor(_thread_count(), "braidflow-decode")
+        return _Workers(reader, decoders, {}, os.getpid())
 
 
 def _thread_count() -> int:

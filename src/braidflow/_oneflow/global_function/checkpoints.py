@@ -49,8 +49,12 @@ def load_variables(
         values = {name: _as_tensor(name, value_dict[name]) for name in known if name in value_dict}
         for name, value in values.items():
             require_form(name, value, known[name].shape, known[name].dtype)
-        for name in readers.keys() & value_dict.keys():
-            readers[name].seek(_as_tensor(name, value_dict[name]).flatten().tolist())
+        positions = [
+            (readers[name], _as_tensor(name, value_dict[name]).flatten().tolist())
+            for name in readers.keys() & value_dict.keys()
+        ]
+        for reader, at in [(r, at) for r, at in positions if r.accepts(at, not ignore_mismatch)]:
+            reader.seek(at)
         for name, value in values.items():
             assign(known[name], value)
 
