@@ -87,3 +87,16 @@ def test_a_blocks_forward_sees_tensors_outside_build_too():
     graph.model = model = Kind(1, 1)
     assert graph.model.forward() is model.weight
     assert graph.model.weight is not model.weight
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_build_makes_parameters_of_a_captured_tensor(is_global):
+    layout = {"placement": flow.placement("cpu", [0]), "sbp": flow.sbp.broadcast}
+    table = flow.arange(6.0, **layout if is_global else {}).reshape(3, 2)
+    rows = flow.tensor([2, 0], **layout if is_global else {})
+    graph = graph_of(
+        lambda: nn.Embedding.from_pretrained(table)(rows) + nn.Parameter(table, False)[:2]
+    )
+    assert graph().tolist() == [[4, 6], [2, 4]]
+    table += 1
+    assert graph().tolist() == [[6, 8], [4, 6]]

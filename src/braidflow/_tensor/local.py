@@ -18,6 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
 
 from braidflow._base import torch_internals
+from braidflow._base.context import active_recorder
 from braidflow._base.errors import ArgumentTypeError, BackwardError, LayoutError
 from braidflow._base.torch_internals import (
     is_wrapper,
@@ -322,7 +323,7 @@ class Parameter(Tensor, torch.nn.Parameter, metaclass=_ParameterType):
             raise ArgumentTypeError(f"Parameter takes a tensor, not {type(data).__name__}")
         first_use.determine(data)
         if is_wrapper(data):
-            return torch.nn.Parameter(data, requires_grad)
+            return torch.nn.Parameter(for_parameter(data), requires_grad)
         return make_subclass(cls, data, requires_grad)
 
     def detach(self) -> torch.Tensor:
@@ -335,6 +336,12 @@ class Parameter(Tensor, torch.nn.Parameter, metaclass=_ParameterType):
 
 
 _LOCAL_TYPES = frozenset({Tensor, Parameter, _Plain})
+
+
+def for_parameter(data: Any) -> Any:
+    """Return what `torch.nn.Parameter` can wrap: while a job is recorded, a tensor's lazy one."""
+    recorder = active_recorder()
+    return recorder.lazy(data) if recorder is not None and isinstance(data, Tensor) else data
 
 
 def tag(result: _T) -> _T:

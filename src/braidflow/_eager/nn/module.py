@@ -18,11 +18,12 @@ from braidflow._eager.functional import class_labels, cross_entropy, without_leg
 from braidflow._tensor.conversion import to_global, to_local
 from braidflow._tensor.creation import global_mode
 from braidflow._tensor.layout.layout import Placement, Sbp
-from braidflow._tensor.local import Parameter, Tensor, tag
+from braidflow._tensor.local import Parameter, Tensor, for_parameter, tag
 
 # Containers hold only what the caller gives them, which must keep its class.
 _CONTAINERS = ("ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential")
 _ON_CLASS_LABELS = ("MultiLabelMarginLoss", "MultiMarginLoss", "NLLLoss")
+_WRAP_GIVEN_WEIGHTS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 _LEFT_OUT = ("Container", "Module", "NLLLoss2d")
 
 
@@ -116,6 +117,9 @@ def _adopting_init(layer: type[torch.nn.Module]) -> Callable[..., None]:
 
     @functools.wraps(build)
     def __init__(self: Module, *args: object, **kwargs: object) -> None:
+        if layer in _WRAP_GIVEN_WEIGHTS:
+            args = tuple(map(for_parameter, args))
+            kwargs = {name: for_parameter(value) for name, value in kwargs.items()}
         build(self, *args, **kwargs)
         adopt_tensors(self, given=[*args, *kwargs.values()])
 
