@@ -89,6 +89,9 @@ def test_only_code_that_imported_oneflow_gets_its_spelling(shell):
 
         import oneflow
         from safetensors.torch import load, save
+        own = oneflow.ones(2, dtype=torch.uint8)
+        assert own.type() == oneflow.ones(1).type(own.type()).type() == "oneflow.ByteTensor"
+        assert eval("own.type()", vars(library), locals()) == "torch.ByteTensor"
         x = torch.ones(2, dtype=torch.float64)
         assert repr(x) == "tensor([1., 1.], dtype=torch.float64)"
         assert x.equal(pickle.loads(pickle.dumps(x))) and x.equal(load(save({"x": x}))["x"])

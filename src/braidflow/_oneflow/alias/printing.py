@@ -20,6 +20,7 @@ import torch
 
 from braidflow._base import errors
 from braidflow._base.rank_variables import get_local_rank
+from braidflow._tensor.local import Tensor
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 # In a PyTypeObject, tp_flags follows the object header, ob_size and 18 pointer-sized fields.
@@ -28,8 +29,9 @@ _FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
 
 @functools.cache
 def install() -> None:
-    """Replace the printing methods of the three types, and rename the errors, once."""
+    """Replace the printing methods of the three types and `Tensor.type`, and rename the errors."""
     _use_builtin_error_names()
+    _respell_tensor_types()
     if any(_flags(cls).value != cls.__flags__ for cls in (torch.dtype, torch.Size, torch.device)):
         warnings.warn("on this Python, dtypes, sizes and devices print as PyTorch's", stacklevel=2)
         return
@@ -54,6 +56,19 @@ def _use_builtin_error_names() -> None:
                 for base in kind.__mro__
                 if base.__module__ == "builtins" and base is not Exception
             )
+
+
+def _respell_tensor_types() -> None:
+    """Have `x.type()` give "oneflow.FloatTensor" and the like."""
+    original = Tensor.type
+
+    @functools.wraps(original)
+    def respelled(self: Tensor, dtype: object = None, non_blocking: bool = False) -> object:
+        result = original(self, dtype, non_blocking)
+        is_renamed = dtype is None and _imported_oneflow(sys._getframe(1).f_globals)
+        return _renamed(str, result) if is_renamed else result
+
+    Tensor.type = respelled  # type: ignore[method-assign]
 
 
 def _renamed(spell: Callable[[object], str], value: object) -> str:
