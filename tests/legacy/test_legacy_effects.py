@@ -169,6 +169,30 @@ def test_a_seed_gives_dropout_its_own_series_of_masks(on_two_devices):
     on_two_devices(check_seeded_dropout)
 
 
+def check_shuffles_and_coins():
+    rows = normal(41, 30)
+
+    @flow.global_function()
+    def draw(x: like(rows)) -> tp.Bundle[tp.Numpy]:
+        order = flow.random.generate_random_batch_permutation_indices(x, seed=3)
+        coins = flow.random.bernoulli(flow.constant_like(x, 0.25), dtype=flow.int8)
+        with flow.scope.placement("cpu", "0:1"):
+            labels = flow.random.shuffle(flow.range(41, dtype=flow.int32), seed=3)
+        return order, flow.random.shuffle(x, seed=3), flow.random.shuffle(x), coins, labels
+
+    (order, seeded, free, coins, labels), again = draw(rows), draw(rows)
+    close(np.sort(order), np.arange(41, dtype=np.int32))
+    close(seeded, rows[order])
+    close(labels, order)
+    close(free[free[:, 0].argsort()], rows[rows[:, 0].argsort()])
+    assert (order != again[0]).any() and (free != again[2]).any()
+    assert coins.dtype == np.int8 and 0.17 < coins.mean() < 0.33
+
+
+def test_shuffles_keep_every_row_and_coins_follow_their_odds(on_two_devices):
+    on_two_devices(check_shuffles_and_coins)
+
+
 def check_idle_rows(kind):
     table, listed = normal(7, 3), {"include_op_names": {"op_name": ["table"]}}
     settings = {"indexed_slices_optimizer_conf": listed} if kind == "listed" else {}

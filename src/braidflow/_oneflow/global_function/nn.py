@@ -307,12 +307,16 @@ def random_mask_like(
         size not in (1, whole) for size, whole in zip(shape, like.shape, strict=True)
     ):
         raise ArgumentError(f"noise_shape {shape} does not broadcast to {tuple(like.shape)}")
-    if seed is None:
-        draws = torch.rand_like(like[tuple(map(slice, shape))], dtype=torch.float32)
-    else:
-        generator = torch.Generator(like.device).manual_seed(seed)
-        draws = torch.rand(shape, generator=generator, device=like.device)
+    draws = uniform_like(like[tuple(map(slice, shape))], seed)
     return named((draws >= rate).to(torch.int8).expand(like.shape), name)
+
+
+def uniform_like(like: Tensor, seed: int | None) -> Tensor:
+    """Draw from 0 up to 1, anew at each call. A seed starts a series of its own."""
+    if seed is None:
+        return torch.rand_like(like, dtype=torch.float32)
+    generator = torch.Generator(like.device).manual_seed(seed)
+    return torch.rand(like.shape, generator=generator, device=like.device)
 
 
 def _require_rate(rate: float) -> None:

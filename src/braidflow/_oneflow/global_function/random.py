@@ -1,7 +1,41 @@
 """`flow.random`: the draws of a global function."""
 
-from braidflow._oneflow.global_function.data import coin_flip
+from __future__ import annotations
 
-__all__ = ["CoinFlip", "coin_flip"]
+import torch
+from torch import Tensor
+
+from braidflow._oneflow.global_function.arrays import gather, parallel_cast
+from braidflow._oneflow.global_function.body import named
+from braidflow._oneflow.global_function.data import coin_flip
+from braidflow._oneflow.global_function.distribute import BroadcastDistribute
+from braidflow._oneflow.global_function.indexing import argsort
+from braidflow._oneflow.global_function.nn import uniform_like
+
+__all__ = [
+    "CoinFlip", "bernoulli", "coin_flip", "generate_random_batch_permutation_indices", "shuffle",
+]  # fmt: skip
 
 CoinFlip = coin_flip
+
+
+def bernoulli(
+    x: Tensor, seed: int | None = None, dtype: torch.dtype | None = None, name: str | None = None
+) -> Tensor:
+    """Draw 1 with the probability in `x`, and otherwise 0."""
+    return named((uniform_like(x, seed) < x).to(dtype or x.dtype), name)
+
+
+def generate_random_batch_permutation_indices(
+    value: Tensor, seed: int | None = None, name: str | None = None
+) -> Tensor:
+    """Return the positions along axis 0 in a random order, as int32."""
+    firsts = value[(slice(None), *[0] * (value.ndim - 1))]
+    # Draws follow their layout, and one seed must give the same order whatever uses it.
+    keys = parallel_cast(uniform_like(firsts, seed), distribute=BroadcastDistribute())
+    return argsort(keys, name=name)
+
+
+def shuffle(value: Tensor, seed: int | None = None, name: str | None = None) -> Tensor:
+    """Put the slices along axis 0 in a random order, which is the same for the same seed."""
+    return gather(value, generate_random_batch_permutation_indices(value, seed), name=name)
