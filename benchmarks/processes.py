@@ -43,7 +43,7 @@ def run(
         if not workload.on_gpu:
             shared["CUDA_VISIBLE_DEVICES"] = ""
         if contestant.name == ONEFLOW:
-            shared["LD_LIBRARY_PATH"] = _cuda_libraries(python)
+            shared["LD_LIBRARY_PATH"] = cuda_libraries(python)
             try:
                 command = stack.enter_context(loopback.private_network()) + command
             except OSError as error:
@@ -91,7 +91,7 @@ def _environment() -> dict[str, str]:
     }
 
 
-def _cuda_libraries(python: str) -> str:
+def cuda_libraries(python: str) -> str:
     """OneFlow cannot be imported without these, even on a CPU, and does not look for them."""
     found = Path(python).parent.parent.glob("lib/python*/site-packages/nvidia/*/lib")
     return os.pathsep.join(filter(None, [*map(str, found), os.environ.get("LD_LIBRARY_PATH")]))
