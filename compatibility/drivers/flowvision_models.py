@@ -42,8 +42,9 @@ DETECTORS = {
     "ssd300_vgg16": FEW_BOXES,
     "ssdlite320_mobilenet_v3_large": FEW_BOXES,
 }
-# Batch norm on one value for each channel needs a second image.
-NEED_TWO_IMAGES = ("levit_128s", "iresnet50", "inception_v3")
+# These have a batch norm with one value from each image. Of two values it gives -1 and 1, so that
+# its gradient is mostly rounding error.
+IMAGES = {"levit_128s": 4, "iresnet50": 4, "inception_v3": 2}
 
 
 def with_fixed_weights(model):
@@ -116,7 +117,7 @@ def train(name, images):
     model = built(name)[0].train()
     flow.manual_seed(0)
     loss = squares(model(images))
-    eager = {"loss": loss, "gradients": gradient_norms(model, loss)}
+    eager = {"loss": loss, "gradients": np.float32(gradient_norms(model, loss))}
     before = [parameter.numpy().copy() for parameter in model.parameters()]
     flow.manual_seed(0)
     loss = Step(model)(images)
@@ -155,7 +156,7 @@ if __name__ == "__main__":
         record("detectors", f"{detector}-train", train_detector, detector)
     for side, names in CLASSIFIERS.items():
         for family in names.split():
-            batch = noise(2 if side <= 64 or family in NEED_TWO_IMAGES else 1, 3, side, side)
+            batch = noise(IMAGES.get(family, 2 if side <= 64 else 1), 3, side, side)
             record("models", family, classify, family, batch[:1])
             if not IS_PEER:
                 record("graphs", family, train, family, batch)
