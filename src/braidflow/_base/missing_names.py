@@ -47,6 +47,14 @@ ABSENT = {
     "acc pack unpack": "set the function config's train.num_gradient_accumulation_steps",
     "nn.conv1d nn.conv3d layers.conv1d layers.conv3d": "use nn.functional's, with get_variable",
     "optimizer.CombinedOptimizer": "call minimize() on each optimizer, with its variables=",
+    "layers.categorical_ordinal_encoder": "number the keys beforehand, or use one_embedding",
+    "sync_dynamic_resize": "slice the result, since no shape in a function may depend on values",
+    "experimental.ssp_variable_proxy FunctionConfig.enable_ssp": (
+        "remove the call: pipeline stages always read the present weights"
+    ),
+    "current_global_function_desc": "tell the model by an argument whether it is being trained",
+    "deprecated find_or_create_module": "use nn.Module",
+    "image_*": "use the op of that name in image, such as image.flip",
     "summary": "write what the function returns with torch.utils.tensorboard",
     "_C.fused_* _C.grouped_*": "write out the formula; config.enable_kernel_fusion fuses it",
 }
