@@ -35,6 +35,11 @@ EDITS = {
     "eval(repr(annotation))": "eval(repr(annotation), {**globals(), 'tuple': py_tuple})",
     "grad_grad.pytorch.detach()": "grad_grad.pytorch.detach().clone()",
     "value1.detach()": "value1.detach().clone()",
+    # `autotest` skips graphs of global tensors on a CPU. It reads the device from the first
+    # positional argument of any Python method, and `to_global`, OneFlow's in C++, may have none.
+    "def get_global_test_device(oneflow_args):": (
+        "def get_global_test_device(oneflow_args):\n    if not oneflow_args: return 'cpu'"
+    ),
 }
 
 
