@@ -80,6 +80,18 @@ def test_a_store_on_disk_keeps_to_its_budget(tmp_path):
     assert held < 2**20 and rows_of(table, torch.arange(200)).equal(first)
 
 
+def test_a_store_on_a_full_disk_says_so_and_keeps_its_rows(tmp_path):
+    store, rng = DiskStore(256, tmp_path, 4 << 20), np.random.default_rng(0)
+    ids, rows = rng.permutation(9000), rng.random((9000, 256), np.float32)
+    store._database.execute("PRAGMA max_page_count = 2200")
+    with pytest.raises(flow.errors.CapacityError, match=f"{tmp_path}.*full"):
+        store.add(ids, rows)
+    store._database.execute("PRAGMA max_page_count = 9000")
+    found, exists = store.read(ids[: len(store)])
+    assert exists.all() and np.array_equal(found, rows[: len(store)])
+    assert sum(len(part) for part, _ in store.parts()) == len(store) > 7000
+
+
 def test_new_rows_follow_their_initializers(tmp_path):
     columns = [
         one_embedding.make_column_options(one_embedding.make_uniform_initializer(-1, 3)),
@@ -171,6 +183,48 @@ def test_a_bad_snapshot_is_named_and_changes_nothing(tmp_path):
     assert rows_of(table).equal(rows_of(embedding(tmp_path, seed=3)))
 
 
+def test_snapshots_of_any_name_keep_their_rows(tmp_path):
+    (tmp_path / "logs-20261229").mkdir()
+    names = ["run/best", "run", "run/LISTED", ".hidden", "at-202612291935", "last", "run"]
+    for number, name in enumerate(names):
+        write(folders(tmp_path, 1), name, KEYS.numpy(), np.full((10, 3), number, np.float32))
+    table = embedding(tmp_path)
+    for name, number in {name: number for number, name in enumerate(names)}.items():
+        table.load_snapshot(name)
+        assert (rows_of(table) == number).all()
+    assert len(list(tmp_path.glob("0-1/values/*"))) == len(set(names))
+    for name in ("", "/root", "a//b", "a/../b", "run/LIST", 3):
+        with pytest.raises(ValueError, match="name"):
+            table.save_snapshot(name)
+
+
+def test_a_table_that_loads_a_snapshot_does_not_take_it_from_its_writer(tmp_path):
+    trained, served = embedding(tmp_path, "trained", seed=1), embedding(tmp_path, "served")
+    for count in (3, 10):
+        expected = rows_of(trained, KEYS[:count])
+        trained.save_snapshot("latest")
+        served.load_snapshot("latest")
+        assert rows_of(served, KEYS[:count]).equal(expected)
+
+
+def saves_to_listed_folders(paths):
+    table = embedding(paths, seed=1)
+    rows_of(table)
+    table.save_snapshot("s")
+    with pytest.raises(flow.errors.NoCheckpointError, match="in their order"):
+        embedding(paths[::-1]).load_snapshot("s")
+    return {name: x for name, x in table.state_dict().items() if name != "shadow"}
+
+
+def test_a_list_of_other_folders_does_not_load_a_part_of_the_rows(tmp_path, two_ranks):
+    state, _ = two_ranks(saves_to_listed_folders, paths := [tmp_path / "a", tmp_path / "b"])
+    table = embedding(paths[:1])
+    with pytest.raises(flow.errors.NoCheckpointError, match=r"part 0-2 .* not 0-1"):
+        table.load_snapshot("s")
+    table.load_state_dict(state, strict=False)
+    assert rows_of(table).equal(rows_of(embedding(tmp_path, seed=1)))
+
+
 def train(root, store, steps, how):
     """Resume if some steps are past, take the others, save, and return the rows."""
     model = Model(*(embedding(root / store / n, n, n == "a", size_factor=3) for n in "ab"))
@@ -208,3 +262,6 @@ def test_a_checkpoint_of_version_1_opens(tmp_path):
     table = embedding(tmp_path, seed=1)
     flow.load(Path(__file__).with_name("run_version_1") / "step-1", into={"table": table})
     assert rows_of(table).equal(rows_of(embedding(tmp_path)))
+    narrow = embedding(tmp_path, key_type=torch.int32)
+    with pytest.raises(flow.errors.CheckpointError, match="64 bits"):
+        flow.load(Path(__file__).with_name("run_version_1") / "step-1", into={"table": narrow})

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from embedding_support import (
@@ -78,6 +79,31 @@ def test_kernel_fusion_leaves_the_lookups_alone(tmp_path):
         )
 
 
+def in_stages(graph):
+    for stage, block in enumerate([graph.model.first, graph.model.second, graph.model.top]):
+        block.to(flow.nn.graph.GraphModule).set_stage(stage, flow.placement("cpu", [stage]))
+    averaged(graph)
+
+
+def trains_in_stages(path):
+    assert_trains_like_dense(path, "momentum", configure=in_stages, clip=(0.05, 2.0))
+
+
+def test_a_stage_of_a_pipeline_looks_up_the_rows_of_all_ranks(tmp_path, three_ranks):
+    three_ranks(trains_in_stages, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["int32", "uint32", "uint64"])
+def test_keys_of_each_type_train_and_load(tmp_path, kind):
+    low, high = np.iinfo(kind).min, np.iinfo(kind).max
+    ids = torch.from_numpy(np.array([high, low, high - 1, high, low + 1], kind))
+    table, other = (embedding(tmp_path, key_type=ids.dtype, padding_idx=high - 1) for _ in "ab")
+    before = rows_of(table, ids)
+    Train(table, flow.optim.SGD(table.parameters(), lr=1), total)(ids)
+    other.load_state_dict(table.state_dict())
+    assert_close((before - rows_of(other, ids))[:, 0], torch.tensor([2.0, 1, 0, 2, 1]))
+
+
 def looks_up(path):
     tables = [
         one_embedding.make_table(one_embedding.make_constant_initializer(n)) for n in range(3)
@@ -149,6 +175,41 @@ def test_eager_steps_need_the_wrapper_and_zero_grad_drops_gradients(tmp_path):
     assert optimizer.state_dict()["state"]["step"] == 2
 
 
+def total(model, ids):
+    return model(ids).mul_(2).sum() / 2
+
+
+def test_graphs_and_eager_code_keep_their_gradients_apart(tmp_path):
+    table = embedding(tmp_path)
+    before, plain = rows_of(table), flow.optim.SGD(table.parameters(), lr=1)
+    optimizer, predict = one_embedding.Optimizer(plain, [table]), flow.nn.Graph()
+    predict.table, predict.build = table, lambda x: predict.table(x)
+    total(table, KEYS[:4]).backward()
+    predict(KEYS), Train(table, plain, total)(KEYS[2:5])
+    optimizer.step()
+    assert_close((before - rows_of(table))[:6, 0], torch.tensor([1.0, 1, 2, 2, 1, 0]))
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_in_eval_mode_gradients_add_up_until_the_module_clears_them(tmp_path, set_to_none):
+    table = embedding(tmp_path).eval()
+    before = rows_of(table)
+    optimizer = one_embedding.Optimizer(flow.optim.SGD(table.parameters(), lr=1), [table])
+    total(table, KEYS).backward()
+    table.zero_grad(set_to_none)
+    total(table, KEYS[:2]).backward(), total(table, KEYS[1:3]).backward()
+    optimizer.step()
+    assert_close((before - rows_of(table))[:4, 0], torch.tensor([1.0, 2, 1, 0]))
+
+
+def test_a_penalty_on_all_parameters_does_not_scale_the_rows(tmp_path):
+    table = embedding(tmp_path)
+    before, _ = rows_of(table), torch.nn.init.ones_(table.shadow)
+    optimizer = flow.optim.SGD(table.parameters(), lr=1)
+    Train(table, optimizer, lambda m, x: total(m, x) + m.shadow.square().sum())(KEYS)
+    assert_close(rows_of(table), before - 1)
+
+
 def test_mistakes_are_named(tmp_path):
     table, other = embedding(tmp_path), flow.nn.Linear(1, 1)
     with pytest.raises(ValueError, match="shadow of sparse is not in"):
@@ -166,6 +227,8 @@ def test_mistakes_are_named(tmp_path):
     with pytest.raises(ValueError, match="2 columns"):
         column = one_embedding.make_column_options(one_embedding.make_constant_initializer(0))
         embedding(tmp_path, tables=[one_embedding.make_table([column] * 2)])
+    with pytest.raises(ValueError, match="bfloat16"):
+        embedding(tmp_path).bfloat16()(KEYS)
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(table)
     with pytest.raises(flow.errors.SavedModelError, match="one_embedding_lookup"):

@@ -74,10 +74,9 @@ class Embedding(Module):
         initializer = Initializer(embedding_dim, tables, default_initializer, seed)
         settings = StoreSettings.of(store_options, initializer.width)
         self._table = Table(name, dtype, key_type, initializer, settings, padding_idx)
-        self._trainer, self._caches = (
-            RowTrainer(self._table),
-            store_options["kv_store"].get("caches"),
-        )
+        self._trainer = RowTrainer(self._table, in_graph=False)
+        self._graph_trainer = RowTrainer(self._table, in_graph=True)
+        self._caches = store_options["kv_store"].get("caches")
         self.name, self.dtype, self.key_type = name, dtype, key_type
         self.embedding_dim, self.num_tables = initializer.width, initializer.tables
         self.padding_idx, self.seed = padding_idx, seed
@@ -97,6 +96,7 @@ class Embedding(Module):
             shadow = recorder.lazy(shadow)
         if trains := shadow.requires_grad and torch.is_grad_enabled():
             self._check_shadow(shadow, ids)
+            self._begin_step()
         if not ids.ndim:
             rows = self._rows(shadow, ids[None], table_ids, trains)[0]
         else:
@@ -124,6 +124,11 @@ class Embedding(Module):
     def _check_shadow(self, shadow: Tensor, ids: Tensor) -> None:
         """Refuse a lookup whose gradients would not train the rows as they do the rest."""
         layouts, has_peers = [layout_of(shadow), layout_of(ids)], self._table.ranks > 1
+        if shadow.element_size() < 4:
+            raise ArgumentError(
+                f"the shadow of {self.name} is {shadow.dtype}, and its rows are float32: call "
+                "float() on the embedding, or use a graph's enable_amp"
+            )
         if has_peers and self.training and layouts.count(None) == 1:
             raise mixed_error(self.name, [spec_of(shadow), spec_of(ids)], layouts)
         if has_peers and layouts[0] is None and torch_internals.has_accumulation_hooks(shadow):
@@ -131,18 +136,27 @@ class Embedding(Module):
                 f"DistributedDataParallel cannot average the gradients of the rows of {self.name}: "
                 "make the model and the batch global instead"
             )
-        is_new_step = active_recorder() is None and torch_internals.backward_node_number() is None
-        if is_new_step and self.training and self._trainer.awaits_step:
-            raise ArgumentError(
-                f"{self.name} has had a training forward since its last step. To train eagerly, "
-                "call step() of flow.one_embedding.Optimizer(optimizer, [embedding]) after each; "
-                "only to look rows up, use eval() or no_grad()"
-            )
+
+    def _begin_step(self) -> None:
+        """Drop the gradients that a skipped or failed step has left behind."""
+        if isinstance(recorder := active_recorder(), Recorder):
+            call = HostCall("one_embedding_zero_grad", self._graph_trainer.discard)
+            if not any(op.action == call for op in recorder.ops):
+                with recorder.at(Origin(current_scope(), phase="prepare")):
+                    call_on_host(call, [], [])
+        elif torch_internals.backward_node_number() is None:  # Or else it is a recomputation.
+            if self.training and self._trainer.awaits_step:
+                raise ArgumentError(
+                    f"{self.name} has had a training forward since its last step. To train "
+                    "eagerly, call step() of flow.one_embedding.Optimizer(optimizer, [embedding]) "
+                    "after each; only to look rows up, use eval() or no_grad()"
+                )
+            if not self._trainer.awaits_step or self.shadow.grad is None or not self.shadow.grad:
+                self._forget_gradients()
 
     def _rows(self, shadow: Tensor, ids: Tensor, table_ids: Tensor | None, trains: bool) -> Tensor:
         table = self._table
-        if trains:
-            _begin_step(self._trainer)
+        trainer = self._trainer if active_recorder() is None else self._graph_trainer
         # Each rank's gradient of a global shadow is a term of a sum, so only one gives the norm.
         reports = layout_of(shadow) is None or table.rank == 0
         if not trains:
@@ -153,7 +167,7 @@ class Embedding(Module):
                 shadow if layout is everywhere else relayout(shadow, everywhere), everywhere
             )
         if (given := layout_of(ids)) is None:
-            return _Lookup.apply(shadow, ids, table_ids, table, self._trainer, 0, reports)
+            return _Lookup.apply(shadow, ids, table_ids, table, trainer, 0, reports)
         split = Layout(Placement.all(given.placement.type), [Split(0)])
         first, last = regions.balanced(len(ids), table.ranks, table.rank)
         if table_ids is not None and layout_of(table_ids) is not None:
@@ -162,7 +176,7 @@ class Embedding(Module):
         elif table_ids is not None and table_ids.ndim == ids.ndim:
             table_ids = table_ids[first:last]
         start, own = first * math.prod(ids.shape[1:]), to_piece(ids, split)
-        rows = _Lookup.apply(shadow, own, table_ids, table, self._trainer, start, reports)
+        rows = _Lookup.apply(shadow, own, table_ids, table, trainer, start, reports)
         whole = TensorSpec.dense((*ids.shape, table.width), rows.dtype, rows.device)
         rows = from_pieces(rows, split, whole)
         return (
@@ -175,7 +189,7 @@ class Embedding(Module):
             o for o in optimizers for g in o.param_groups for p in g["params"] if p is self.shadow
         ]
         for optimizer in holders or optimizers:
-            self._trainer.follow(optimizer, self.shadow, in_graph=True)
+            self._graph_trainer.follow(optimizer, self.shadow)
 
     def save_snapshot(self, snapshot_name: str) -> None:
         """Write all rows, with their optimizer state, under the persistent path."""
@@ -188,6 +202,7 @@ class Embedding(Module):
 
     def _forget_gradients(self) -> None:
         self._trainer.discard()
+        self._graph_trainer.discard()
         self.shadow.grad = None
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -256,17 +271,6 @@ class MultiTableEmbedding(Embedding):
 
 class MultiTableMultiColumnEmbedding(Embedding):
     """An `Embedding` whose rows have several columns side by side, each with its initializer."""
-
-
-def _begin_step(trainer: RowTrainer) -> None:
-    """Drop the gradients that a graph's skipped or failed step has left behind."""
-    call, recorder = HostCall("one_embedding_zero_grad", trainer.discard), active_recorder()
-    if not isinstance(recorder, Recorder):
-        if not trainer.awaits_step and torch_internals.backward_node_number() is None:
-            trainer.discard()
-    elif not any(op.action == call for op in recorder.ops):
-        with recorder.at(Origin(current_scope(), phase="prepare")):
-            call_on_host(call, [], [])
 
 
 class _Lookup(torch.autograd.Function):

@@ -26,6 +26,8 @@ from braidflow._eager.optim.updates import Algorithm, Options, Slots, Tensors
 from braidflow._oneflow.embedding.keys import Distinct, Keys, Rows, widened
 from braidflow._oneflow.embedding.table import Table
 from braidflow._tensor.comm import groups
+from braidflow._tensor.layout.layout import Placement, broadcast_on
+from braidflow._tensor.wrapper import layout_of, local_piece
 
 
 def _ftrl(params: Tensors, grads: Tensors, slots: Slots, options: Options, step: int) -> None:
@@ -83,13 +85,15 @@ class SmartDecayAdam(Adam):
 
 
 class RowTrainer:
-    """Collects a table's gradients, and applies them with the optimizer that has its shadow."""
+    """Collects a table's gradients, and applies them with the optimizer that has its shadow.
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    Eager code and graphs have one each, since a graph leaves the parameters' `grad` alone too.
+    """
+
+    def __init__(self, table: Table, in_graph: bool) -> None:
+        self._table, self._in_graph = table, in_graph
         self._shadow: Tensor | None = None
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self._hooked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.discard()
 
     def discard(self) -> list[Tensor]:
@@ -145,17 +149,18 @@ class RowTrainer:
         found = (g for g in optimizer.param_groups if any(p is self._shadow for p in g["params"]))
         return next(found, None)
 
-    def follow(self, optimizer: torch.optim.Optimizer, shadow: Tensor, in_graph: bool) -> None:
+    def follow(self, optimizer: torch.optim.Optimizer, shadow: Tensor) -> None:
         """Check that an optimizer can train the rows. In a graph, have its steps update them."""
         self._shadow = shadow
         if (group := self.group_in(optimizer)) is not None and shadow.requires_grad:
-            self._rule(optimizer, group, in_graph)
+            self._rule(optimizer, group)
+            with torch.no_grad():  # Or a penalty on all parameters would add to its gradient.
+                shadow.zero_()
+        if self._in_graph and optimizer not in self._optimizers:
+            optimizer.register_step_pre_hook(lambda stepping, *_: self.update(stepping))
         self._optimizers.add(optimizer)
-        if in_graph and optimizer not in self._hooked:
-            self._hooked.add(optimizer)
-            optimizer.register_step_pre_hook(lambda stepping, *_: self.update(stepping, True))
 
-    def _rule(self, optimizer: torch.optim.Optimizer, group: Options, in_graph: bool) -> Algorithm:
+    def _rule(self, optimizer: torch.optim.Optimizer, group: Options) -> Algorithm:
         table, kind = self._table, type(optimizer).__name__
         if not isinstance(optimizer, StandardOptimizer) or not optimizer._algorithm.elementwise:
             raise ArgumentError(
@@ -165,7 +170,7 @@ class RowTrainer:
         factor = 1 + len(optimizer._algorithm.slots(group))
         size, stored = factor * table.width, table.settings.storage_dim
         option = f"size_factor={factor}"
-        if isinstance(optimizer, SmartDecayAdam) and (in_graph or stored != size):
+        if isinstance(optimizer, SmartDecayAdam) and (self._in_graph or stored != size):
             option = f"storage_dim={(size := size + size % 2 + 2)}"
         if stored != size:
             raise ArgumentError(
@@ -174,15 +179,15 @@ class RowTrainer:
             )
         return optimizer._algorithm
 
-    def update(self, optimizer: torch.optim.Optimizer, in_graph: bool) -> None:
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
         """Update the rows that have gradients. Call this just before the optimizer's own step."""
         if (group := self.group_in(optimizer)) is None:
             return
         assert self._shadow is not None
         keys, gradients, norm, grad = self._keys, self._gradients, self._norm, self._shadow.grad
         if grad is not None:
-            algorithm = self._rule(optimizer, group, in_graph)
-            factor = grad.item() / float(norm) if norm else 0.0
+            algorithm = self._rule(optimizer, group)
+            factor = _item(grad) / float(norm) if norm else 0.0
         self._shadow.grad = None
         self.discard()
         if grad is None or not len(keys):
@@ -198,19 +203,26 @@ class RowTrainer:
                     slots[name][0].masked_fill_(slots[name][0] == 0, fill)
             if stored.shape[1] > width * (1 + len(fills)):
                 last_steps = stored[:, -2:].view(np.int64)
-                missed = torch.from_numpy((step - 1 - last_steps).clip(0) * in_graph)
+                missed = torch.from_numpy((step - 1 - last_steps).clip(0) * self._in_graph)
                 for moment, beta in zip(columns, group["betas"], strict=False):
                     moment *= beta ** missed.double()
                 last_steps[:] = step
             # As in OneFlow, an eager step decouples the decay whatever the optimizer.
-            decay = 0 if in_graph else group["weight_decay"] * float(group["lr"])
+            decay = 0 if self._in_graph else group["weight_decay"] * float(group["lr"])
             shrinkage = weights * decay if decay else None
-            options = group if in_graph else {**group, "weight_decay": 0}
+            options = group if self._in_graph else {**group, "weight_decay": 0}
             grads = torch.from_numpy(gradients).mul_(factor)
             algorithm.kernel([weights], [grads], slots, options, step)
             if shrinkage is not None:
                 weights -= shrinkage
         self._table.store.write(keys, stored)
+
+
+def _item(tensor: Tensor) -> float:
+    """A global tensor's own `item()` takes as long as the update of thousands of rows."""
+    layout = layout_of(tensor)
+    is_everywhere = layout and layout is broadcast_on(Placement.all(layout.placement.type))
+    return (local_piece(tensor) if is_everywhere else tensor).item()
 
 
 def _summed(terms: Tensor, numbers: Tensor, count: int) -> Rows:
@@ -235,7 +247,7 @@ class Optimizer(base.Optimizer):
         for embedding in self.embeddings:
             if not hasattr(embedding, "_trainer"):
                 raise ArgumentError(f"a {type(embedding).__name__} is no one_embedding.Embedding")
-            embedding._trainer.follow(optimizer, embedding.shadow, in_graph=False)
+            embedding._trainer.follow(optimizer, embedding.shadow)
             if embedding._trainer.group_in(optimizer) is None:
                 raise ArgumentError(f"the shadow of {embedding.name} is not in this optimizer")
         steps = optimizer._steps_done
@@ -256,7 +268,7 @@ class Optimizer(base.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for embedding in self.embeddings:
-            embedding._trainer.update(self.optimizer, in_graph=False)
+            embedding._trainer.update(self.optimizer)
         self.optimizer.step()
         return loss
 

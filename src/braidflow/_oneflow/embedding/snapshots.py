@@ -2,6 +2,7 @@
 
 Keys and rows lie in numbered chunks, `keys/key-C` and `values/value-C`, whose slots are numbered
 throughout. `snapshots/NAME/LIST` names the files `index-C` that list a snapshot's slots.
+Beside it `PART`, which OneFlow neither writes nor reads, says which rank of how many wrote them.
 
 Each snapshot gets new chunks, so it never touches an earlier one. To replace one in all folders or
 in none, the new `LIST` is first called `LIST.written`, and `LIST.ready` once every folder has it.
@@ -12,15 +13,17 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from braidflow._base.errors import ArgumentError, CheckpointError, NoCheckpointError
 from braidflow._checkpoint import files
@@ -38,9 +41,11 @@ from braidflow._oneflow.embedding.options import PathLike, positive
 from braidflow._oneflow.embedding.stores import rows_in_a_part
 
 _WRITTEN, _READY, _LIST = "LIST.written", "LIST.ready", "LIST"
+_PART = "PART"
 _SIZE_FILES = "KEY_SIZE", "VALUE_SIZE", "PHYSICAL_BLOCK_SIZE", "NUM_LOGICAL_BLOCKS_PER_CHUNK"
 _CHUNK_BYTES = 1 << 32
 _NUMBER = "[0-9]" * 12
+_INDEX = re.compile(f"index-{_NUMBER}")
 
 
 @dataclass(frozen=True)
@@ -101,11 +106,16 @@ class Snapshot:
 
     folder: Path
     name: str
+    place: str | None = None
+    """`<rank>-<ranks>`, or None if any rank's part will do."""
 
     def __post_init__(self) -> None:
-        name = self.name
-        if not isinstance(name, str) or name in ("", ".", "..") or set(name) & {"/", "\0"}:
-            raise ArgumentError(f"a snapshot's name must be that of a folder, not {name!r}")
+        names = self.name.split("/") if isinstance(self.name, str) else [""]
+        leaves = any(name in ("", ".", "..") or "\0" in name for name in names)
+        if leaves or any(n in (_WRITTEN, _READY, _LIST, _PART) or _INDEX.match(n) for n in names):
+            raise ArgumentError(
+                f"a snapshot's name is a relative path such as 'run/best', not {self.name!r}"
+            )
 
     @property
     def path(self) -> Path:
@@ -113,6 +123,13 @@ class Snapshot:
 
     def is_ready(self) -> bool:
         return (self.path / _READY).exists()
+
+    def stranger(self) -> str | None:
+        """Return the place of the rank that wrote this, if it is not the expected one."""
+        if self.place is None or not (self.path / _PART).exists():
+            return None
+        found = files.read_small(self.path / _PART, 64).decode(errors="replace").strip()
+        return None if found == self.place else found
 
     def list_file(self, any_is_ready: bool) -> Path | None:
         names = (_READY, _WRITTEN, _LIST) if any_is_ready else (_LIST,)
@@ -125,28 +142,56 @@ class Snapshot:
             files.sync(self.path)
 
 
-def list_files(parts: Sequence[Snapshot], gather: Gather = gather_alone) -> list[Path] | None:
+def folders(paths: Path | list[Path], ranks: int) -> list[Path]:
+    if isinstance(paths, list):
+        return paths
+    return [paths / f"{rank:0{len(str(ranks))}}-{ranks}" for rank in range(ranks)]
+
+
+def parts(paths: Path | list[Path], name: str, ranks: int) -> list[Snapshot]:
+    return [Snapshot(path, name, f"{n}-{ranks}") for n, path in enumerate(folders(paths, ranks))]
+
+
+def rank_counts(root: Path) -> set[int]:
+    """Return the numbers of ranks that have used a root, by the names of their first folders."""
+    matches = (re.fullmatch("(0+)-([0-9]+)", path.name) for path in root.glob("0*"))
+    return {int(match[2]) for match in matches if match and len(match[1]) == len(match[2])}
+
+
+class Listing(NamedTuple):
+    folder: Path
+    path: Path
+
+
+def listings(parts: Sequence[Snapshot], gather: Gather = gather_alone) -> list[Listing] | None:
     """Return the parts' lists, or None unless all have one, those of the other ranks too."""
     any_is_ready = any(gather(any(part.is_ready() for part in parts)))
-    found = [path for part in parts if (path := part.list_file(any_is_ready))]
+    lists = ((part.folder, part.list_file(any_is_ready)) for part in parts if not part.stranger())
+    found = [Listing(folder, path) for folder, path in lists if path]
     return found if all(gather(len(found) == len(parts))) else None
 
 
 def absence(parts: Sequence[Snapshot]) -> NoCheckpointError:
     folder, name = parts[0].folder, parts[0].name
-    names = sorted(path.parent.name for path in folder.glob(f"snapshots/*/{_LIST}"))
+    if stranger := parts[0].stranger():
+        return NoCheckpointError(
+            f"{folder} has the part {stranger} (rank-ranks) of {name!r}, not {parts[0].place}: "
+            "give the folders that saved it, in their order and on as many ranks"
+        )
+    root = folder / "snapshots"
+    names = sorted(str(path.parent.relative_to(root)) for path in root.rglob(_LIST))
     others = files.listed([other for other in names if other != name]) or "none"
     return NoCheckpointError(f"{folder}: no snapshot {name!r} on every rank (others: {others})")
 
 
-def read(list_file: Path, wanted: Format) -> Iterator[tuple[Keys, Rows]]:
+def read(listing: Listing, wanted: Format) -> Iterator[tuple[Keys, Rows]]:
     """Yield the rows of one folder's part of a snapshot, a few at a time."""
-    folder = list_file.parents[2]
+    folder, list_file = listing
     sizes = wanted.as_stored(folder)
     with files.parsing(list_file, "list of indexes"):
         names = list_file.read_text("ascii").split()
     for name in names:
-        if not re.fullmatch(f"index-{_NUMBER}", name):
+        if not _INDEX.fullmatch(name):
             raise CheckpointError(f"{list_file}: {name!r} is not the name of an index")
         chunk = int(name.removeprefix("index-"))
         index = _mapped(list_file.with_name(name), 8).view("<i8")
@@ -177,8 +222,19 @@ def _chunk_files(folder: Path, chunk: int) -> tuple[Path, Path]:
     return folder / "keys" / f"key-{chunk:012}", folder / "values" / f"value-{chunk:012}"
 
 
-def _chunks(folder: Path, pattern: str) -> set[int]:
-    return {int(path.name[-12:]) for path in folder.glob(f"{pattern}-{_NUMBER}")}
+def _stored_chunks(folder: Path) -> set[int]:
+    paths = (*folder.glob(f"keys/key-{_NUMBER}"), *folder.glob(f"values/value-{_NUMBER}"))
+    return {int(path.name[-12:]) for path in paths}
+
+
+def _used_chunks(folder: Path) -> set[int]:
+    """Raise if a folder cannot be read, since its chunks would then count as unused."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    walk = os.walk(folder / "snapshots", onerror=fail, followlinks=True)
+    return {int(name[-12:]) for _, _, names in walk for name in names if _INDEX.fullmatch(name)}
 
 
 class Draft:
@@ -196,19 +252,17 @@ class Draft:
                 raise CheckpointError(f"{self._folder}: another writer has this table") from None
             except OSError:  # Some network file systems have no locks.
                 pass
-            if not _chunks(self._folder, "snapshots/*/index"):
+            if not (used := _used_chunks(self._folder)):
                 for name, size in zip(_SIZE_FILES, vars(sizes).values(), strict=True):
                     with files.replacing(self._folder / name) as temporary:
                         temporary.write_text(f"{size}\n")
             self._sizes = sizes.as_stored(self._folder)
             self._remove_unused_chunks()
-            first = (
-                max(_chunks(self._folder, "*/*") | _chunks(self._folder, "*/*/*"), default=-1) + 1
-            )
+            first = max(used | _stored_chunks(self._folder), default=-1) + 1
             self._next_slot = first * self._sizes.rows_in_chunk
             opened.pop_all()
-        self.slots: list[Positions] = [np.empty(0, np.int64)]
-        """Those that the snapshot will list."""
+        self.slots: list[range | Positions] = []
+        """Those that the snapshot will list, in ascending runs that each lie in one chunk."""
 
     def append(self, keys: Keys, rows: Rows) -> None:
         sizes = self._sizes
@@ -223,20 +277,28 @@ class Draft:
             for path, data in zip(_chunk_files(self._folder, chunk), (padded, blocks), strict=True):
                 with files.os_errors(path), path.open("ab") as file:
                     file.write(data.data)
-            self.slots.append(slots + self._next_slot)
+            self.slots.append(range(self._next_slot, self._next_slot + count))
             self._next_slot += len(padded)
             keys, rows = keys[count:], rows[count:]
 
+    def keep_only(self, is_kept: NDArray[np.bool_]) -> None:
+        """Leave some of the appended rows out of the list."""
+        masks = np.split(is_kept, np.cumsum([len(run) for run in self.slots], dtype=np.int64))
+        self.slots = [_as_array(run)[mask] for run, mask in zip(self.slots, masks, strict=False)]
+
     def write_list(self) -> None:
-        slots, path, names = np.concatenate(self.slots), self.snapshot.path, []
-        chunks = slots // self._sizes.rows_in_chunk
+        path, names, size = self.snapshot.path, [], self._sizes.rows_in_chunk
         files.make_folder(path)
-        for chunk in np.unique(chunks).tolist():
-            for file in _chunk_files(self._folder, chunk):
+        for chunk, runs in itertools.groupby(filter(len, self.slots), lambda run: run[0] // size):
+            names.append(f"index-{chunk:012}")
+            with files.os_errors(path), (path / names[-1]).open("wb") as index:
+                index.writelines(_as_array(run).data for run in runs)
+            for file in (*_chunk_files(self._folder, chunk), path / names[-1]):
                 files.sync(file)
                 files.sync(file.parent)
-            names.append(f"index-{chunk:012}")
-            files.write_durably(path / names[-1], slots[chunks == chunk].astype("<i8").data)
+        if not (path / _PART).exists() or self.snapshot.stranger():
+            with files.replacing(path / _PART) as temporary:
+                temporary.write_text(f"{self.snapshot.place}\n")
         files.write_durably(path / _WRITTEN, "".join(f"{name}\n" for name in names).encode())
         files.sync(path)
 
@@ -244,16 +306,21 @@ class Draft:
         """Remove what the snapshot has replaced, or what was written if it did not get a list."""
         path = self.snapshot.path
         with self._lock, contextlib.suppress(OSError):  # The next snapshot tries again.
-            listed = b" ".join(file.read_bytes() for file in path.glob(f"{_LIST}*")).split()
+            lists = (path / name for name in (_WRITTEN, _READY, _LIST))
+            listed = b" ".join(file.read_bytes() for file in lists if file.exists()).split()
             for index in path.glob(f"index-{_NUMBER}"):
                 if index.name.encode() not in listed:
                     index.unlink()
             self._remove_unused_chunks()
 
     def _remove_unused_chunks(self) -> None:
-        for chunk in _chunks(self._folder, "*/*") - _chunks(self._folder, "snapshots/*/index"):
+        for chunk in _stored_chunks(self._folder) - _used_chunks(self._folder):
             for file in _chunk_files(self._folder, chunk):
                 file.unlink(missing_ok=True)
+
+
+def _as_array(run: range | Positions) -> Positions:
+    return np.arange(run.start, run.stop, dtype="<i8") if isinstance(run, range) else run
 
 
 def commit(drafts: Sequence[Draft], gather: Gather) -> None:
@@ -284,7 +351,7 @@ class _TableFiles:
     ) -> None:
         if isinstance(paths, (str, os.PathLike)) or not paths:
             raise ArgumentError(f"paths is a list with a folder for each rank, not {paths!r}")
-        self._parts = [Snapshot(Path(path).absolute(), snapshot_name) for path in paths]
+        self._parts = parts([Path(path).absolute() for path in paths], snapshot_name, len(paths))
         self._sizes = Format.of(key_type, value_type, storage_dim, physical_block_size)
         self._key_dtype = key_dtype(key_type)
         self._open()
@@ -300,11 +367,12 @@ class PersistentTableReader(_TableFiles):
     """Iterates over a snapshot, unordered, as pairs of keys `(n,)` and rows `(n, storage_dim)`."""
 
     def _open(self) -> None:
-        if (found := list_files(self._parts)) is None:
+        self._parts = [replace(part, place=None) for part in self._parts]
+        if (found := listings(self._parts)) is None:
             raise absence(self._parts)
         for part in self._parts:
             self._sizes.as_stored(part.folder)
-        self._batches = (batch for path in found for batch in read(path, self._sizes))
+        self._batches = (batch for listing in found for batch in read(listing, self._sizes))
 
     def __iter__(self) -> Self:
         return self
@@ -349,8 +417,9 @@ class PersistentTableWriter(_TableFiles):
         drafts, self._keys = self._keys, {}
         with self._opened:
             for draft, written in drafts.items():
-                latest = Distinct.of(np.concatenate(written)[::-1]).first
-                draft.slots = [np.sort(np.concatenate(draft.slots)[::-1][latest])]
+                is_latest = np.zeros(len(keys := np.concatenate(written)), bool)
+                is_latest[::-1][Distinct.of(keys[::-1]).first] = True
+                draft.keep_only(is_latest)
             commit(list(drafts), gather_alone)
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:

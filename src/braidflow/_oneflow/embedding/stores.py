@@ -6,6 +6,7 @@ Every method takes distinct keys, and its time follows their number.
 from __future__ import annotations
 
 import json
+import math
 import os
 import sqlite3
 import tempfile
@@ -16,10 +17,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from braidflow._base.errors import CapacityError
 from braidflow._checkpoint.files import make_folder, os_errors
 from braidflow._oneflow.embedding.keys import Keys, Positions, Rows, scrambled
 
-_PART_BYTES = 1 << 20
+_PART_BYTES, _CACHE_LINE = 1 << 20, 64
+_ROWS_IN_A_TRANSACTION = 256
+"""Its journal is in memory, and has a page for each."""
 _BYTES_BESIDE_A_ROW = 8 + 1 + 6 * 16
 """Its key, its dirty flag, and at worst four slots of the index and two of the one it replaces."""
 
@@ -39,6 +43,8 @@ class MemoryStore:
         self.rows: Rows = np.zeros((1, width), np.float32)
         self._index = np.zeros((16, 2), np.int64)
         """Slots of a key and its row's position plus one, or 0 if free. At most half are taken."""
+        self._latest: tuple[Keys, Positions] | None = None
+        """The last search. A step asks for the same keys three times."""
 
     def __len__(self) -> int:
         return self._count
@@ -63,7 +69,7 @@ class MemoryStore:
         return ((keys[at : at + step], rows[at : at + step]) for at in range(0, len(self), step))
 
     def clear(self) -> None:
-        self._count = 0
+        self._count, self._latest = 0, None
         self._index.fill(0)
 
     @property
@@ -75,6 +81,8 @@ class MemoryStore:
 
     def _positions(self, keys: Keys) -> Positions:
         """Return each key's position, or -1. In each round, the undecided try their next slot."""
+        if self._latest is not None and np.array_equal(keys, self._latest[0]):
+            return self._latest[1]
         slots = self._home(keys)
         entries = self._index.take(slots, axis=0)
         positions = entries[:, 1] - 1
@@ -86,10 +94,12 @@ class MemoryStore:
             positions[pending] = entries[:, 1] - 1
             goes_on = np.flatnonzero((entries[:, 0] != keys[pending]) & (entries[:, 1] > 0))
             pending, slots = pending[goes_on], slots[goes_on]
+        self._latest = keys.copy(), positions
         return positions
 
     def _append(self, keys: Keys) -> Positions:
         start, end = self._count, self._count + len(keys)
+        self._latest = None
         if end > len(self.keys):
             # Halves of the limit, so that the old rows and their copy together stay within it.
             room = self._most >> (self._most // end).bit_length() - 1
@@ -117,7 +127,7 @@ class DiskStore:
     """Rows in a temporary SQLite file. A full cache is written back and emptied."""
 
     def __init__(self, width: int, folder: Path, cache_bytes: int) -> None:
-        self._width, self._count = width, 0
+        self._width, self._count, self._folder = width, 0, folder
         self._most = max(1, cache_bytes // (4 * width + _BYTES_BESIDE_A_ROW))
         self._cache = MemoryStore(width, self._most)
         self._is_dirty = np.zeros(self._most, bool)
@@ -126,7 +136,7 @@ class DiskStore:
         with os_errors(folder), tempfile.NamedTemporaryFile(dir=folder) as file:
             self._database = sqlite3.connect(os.fspath(file.name), check_same_thread=False)
             self._database.executescript(
-                "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
+                "PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF;"
                 "PRAGMA locking_mode = EXCLUSIVE;"
                 "CREATE TABLE rows (id INTEGER PRIMARY KEY, data BLOB)"
             )
@@ -153,8 +163,9 @@ class DiskStore:
 
     def add(self, keys: Keys, rows: Rows) -> None:
         """Add rows that do not exist."""
-        self.write(keys, rows)
-        self._count += len(keys)
+        for start in range(0, len(keys), self._most):  # So that a failure leaves the count right.
+            self.write(some := keys[start : start + self._most], rows[start : start + self._most])
+            self._count += len(some)
 
     def parts(self) -> Iterator[tuple[Keys, Rows]]:
         self._write_back()
@@ -176,17 +187,19 @@ class DiskStore:
             self._is_dirty[self._cache.write(keys[part], rows[part])] = is_dirty
 
     def _write_back(self) -> None:
-        cache, step = self._cache, rows_in_a_part(self._width)
+        """If this is interrupted or the disk is full, no row is lost."""
+        cache, step = self._cache, min(rows_in_a_part(self._width), _ROWS_IN_A_TRANSACTION)
         dirty = np.flatnonzero(self._is_dirty[: len(cache)])
         dirty = dirty[np.argsort(cache.keys[dirty])]  # So that each page is visited once.
-        with self._database:
-            for start in range(0, len(dirty), step):
-                at = dirty[start : start + step]
-                pairs = zip(
-                    cache.keys[at].tolist(), _whole_rows(cache.rows)[at].tolist(), strict=True
-                )
-                self._database.executemany("INSERT OR REPLACE INTO rows VALUES (?, ?)", pairs)
-        self._is_dirty[dirty] = False
+        for start in range(0, len(dirty), step):
+            at = dirty[start : start + step]
+            pairs = zip(cache.keys[at].tolist(), _whole_rows(cache.rows)[at].tolist(), strict=True)
+            try:
+                with self._database:
+                    self._database.executemany("INSERT OR REPLACE INTO rows VALUES (?, ?)", pairs)
+            except sqlite3.OperationalError as error:
+                raise CapacityError(f"{self._folder}: rows cannot be written: {error}") from None
+            self._is_dirty[at] = False
 
 
 def _whole_rows(rows: Rows) -> NDArray[np.void]:
@@ -195,6 +208,10 @@ def _whole_rows(rows: Rows) -> NDArray[np.void]:
 
 
 def _grown(array: np.ndarray, room: int) -> np.ndarray:
-    grown = np.empty((room, *array.shape[1:]), array.dtype)
+    """The copy starts at a cache line, or else a row of 64 bytes would take two misses."""
+    size = room * array.itemsize * math.prod(array.shape[1:])
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    grown = memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(array.dtype)
+    grown = grown.reshape(room, *array.shape[1:])
     grown[: len(array)] = array
     return grown

@@ -15,7 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from braidflow._base.errors import ArgumentError, CapacityError, CheckpointError
+from braidflow._base.errors import (
+    ArgumentError,
+    CapacityError,
+    CheckpointError,
+    UnsuitableCheckpointError,
+)
 from braidflow._checkpoint.together import gather_all, run_together
 from braidflow._oneflow.embedding import snapshots
 from braidflow._oneflow.embedding.keys import (
@@ -28,13 +33,12 @@ from braidflow._oneflow.embedding.keys import (
     widened,
 )
 from braidflow._oneflow.embedding.options import Initializer, StoreSettings
-from braidflow._oneflow.embedding.snapshots import Draft, Format, Snapshot
+from braidflow._oneflow.embedding.snapshots import Draft, Format, Listing, Snapshot
 from braidflow._oneflow.embedding.stores import DiskStore, MemoryStore
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.transport import TransferTag
 
-_users: weakref.WeakValueDictionary[Snapshot, Table] = weakref.WeakValueDictionary()
-"""The table that last saved or loaded each snapshot."""
+_tables: weakref.WeakSet[Table] = weakref.WeakSet()
 
 
 class Table:
@@ -60,9 +64,12 @@ class Table:
         self.padding = None if padding_idx is None else widened(np.array([padding_idx], kind))[0]
         if isinstance(paths := settings.paths, list) and len(paths) != self.ranks:
             raise ArgumentError(f"{name} has {len(paths)} persistent paths for {self.ranks} ranks")
-        self.folder = _folders(paths, self.ranks)[self.rank]
+        self.folder = snapshots.folders(paths, self.ranks)[self.rank]
         self.store = self._new_store()
         self._tag = TransferTag("the embedding", name)
+        self._snapshots: set[Snapshot] = set()
+        """Those that it has saved or loaded, and that no other table has replaced since."""
+        _tables.add(self)
 
     def _new_store(self) -> MemoryStore | DiskStore:
         settings = self.settings
@@ -95,7 +102,8 @@ class Table:
                 rows = route.reply(own.take(asked.inverse, axis=0))
         inverse = torch.from_numpy(batch.inverse).to(ids.device)
         result = torch.from_numpy(rows).to(ids.device).index_select(0, inverse)
-        return [result.view(*ids.shape, self.width), inverse]
+        # Autograd forbids in-place ops on a view that a custom function has returned.
+        return [result.resize_(*ids.shape, self.width), inverse]
 
     def _own_rows(self, keys: Keys, tables: Positions) -> Rows:
         """Return the weights of this rank's keys, and make the rows that do not exist."""
@@ -128,14 +136,18 @@ class Table:
             route = _Route(keys)
             return route.send(keys), route.send(rows)
 
+    def _part_of(self, name: str) -> Snapshot:
+        return snapshots.parts(self.settings.paths, name, self.ranks)[self.rank]
+
     def save(self, name: str) -> None:
-        snapshot, drafts = Snapshot(self.folder, name), list[Draft]()
+        snapshot, drafts = self._part_of(name), list[Draft]()
+        users = [table for table in _tables if snapshot in table._snapshots]
 
         def write() -> None:
-            if (user := _users.get(snapshot, self)).name != self.name:
+            if users and all(user.name != self.name for user in users):
                 raise CheckpointError(
-                    f"{self.name} would overwrite the snapshot {name!r} of {user.name}: give each "
-                    "embedding a persistent_path of its own"
+                    f"{self.name} would overwrite the snapshot {name!r} of {users[0].name}: give "
+                    "each embedding a persistent_path of its own"
                 )
             drafts.append(opened.enter_context(contextlib.closing(Draft(snapshot, self.format))))
             for part in self.store.parts():
@@ -144,36 +156,34 @@ class Table:
         with contextlib.ExitStack() as opened:
             run_together(gather_all, write)
             snapshots.commit(drafts, gather_all)
-        _users[snapshot] = self
+        for user in users:
+            user._snapshots.remove(snapshot)
+        self._snapshots.add(snapshot)
 
     def load(self, name: str, elsewhere: Path | list[Path] | None = None) -> None:
         """Load a snapshot from this table's folders, or if they lack it, from `elsewhere`."""
-        own = Snapshot(self.folder, name)
+        own = self._part_of(name)
         found = self._find(name, self.settings.paths) or (elsewhere and self._find(name, elsewhere))
         if not found:
             raise snapshots.absence([own])
-        self.fill(part for path in found for part in snapshots.read(path, self.format))
-        _users[own] = self
+        self.fill(part for listing in found for part in snapshots.read(listing, self.format))
+        self._snapshots.add(own)
 
-    def _find(self, name: str, paths: Path | list[Path]) -> list[Path] | None:
+    def _find(self, name: str, paths: Path | list[Path]) -> list[Listing] | None:
         """Return the lists that have this rank's rows: all, if the ranks were not as many."""
 
-        def lists(ranks: int) -> list[Path]:
-            parts = [Snapshot(folder, name) for folder in _folders(paths, ranks)]
-            return snapshots.list_files(parts) or []
+        def lists(ranks: int) -> list[Listing] | None:
+            return snapshots.listings(snapshots.parts(paths, name, ranks))
 
-        if isinstance(paths, list):
-            counts = {len(paths)}
-        else:
-            counts = {int(n) for p in paths.glob("*-*") if (n := p.name.split("-")[-1]).isdecimal()}
+        counts = {len(paths)} if isinstance(paths, list) else snapshots.rank_counts(paths)
         others = {count: found for count in counts - {self.ranks} if (found := lists(count))}
         own = None
         if not isinstance(paths, list) or len(paths) == self.ranks:
-            part = Snapshot(_folders(paths, self.ranks)[self.rank], name)
-            own = snapshots.list_files([part], gather_all)
+            part = snapshots.parts(paths, name, self.ranks)[self.rank]
+            own = snapshots.listings([part], gather_all)
         if own:
             for count, found in others.items():
-                if found[0].stat().st_mtime > own[0].stat().st_mtime and self.rank == 0:
+                if found[0].path.stat().st_mtime > own[0].path.stat().st_mtime and self.rank == 0:
                     newer = f"{count} ranks have saved a newer snapshot {name!r} in {paths}"
                     warnings.warn(f"{newer}; this loads that of {self.ranks}", stacklevel=5)
             return own
@@ -189,6 +199,10 @@ class Table:
 
         def read() -> int:
             for keys, rows in parts:
+                if self.format.key_bytes == 4 and (keys >> 32).any():
+                    raise UnsuitableCheckpointError(
+                        f"the saved keys of {self.name} have 64 bits, and its key_type has 32"
+                    )
                 mine = np.flatnonzero(owners(keys, self.ranks) == self.rank)
                 self._require_room(len(store) + len(mine))
                 store.add(keys[mine], rows[mine])
@@ -196,12 +210,6 @@ class Table:
 
         self._require_room(sum(run_together(gather_all, read)))
         self.store = store
-
-
-def _folders(paths: Path | list[Path], ranks: int) -> list[Path]:
-    if isinstance(paths, list):
-        return paths
-    return [paths / f"{rank:0{len(str(ranks))}}-{ranks}" for rank in range(ranks)]
 
 
 class _Route:
