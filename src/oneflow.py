@@ -10,6 +10,12 @@ import sys
 
 from braidflow._oneflow.alias import finder
 
-del sys.modules["oneflow"]
+sys.modules.pop("oneflow", None)
 finder.install()
-importlib.import_module("oneflow")
+alias = importlib.import_module("oneflow")
+
+if __name__ == "__main__":  # Many of OneFlow's programs begin their log with this report.
+    if sys.argv[1:] != ["--doctor"]:
+        sys.exit("usage: python -m oneflow --doctor")
+    print(f"path: {__file__}\nversion: {alias.__version__}")
+    print(f"This is braidflow {sys.modules['braidflow'].__version__}: see `braidflow doctor`.")

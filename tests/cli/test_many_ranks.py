@@ -146,6 +146,12 @@ def test_oneflows_launcher_writes_logs(shell):
     assert "KeyError: 'logged'" in (logs / "stderr").read_text()
 
 
+def test_oneflows_doctor_gives_the_version(shell):
+    result = shell.python("-m", "oneflow", "--doctor")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "version: 0.9.0\n" in result.stdout and "braidflow doctor" in result.stdout
+
+
 def test_oneflows_launcher_starts_executables(shell):
     flags = ["--nproc_per_node=2", "--master_port", free_port(), "--no_python"]
     command = ["sh", "-c", "echo $RANK $LOCAL_RANK $WORLD_SIZE $OMP_NUM_THREADS"]
