@@ -235,6 +235,27 @@ def test_mistakes_are_named(tmp_path):
         flow.saved_model.save(flow.nn.Graph.trace(lambda x: table(x)), tmp_path / "model", KEYS)
 
 
+@pytest.mark.parametrize("in_graph", [False, True])
+@pytest.mark.parametrize(
+    "clip",
+    [flow.nn.utils.clip_grad_value_, lambda *args: flow.nn.utils.clip_grad_norm_(*args, 1)],
+)
+def test_clipping_that_cannot_reach_the_rows_is_refused(tmp_path, clip, in_graph):
+    table = embedding(tmp_path)
+    optimizer = flow.optim.SGD(table.parameters(), lr=1)
+
+    def step(ids):
+        table(ids).sum().backward()
+        flow.nn.utils.clip_grad_norm_(table.parameters(), 1)
+        clip(table.parameters(), 0.1)
+
+    graph = flow.nn.Graph()
+    graph.table, graph.build = table, step
+    graph.add_optimizer(optimizer) if in_graph else one_embedding.Optimizer(optimizer, [table])
+    with pytest.raises(flow.errors.OptimizerError, match="only by their norm of order 2"):
+        (graph if in_graph else step)(KEYS)
+
+
 def test_roc_auc_score_counts_pairs():
     generator = torch.Generator().manual_seed(0)
     label, pred = (torch.randint(n, (50, 1), generator=generator) for n in (2, 9))

@@ -62,7 +62,7 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
 ) -> torch.Tensor:
     """Scale the gradients to a joint norm of at most `max_norm`; return the norm they had."""
-    gradients = _gradients(parameters)
+    gradients = _gradients(parameters, float(norm_type))
     if not gradients:
         return tag(torch.tensor(0.0))
     # One call for all the tensors is faster, but there is none for global or lazy ones.
@@ -86,10 +86,19 @@ def clip_grad_norm_(
 @torch.no_grad()
 def clip_grad_value_(parameters: _Parameters, clip_value: float) -> None:
     """Clamp every element of the gradients to `[-clip_value, clip_value]`."""
-    for gradient in _gradients(parameters):
+    for gradient in _gradients(parameters, None):
         gradient.clamp_(-float(clip_value), float(clip_value))
 
 
-def _gradients(parameters: _Parameters) -> list[torch.Tensor]:
-    listed = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+def _gradients(parameters: _Parameters, order: float | None) -> list[torch.Tensor]:
+    """Return the gradients, to clip by a norm of this order or else by value."""
+    listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    for parameter in listed:
+        # An embedding's shadow has the norm of the rows' gradients as its own.
+        name, own_order = vars(parameter).get("_norm_of_rows", (None, order))
+        if own_order != order and parameter.grad is not None:
+            raise OptimizerError(
+                f"the rows of {name} can be clipped only by their norm of order {own_order}: leave "
+                "its shadow out, or give its group that clip_grad_norm_type"
+            )
     return [gradient for parameter in listed if (gradient := parameter.grad) is not None]

@@ -154,6 +154,8 @@ class RowTrainer:
         self._shadow = shadow
         if (group := self.group_in(optimizer)) is not None and shadow.requires_grad:
             self._rule(optimizer, group)
+            order = float(clip[1]) if (clip := clip_settings(group)) else 2.0
+            vars(shadow)["_norm_of_rows"] = self._table.name, order
             with torch.no_grad():  # Or a penalty on all parameters would add to its gradient.
                 shadow.zero_()
         if self._in_graph and optimizer not in self._optimizers:
