@@ -48,13 +48,18 @@ def roi_align(x, rois, spatial_scale, pooled_h, pooled_w, sampling_ratio, aligne
     return flow.stack(pooled).reshape(shape) if pooled else flow.zeros(shape)
 
 
+def trunc_(x):
+    x.copy_(flow.tensor(np.trunc(x.numpy())))
+    return x
+
+
 if __name__ == "__main__":
     flow.nms, flow.roi_align = nms, roi_align
     flow.jit._script_if_tracing = flow.jit.unused = lambda function: function
     flow.jit.is_scripting = flow.jit.is_tracing = lambda: False
     flow.pi, flow.int16, np.bool = math.pi, flow.int32, bool
-    flow.Tensor.topk = lambda x, k, dim=-1, **options: flow.topk(x, k, dim, **options)
-    flow.Tensor.trunc_ = lambda x: x.copy_(flow.tensor(np.trunc(x.numpy())))
+    flow.Tensor.topk = lambda x, k, dim=-1, *rest, **named: flow.topk(x, k, dim, *rest, **named)
+    flow.Tensor.trunc_ = trunc_
     # OneFlow's own ignores the strides of a view.
     flow.Tensor.fill_ = lambda x, value: x.copy_(flow.zeros_like(x) + value)
     del sys.argv[0]

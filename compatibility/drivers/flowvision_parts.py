@@ -25,7 +25,7 @@ IMAGES = {
 }
 # The random ones have one choice, because the two libraries draw other numbers.
 TRANSFORMS = {
-    "Resize": T.Resize(13),
+    "Resize": T.Resize(15),  # To odd sides, so that no pixel lies halfway between two integers.
     "Resize-bicubic": T.Resize((30, 17), BICUBIC),
     "Resize-nearest": T.Resize((10, 40), NEAREST),
     "CenterCrop": T.CenterCrop((25, 12)),
