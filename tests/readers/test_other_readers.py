@@ -79,19 +79,20 @@ def array_readers(files, prefix, **layout):
 
 
 def split_array_readers(files, prefix):
-    """Also return the state of a reader whose blocks depend on the ranks, and what follows it."""
+    """Also save a reader whose blocks depend on the ranks, and return what follows."""
     layout = {"placement": flow.placement.all("cpu"), "sbp": flow.sbp.split(0)}
     raw = nn.RawReader(files, (), flow.int32, 6, **layout)
     raw()
+    flow.save(raw.state_dict(), prefix.parent / "saved")
     found = [batches(reader, 4) for reader in array_readers(files, prefix, **layout)]
-    return found, raw.state_dict(), batches(raw, 5)
+    return found, batches(raw, 5)
 
 
 def test_a_split_batch_is_the_one_that_a_single_process_reads(tmp_path, three_ranks):
     paths = write_rows(tmp_path, [9, 8]), write_tokens(tmp_path)
-    for found, state, following in three_ranks(split_array_readers, *paths):
+    for found, following in three_ranks(split_array_readers, *paths):
         assert found == [batches(reader, 4) for reader in array_readers(*paths)]
-        (raw := nn.RawReader(paths[0], (), flow.int32, 6)).load_state_dict(state)
+        flow.load(tmp_path / "saved", into=(raw := nn.RawReader(paths[0], (), flow.int32, 6)))
         assert batches(raw, 5) == following
     assert 0.2 < nn.CoinFlip(4000, 1, 0.25)().float().mean() < 0.3
 
