@@ -23,6 +23,7 @@ from braidflow._tensor.local import Parameter, Tensor, for_parameter, tag
 # Containers hold only what the caller gives them, which must keep its class.
 _CONTAINERS = ("ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential")
 _ON_CLASS_LABELS = ("MultiLabelMarginLoss", "MultiMarginLoss", "NLLLoss")
+_RECURRENT = ("GRU", "GRUCell", "LSTM", "LSTMCell", "RNN", "RNNCell")
 _WRAP_GIVEN_WEIGHTS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 _LEFT_OUT = ("Container", "Module", "NLLLoss2d")
 
@@ -105,6 +106,8 @@ def _adapt(layer: type[torch.nn.Module]) -> type:
         members["forward"] = _widening_forward(layer.forward)
     if layer is torch.nn.CrossEntropyLoss:
         members["forward"] = _cross_entropy_forward
+    if name in _RECURRENT:
+        members["forward"] = _starting_globally(layer.forward)
     if materialized := getattr(layer, "cls_to_become", None):
         members["cls_to_become"] = _adapt(materialized)
     return type(name, (Module, layer), members)
@@ -147,6 +150,23 @@ def adopt_tensors(module: torch.nn.Module, given: Sequence[object] = ()) -> None
 def _widening_forward(loss: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def forward(self: Module, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return loss(self, input, class_labels(target))
+
+    return forward
+
+
+def _starting_globally(run: Callable[..., object]) -> Callable[..., object]:
+    """Give a global input a global first state. PyTorch's recurrent layers would make it local."""
+
+    def forward(self: Any, input: Any, hx: object = None) -> object:
+        if hx is None and isinstance(input, Tensor) and input.is_global and input.is_eager:
+            rows = input.shape[:-1]
+            if isinstance(self, torch.nn.RNNBase):
+                batch = rows[:-1] if self.batch_first else rows[1:]
+                rows = (self.num_layers * (1 + self.bidirectional), *batch)
+            hx = input.new_zeros((*rows, getattr(self, "proj_size", 0) or self.hidden_size))
+            if isinstance(self, torch.nn.LSTM | torch.nn.LSTMCell):
+                hx = hx, input.new_zeros((*rows, self.hidden_size))
+        return run(self, input, hx)
 
     return forward
 
