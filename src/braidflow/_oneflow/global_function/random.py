@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from braidflow._oneflow.global_function.arrays import gather, parallel_cast
-from braidflow._oneflow.global_function.body import named
+from braidflow._oneflow.global_function.arrays import gather
+from braidflow._oneflow.global_function.body import Blob, body, named
 from braidflow._oneflow.global_function.data import coin_flip
 from braidflow._oneflow.global_function.distribute import BroadcastDistribute
 from braidflow._oneflow.global_function.indexing import argsort
@@ -30,10 +30,12 @@ def generate_random_batch_permutation_indices(
     value: Tensor, seed: int | None = None, name: str | None = None
 ) -> Tensor:
     """Return the positions along axis 0 in a random order, as int32."""
+    body("a shuffle")
     firsts = value[(slice(None), *[0] * (value.ndim - 1))]
+    keys = uniform_like(firsts, seed)
+    assert isinstance(keys, Blob)
     # Draws follow their layout, and one seed must give the same order whatever uses it.
-    keys = parallel_cast(uniform_like(firsts, seed), distribute=BroadcastDistribute())
-    return argsort(keys, name=name)
+    return argsort(keys.with_distribute(BroadcastDistribute()), name=name)
 
 
 def shuffle(value: Tensor, seed: int | None = None, name: str | None = None) -> Tensor:
