@@ -2,7 +2,8 @@
 
 The checkout is Oneflow-Inc/oneflow at v0.9.0, and the tests are in `python/oneflow/test/modules`
 and `python/oneflow/test/tensor`. The only edits are `suites.EDITS`. Most tests draw random
-arguments, and compare values and gradients with PyTorch's, eagerly and in a graph.
+arguments, and compare values and gradients with PyTorch's, eagerly and in a graph. Files that
+need OpenCV and `/dataset`, or torchvision, count only if the peer has those.
 """
 
 from __future__ import annotations
