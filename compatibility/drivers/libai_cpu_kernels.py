@@ -1,11 +1,14 @@
 """Give real OneFlow the four ops of LiBai that it has only on GPUs, made of its own simpler ops.
 
-braidflow gets none of this.
+LiBai 0.2 is older than OneFlow 0.9, and needs two more shims. braidflow gets none of this.
 """
 
 from __future__ import annotations
 
+import inspect
+
 import numpy as np
+from libai.models.utils import GraphBase
 from oneflow.nn import functional as F
 
 import oneflow as flow
@@ -38,7 +41,7 @@ def fused_scale_mask_softmax_dropout(
 
 
 def fused_scale_tril_softmax_mask_scale(
-    x: Tensor, p: float, diagonal: int, tril_scale_value: float, tril_fill_value: float
+    x: Tensor, p: float, diagonal: int, tril_scale_value: float, tril_fill_value: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     ones = flow.ones(*x.shape[-2:], placement=x.placement, sbp=[flow.sbp.broadcast] * len(x.sbp))
     mask = flow.tril(ones, diagonal)
@@ -57,3 +60,6 @@ def install_on_real_oneflow() -> None:
         setattr(flow._C, op.__name__, op)
     flow.cuda.manual_seed = lambda seed: None  # Without a GPU's driver, it aborts.
     np.bool = bool  # LiBai 0.2 uses it. NumPy 2 has it again, but OneFlow needs NumPy 1.
+    if "global_mode" not in inspect.signature(GraphBase.__init__).parameters:
+        # LiBai 0.2 marks stages through `origin`, which is gone. The peer runs only one stage.
+        GraphBase.set_pipeline_stage_id = lambda graph: None

@@ -12,8 +12,8 @@ samples were consumed, since LiBai does not pass that to its loader.
 Each setting trains from weights that the peer wrote, evaluates and saves. A second run resumes from
 the middle. The losses, rates and perplexities of both must be those of the peer, which trains on
 the same batches with no setting but data parallelism and accumulation. OneFlow lacks CPU kernels
-for four of LiBai's ops, so the peer gets them from `drivers/libai_cpu_kernels.py`. Without a peer,
-braidflow takes its place.
+for four of LiBai's ops, so the peer gets them from `drivers/libai_cpu_kernels.py`, with two shims
+for LiBai 0.2. Without a peer, braidflow takes its place.
 
 The loaders and generation are compared with `transformers`, by `drivers/libai_generation.py`.
 """
@@ -48,6 +48,9 @@ class Setting:
     recompute: bool = False
     amp: bool = False
     auto: bool = False
+    unpinned: bool = False
+    """Let auto-parallel ignore the model's own SBPs."""
+    global_mode: bool = False
     fused: bool = True
     random: bool = False
     """Keep dropout, shuffling and the loader's workers. Then the loss only has to fall."""
@@ -95,6 +98,8 @@ SETTINGS = {
         Setting("t5", pipeline=2, accumulation=2),
         Setting("gpt", data=2, auto=True),
         Setting("bert", tensor=2, auto=True),
+        Setting("t5", tensor=2, auto=True, unpinned=True),
+        Setting("gpt", data=2, global_mode=True),
         Setting("t5", graph=False, data=2, tensor=2),
         Setting("bert", data=2, tensor=2, zero=2, accumulation=2, amp=True),
         Setting("gpt", data=2, pipeline=2, zero=3, accumulation=2),
@@ -106,7 +111,8 @@ SETTINGS = {
         Setting("bert", fused=False, recompute=True),
         Setting("gpt", amp=True),
         Setting("gpt", graph=False, tensor=2),
-        Setting("bert", graph=False, pipeline=2),
+        # Its eager trainer has no pipelines: rank 0 would log a loss that only the last stage has.
+        Setting("gpt", graph=False, data=2, accumulation=2),
         Setting("gpt", data=2, zero=2),
         Setting("gpt", data=2, auto=True),
         Setting("bert", tensor=2),
@@ -272,6 +278,10 @@ def _arguments(checkout: str, run: Run) -> list[str]:
         "train.dist.pipeline_parallel_size": setting.pipeline,
         "train.dist.pipeline_num_layers": 4 if setting.model == "t5" else 2,
     }
+    if setting.unpinned:
+        options["graph.auto_parallel.enable_auto_parallel_ignore_user_sbp_config"] = True
+    if setting.global_mode:
+        options["graph.global_mode.enabled"] = True
     loaders = {"dataloader.train": "dataset.0"} | (
         {} if is_old else {"dataloader.test.0": "dataset"}
     )
