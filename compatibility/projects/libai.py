@@ -32,7 +32,7 @@ from compatibility.harness import Harness, Row, row
 CHECKOUTS = ("libai-0.3", "libai-0.2")
 DRIVERS = Path(__file__).parent.parent / "drivers"
 CONFIGS = {"gpt": "gpt2_pretrain", "bert": "bert_large_pretrain", "t5": "t5_large_pretrain"}
-STEPS, ROWS, LENGTH = 6, 4, 32
+ROWS, LENGTH = 4, 32
 Scalars = dict[str, list[float]]
 
 
@@ -54,6 +54,7 @@ class Setting:
     fused: bool = True
     random: bool = False
     """Keep dropout, shuffling and the loader's workers. Then the loss only has to fall."""
+    steps: int = 6
 
     @property
     def name(self) -> str:
@@ -68,7 +69,7 @@ class Setting:
     @property
     def iterations(self) -> int:
         """LiBai's eager trainer counts micro-batches."""
-        return STEPS if self.graph else STEPS * self.accumulation
+        return self.steps if self.graph else self.steps * self.accumulation
 
     def reference(self) -> Setting:
         """The plainest setting with the same numbers. LiBai's GPT is causal only when fused."""
@@ -109,7 +110,8 @@ SETTINGS = {
     "libai-0.2": [
         *(Setting(model, graph) for model in CONFIGS for graph in (False, True)),
         Setting("bert", fused=False, recompute=True),
-        Setting("gpt", amp=True),
+        # Its loss scale starts at 2**30, so the first dozen steps overflow and are skipped.
+        Setting("gpt", amp=True, random=True, steps=40),
         Setting("gpt", graph=False, tensor=2),
         # Its eager trainer has no pipelines: rank 0 would log a loss that only the last stage has.
         Setting("gpt", graph=False, data=2, accumulation=2),
@@ -259,7 +261,7 @@ def _arguments(checkout: str, run: Run) -> list[str]:
         "graph.enabled": setting.graph,
         "graph.auto_parallel.enabled": setting.auto,
         "optim.lr": 0.01,
-        "train.train_iter": STEPS,
+        "train.train_iter": setting.steps,
         "train.warmup_ratio": 0.3,
         "train.log_period": half,
         "train.train_micro_batch_size": ROWS,
@@ -299,7 +301,7 @@ def _arguments(checkout: str, run: Run) -> list[str]:
     if run.weights:
         options["train.load_weight"] = f"'{run.weights}'"
     if run.resume:
-        consumed = STEPS // 2 * ROWS * setting.data * setting.accumulation
+        consumed = setting.steps // 2 * ROWS * setting.data * setting.accumulation
         options["dataloader.train.consumed_samples"] = consumed
     options |= {f"model.cfg.{key}": value for key, value in model.items()}
     flags = [f"--config-file=configs/{CONFIGS[setting.model]}.py", *["--resume"] * bool(run.resume)]
