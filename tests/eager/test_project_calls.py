@@ -179,3 +179,8 @@ def test_a_global_tensor_can_be_copied_whole(two_ranks):
 def test_tensors_in_a_list_are_its_rows(row):
     assert flow.tensor([flow.tensor(row)] * 3).tolist() == [row] * 3
     assert flow.tensor([[torch.tensor(row)]], dtype=flow.float32).tolist() == [[row]]
+
+
+def test_a_tensor_of_none_is_a_scalar_placeholder():
+    made = flow.Tensor(None)
+    assert (made.shape, made.dtype, made.isnan().item()) == ((), flow.float32, True)

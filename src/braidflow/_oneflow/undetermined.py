@@ -391,6 +391,8 @@ def _construct(
         return create(torch.empty, (source,), options, placement, sbp)
     if isinstance(source, (list, tuple, range, np.ndarray)):
         return create(torch.tensor, read_data(source, dtype)[:1], options, placement, sbp)
+    if len(args) == 1 and source is None:  # A placeholder, on the ranks that hold no data.
+        return create(torch.tensor, (float("nan"),), options, placement, sbp)
     if all(isinstance(size, Integral) for size in args):
         return create(torch.empty, (tuple(args) or (0,),), options, placement, sbp)
     kinds = ", ".join(type(argument).__name__ for argument in args)
