@@ -99,10 +99,10 @@ class _ConfigList(_Pending):
         return pending
 
     def build(self, state: dict[str, Any]) -> object:
-        content = state["_content"]
-        if not isinstance(content, self.kind):
+        if not isinstance(state["_content"], self.kind):
             raise ValueError("an omegaconf container has no items")
-        (self.value.extend if isinstance(self.value, list) else self.value.update)(content)
+        fill: Any = self.value.extend if isinstance(self.value, list) else self.value.update
+        fill(state["_content"])
         return self.value
 
 

@@ -17,7 +17,7 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from types import FrameType, ModuleType
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 __all__ = ["disable", "enable"]
 
@@ -177,6 +177,10 @@ def _imported_if_any(name: str) -> ModuleType | None:
 
 class _Proxy(ModuleType):
     """A module of OneFlow's under PyTorch's name. What it lacks comes from PyTorch's module."""
+
+    _mock_sources: list[ModuleType]
+    _mock_owners: dict[str, ModuleType]
+    _mock_replaced: dict[str, Any]
 
     def __init__(self, path: str, sources: list[ModuleType]) -> None:
         super().__init__(name := path.replace("torch", "oneflow", 1), sources[0].__doc__)

@@ -8,6 +8,7 @@ tokens is enough. So a tensor that has such an axis goes to the kernel contiguou
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,9 +24,7 @@ def _may_be_misread(x: Tensor) -> bool:
     return x.ndim > 3 and 1 in x.shape and x.is_cpu
 
 
-def forward(
-    function: Callable[..., Tensor], input: Tensor, *args: object, **kwargs: object
-) -> Tensor:
+def forward(function: Callable[..., Any], input: Any, *args: object, **kwargs: object) -> Tensor:
     """Call one of `FUNCTIONS`, for PyTorch's autograd to differentiate."""
     if not (torch.is_grad_enabled() and (function in _INSTANCE_NORMS or _may_be_misread(input))):
         return function(input, *args, **kwargs)

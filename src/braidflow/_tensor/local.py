@@ -103,7 +103,7 @@ class Tensor(torch.Tensor):
                 return NotImplemented  # A global operand checks the call for itself.
         with no_subclass_functions():
             if func in batch_norm.FUNCTIONS:
-                result = batch_norm.forward(func, *args, **kwargs or {})
+                result: object = batch_norm.forward(func, *args, **kwargs or {})
             else:
                 result = func(*args, **kwargs) if kwargs else func(*args)
         if type(result) is _Plain:

@@ -159,7 +159,7 @@ def _starting_globally(run: Callable[..., object]) -> Callable[..., object]:
 
     def forward(self: Any, input: Any, hx: object = None) -> object:
         if hx is None and isinstance(input, Tensor) and input.is_global and input.is_eager:
-            rows = input.shape[:-1]
+            rows = tuple(input.shape[:-1])
             if isinstance(self, torch.nn.RNNBase):
                 batch = rows[:-1] if self.batch_first else rows[1:]
                 rows = (self.num_layers * (1 + self.bidirectional), *batch)

@@ -185,7 +185,7 @@ def _sample(
     boxes = np.array([each.bbox for each in objects], np.float32).reshape(-1, 4)
     boxes[:, 2:] = boxes[:, :2] + np.maximum(boxes[:, 2:] - 1, 0)
     boxes = boxes.clip(0, np.array([image.width - 1, image.height - 1] * 2, np.float32))
-    is_kept = (boxes[:, :2] < boxes[:, 2:]).all(axis=1)
+    is_kept = np.asarray((boxes[:, :2] < boxes[:, 2:]).all(axis=1))
     objects = [*itertools.compress(objects, is_kept)]
     polygons = {
         (part, at): polygon

@@ -153,7 +153,7 @@ class Batch:
         if self._workers is not None:
             self._workers.asked.update(dict.fromkeys(results, self._position[1]))
         self.start(results)
-        found, origins = [], self.rows().origins
+        found, origins = list[Any](), self.rows().origins
         for result in results:
             if result.is_read_whole:
                 found.append(np.asarray(self.rows().values, result.dtype))

@@ -318,7 +318,7 @@ def _as_tensors(table: Table) -> Iterator[tuple[str, Tensor]]:
     def copy() -> int:
         count, width = len(table.store), table.settings.storage_dim
         files.make_folder(table.folder)
-        temporary = functools.partial(tempfile.TemporaryFile, dir=table.folder)
+        temporary: Any = functools.partial(tempfile.TemporaryFile, dir=table.folder)
         with files.os_errors(table.folder), temporary() as keys, temporary() as rows:
             for some_keys, some_rows in table.store.parts():
                 keys.write(some_keys.data)

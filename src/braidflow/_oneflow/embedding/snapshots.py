@@ -327,7 +327,7 @@ def commit(drafts: Sequence[Draft], gather: Gather) -> None:
     """Make the drafts a snapshot, together with those of the other ranks."""
 
     def everywhere(action: Callable[[Draft], None]) -> None:
-        run_together(gather, lambda: [action(draft) for draft in drafts])
+        run_together(gather, lambda: list(map(action, drafts)))
 
     def publish() -> None:
         everywhere(lambda draft: draft.snapshot.rename(_WRITTEN, _READY))

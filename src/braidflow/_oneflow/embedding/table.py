@@ -241,7 +241,8 @@ def _exchange(items: np.ndarray, sent: Positions, received: Positions) -> np.nda
         for array, counts in ((items, sent), (result, received))
     )
     receives.pop(me).copy_(sends.pop(me))
-    groups.group(range(len(sent))).exchange(
-        *({rank: run for rank, run in side.items() if len(run)} for side in (sends, receives))
-    )()
+    sends, receives = (
+        {r: run for r, run in side.items() if len(run)} for side in (sends, receives)
+    )
+    groups.group(range(len(sent))).exchange(sends, receives)()
     return result

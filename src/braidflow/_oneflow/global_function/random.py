@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -31,7 +33,8 @@ def generate_random_batch_permutation_indices(
 ) -> Tensor:
     """Return the positions along axis 0 in a random order, as int32."""
     body("a shuffle")
-    firsts = value[(slice(None), *[0] * (value.ndim - 1))]
+    index: list[Any] = [slice(None), *[0] * (value.ndim - 1)]
+    firsts = value[tuple(index)]
     keys = uniform_like(firsts, seed)
     assert isinstance(keys, Blob)
     # Draws follow their layout, and one seed must give the same order whatever uses it.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,10 @@ from braidflow._eager.nn.module import TORCH_LAYERS, Module, adopt_tensors
 from braidflow._oneflow.qat import layers
 
 __all__ = ["QatConv1d", "QatConv2d", "QatConv3d"]
+
+_Conv1d: Any = TORCH_LAYERS["Conv1d"]
+_Conv2d: Any = TORCH_LAYERS["Conv2d"]
+_Conv3d: Any = TORCH_LAYERS["Conv3d"]
 
 
 class _Quantizing(Module):
@@ -55,13 +60,13 @@ class _Quantizing(Module):
         return self._conv_forward(x, weight, self.bias)
 
 
-class QatConv1d(_Quantizing, TORCH_LAYERS["Conv1d"]):  # type: ignore[misc]
+class QatConv1d(_Quantizing, _Conv1d):
     """`Conv1d` on a fake-quantized input and weight. The input's range is a moving average."""
 
 
-class QatConv2d(_Quantizing, TORCH_LAYERS["Conv2d"]):  # type: ignore[misc]
+class QatConv2d(_Quantizing, _Conv2d):
     """`Conv2d` on a fake-quantized input and weight. The input's range is a moving average."""
 
 
-class QatConv3d(_Quantizing, TORCH_LAYERS["Conv3d"]):  # type: ignore[misc]
+class QatConv3d(_Quantizing, _Conv3d):
     """`Conv3d` on a fake-quantized input and weight. The input's range is a moving average."""
