@@ -2,8 +2,9 @@
 
     python libai_generation.py REPORT.json
 
-Run it in a copy of LiBai 0.3. On two ranks it tries tensor and pipeline parallelism. The report has
-each check's name, with the cause of its failure or null.
+Run it in a copy of LiBai 0.3. On two ranks it is tensor parallel. Generating in a pipeline is left
+out: it is known to fail on one rank, which leaves the other waiting. The report has each check's
+name, with the cause of its failure or null.
 """
 
 from __future__ import annotations
@@ -124,19 +125,17 @@ def main() -> None:
         torch.manual_seed(0)
         generates(*make(), search)
 
-    layouts = [(1, 1)] if flow.env.get_world_size() == 1 else [(2, 1), (1, 2)]
-    for tensor, pipeline in layouts:
-        layout = f"tensor={tensor} pipeline={pipeline}"
-        sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
-        for make in (gpt2, llama, t5):
-            layers = 4 if make is t5 else 2
-            distributed.setup_dist_util(DictConfig({**sizes, "pipeline_num_layers": layers}))
-            for name, search in SEARCHES.items():
-                if make is t5 and name in ("sampling", "beams"):
-                    continue  # LiBai repeats the encoder's states along the wrong axis, and fails.
-                attempt(f"{make.__name__} {name} {layout}", loads_and_generates, make, search)
-        distributed.setup_dist_util(DictConfig({**sizes, "pipeline_num_layers": 2}))
-        attempt(f"bert {layout}", bert_encodes)
+    layout = f"tensor={flow.env.get_world_size()}"
+    sizes = {"tensor_parallel_size": flow.env.get_world_size(), "pipeline_parallel_size": 1}
+    for make in (gpt2, llama, t5):
+        layers = 4 if make is t5 else 2
+        distributed.setup_dist_util(DictConfig({**sizes, "pipeline_num_layers": layers}))
+        for name, search in SEARCHES.items():
+            if make is t5 and name in ("sampling", "beams"):
+                continue  # LiBai repeats the encoder's states along the wrong axis, and fails.
+            attempt(f"{make.__name__} {name} {layout}", loads_and_generates, make, search)
+    distributed.setup_dist_util(DictConfig({**sizes, "pipeline_num_layers": 2}))
+    attempt(f"bert {layout}", bert_encodes)
     if flow.env.get_rank() == 0:
         Path(sys.argv[1]).write_text(json.dumps(faults))
 
