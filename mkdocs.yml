@@ -51,6 +51,7 @@ nav:
       - Install: install.md
       - Tutorial: tutorial.md
       - Coming from OneFlow: from-oneflow.md
+      - OneFlow's projects: oneflow-projects.md
       - Coming from PyTorch: from-pytorch.md
   - Guides:
       - Parallel training: parallel.md
