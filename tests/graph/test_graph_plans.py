@@ -56,6 +56,7 @@ def test_recompiling_can_be_forbidden():
 
 def test_fifty_lengths_keep_a_bounded_number_of_plans():
     model = nn.Linear(4, 2)
+    model.register_forward_hook(lambda module, args, result: result * len(result))
     graph, plans = Infer(model), weakref.WeakSet()
     graph.config.set_plan_cache_size(4)
     for (x,) in rows(*range(1, 51)):

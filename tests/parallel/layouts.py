@@ -67,12 +67,12 @@ def token_loss(model, tokens, labels):
     return F.cross_entropy(model(tokens).flatten(0, 1), labels.flatten())
 
 
-def token_batches(rows=ROWS, steps=5):
+def token_batches(rows=ROWS, steps=5, length=LENGTH):
     """Rows differ in their counts of labelled tokens."""
     batches = []
     for _ in range(steps):
-        tokens, labels = torch.randint(WORDS, (2, rows, LENGTH))
-        unlabelled = torch.arange(LENGTH) >= torch.randint(1, LENGTH + 1, (rows, 1))
+        tokens, labels = torch.randint(WORDS, (2, rows, length))
+        unlabelled = torch.arange(length) >= torch.randint(1, length + 1, (rows, 1))
         batches.append((tokens, labels.masked_fill(unlabelled, -100)))
     return batches
 

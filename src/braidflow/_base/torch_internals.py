@@ -83,8 +83,12 @@ def set_geometry(
     with torch._C._DisableTorchDispatch(), no_torch_functions():
         torch._C._set_meta_in_tls_dispatch_include(True)
         try:
-            torch.ops.aten.resize_(wrapper, [reach])
-            torch.ops.aten.as_strided_(wrapper, shape, stride, offset)
+            if isinstance(reach, torch.SymInt):
+                move = torch.ops.aten.set_.source_Storage_storage_offset
+                move(wrapper, wrapper.untyped_storage(), offset, shape, stride)
+            else:
+                torch.ops.aten.resize_(wrapper, [reach])
+                torch.ops.aten.as_strided_(wrapper, shape, stride, offset)
         finally:
             torch._C._set_meta_in_tls_dispatch_include(before)
 
@@ -182,14 +186,29 @@ def real_tensors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fake_tensors() -> Iterator[None]:
-    """Make tensors that have a shape, a dtype and a device but no data."""
-    with real_tensors(), no_autocast(), torch.no_grad(), _fake_mode():
+def fake_tensors(symbolic_mode: Any = None) -> Iterator[None]:
+    """Make tensors that have a shape, a dtype and a device but no data.
+
+    Symbolic sizes need the mode that `new_fake_mode` has made for them.
+    """
+    kernels = contextlib.nullcontext() if symbolic_mode is None else python_kernels()
+    with real_tensors(), no_autocast(), torch.no_grad(), kernels, symbolic_mode or _fake_mode():
         yield
+
+
+def new_fake_mode(shape_env: object) -> contextlib.AbstractContextManager[object]:
+    mode = _fake_mode_class()(allow_fallback_kernels=False, shape_env=shape_env)
+    mode.cache_enabled &= shape_env is None  # With symbolic sizes, it costs more than it saves.
+    return mode
 
 
 @functools.cache
 def _fake_mode() -> contextlib.AbstractContextManager[object]:
+    return new_fake_mode(None)
+
+
+@functools.cache
+def _fake_mode_class() -> type:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     # An op that fails on fake tensors is reported by the exception alone.
@@ -213,7 +232,7 @@ def _fake_mode() -> contextlib.AbstractContextManager[object]:
                 return result[0], result[1].double()
             return result
 
-    return Corrected(allow_fallback_kernels=False)
+    return Corrected
 
 
 def value_dependence_errors() -> tuple[type[Exception], ...]:
@@ -263,6 +282,98 @@ def from_functional(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     torch._sync(tensor)
     return torch._from_functional_tensor(tensor)
+
+
+# Symbolic sizes.
+
+SYMBOLIC_FILES = os.path.join(os.path.dirname(torch.__file__), "fx", "experimental", "sym")
+"""How the paths of `sym_node.py` and `symbolic_shapes.py` start."""
+python_kernels = torch._C._EnablePythonDispatcher
+"""Prefers PyTorch's Python forms of composite ops, which take symbolic sizes."""
+
+
+def needs_python_kernels(error: RuntimeError) -> bool:
+    """Whether C++ code has failed because it takes only concrete sizes."""
+    return "symbolic sizes/strides" in str(error) or "only concrete integers" in str(error)
+
+
+def new_shape_env(hints: Sequence[int], on_fixed: Callable[[], None]) -> tuple[Any, list[Any]]:
+    """A `ShapeEnv`, and a new symbolic size for each hint. `on_fixed` hears when one is fixed."""
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    class Telling(ShapeEnv):
+        def _set_replacement(self, symbol: Any, value: Any, *args: Any) -> None:
+            if value.is_number:
+                on_fixed()
+            super()._set_replacement(symbol, value, *args)
+
+    env = Telling(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    sizes = []
+    for number, hint in enumerate(hints):
+        symbol = env.create_symbol(hint, LocalSource(f"t{number}"), DimDynamic.DYNAMIC)
+        size: Any = env.create_symintnode(symbol, hint=hint)
+        sizes.append(torch.SymInt(_remembering_node().of(size.node)))
+    return env, sizes
+
+
+@functools.cache
+def _remembering_node() -> Any:
+    """A `SymNode` that works out each result once. Every layer repeats the same few sums."""
+    from torch.fx.experimental.sym_node import SymNode
+
+    class Remembering(SymNode):
+        @classmethod
+        def of(cls, node: Any) -> Any:
+            """Return the one node with this node's expression."""
+            if type(node) is not SymNode or node.shape_env is None or node.pytype is float:
+                return node
+            nodes = vars(node.shape_env).setdefault("braidflow_nodes", {})
+            if (found := nodes.setdefault((node.pytype, node._expr), node)) is node:
+                node.__class__, node.results = cls, {}
+            return found
+
+    def remember(name: str, uses_arguments: bool) -> None:
+        compute = getattr(SymNode, name)
+
+        def method(node: Any, *args: Any) -> Any:
+            others = map(Remembering.of, args) if uses_arguments else ()
+            if (result := node.results.get(key := (name, *others))) is None:
+                result = node.results[key] = Remembering.of(compute(node, *args))
+            return result
+
+        setattr(Remembering, name, method)
+
+    arithmetic = "add sub mul int_floordiv mod sym_max sym_min eq ne lt le gt ge and_ or_ sym_not"
+    for name in (*arithmetic.split(), "wrap_int", "wrap_bool"):
+        remember(name, True)
+    for name in ("bool_", "guard_bool", "guard_or_false", "guard_or_true", "expect_true"):
+        remember(name, False)  # Their arguments only name a line of C++.
+    return Remembering
+
+
+@functools.cache
+def guard_names() -> dict[str, Any]:
+    """The globals of the code in a `ShapeEnv`'s guards."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    return dict(SYMPY_INTERP)
+
+
+def python_source(expression: Any) -> str:
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
+
+
+def symbolic_gcd(left: Any, right: Any) -> Any:
+    """The greatest common divisor of two sizes, as polynomials. It is `left` if that divides."""
+    import sympy
+
+    env = next(x.node.shape_env for x in (left, right) if isinstance(x, torch.SymInt))
+    first, second = (sympy.expand(sympy.sympify(x)) for x in (left, right))
+    divisor = sympy.expand(sympy.gcd(first, second))
+    return left if divisor == first else env.create_symintnode(divisor, hint=None)
 
 
 # Autograd.

@@ -90,7 +90,7 @@ def _job_scope(config: GraphConfig) -> Scope:
 
 def _recorded_message(graph: Graph) -> messages.Job | None:
     """The job after `build`, as a message."""
-    step = graph._latest
+    step = graph._latest and graph._latest.concrete()
     return None if step is None else job_to_message(step.recorded, job_conf_of(graph.config))
 
 

@@ -430,7 +430,7 @@ _register_class_loss(aten.nll_loss2d_forward.default)
 for _name in ELEMENT_LOSSES + ELEMENT_LOSS_GRADIENTS:
     _register_loss(_name, lambda x, target: x.numel() if x.shape == target.shape else 0)
 for _name in MARGIN_LOSSES + MARGIN_LOSS_GRADIENTS:
-    _register_loss(_name, lambda x, target: len(x) if x.ndim == 2 else 0)
+    _register_loss(_name, lambda x, target: x.shape[0] if x.ndim == 2 else 0)
 
 
 # `x[arange(len(x)), index]` in a graph, as a gather or scatter within each row. An SBP rule must
@@ -466,7 +466,7 @@ def _picked_from_own_rows(x: Tensor, indices: Sequence[Tensor]) -> tuple[int, ..
     first, picked = indices[0], torch.broadcast_shapes(*(index.shape for index in indices))
     if first.ndim != len(picked) or not first.shape[:1] == x.shape[:1] == (first.numel(),):
         return None
-    if picked[0] != len(x) or not (x.numel() and picked.numel()):
+    if picked[0] != x.shape[0] or not (x.numel() and all(picked)):
         return None
     if not (is_recorded(first) and first._is_arange()):
         return None
@@ -483,7 +483,9 @@ def _as_rows(x: Tensor, indices: Sequence[Tensor], shape: tuple[int, ...]) -> tu
         columns = index
     assert columns is not None
     rest = x.shape[len(indices) :]
-    columns = columns.expand(shape[: len(shape) - len(rest)]).reshape(len(x), -1, *[1] * len(rest))
+    columns = columns.expand(shape[: len(shape) - len(rest)]).reshape(
+        x.shape[0], -1, *[1] * len(rest)
+    )
     return x.flatten(1, len(indices) - 1), columns.expand(-1, -1, *rest)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError, ShapeError
+from braidflow._base.sizes import SYMBOLIC, interned, symbols_in
 from braidflow._base.torch_internals import OpOverload
 from braidflow._tensor.layout.calls import Call, TensorSpec, abstracted, filled
 from braidflow._tensor.layout.signatures import ON_NEW_RULE, base_name
@@ -112,15 +113,19 @@ def _key(argument: Any, tensors: list[torch.Tensor]) -> object:
     if isinstance(argument, torch.Tensor):
         tensors.append(argument)
         return spec_of(argument)
+    if kind is not int and isinstance(argument, SYMBOLIC):
+        kind = type(argument := interned(argument))
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but their results are not.
     return (kind, repr(argument)) if kind in (float, bool, complex) else argument
 
 
 def _with_outputs(call: Call, tensors: list[torch.Tensor]) -> Call:
     results: list[torch.Tensor] = []
+    symbols = symbols_in(call)
     try:
-        with torch_internals.fake_tensors():
-            fakes = [_fake(spec) for spec in call.inputs]
+        with torch_internals.fake_tensors(symbols and symbols.fake_mode):
+            make = _shared_fake if symbols and not call.written else _fake
+            fakes = [make(spec, symbols) for spec in call.inputs]
             result = call.op(*filled(call.args, fakes), **filled(call.kwargs, fakes))
             returns = abstracted(result, results)
     except torch_internals.value_dependence_errors():
@@ -147,6 +152,10 @@ def _shape_error(call: Call, cause: str, fix: str) -> ShapeError:
     return ShapeError(f"{base_name(call.op)} cannot take ({operands}): {cause}; {fix}")
 
 
-def _fake(spec: TensorSpec) -> torch.Tensor:
+def _fake(spec: TensorSpec, symbols: object) -> torch.Tensor:
+    """Make a fake tensor in the mode that is on, which is that of `symbols`."""
     storage = torch.empty(spec.reach, dtype=spec.dtype, device=spec.device)
     return storage.as_strided(spec.shape, spec.stride, spec.offset)
+
+
+_shared_fake = functools.lru_cache(maxsize=256)(_fake)

@@ -24,6 +24,7 @@ from braidflow._compiler.graph.guards.footprint import (
     Footprint,
     guards_and_effects,
     holds_proxy,
+    keeper_of_size,
     proxies_in,
 )
 from braidflow._compiler.graph.guards.locations import Location, is_equivalent, refill
@@ -68,11 +69,13 @@ def building(top_blocks: Sequence[ModuleBlock], roots: Mapping[str, object]) -> 
         leaves_hooks = any(map(_has_new_hooks, blocks))
         for block, outside, left in zip(blocks, before, run.lazy_attributes(), strict=True):
             refill(vars(block), outside | {"_block_lazy": left})
-        guards, effects = guards_and_effects(
-            watcher.usages(), run.carried, run.unused, leaves_hooks
-        )
+        usages = watcher.usages()
+        keeps_size = keeper_of_size(usages)
+        guards, effects = guards_and_effects(usages, run.carried, run.unused, leaves_hooks)
         seen = watcher.objects
-        run.footprint = Footprint(guards, effects, seen.modules(), seen.modes, watcher.unrepeatable)
+        run.footprint = Footprint(
+            guards, effects, seen.modules(), seen.modes, watcher.unrepeatable, keeps_size
+        )
         run.restore_modules()
 
 

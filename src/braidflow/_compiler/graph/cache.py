@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,9 +14,12 @@ from braidflow._base.errors import GraphArgumentError, RecompileError, Simulated
 from braidflow._base.source_lines import advise
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.building import Modes
+from braidflow._compiler.graph.free_sizes import Axis, FreeSizes, Shapes, Variation
 from braidflow._compiler.graph.lockstep import Calls
 from braidflow._compiler.graph.step import GraphSpec, Step, Variables, first_positions
+from braidflow._compiler.graph.symbolic_step import FixedSizes, SymbolicStep
 from braidflow._compiler.ir.analysis import ranks_of
+from braidflow._compiler.runtime.agreement import AGREEMENT
 from braidflow._compiler.runtime.executable import Traits, VariableTraits, traits, variable_traits
 from braidflow._compiler.runtime.optimizers import TrainerTraits
 from braidflow._tensor import random_ops
@@ -25,6 +28,7 @@ from braidflow._tensor.creation import GlobalMode, current_global_mode
 
 _log = logging.getLogger("braidflow.graph")
 _FEW_PLANS = 16
+_FUSED_SHAPES = 4
 
 
 class Signature(NamedTuple):
@@ -43,6 +47,13 @@ class Signature(NamedTuple):
     other_ranks: tuple[int, ...] | None = None
     """A digest of each rank's arguments, where local inputs meet global tensors."""
 
+    @property
+    def shapes(self) -> Shapes:
+        return tuple([tuple(shape) for shape, *_ in self.inputs])
+
+    def apart_from_sizes(self) -> tuple[object, ...]:
+        return self.arguments, [(len(shape), rest) for shape, *rest in self.inputs], *self[2:]
+
 
 class StepCache:
     """Finds the step that fits a call, and compiles one when none does."""
@@ -56,7 +67,7 @@ class StepCache:
         self._variables = Variables(self.spec.blocks)
         self.modes, self._calls = Modes(), Calls()
         self._mixes_local_inputs = self._has_recorded_again = self._has_advised = False
-        self._compilations = 1
+        self._compilations, self._variation = 1, Variation()
 
     def prepare(
         self, args: tuple[object, ...], kwargs: dict[str, object]
@@ -90,10 +101,15 @@ class StepCache:
             step = self.latest
             if step is not None and signature == self._latest_signature and step.fits():
                 return step, inputs, variables
-            alike = [s for s, other in reversed(self._steps.items()) if other == signature]
-            step = next(filter(Step.fits, alike), None)
+            shapes, rest = signature.shapes, signature.apart_from_sizes()
+            related = [
+                s for s, other in reversed(self._steps.items()) if other.apart_from_sizes() == rest
+            ]
+            alike = _made_for(shapes, related)
+            step = next((each for each in alike if each.takes(shapes) and each.fits()), None)
         if step is None:
-            signature, step = self._compile(signature, inputs, variables, alike)
+            signature, step = self._compile(signature, inputs, variables, alike, related)
+        step.use_shapes(shapes)
         self._steps.pop(step, None)
         self._steps[step] = signature
         self.latest, self._latest_signature = step, signature
@@ -122,8 +138,9 @@ class StepCache:
         inputs: list[torch.Tensor],
         variables: list[torch.Tensor | None],
         alike: list[Step],
+        related: list[Step],
     ) -> tuple[Signature, Step]:
-        """`alike` has the steps of this signature, none of which fits."""
+        """`alike` has this call's steps, none of which fits. `related` may have other sizes."""
         names, debug = self._variables.names, self.spec.debug
         nearest = alike[0] if alike else next(reversed(self._steps), None)
         change = state = _listed(nearest.changes()) if nearest else ""
@@ -131,8 +148,21 @@ class StepCache:
             change = state or "the shape, dtype or layout of a free tensor changed"
         elif self._latest_signature is not None:
             self._allow(change := _difference(self._latest_signature, signature, names))
+        parts = self.spec, signature.arguments, inputs, variables, names, self.modes
+        earlier, fixed = [each.free for each in related], set[Axis]()
+        step: Step | None = None
+        if alike and alike[0].free.groups:
+            step, _ = self._symbolic(parts, alike[0].free)
+            step = step if step and step.takes(signature.shapes) else None
+        elif not alike and self._may_free_sizes(related):
+            while not step and (
+                free := self._variation.free_sizes(signature.shapes, earlier, fixed)
+            ):
+                step, failed = self._agreed(free, *self._symbolic(parts, free), related[0])
+                fixed |= failed
         with debug.reporting("building graph got error."):
-            step = Step(self.spec, signature.arguments, inputs, variables, names, self.modes)
+            step = step or Step(*parts)
+        self._variation.note_fixed(fixed, earlier)
         if rank_variables.is_pretending():
             error = SimulatedCall(
                 f"{self.spec.name} cannot run on simulated ranks: call its explain()"
@@ -171,6 +201,34 @@ class StepCache:
             self._mixes_local_inputs, signature = True, _with_other_ranks(signature)
         return signature, step
 
+    def _may_free_sizes(self, related: list[Step]) -> bool:
+        """A searched layout is for the sizes at hand. So are fused kernels, for a few shapes."""
+        is_fused = self._config._options.fused and len(related) < _FUSED_SHAPES
+        return not is_fused and self._config._automatic is None
+
+    def _symbolic(self, parts: Any, free: FreeSizes) -> tuple[SymbolicStep | None, set[Axis]]:
+        """Make a step with these free sizes, or else return the axes that cannot be free."""
+        try:
+            return SymbolicStep(*parts, free), set()
+        except Exception as error:  # If the fault is the program's, plain sizes will show it.
+            cause = "".join(str(error).splitlines()[:1])
+            message = f"{self.spec.name} is compiled for fixed sizes: {cause}"
+            _log.info("%s", message, exc_info=_log.isEnabledFor(logging.DEBUG))
+            self.spec.debug.say(0, message)
+            return None, error.axes if isinstance(error, FixedSizes) else free.axes
+
+    def _agreed(
+        self, free: FreeSizes, step: SymbolicStep | None, failed: set[Axis], earlier: Step
+    ) -> tuple[Step | None, set[Axis]]:
+        """Give a new step the guards of all ranks, or drop it if any rank could not make it."""
+        told, ranks = [(step and step.guards, sorted(failed))], ranks_of(earlier.job)
+        if len(ranks) > 1 and world.get_rank() in ranks:
+            with AGREEMENT:
+                told = list(groups.gather_values(told[0], ranks).values())
+        free.guards = tuple({guards for guards, _ in told if guards})
+        failed = {(position, axis) for _, axes in told for position, axis in axes}
+        return None if failed else step, failed
+
     def _note_recording_again(self, change: str, is_new: bool) -> None:
         # A cache that the first run has filled costs one more recording, and no more.
         if (is_new or self._has_recorded_again) and not self._has_advised:
@@ -206,9 +264,19 @@ class StepCache:
         if self._compilations == max(self._config._plans, _FEW_PLANS) + 1 and not self._has_advised:
             advise(
                 f"{self.spec.name} has been compiled {self._compilations} times, which is slow; "
-                f"this time {change}. Pass a number that changes as a tensor and pad batches to a "
-                "few shapes, or else raise config.set_plan_cache_size()"
+                f"this time {change}. Pass a number that changes as a tensor, or raise "
+                "config.set_plan_cache_size(). debug(0) says why a size is not free"
             )
+
+
+def _made_for(shapes: Shapes, related: list[Step]) -> list[Step]:
+    """Return the steps for some shapes, which differ only in the Python state that they assume.
+
+    One rank may have recorded more often than another, so that state plays no part in the choice.
+    """
+    exact = [step for step in related if not step.free.groups and step.free.shapes == shapes]
+    free = None if exact else next((s.free for s in related if s.free.admits(shapes)), None)
+    return exact or [step for step in related if step.free is free]
 
 
 def _autocast_state() -> tuple[torch.dtype | bool, ...]:

@@ -1,4 +1,4 @@
-"""`nn.Graph`: record `build` once for each input shape, compile it, and run it as one step."""
+"""`nn.Graph`: record `build`, compile it, and run it as one step."""
 
 from __future__ import annotations
 
@@ -196,14 +196,14 @@ class Graph:
         """
         cache = self._steps()
         latest = None if args or kwargs else cache.latest
-        return (latest or cache.unready_step(args, kwargs)).explain()
+        return (latest or cache.unready_step(args, kwargs)).concrete().explain()
 
     def profile(self, path: str | os.PathLike[str], /, *args: object, **kwargs: object) -> Any:
         """Call the graph, and have rank 0 write every rank's timed ops as a trace for Perfetto."""
         if not os.path.isdir(os.path.dirname(path) or ".") and world.get_rank() == 0:
             raise ArgumentError(f"cannot write {path}: its folder does not exist")
         step, inputs, variables = self._prepare(args, kwargs)
-        return step.profile(inputs, variables, path)
+        return step.concrete().profile(inputs, variables, path)
 
     def save_layout(self, path: str | os.PathLike[str]) -> None:
         """Have rank 0 write what the search has found, for `enable_auto_parallel(layout=path)`."""
@@ -254,7 +254,7 @@ class Graph:
 
     @property
     def _compiled_job(self) -> Job | None:
-        return None if self._latest is None else self._latest.job
+        return None if self._latest is None else self._latest.concrete().job
 
     @property
     def _latest(self) -> Step | None:

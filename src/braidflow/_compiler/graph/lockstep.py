@@ -64,8 +64,8 @@ class Lockstep:
         self._receives = {peer: byte.clone() for peer, byte in self._sends.items()}
         self._changes_state = bool(trainers or job.writes)
 
-    def run(self, step: Callable[[], _T], inputs: list[torch.Tensor]) -> _T:
-        """Take the step. Its `inputs` may carry the number of their batch."""
+    def run(self, step: Callable[[], _T], inputs: list[torch.Tensor], sizes: tuple[int, ...]) -> _T:
+        """Take the step, with these free `sizes`. Its `inputs` may carry their batch's number."""
         calls = self._calls
         begun, calls.begun = calls.begun, 0
         if self._is_alone:
@@ -76,6 +76,7 @@ class Lockstep:
             **self._facts,
             "the number of the call": number,
             "the numbering of the batch's tensors": batch,
+            "the list of the inputs' varying sizes": list(sizes),
         }
         digest = self._digest
         for group in self._groups:
@@ -83,7 +84,7 @@ class Lockstep:
             facts |= group.texts
         with (
             health.SharedFacts(facts),
-            TransferTag(digest, number, batch),
+            TransferTag(digest, number, batch, sizes),
             hyperparameters.already_compared(),
         ):
             if not self._sends:

@@ -16,6 +16,7 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphArgumentError
+from braidflow._base.sizes import SYMBOLIC, all_interned, interned
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.supplies import HostValue
 from braidflow._tensor.layout.layout import Placement, Sbp
@@ -94,6 +95,10 @@ def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Structure
         return Container(kind, tuple(nest), items)
     if kind is float:
         return Float(repr(nest))
+    if isinstance(nest, SYMBOLIC):
+        return Constant(kind, interned(nest))
+    if kind is torch.Size:
+        return Constant(kind, torch.Size(all_interned(nest)))
     if isinstance(nest, torch.nn.Module) and (lazy := _lazy_tensors(nest)):
         tensors += lazy
         roles = (x.requires_grad if isinstance(x, torch.nn.Parameter) else None for x in lazy)

@@ -8,7 +8,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, count
+from itertools import chain, count, repeat
 from operator import is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +22,7 @@ from braidflow._compiler.graph.blocks import ModuleBlock, blocks_in
 from braidflow._compiler.graph.building import Modes, building
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
+from braidflow._compiler.graph.free_sizes import FreeSizes, Shapes
 from braidflow._compiler.graph.guards.footprint import Footprint
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
 from braidflow._compiler.ir.job import Feed, Job, Value
@@ -42,7 +43,7 @@ from braidflow._compiler.trace.micro_batches import MicroBatches
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._compiler.trace.supplies import Sources, Supplier, Supplies, owners_in
 from braidflow._tensor.layout.layout import Placement
-from braidflow._tensor.wrapper import layout_of
+from braidflow._tensor.wrapper import layout_of, spec_of
 
 if TYPE_CHECKING:
     from braidflow._compiler.search.report import Report
@@ -132,8 +133,12 @@ def record(
     inputs: Mapping[str, torch.Tensor],
     variable_names: Mapping[int, str],
     roots: Mapping[str, object] | None = None,
+    shapes: Shapes | None = None,
 ) -> Recording:
-    """Call `build` on lazy tensors. `inputs` are the tensors that were taken out of `arguments`."""
+    """Call `build` on lazy tensors. `inputs` are the tensors that were taken out of `arguments`.
+
+    `shapes`, with symbolic sizes, take the place of the inputs' own.
+    """
     config = spec.config
     stages = find_stages(spec.blocks, any(map(layout_of, inputs.values())))
     if config._automatic is not None:
@@ -147,11 +152,7 @@ def record(
     )
     recorder.takes_first_seed = config._conventions.takes_first_seed
     recorder.outside_advice = config._conventions.outside_advice
-    batches = None
-    if spec.micro_batches > 1 and not spec.compiler_cuts_batch:
-        batches = MicroBatches(
-            recorder, spec.micro_batches, inputs, config._conventions.cuts_by_shard
-        )
+    batches: MicroBatches | None = None
     owners = owners_in({block._block_settings.name: block._block_origin for block in spec.blocks})
     supplies = Supplies(recorder, spec.sources, owners, spec.micro_batches, lambda: batches)
     with (
@@ -162,7 +163,10 @@ def record(
         Capture(recorder, spec.scale.tensor if spec.scale else None) as capture,
         torch.enable_grad(),
     ):
-        fed = [capture.feed_input(name, tensor) for name, tensor in inputs.items()]
+        fed = list(map(capture.feed_input, inputs, inputs.values(), shapes or repeat(None)))
+        if spec.micro_batches > 1 and not spec.compiler_cuts_batch:
+            named, by_shard = dict(zip(inputs, fed, strict=True)), config._conventions.cuts_by_shard
+            batches = MicroBatches(recorder, spec.micro_batches, named, by_shard)
         args, kwargs = nest.rebuild(arguments, map(batches.cut, fed) if batches else iter(fed))
         with capture.autocast(config._amp_dtype):
             value = spec.build(*args, **kwargs)
@@ -222,6 +226,9 @@ class Step:
     Making one only records and compiles. `load` readies it to `run`.
     """
 
+    free: FreeSizes
+    """The shapes that it takes. Only a `SymbolicStep` has any free size."""
+
     def __init__(
         self,
         spec: GraphSpec,
@@ -230,8 +237,13 @@ class Step:
         variables: list[torch.Tensor | None],
         variable_names: list[str],
         modes: Modes,
+        shapes: Shapes | None = None,
     ) -> None:
         self._spec, self._modes = spec, modes
+        self._values: tuple[int, ...] = () if shapes is None else self.free.values(self.free.shapes)
+        """The free sizes at the latest call."""
+        if shapes is None:
+            self.free = FreeSizes(tuple(spec_of(x).shape for x in inputs), ())
         positions = first_positions(variables)
         names = {key: variable_names[position] for key, position in positions.items()}
         require_own_parameters(spec.trainers, names, spec.name)
@@ -240,11 +252,12 @@ class Step:
         roots = {path: leaf.value for path, leaf in leaves if leaf is not nest.TENSOR}
         roots |= {spec.name: getattr(spec.build, "__self__", None), "build": spec.build}
         with modes.applied(), spec.debug.phase("record"):
-            recording = record(spec, arguments, dict(zip(paths, inputs, strict=True)), names, roots)
+            named = dict(zip(paths, inputs, strict=True))
+            recording = record(spec, arguments, named, names, roots, shapes)
         self._footprint = recording.footprint
         self._read_modes = [*self._footprint.modes.values()]
         spec.debug.show_blocks(spec.blocks)
-        _require_backward_with_optimizer(spec, recording)
+        self._check(recording)
         self._recording, self.recorded = recording, recording.job
         self.input_summaries = list(map(summary, inputs))
         self.output_summaries = recording.output_summaries
@@ -263,6 +276,21 @@ class Step:
             for tensor in recording.bound
         ]
 
+    def _check(self, recording: Recording) -> None:
+        _require_backward_with_optimizer(self._spec, recording)
+
+    def takes(self, shapes: Shapes) -> bool:
+        """Tell whether the step is right for shapes that `free` admits."""
+        return True
+
+    def use_shapes(self, shapes: Shapes) -> None:
+        """Have the next runs take inputs of these shapes."""
+        self._values = self.free.values(shapes)
+
+    def concrete(self) -> Step:
+        """Return the step with the sizes of the latest call for any symbolic ones."""
+        return self
+
     def load(self, calls: Calls, twin: Step | None) -> None:
         """Ready the step to run. A `twin` has an equal job, and lends its program."""
         executable, debug = self.executable, self._spec.debug
@@ -272,10 +300,19 @@ class Step:
             debug.show_program(executable.program)
         else:
             executable.load(shared=twin.executable.program)
-        self._lockstep = Lockstep(self.job, executable.bound, self._spec.trainers, calls)
+        self._lockstep = Lockstep(executable.example, executable.bound, self._spec.trainers, calls)
 
     def run(self, inputs: list[torch.Tensor], variables: list[Any]) -> Any:
         """Repeat what `build` did to Python state, take the step, and return its result."""
+        return self._run(inputs, variables, self.executable, self._recording.result)
+
+    def _run(
+        self,
+        inputs: list[torch.Tensor],
+        variables: list[Any],
+        executable: Executable,
+        result: nest.Structure,
+    ) -> Any:
         for effect in self._footprint.effects:
             effect()
         tensors = inputs + variables + self._free
@@ -286,11 +323,13 @@ class Step:
         try:
             for trainer in self._spec.trainers:
                 trainer.begin_call()
-            outputs = self._lockstep.run(lambda: self.executable.run(feeds, rebind), inputs)
+            outputs = self._lockstep.run(
+                lambda: executable.run(feeds, rebind), inputs, self._values
+            )
         finally:
             for trainer in self._spec.trainers:
                 trainer.end_call()
-        return nest.rebuild(self._recording.result, iter(outputs))
+        return nest.rebuild(result, iter(outputs))
 
     def _rebind(self, outputs: list[torch.Tensor]) -> None:
         """Assign the buffers and attributes that `build` assigned."""

@@ -20,6 +20,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from braidflow._base.sizes import estimate
 from braidflow._base.source_lines import advise
 from braidflow._compiler.ir import analysis
 from braidflow._compiler.ir.analysis import from_whole_gradients, shares_memory
@@ -98,7 +99,9 @@ def _best_cut(job: Job, options: Options) -> _Cut:
     """Take the inputs' most common length as the batch size, unless another cuts better."""
     tried = []
     for count, _ in Counter(value.spec.shape[0] for value in _batches(job)).most_common():
-        rows = RewrittenRows(job, _sizes(job, count, options.micro_batches), options.parameters)
+        rows = RewrittenRows(
+            job, _sizes(job, int(count), options.micro_batches), options.parameters
+        )
         tried.append(cut := _Cut(rows, count_levels(rows, rows.job), _uncut_share(rows)))
         if cut.levels == 1 and cut.uncut_share <= 0.5:
             break
@@ -135,9 +138,9 @@ def _uncut_share(rows: Rows) -> float:
             fact = rows.facts[value]
             if fact.content is Content.ROWS and rows.is_like_batch(value):
                 if set(signature.inputs) == {B}:
-                    uncut += value.spec.nbytes
+                    uncut += estimate(value.spec.nbytes)
                 else:
-                    cut += value.spec.nbytes
+                    cut += estimate(value.spec.nbytes)
     return uncut / (uncut + cut) if cut else 1
 
 

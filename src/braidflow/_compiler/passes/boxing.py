@@ -14,6 +14,7 @@ from dataclasses import replace
 import torch
 
 from braidflow._base.errors import LayoutError
+from braidflow._base.sizes import estimate
 from braidflow._compiler.ir.analysis import (
     adopted_values,
     data_axes,
@@ -180,7 +181,7 @@ class _Boxer:
 
     def _add_call(self, op: Op, call: Call) -> tuple[Value, ...]:
         """Choose a call's layouts. It runs in its stage, or else where its largest operand is."""
-        largest_first = sorted(op.inputs, key=lambda value: -value.spec.numel)
+        largest_first = sorted(op.inputs, key=lambda value: -estimate(value.spec.numel))
         placements = (value.layout.placement for value in largest_first if value.layout)
         if (placement := next(placements, None)) is None:
             self.ops.append(replace(op, outputs=infer_values(call, op.inputs)))

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -413,7 +412,7 @@ class _Transfers:
 def _buffer_for(members: Sequence[TensorSpec]) -> _Buffer:
     dtype, device = members[0].dtype, members[0].device
     step = max(1, _BUCKET_ALIGNMENT // dtype.itemsize)
-    sizes = [math.ceil(member.numel / step) * step for member in members]
+    sizes = [(member.numel + step - 1) // step * step for member in members]
     *offsets, size = 0, *itertools.accumulate(sizes)
     return _Buffer(Register(), TensorSpec.dense([size], dtype, device), offsets)
 

@@ -10,6 +10,7 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
+from braidflow._base.sizes import surely_equal
 from braidflow._compiler.ir.analysis import RESHAPES, only_rearranges, shares_memory, trace_back
 from braidflow._compiler.ir.job import Feed, Job, Op, Origin, Value, op_type
 from braidflow._compiler.ir.options import Options
@@ -163,7 +164,7 @@ def _same_as(op: Op, producers: dict[Value, Op]) -> Value | None:
         return None
     (value,), (result,) = op.inputs, op.outputs
     # Views of one tensor with equal shapes, strides and offsets show the same elements.
-    while value.spec != result.spec:
+    while not surely_equal(value.spec, result.spec):
         earlier = producers.get(value)
         if earlier is None or earlier.call is None or earlier.call.op not in _REARRANGEMENTS:
             return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from braidflow._base.sizes import estimate
 from braidflow._compiler.ir.analysis import producer_positions
 from braidflow._compiler.ir.job import Bucket, Job, Op, Section, ToLayout
 from braidflow._tensor.layout import boxing_plan
@@ -63,7 +64,7 @@ def bucket_all_reduces(job: Job) -> Job:
     candidates = [op for op in keys if op.inputs[0] not in results]
     filling: dict[tuple[_BucketKey, Section | None], list[_Bucket]] = defaultdict(list)
     for op in sorted(candidates, key=ready_at):
-        ready, size = ready_at(op), op.inputs[0].spec.nbytes
+        ready, size = ready_at(op), estimate(op.inputs[0].spec.nbytes)
         deadline = first_read.get(op.outputs[0], len(job.ops))
         buckets = filling[keys[op], op.origin.section if job.order else None]
         if not buckets or ready >= buckets[-1].deadline or buckets[-1].size + size > BUCKET_BYTES:

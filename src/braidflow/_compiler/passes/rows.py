@@ -20,6 +20,7 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphSetupError
+from braidflow._base.sizes import estimate, surely_divides
 from braidflow._compiler.ir.job import (
     FromLocal,
     Gradient,
@@ -271,7 +272,7 @@ class Rows:
         sizes = [0, 0]
         for value, sbp in zip(op.inputs, signature.inputs, strict=True):
             if self.is_split(value) and self.facts[value].sbp != sbp:
-                sizes[not self.facts[value].only_in_parts] += value.spec.nbytes
+                sizes[not self.facts[value].only_in_parts] += estimate(value.spec.nbytes)
         return sizes[0], sizes[1]
 
     def _passes_terms(self, op: Op, signature: Signature) -> bool:
@@ -285,7 +286,8 @@ class Rows:
                 return False
             (terms if sbp == P == fact.sbp else others).append(value)
         level = max((self.facts[value].level for value in terms), default=-1)
-        grows = max(v.spec.numel for v in op.outputs) > sum(v.spec.numel for v in terms)
+        made, read = ([estimate(v.spec.numel) for v in side] for side in (op.outputs, terms))
+        grows = max(made) > sum(read)
         waits = any(self.facts[value].whole_level > level for value in others)
         return bool(terms) and not waits and (is_backward or not grows)
 
@@ -312,7 +314,7 @@ class Rows:
                 has_weight
                 or EACH in (*signature.inputs, *signature.outputs)
                 or any(fact.whole_level > level for fact in facts)
-                or any(value.spec.nbytes > self._small for value in (*read, *op.outputs))
+                or any(estimate(v.spec.nbytes) > self._small for v in (*read, *op.outputs))
             )
             for sbp in signature.outputs:
                 content = Content.ROWS if isinstance(sbp, Split) else Content.SUMS
@@ -330,14 +332,14 @@ class Rows:
         for split, spec in splits:
             if shape[split.dim : split.dim + 1] == (spec.shape[split.dim],):
                 return split
-        fits = splits and shape and shape[0] % self.count == 0
+        fits = splits and shape and surely_divides(self.count, shape[0])
         return Split(0, 1, shape[0] // self.count) if fits else B
 
     def _small_size(self, job: Job) -> int:
         """Return the size in bytes up to which a value may be computed for the whole batch."""
 
         def sizes(values: Iterable[Value]) -> list[int]:
-            return [value.spec.nbytes for value in values if self.is_like_batch(value)]
+            return [estimate(value.spec.nbytes) for value in values if self.is_like_batch(value)]
 
         inputs = sizes(feed.value for feed in job.feeds if feed.kind == "input")
         made = sizes(v for op in job.ops if op.origin.phase == "forward" for v in op.outputs)

@@ -15,7 +15,7 @@ from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.transport import TransferTag
 from braidflow._tensor.creation import checksum
 
-_AGREEMENT = TransferTag("agreement")
+AGREEMENT = TransferTag("agreement")
 _agreed: set[tuple[str, str]] = set()
 """The jobs that need no second check. One rank may recompile one while the others run theirs."""
 
@@ -31,7 +31,7 @@ def require_agreement(job: Job, bound: Sequence[Tensor | None]) -> None:
     digest = shared_digest(job, bound)
     if (job.name, digest) in _agreed:
         return
-    with _AGREEMENT:
+    with AGREEMENT:
         digests = groups.gather_values(digest, ranks)
     if len(set(digests.values())) == 1:
         _agreed.add((job.name, digest))

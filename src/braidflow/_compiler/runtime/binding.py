@@ -10,12 +10,14 @@ import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
+from braidflow._base.sizes import PerSize, estimate, surely_equal, symbols_in
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.plan import (
@@ -35,8 +37,9 @@ from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.codegen import Function, last_uses
 from braidflow._tensor import batch_norm
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.comm.exchange import async_converter, converter, dense_in_order
+from braidflow._tensor.comm.exchange import async_converter, converter, copied, dense_in_order
 from braidflow._tensor.dispatch import rank_kernel
+from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.calls import Operand, TensorSpec, filled, flattened
 from braidflow._tensor.layout.regions import Window
 from braidflow._tensor.layout.signatures import base_name
@@ -76,6 +79,7 @@ _OUT_FORMS = {
     aten._log_softmax.default: (aten._log_softmax.out, "out"),
     aten._log_softmax_backward_data.default: (aten._log_softmax_backward_data.out, "out"),
 }
+_WITH_SIZES = (Convert, StartTransfer, StartAllReduce, ReadRegion, ShardKernel, PositionalDraw)
 _SMALLEST_OUT_BYTES = 1 << 16
 """Smaller tensors stay in cache anyway, and allocating one costs less than passing `out=`."""
 
@@ -85,7 +89,17 @@ def bind(plan: Plan, subplans: Mapping[Subplan, Function] | None = None) -> list
     if plan.rank != world.get_rank():
         raise JobError(f"rank {world.get_rank()} cannot run {plan.name} for rank {plan.rank}")
     overwriting = _last_readers(plan)
-    return [_function(each, each in overwriting, subplans or {}) for each in plan.instructions]
+    per_size: dict[object, Any] = {}
+
+    def function(each: Instruction) -> Function:
+        if not isinstance(each.op, _WITH_SIZES) or not (symbols := symbols_in(each.op)):
+            return _function(each, each in overwriting, subplans or {})
+        late = PerSize(
+            lambda known: _function(replace(each, op=known(each.op)), False, {}), symbols, each.name
+        )
+        return per_size.setdefault(each.op, late)
+
+    return list(map(function, plan.instructions))
 
 
 def run_setup(plan: Plan, frozen: Mapping[Register, Tensor]) -> tuple[Plan, dict[Register, Tensor]]:
@@ -130,8 +144,10 @@ def _function(
             return _aten_function(op, instruction, overwrites)
         case Builtin():
             return _BUILTINS[op]
-        case Convert():
+        case Convert() if boxing_plan.plan(op.spec.shape, op.source, op.target):
             return converter(op.spec, op.source, op.target)
+        case Convert():  # It moves data only for other values of its symbolic sizes.
+            return copied
         case StartTransfer():
             return async_converter(op.spec, op.source, op.target)
         case StartAllReduce():
@@ -197,7 +213,7 @@ def _last_readers(plan: Plan) -> set[Instruction]:
             root in own
             and ends[root] == position
             and all(other.root is not root for other in others)
-            and first.spec == instruction.outputs[0].spec
+            and surely_equal(first.spec, instruction.outputs[0].spec)
             and _covers_its_memory(first)
         ):
             found.add(instruction)
@@ -209,12 +225,13 @@ def _covers_its_memory(register: Register) -> bool:
     spec, owner = register.spec, register.owner
     if spec is None or owner is None:
         return spec is not None
-    return owner.spec is not None and owner.spec.numel == spec.numel and _covers_its_memory(owner)
+    is_whole = owner.spec is not None and surely_equal(owner.spec.numel, spec.numel)
+    return is_whole and _covers_its_memory(owner)
 
 
 def _is_large_on_cpu(register: Register) -> bool:
     spec = register.spec
-    return spec is not None and spec.device.type == "cpu" and spec.nbytes >= _SMALLEST_OUT_BYTES
+    return bool(spec and spec.device.type == "cpu" and estimate(spec.nbytes) >= _SMALLEST_OUT_BYTES)
 
 
 def _start_all_reduce(op: StartAllReduce, bucket: Tensor) -> Callable[[], object]:

@@ -10,10 +10,12 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
 
+from braidflow._base.sizes import PerSize, Substitution, symbols_in
 from braidflow._compiler.ir.job import ONCE_A_STEP, Origin, Section
 from braidflow._compiler.ir.plan import Builtin, Instruction, Plan, Register, SectionPlan
 from braidflow._tensor.layout.calls import Operand
@@ -99,6 +101,22 @@ class Source:
 
     def _list(self, registers: Iterable[Register | None]) -> str:
         return ", ".join(map(self._name, registers))
+
+
+def for_any_sizes(function: Any) -> Any:
+    """Return a generated function, or if it reads symbolic sizes, what makes it for their values.
+
+    All of those share one code object, and differ in a few globals.
+    """
+    code, namespace = function.__code__, function.__globals__
+    varying = {name: namespace[name] for name in code.co_names if symbols_in(namespace.get(name))}
+    if not varying:
+        return function
+
+    def make(known: Substitution) -> PlanFunction:
+        return FunctionType(code, namespace | {name: known(x) for name, x in varying.items()})
+
+    return PerSize(make, symbols_in(varying), code.co_name)
 
 
 def _label(function: Function, instruction: Instruction) -> str:

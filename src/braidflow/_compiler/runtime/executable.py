@@ -6,6 +6,7 @@ saved models. So each of them can ask for any pass, through `Options`.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -13,6 +14,7 @@ from operator import attrgetter
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.sizes import Substitution, symbols_in
 from braidflow._base.source_lines import advise
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Job
@@ -67,9 +69,19 @@ class Executable:
         self.options = options
         self.job = compile_job(job, options, observe)
         """The job after the passes."""
+        self.example, self._symbolic = self.job, None
+        """The job as the ranks compare it: with the hints for any symbolic sizes."""
+        if symbols := symbols_in([feed.value for feed in recorded.feeds if feed.kind == "input"]):
+            # Lowering adds guards too, and the front end needs them all before it loads.
+            self.example = symbols.substitution(symbols.hints)(self.job)
+            self._symbolic = Program(self.job, fused=options.fused, agreed=self.example)
 
     def load(
-        self, *, shared: Program | None = None, is_frozen: bool = False, is_private: bool = False
+        self,
+        *,
+        shared: Program | None = None,
+        is_frozen: bool = False,
+        is_private: bool = False,
     ) -> None:
         """Check that the ranks agree, move the variables and build the program.
 
@@ -77,7 +89,7 @@ class Executable:
         bound tensors never change, and `is_private` that no other rank runs this job.
         """
         if not is_private:
-            require_agreement(self.job, self.bound)
+            require_agreement(self.example, self.bound)
         if shared is not None:
             self.program = shared
             return
@@ -85,7 +97,13 @@ class Executable:
             if feed.kind == "variable" and tensor is not None and feed.value.layout is not None:
                 move_in_place(tensor, feed.value.layout, feed.whole)  # To its stage and shards.
         frozen = [tensor for tensor in self.bound if is_frozen and tensor is not None]
-        self.program = Program(self.job, fused=self.options.fused, frozen=frozen)
+        self.program = self._symbolic or Program(self.job, fused=self.options.fused, frozen=frozen)
+
+    def with_sizes(self, known: Substitution) -> Executable:
+        """Return a loaded executable that runs with one value for each symbolic size."""
+        bound = copy.copy(self)
+        bound.program = self.program.with_sizes(known)
+        return bound
 
     def run(
         self,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError
+from braidflow._base.sizes import estimate
 from braidflow._compiler.ir.plan import Instruction
 from braidflow._compiler.runtime import openblas
 
@@ -115,7 +116,9 @@ def library_for(instruction: Instruction) -> Library:
 def is_large_on_cpu(instruction: Instruction) -> bool:
     """Tell whether an `mm` or `addmm` can go to another library than ATen, and is worth it."""
     *bias, a, b = specs = [register.spec for register in instruction.inputs]
-    if a is None or b is None or instruction.kwargs or a.numel * b.shape[1] < SMALLEST_MATMUL:
+    if a is None or b is None or instruction.kwargs:
+        return False
+    if estimate(a.numel * b.shape[1]) < SMALLEST_MATMUL:
         return False
     plain = all(s and s.dtype == torch.float32 and s.device.type == "cpu" for s in specs)
     return plain and all(s and s.shape == b.shape[1:] for s in bias)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import traceback
 from collections.abc import Callable, Sequence
@@ -12,12 +13,19 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
+from braidflow._base.sizes import Substitution
 from braidflow._compiler.ir.job import Job, Origin, Update, Value
 from braidflow._compiler.ir.plan import CudaGraphPlan, FusedPlan, Instruction, Plan, Subplan
 from braidflow._compiler.passes.lowering import lower
 from braidflow._compiler.runtime.agreement import shared_text
 from braidflow._compiler.runtime.binding import UpdateFunction, bind, run_setup
-from braidflow._compiler.runtime.codegen import Function, PlanFunction, Source, unroll
+from braidflow._compiler.runtime.codegen import (
+    Function,
+    PlanFunction,
+    Source,
+    for_any_sizes,
+    unroll,
+)
 from braidflow._compiler.runtime.fusion.cuda_graphs import Replay, with_cuda_graph
 from braidflow._compiler.runtime.fusion.fused_regions import FusedRegion, fuser
 from braidflow._compiler.runtime.fusion.inductor import Progress
@@ -50,12 +58,16 @@ class Program:
         wrap: Wrapper | None = None,
         fused: bool = False,
         frozen: Sequence[Tensor] = (),
+        agreed: Job | None = None,
     ) -> None:
-        """`frozen` has the tensors of the last feeds, if it is known that they never change."""
+        """`frozen` has the tensors of the last feeds, if it is known that they never change.
+
+        For a job with symbolic sizes, `agreed` is the form of it that the ranks compare.
+        """
         self.job, self.source, self._wrap = job, "", wrap
         self._origins: dict[int, list[Origin]] = {}
         """For each generated function, by the id of its code, the origins of its lines."""
-        self._tag, self._progress = TransferTag(shared_text(job)), Progress(job.name)
+        self._tag, self._progress = TransferTag(shared_text(agreed or job)), Progress(job.name)
 
         plan = lower(job, world.get_rank())
         feeds = plan.feeds[: len(job.feeds)]
@@ -64,7 +76,7 @@ class Program:
         fuse = fuser(job) if fused else _unchanged
         if plan.order:
             plan = unroll(plan, fuse)
-        elif fused and wrap is None:
+        elif fused and wrap is None and agreed is None:
             inputs = {r for r, feed in zip(feeds, job.feeds, strict=True) if feed.kind == "input"}
             plan = with_cuda_graph(plan, inputs, fuse)
         self.plan = fuse(plan)
@@ -79,6 +91,13 @@ class Program:
         self._outputs = [_output_maker(value) for value in job.outputs]
         if any(value.spec.device.type == "cpu" for value in positions):
             keep_freed_memory()
+
+    def with_sizes(self, known: Substitution) -> Program:
+        """Return the program for one value of each symbolic size. This compiles nothing."""
+        program = copy.copy(self)
+        program._step = known(self._step)
+        program._outputs = [_output_maker(known(value)) for value in self.job.outputs]
+        return program
 
     def run(self, feeds: list[Any], updates: Sequence[UpdateFunction] = ()) -> list[Tensor]:
         """Run one step on a real tensor for each feed. Call with torch functions disabled."""
@@ -113,7 +132,7 @@ class Program:
         self.source += f"{source.text}\n"
         self._origins[id(function.__code__)] = origins = [i.origin for i in plan.instructions]
         explain_lines(function, functools.partial(_position, self.job.name, origins))
-        return function
+        return for_any_sizes(function)
 
     def _bind_subplan(self, subplan: Subplan) -> Function:
         if isinstance(subplan, FusedPlan):

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from braidflow._base.sizes import estimate, surely_equal, symbols_in
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.plan import (
@@ -113,7 +114,7 @@ def drop_reshapes(plan: Plan) -> Plan:
         if instruction.op in RESHAPES and inputs[0].spec and inputs[0] not in varying:
             (result,), source = instruction.outputs, sources.get(inputs[0], inputs[0])
             sources[result], inputs = source, (source,)
-            if spec_of(source).shape == spec_of(result).shape:
+            if surely_equal(spec_of(source).shape, spec_of(result).shape):
                 same[result] = source
         if inputs != instruction.inputs:
             changes[instruction] = [replace(instruction, inputs=inputs)]
@@ -144,7 +145,7 @@ def _match_loss(softmax: Instruction, flow: Dataflow) -> _Loss | None:
     """Match a summed or averaged loss without class weights, whose log-softmax is its own."""
     (log_probs,), spec = softmax.outputs, spec_of(softmax.outputs[0])
     is_plain = spec.dtype in (torch.float32, torch.float64) and softmax.args[1] in (1, -1)
-    if not is_plain or spec.ndim != 2 or spec.nbytes < SMALLEST_LOGITS_BYTES:
+    if not is_plain or spec.ndim != 2 or estimate(spec.nbytes) < SMALLEST_LOGITS_BYTES:
         return None
     readers, forward = flow.readers[log_probs], aten.nll_loss_forward.default
     trained = [forward, aten.nll_loss_backward.default, aten._log_softmax_backward_data.default]
@@ -180,11 +181,12 @@ def _loss_in_chunks(loss: _Loss, flow: Dataflow) -> Changes:
     if projection is None or projection.kwargs or not flow.in_one_section(projection, loss.forward):
         return {}
     *bias, x, weight = projection.inputs
-    (count, classes), budget = spec.shape, CHUNK_BYTES.get(spec.device.type, spec.nbytes)
-    chunks = math.ceil(count / max(FEWEST_CHUNK_ROWS, budget // (classes * spec.dtype.itemsize)))
+    (count, classes), budget = spec.shape, CHUNK_BYTES.get(spec.device.type, estimate(spec.nbytes))
+    most_rows = max(FEWEST_CHUNK_ROWS, budget // estimate(classes * spec.dtype.itemsize))
+    chunks = (count + most_rows - 1) // most_rows
     last = loss.softmax_backward
     uses = _projection_gradients(last.outputs[0], projection, flow) if last else {}
-    if chunks == 1 or uses is None or any(spec_of(b).shape != (classes,) for b in bias):
+    if surely_equal(chunks, 1) or uses is None or any(spec_of(b).shape != (classes,) for b in bias):
         return {}
     _, target, _, reduction, ignored = loss.forward.arguments
     mean, labels = loss.forward.outputs
@@ -192,7 +194,7 @@ def _loss_in_chunks(loss: _Loss, flow: Dataflow) -> Changes:
     grads = {name: Register(spec_of(use.outputs[0])) for name, use in uses.items()}
     if "bias" in grads:
         grads["bias"] = Register(TensorSpec.dense([classes], spec.dtype, spec.device))
-    arguments = [matmul.library_for(projection), math.ceil(count / chunks), tuple(grads)]
+    arguments = [matmul.library_for(projection), (count + chunks - 1) // chunks, tuple(grads)]
     arguments += [x, weight, next(iter(bias), None), target, ignored]
     outputs, origin = [total, labels, *grads.values()], loss.forward.origin
     forward = [Instruction.calling(kernels.projected_loss, arguments, outputs, origin)]
@@ -278,8 +280,9 @@ def _is_short_attention(forward: Instruction) -> bool:
     q, k, v, *mask = map(spec_of, forward.inputs)
     if mask or q.dtype != torch.float32 or not q.shape[:2] == k.shape[:2] == v.shape[:2]:
         return False
-    is_short = FEWEST_SCORES <= q.shape[2] * k.shape[2] <= kernels.MOST_SCORES
-    is_large = q.numel * k.shape[2] >= matmul.SMALLEST_MATMUL
+    scores = q.shape[2] * k.shape[2]
+    is_short = not symbols_in(scores) and FEWEST_SCORES <= scores <= kernels.MOST_SCORES
+    is_large = estimate(q.numel * k.shape[2]) >= matmul.SMALLEST_MATMUL
     return is_short and is_large and matmul.library() is matmul.ONEDNN
 
 
@@ -307,8 +310,8 @@ def _is_large_1x1(convolution: Instruction, first: int) -> bool:
     specs = map(spec_of, (*convolution.inputs, *convolution.outputs))
     if any(s.dtype != torch.float32 or s.device.type != "cpu" or s.axis_order for s in specs):
         return False
-    pixels = math.prod(x.shape[2:])
-    is_large = pixels >= FEWEST_PIXELS and pixels * weight.numel >= matmul.SMALLEST_MATMUL
+    pixels = estimate(math.prod(x.shape[2:]))
+    is_large = pixels >= FEWEST_PIXELS and pixels * estimate(weight.numel) >= matmul.SMALLEST_MATMUL
     return is_large and x.numel > 0 and matmul.library() is matmul.ONEDNN
 
 
@@ -318,7 +321,7 @@ def fold_constants(plan: Plan) -> Plan:
     constants: set[Register] = set()
     setup, step = list(plan.setup), []
     for each in plan.instructions:
-        is_constant = _is_small_and_pure(each) and constants.issuperset(each.inputs)
+        is_constant = constants.issuperset(each.inputs) and _is_small_and_pure(each)
         if is_constant and returned.isdisjoint(each.outputs):
             constants.update(each.outputs)
             setup.append(each)
@@ -331,7 +334,12 @@ def _is_small_and_pure(instruction: Instruction) -> bool:
     op = instruction.op
     if not isinstance(op, OpOverload) or op.namespace != "aten" or instruction.has_effect:
         return False
-    return all(r.spec and r.spec.nbytes <= LARGEST_CONSTANT_BYTES for r in instruction.outputs)
+    is_fixed = not symbols_in((instruction.args, instruction.kwargs))
+    return is_fixed and all(r.spec and _is_small(r.spec) for r in instruction.outputs)
+
+
+def _is_small(spec: TensorSpec) -> bool:
+    return not symbols_in(spec) and spec.nbytes <= LARGEST_CONSTANT_BYTES
 
 
 def write_to_destinations(plan: Plan) -> Plan:
@@ -384,7 +392,7 @@ def _added_to_tied(add: Instruction, flow: Dataflow) -> Instruction | None:
 def _can_take(destination: TensorSpec, term: Register) -> bool:
     # In half precision, a matmul that adds to its destination would round differently.
     is_precise = destination.dtype == spec_of(term).dtype in (torch.float32, torch.float64)
-    is_large = spec_of(term).nbytes >= SMALLEST_GRADIENT_BYTES
+    is_large = estimate(spec_of(term).nbytes) >= SMALLEST_GRADIENT_BYTES
     return is_precise and is_large and destination.axis_order is None
 
 
@@ -406,8 +414,7 @@ def keep_small_buckets(plan: Plan) -> Plan:
     for each in plan.instructions:
         # In a repeated section, several micro-batches may each have a bucket in use.
         runs_once = not (plan.order and each.origin.is_repeated)
-        is_small = each.op is Builtin.NEW_BUCKET and each.args[0].nbytes <= LARGEST_CONSTANT_BYTES
-        if runs_once and is_small:
+        if runs_once and each.op is Builtin.NEW_BUCKET and _is_small(each.args[0]):
             kept.update(each.outputs)
             shape, _, _, dtype, device = each.args[0]
             options = {"dtype": dtype, "device": device}
@@ -434,7 +441,7 @@ def pack_weights(plan: Plan, frozen: Collection[Register]) -> Plan:
         producer, is_linear = flow.producers.get(weight), False
         if producer is not None and producer.op is aten.t.default:
             weight, is_linear = producer.inputs[0], True
-        if weight not in frozen or spec_of(x).shape[0] not in PACKED_ROWS:
+        if weight not in frozen or estimate(spec_of(x).shape[0]) not in PACKED_ROWS:
             continue
         if (room := room - spec_of(weight).nbytes) < 0:
             break

@@ -20,6 +20,7 @@ from braidflow._compiler.ir.job import Feed, Gradient, Job, Op, Origin, Value
 from braidflow._compiler.ir.scope import current_scope
 from braidflow._compiler.trace.lazy_tensor import LazyTensor, values_needed
 from braidflow._compiler.trace.recorder import Recorder, map_tensors, require_dense
+from braidflow._compiler.trace.seen_sizes import seen
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.wrapper import layout_of, spec_of
 
@@ -56,6 +57,7 @@ class Capture:
         self.declares_variables = declares_variables
         """Whether the program names its variables as it goes. Then reading the shape of a real
         tensor must not capture it, since it may yet become one."""
+        self.is_symbolic = False
         self._loss_scale = loss_scale
         self._autocast_devices: list[str] = []
         self._unread: dict[Value, Op] = {}
@@ -75,11 +77,14 @@ class Capture:
     def __exit__(self, *exception: object) -> None:
         self._contexts.close()
 
-    def feed_input(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Declare an input with the shape, dtype and layout of `tensor`."""
+    def feed_input(
+        self, name: str, tensor: torch.Tensor, shape: Sequence[int] | None = None
+    ) -> torch.Tensor:
+        """Declare an input like `tensor`. A `shape` with symbolic sizes replaces its own."""
+        self.is_symbolic |= shape is not None
         require_dense(name, tensor)
         spec = spec_of(tensor)
-        dense = TensorSpec.dense(spec.shape, spec.dtype, spec.device)
+        dense = TensorSpec.dense(shape or spec.shape, spec.dtype, spec.device)
         lazy = self.recorder.feed(Feed(name, "input", Value(dense, layout_of(tensor))))
         with torch_internals.no_torch_functions():
             # Not a leaf, so that the program may change it in place, as it could its argument.
@@ -223,7 +228,27 @@ class _Functions(TorchFunctionMode):
             return None
         if func in _AUTOGRAD:
             return capture.differentiate(func, args, kwargs)
+        if capture.is_symbolic:
+            return seen(_with_symbolic_sizes(func, args, kwargs, recorder.ops))
         return func(*args, **kwargs)
+
+
+def _with_symbolic_sizes(
+    function: Callable[..., object], args: Any, kwargs: Any, ops: list[Op]
+) -> object:
+    """Call a function, through PyTorch's Python kernels only if it needs them, as matmul does.
+
+    Some of those round differently from eager code, or leave out its checks.
+    """
+    count = len(ops)
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        has_acted = any(op.has_effect or (op.call and op.call.written) for op in ops[count:])
+        if has_acted or not torch_internals.needs_python_kernels(error):
+            raise
+    with torch_internals.python_kernels():
+        return function(*args, **kwargs)
 
 
 def _is_list_of_tensors(data: object) -> bool:

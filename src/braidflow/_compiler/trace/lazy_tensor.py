@@ -10,6 +10,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.context import OpenRecorder
 from braidflow._base.errors import JobError, LazyValueError
+from braidflow._base.sizes import surely_equal
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.job import Action, FromLocal, Op, Origin, ToLayout, ToLocal, Value
 from braidflow._tensor.layout.calls import TensorSpec, dtype_name
@@ -59,7 +60,7 @@ class LazyTensor(WrapperTensor):
     def _become(self, value: Value) -> None:
         """Stand for another value from now on, after an op in place."""
         self._value, self._layout = value, value.layout
-        if value.spec != self._spec:
+        if not surely_equal(value.spec, self._spec):
             self._reshape_in_place(value.spec)
 
     @classmethod
@@ -105,7 +106,8 @@ class LazyTensor(WrapperTensor):
                 counts = call.get("start", 0) == 0 and call.get("step", 1) == 1
             else:
                 counts = name in _KEEP_ORDER and op.inputs[0] in counting
-            if counts and result.spec.numel == self.numel() and result.spec.dtype == torch.int64:
+            is_as_long = counts and surely_equal(result.spec.numel, self._spec.numel)
+            if is_as_long and result.spec.dtype == torch.int64:
                 counting.add(result)
             if result in counting or (call.op.is_view and op.inputs[0] in sharing):
                 sharing.update(op.outputs)

@@ -95,7 +95,7 @@ class Graph(NativeGraph):
         """Compile without running a step. The result is that of a call, with zeros for values."""
         super()._compile(*args, **kwargs)
         assert self._latest is not None
-        recording = self._latest._recording
+        recording = self._latest.concrete()._recording
         return nest.rebuild(recording.result, map(placeholder, recording.job.outputs))
 
     def _generate_config_proto(self) -> messages.JobConfigProto:

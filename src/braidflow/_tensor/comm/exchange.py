@@ -40,17 +40,24 @@ def converter(spec: TensorSpec, source: Layout, target: Layout) -> Move:
 
 
 def async_converter(spec: TensorSpec, source: Layout, target: Layout) -> Callable[..., Finish]:
-    """Like `converter`, but the function only starts the plan's last step, an exchange."""
-    (*moves, last), order = _moves(spec, source, target), spec.axis_order
-    assert isinstance(last, _Exchange)
+    """Like `converter`, but the function only starts the plan's last step, if an exchange.
+
+    The result is always a new tensor.
+    """
+    moves, order = _moves(spec, source, target) or [copied], spec.axis_order
+    last = moves.pop() if isinstance(moves[-1], _Exchange) else None
 
     def start(shard: torch.Tensor | None, buffered: bool) -> Finish:
         for move in moves:
             shard = move(shard)
-        finish = last.start(shard, buffered)
+        finish = last.start(shard, buffered) if isinstance(last, _Exchange) else lambda: shard
         return lambda: None if (result := finish()) is None else dense_in_order(result, order)
 
     return start
+
+
+def copied(shard: torch.Tensor | None) -> torch.Tensor | None:
+    return None if shard is None else shard.clone()
 
 
 def _moves(spec: TensorSpec, source: Layout, target: Layout) -> list[Move]:

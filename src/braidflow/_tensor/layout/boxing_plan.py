@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from braidflow._base.sizes import estimate
 from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.layout import B, Layout, Partial, Split
 from braidflow._tensor.layout.regions import Region, Shape
@@ -79,7 +80,7 @@ def plan(shape: Shape, source: Layout, target: Layout) -> tuple[Step, ...]:
     """Return the steps that move the fewest elements; none if each rank already has its part."""
     return min(
         _routes(shape, source, target),
-        key=lambda steps: (sum(step.elements_moved for step in steps), len(steps)),
+        key=lambda steps: (sum(estimate(step.elements_moved) for step in steps), len(steps)),
     )
 
 
@@ -111,7 +112,8 @@ def _routes(shape: Shape, source: Layout, target: Layout) -> Iterator[tuple[Step
             yield *_exchange(shape, source, cut), AllReduce(shape, cut, target, late)
         if shape:
             # Reduce-scatter along the longest axis, and then exchange.
-            scattered = source.changed(dict.fromkeys(axes, Split(shape.index(max(shape)))))
+            longest = max(range(len(shape)), key=lambda dim: estimate(shape[dim]))
+            scattered = source.changed(dict.fromkeys(axes, Split(longest)))
             yield *_exchange(shape, source, scattered), *_exchange(shape, scattered, target)
     yield _exchange(shape, source, target)
 

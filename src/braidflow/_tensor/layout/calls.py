@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.sizes import SYMBOLIC, all_interned, interned
 from braidflow._tensor.layout.regions import Shape
 
 
@@ -29,15 +30,16 @@ class TensorSpec(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorSpec:
-        shape = tuple(tensor.shape)
-        return cls(shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device)  # type: ignore[arg-type]
+        shape, stride = all_interned(tensor.shape), all_interned(tensor.stride())
+        return cls(shape, stride, interned(tensor.storage_offset()), tensor.dtype, tensor.device)
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> TensorSpec:
         """Describe a contiguous tensor."""
+        shape = all_interned(shape)
         sizes = [max(size, 1) for size in shape]
         stride = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
-        return cls(tuple(shape), stride, 0, dtype, device)
+        return cls(shape, stride, 0, dtype, device)
 
     @property
     def ndim(self) -> int:
@@ -72,7 +74,7 @@ class TensorSpec(NamedTuple):
         order = self.axis_order or tuple(range(len(shape)))
         strides = self.dense([shape[axis] for axis in order], self.dtype, self.device).stride
         stride = tuple(strides[order.index(axis)] for axis in range(len(order)))
-        return TensorSpec(tuple(shape), stride, 0, self.dtype, self.device)
+        return TensorSpec(all_interned(shape), stride, 0, self.dtype, self.device)
 
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]"
@@ -147,7 +149,7 @@ def abstracted(argument: object, tensors: list[torch.Tensor]) -> Any:
         return type(argument)(abstracted(item, tensors) for item in argument)
     if type(argument) is dict:
         return {name: abstracted(item, tensors) for name, item in argument.items()}
-    return argument
+    return interned(argument) if isinstance(argument, SYMBOLIC) else argument
 
 
 def filled(argument: Any, tensors: Sequence[object]) -> Any:

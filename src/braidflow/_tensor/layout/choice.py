@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from braidflow._base.sizes import estimate
 from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.calls import Call, filled
 from braidflow._tensor.layout.layout import B, Layout, P, Partial, Placement, Sbp, Split
@@ -133,6 +134,8 @@ def _conversion_cost(shape: Shape, itemsize: int, source: Sbp, target: Sbp, rank
     """Estimate the bytes that one of `ranks` ranks sends to change an SBP."""
     if source == target:
         return 0.0
+    shape = tuple(map(estimate, shape))
+    source, target = _estimated(source), _estimated(target)
     if source == B or same_shards(shape, source, target, ranks):
         return _LOCAL_STEP * (2 if target == P else 1)
     size = torch.Size(shape).numel() * itemsize
@@ -140,6 +143,12 @@ def _conversion_cost(shape: Shape, itemsize: int, source: Sbp, target: Sbp, rank
         # Padding moves nothing now, but leaves a whole tensor to reduce later.
         return 3 * (bytes_sent(size, source, B, ranks) + 10 * _LOCAL_STEP)
     return bytes_sent(size + 10 * _LOCAL_STEP * ranks / (ranks - 1), source, target, ranks)
+
+
+def _estimated(sbp: Sbp) -> Sbp:
+    if not isinstance(sbp, Split):
+        return sbp
+    return Split(sbp.dim, estimate(sbp.outer), estimate(sbp.inner))
 
 
 def _signature_cost(call: Call, present: Sequence[Sbp], ranks: int, signature: Signature) -> float:
@@ -157,7 +166,7 @@ def _signature_cost(call: Call, present: Sequence[Sbp], ranks: int, signature: S
         return 2 * cost + _LOCAL_STEP
     if P in present and P in signature.outputs and not splits and not call.op.is_view:
         # A sum that is passed on is reduced later. At equal cost, wait: terms may yet be added.
-        cost += 2 * sum(spec.nbytes for spec in call.outputs) * (ranks - 1) / ranks
+        cost += 2 * sum(estimate(spec.nbytes) for spec in call.outputs) * (ranks - 1) / ranks
     return cost
 
 

@@ -182,7 +182,7 @@ class Layout:
     Equal layouts are one object, so the caches on every op's path hash and compare by identity.
     """
 
-    __slots__ = ("placement", "sbp")
+    __slots__ = __match_args__ = ("placement", "sbp")
     placement: Placement
     sbp: tuple[Sbp, ...]
 

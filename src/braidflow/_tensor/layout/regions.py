@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from braidflow._base.sizes import smaller
+
 Shape = tuple[int, ...]
 Runs = tuple[tuple[int, int], ...]
 """Indices along one axis, as sorted half-open ranges that do not touch."""
@@ -32,8 +34,11 @@ def whole(length: int) -> Runs:
 def balanced(length: int, parts: int, index: int) -> tuple[int, int]:
     """Return the range of part `index`; the first `length % parts` parts are one longer."""
     size, longer = divmod(length, parts)
-    start = index * size + min(index, longer)
-    return start, start + size + (index < longer)
+    start, stop = (
+        length if part == parts else part * size + smaller(part, longer)
+        for part in (index, index + 1)
+    )
+    return start, stop
 
 
 def shard_runs(length: int, outer: int, inner: int, cuts: Iterable[tuple[int, int]]) -> Runs:

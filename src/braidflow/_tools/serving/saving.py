@@ -87,7 +87,7 @@ def save_as_called(graph: Graph, path: files.PathLike) -> None:
             f"{graph.name} has no inputs yet: call it first, or use "
             "flow.saved_model.save(graph, path, example). For a checkpoint, save its state_dict()"
         )
-    fed = [feed.value for feed in cache.latest.recorded.feeds if feed.kind == "input"]
+    fed = [feed.value for feed in cache.latest.concrete().recorded.feeds if feed.kind == "input"]
     inputs = (Recorder("example").tensor(Value(value.spec, value.layout)) for value in fed)
     call = _LatestCall(*nest.rebuild(cache.latest_arguments(), inputs))
     _require_one_folder(graph, Path(path), bool(ranks_of(cache.latest.job)))

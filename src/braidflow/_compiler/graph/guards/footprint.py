@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.sizes import SYMBOLIC
 from braidflow._compiler.graph.blocks import Block
 from braidflow._compiler.graph.guards.code import Use
 from braidflow._compiler.graph.guards.locations import (
@@ -46,6 +47,8 @@ class Footprint:
     """The `training` flags that it read."""
     unrepeatable: str | None
     """Why no guard can tell what another run would do, if that is so."""
+    keeps_size: str | None
+    """Where it has left a symbolic size that a later call would have to replace, if it has."""
 
 
 class Guards:
@@ -135,22 +138,36 @@ def _changes_to_repeat(
     return changed.keys() - lazy - {u for u in stores if leaves_hooks or u.writers & fillers}
 
 
+def keeper_of_size(usages: Sequence[Usage]) -> str | None:
+    """Name a location in which `build` has left a symbolic size that is not mere output."""
+    for usage in usages:
+        location = usage.location
+        counts = (usage.in_module or usage.use & Use.READ) and location.has_changed(by_value=False)
+        if counts and next(_held(location.get(), SYMBOLIC), None) is not None:
+            return location.label
+    return None
+
+
 def holds_proxy(value: object) -> bool:
     return next(proxies_in(value), None) is not None
 
 
 def proxies_in(value: Any) -> Iterator[LazyTensor | Block]:
     """Yield the proxies that a value holds: lazy tensors and blocks, useless after `build`."""
+    return (x for x in _held(value, (LazyTensor, Block, *SYMBOLIC)) if not is_a(x, SYMBOLIC))
+
+
+def _held(value: Any, kinds: tuple[type, ...]) -> Iterator[Any]:
     pending, seen = [value], set()
     while pending:
         if id(value := pending.pop()) in seen:
             continue
         seen.add(id(value))
-        if is_a(value, (LazyTensor, Block)):
+        if is_a(value, kinds):
             yield value
         elif is_a(value, FunctionType):
             pending += value.__closure__ or ()
-        elif not is_a(value, (type, ModuleType, FrameType, torch.Tensor, torch.nn.Module)):
+        elif not is_a(value, (type, ModuleType, FrameType, torch.Tensor, torch.nn.Module, Block)):
             pending += gc.get_referents(value)
 
 

@@ -31,6 +31,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from braidflow._base import torch_internals
 from braidflow._compiler.graph.blocks import ModuleBlock
 from braidflow._compiler.graph.guards.code import (
     Access,
@@ -61,7 +62,8 @@ from braidflow._compiler.graph.guards.objects import (
 _GETTERS, _SETTERS = ("__getattr__", "__getattribute__"), ("__setattr__", "__delattr__")
 _GET_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _IGNORED = ("__torch_dispatch__", "_find_and_load")
-"""Nothing within these functions counts: they record an op, or import a module."""
+"""Nothing within these functions counts: they record an op, or import a module. Nor does anything
+that PyTorch does with symbolic sizes, which fills SymPy's caches."""
 _REPLACES = Use.STORE | Use.CLEAR | Use.FILL
 _FROM_OTHER_THREADS = {
     threading.__file__: ("Event.is_set", "Thread.join"),
@@ -227,7 +229,7 @@ class Watcher:
             return None
         if event == "call":
             name, file = frame.f_code.co_name, source_file(frame)
-            if name in _IGNORED:
+            if name in _IGNORED or file.startswith(torch_internals.SYMBOLIC_FILES):
                 self._ignored, frame.f_trace_lines = frame, False
             elif name in _GETTERS or name in _SETTERS:
                 self._note_attribute_call(frame)

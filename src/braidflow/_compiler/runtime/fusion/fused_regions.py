@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from braidflow._base.sizes import symbols_in
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.job import Job, Update
@@ -168,8 +169,13 @@ def _is_fusable(instruction: Instruction, fusable_updates: Collection[int]) -> b
 
 
 def _has_plain_tensors(instruction: Instruction) -> bool:
-    """Tell whether all its registers hold non-empty tensors of common dtypes, on one device."""
+    """Tell whether all its registers hold non-empty tensors of common dtypes, on one device.
+
+    A kernel is compiled for fixed sizes, so none may be symbolic.
+    """
     specs = [register.spec for register in instruction.inputs + instruction.outputs]
+    if symbols_in((specs, instruction.args, instruction.kwargs)):
+        return False
     if not all(spec and spec.numel and spec.dtype in _DTYPES for spec in specs):
         return False
     return len({spec.device for spec in specs if spec}) == 1

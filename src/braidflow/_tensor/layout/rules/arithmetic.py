@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from braidflow._base.sizes import Real, Size, estimate
 from braidflow._tensor.layout.calls import Call, Operand
 from braidflow._tensor.layout.layout import B, Partial, Sbp, Split
 from braidflow._tensor.layout.signatures import (
@@ -41,9 +42,9 @@ def _linear_groups(call: Call) -> list[tuple[int, ...]]:
         return [tuple(range(count))]
     if name in ("add", "sub", "rsub") and count == 2:
         return [(0, 1)]
-    if name in ("mul", "div") and isinstance(number := call.args[1], (int, float)):
+    if name in ("mul", "div") and isinstance(number := call.args[1], (int, float, Size, Real)):
         # Terms of both signs would add up to inf - inf.
-        is_finite = number != 0 if name == "div" else math.isfinite(number)
+        is_finite = number != 0 if name == "div" else math.isfinite(estimate(number))
         if not is_finite:
             return []
     if name == "mul":

@@ -115,7 +115,9 @@ def attention(call: Call) -> Dims | None:
     mask = {o.index for name in ("attn_mask", "attn_bias") for o in operands_in(call.get(name))}
     return Dims(
         [
-            aligned(s.shape, query, [*names, None, None]) if index in mask else labels(s.shape)
+            aligned(s.shape, (*query[:3], key[2]), [*names, None, None])
+            if index in mask
+            else labels(s.shape)
             for index, s in enumerate(call.inputs)
         ],
         # The GPU kernels also return their random state, which is valid only on this rank.

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from braidflow._base.sizes import gcd, surely_divides, surely_equal
 from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.layout import P, Sbp, Split
 from braidflow._tensor.layout.regions import Positions, Shape, shape_of
@@ -175,7 +177,7 @@ def _common_factors(before: Shape, after: Shape) -> Iterator[tuple[int, int]]:
     borders = [{math.prod(shape[:n]) for n in range(len(shape) + 1)} for shape in (before, after)]
     for start in sorted(borders[0] | borders[1])[:-1]:
         ends = [min(border for border in side if border > start) for side in borders]
-        if all(end % start == 0 for end in ends) and (size := math.gcd(*ends) // start) > 1:
+        if all(surely_divides(start, end) for end in ends) and (size := gcd(*ends) // start) > 1:
             yield start, size
 
 
@@ -186,7 +188,7 @@ def placed(shape: Shape, outer: int, size: int) -> Split | None:
     """
     for dim, length in enumerate(shape):
         start = math.prod(shape[:dim])
-        if outer % start == 0 and (start * length) % (outer * size) == 0:
+        if surely_divides(start, outer) and surely_divides(outer * size, start * length):
             return Split(dim, outer // start, start * length // (outer * size))
     return None
 
@@ -224,7 +226,7 @@ class _Cut:
         for length, sbp in dict.fromkeys(zip(lengths, present, strict=False)):
             if isinstance(sbp, Split) and sbp.dim == self.dim:
                 block = length // sbp.outer
-                if all(border % block == 0 for border in (*lengths, *self.borders)):
+                if all(surely_divides(block, border) for border in (*lengths, *self.borders)):
                     splits = tuple(Split(self.dim, n // block, sbp.inner) for n in lengths)
                     yield Signature(splits[: len(present)], splits[len(present) :])
 
@@ -264,8 +266,14 @@ def _is_backward(call: Call) -> bool:
 def _bounds(call: Call) -> tuple[int, int, int]:
     """Return where a slice starts and ends, and the length of the axis that it is cut from."""
     length = (call.outputs if _is_backward(call) else call.inputs)[0].shape[call["dim"]]
-    start, end, _ = slice(call["start"], call["end"]).indices(length)
-    return start, end, length
+
+    def position(index: int) -> int:
+        if surely_equal(index, sys.maxsize):
+            return length
+        return max(index + length, 0) if index < 0 else min(length, index)
+
+    end = length if call["end"] is None else position(call["end"])
+    return position(call["start"] or 0), end, length
 
 
 def _slice_kernel(call: Call, shard: Shard) -> Kernel:
