@@ -286,8 +286,12 @@ def from_functional(tensor: torch.Tensor) -> torch.Tensor:
 
 # Symbolic sizes.
 
-SYMBOLIC_FILES = os.path.join(os.path.dirname(torch.__file__), "fx", "experimental", "sym")
-"""How the paths of `sym_node.py` and `symbolic_shapes.py` start."""
+_SYMPY = importlib.util.find_spec("sympy")
+SYMBOLIC_FILES = (
+    os.path.join(os.path.dirname(torch.__file__), "fx", "experimental", "sym"),
+    *(f"{folder}{os.sep}" for folder in (_SYMPY and _SYMPY.submodule_search_locations) or ()),
+)
+"""How the paths of `sym_node.py`, `symbolic_shapes.py` and SymPy's modules start."""
 python_kernels = torch._C._EnablePythonDispatcher
 """Prefers PyTorch's Python forms of composite ops, which take symbolic sizes."""
 
