@@ -83,7 +83,7 @@ def global_from_the_start():
     assert is_deferred(inside)
     assert_close(values(inside), values(built(lambda: flow.nn.Linear(5, 7))))
     with pytest.raises(RuntimeError, match="mix local and global"):
-        x + built(lambda: torch.ones(7))
+        x + built(lambda: torch.ones(7, requires_grad=True))
     weight = built(lambda: torch.nn.Parameter(torch.ones(5)))
     (weight.to_global(everyone(), S(0)) * 3).sum().backward()
     assert weight.grad.tolist() == [3] * 5

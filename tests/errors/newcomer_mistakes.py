@@ -72,9 +72,9 @@ def meta_device():
     lay_out(nn.Linear(4, 3, device="meta"), mesh())  # here
 
 
-@mistake("mix local and global", "in a graph or under global_mode")
-def library_model_outside_a_graph():
-    gpt2()(mesh().batch([[1, 2], [3, 4]]))  # here
+@mistake("mix local and global", "mesh.batch(data)")
+def each_rank_its_own_eager_batch():
+    gpt2()(torch.full((2, 2), flow.env.get_rank()))  # here
 
 
 @mistake("has no attribute 'config'", "super().__init__()")

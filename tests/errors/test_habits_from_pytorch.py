@@ -30,7 +30,7 @@ def library_model_under_global_mode():
         with pytest.raises(LayoutError, match="mix local and global"):
             batch * torch.ones(4, requires_grad=True)
         with pytest.raises(LayoutError, match="mix local and global"):
-            tokens.add_(batch)
+            torch.zeros(3, 4).add_(model(batch).logits[..., 0])
     assert generated.tolist() == plain.generate(tokens, max_new_tokens=2).tolist()
     assert_close([whole(p.grad) for p in model.parameters()], [p.grad for p in plain.parameters()])
 

@@ -163,6 +163,8 @@ def _run_by_rules(op: OpOverload, args: Sequence[object], kwargs: dict[str, obje
         needs_values = False
     except inference.NeedsValues as unknown:
         call, tensors, needs_values = unknown.call, unknown.tensors, True
+    if call.written and not any(layout_of(tensors[index]) for index in call.written):
+        return _write_local(call, tensors)
     operands = _all_global(call, tensors)
     if needs_values:  # Outside the handler, or every failure here would show that exception too.
         return _run_on_whole_values(call, operands)
@@ -233,8 +235,17 @@ def _decide(call: Call, layouts: tuple[Layout, ...]) -> _Decision:
     )
 
 
+def _write_local(call: Call, tensors: list[Any]) -> object:
+    """Write to a tensor that is alike on all ranks, such as an optimizer's zeros. It stays so."""
+    layouts = [layout_of(tensor) for tensor in tensors]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise mixed_error(base_name(call.op), call.inputs, layouts)
+    wholes = [t._whole().to(t.device) if a else t for t, a in zip(tensors, layouts, strict=True)]
+    return call.op(*filled(call.args, wholes), **filled(call.kwargs, wholes))
+
+
 def _all_global(call: Call, tensors: list[Any]) -> list[GlobalTensor]:
-    """Make local operands broadcast. They are PyTorch's constants: users' are refused earlier."""
+    """Make local operands broadcast. Those of the user's have been found alike on all ranks."""
     if set(map(type, tensors)) == {GlobalTensor}:
         return tensors
     layouts = [layout_of(tensor) for tensor in tensors]

@@ -228,14 +228,14 @@ def _check_operands(func: object, arguments: Sequence[object]) -> None:
 
 
 def _require_broadcast(local: torch.Tensor, name: str, operands: list[torch.Tensor]) -> None:
-    """Refuse a local operand, unless it is a constant that counts as broadcast.
+    """Refuse a local operand, unless it is alike on all ranks, and so counts as broadcast.
 
-    That is one which is the same on every rank, and is either used under `global_mode` or is
-    PyTorch's own 0-d tensor, such as the count of an `AveragedModel`.
+    A copy is left out, since weights are loaded in other ways, and a weight never counts.
     """
-    more = ". If a library makes that one, call it in a graph or under global_mode"
+    more = ""
     is_number = type(local) is torch.Tensor and not local.ndim
-    if (this_thread.global_mode is not None or is_number) and not local.requires_grad:
+    is_copy = name == "copy_" and not is_number and this_thread.global_mode is None
+    if not (local.requires_grad or is_copy):
         if (difference := difference_between_ranks(local)) is None:
             return
         more = f". This one cannot count as broadcast, since {difference}"

@@ -13,16 +13,19 @@ from typing import TypeVar
 
 import torch
 
+from braidflow._base import torch_internals
 from braidflow._base.errors import RankError
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Bucket, Job
-from braidflow._compiler.runtime.agreement import shared_digest
+from braidflow._compiler.runtime.agreement import plain_constants, shared_digest
 from braidflow._compiler.runtime.optimizers import Trainer
 from braidflow._tensor import hyperparameters
 from braidflow._tensor.comm import groups, health, world
 from braidflow._tensor.comm.transport import TransferTag
+from braidflow._tensor.creation import checksum
 
 _T = TypeVar("_T")
+_ALWAYS_READ_BYTES = 1 << 20
 
 
 class Calls:
@@ -34,6 +37,24 @@ class Calls:
         self.counts: collections.Counter[tuple[int, ...]] = collections.Counter()
         self.names: dict[tuple[int, ...], str] = {}
         """The graph's name on the first rank. A rank may have made more graphs than another."""
+
+
+class _Constant:
+    """A local tensor that serves as a broadcast one, and so must stay alike on all ranks."""
+
+    def __init__(self, name: str) -> None:
+        self.fact = f"the checksum of the local tensor {name}, which must be alike,"
+        self._tensor: torch.Tensor | None = None
+        self._version = self._checksum = 0
+
+    def checksum(self, tensor: torch.Tensor) -> int:
+        """Read a large tensor, or one on a GPU, only after a write that autograd has counted."""
+        version = torch_internals.version(tensor)
+        with torch_internals.no_torch_functions():
+            is_cheap = tensor.is_cpu and tensor.nbytes <= _ALWAYS_READ_BYTES
+        if is_cheap or tensor is not self._tensor or version != self._version:
+            self._tensor, self._version, self._checksum = tensor, version, checksum(tensor)
+        return self._checksum
 
 
 class Lockstep:
@@ -58,13 +79,20 @@ class Lockstep:
             for number, trainer in enumerate(trainers)
             for group in hyperparameters.of_global_groups(trainer.optimizer, f"optimizer {number}")
         ]
+        self._constants = {at: _Constant(job.feeds[at].name) for at in plain_constants(job)}
         at = ranks.index(rank)
         peers = () if _reduces_among_all(job) else {ranks[at - 1], ranks[at + 1 - len(ranks)]}
         self._sends = {peer: torch.zeros(1, dtype=torch.uint8, device="cpu") for peer in peers}
         self._receives = {peer: byte.clone() for peer, byte in self._sends.items()}
         self._changes_state = bool(trainers or job.writes)
 
-    def run(self, step: Callable[[], _T], inputs: list[torch.Tensor], sizes: tuple[int, ...]) -> _T:
+    def run(
+        self,
+        step: Callable[[], _T],
+        inputs: list[torch.Tensor],
+        feeds: list[torch.Tensor],
+        sizes: tuple[int, ...],
+    ) -> _T:
         """Take the step, with these free `sizes`. Its `inputs` may carry their batch's number."""
         calls = self._calls
         begun, calls.begun = calls.begun, 0
@@ -82,6 +110,9 @@ class Lockstep:
         for group in self._groups:
             digest += group.read()
             facts |= group.texts
+        for position, constant in self._constants.items():
+            facts[constant.fact] = found = constant.checksum(feeds[position])
+            digest = zlib.crc32(str(found).encode(), digest % 2**32)
         with (
             health.SharedFacts(facts),
             TransferTag(digest, number, batch, sizes),

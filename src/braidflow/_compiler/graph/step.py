@@ -25,11 +25,14 @@ from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.free_sizes import FreeSizes, Shapes
 from braidflow._compiler.graph.guards.footprint import Footprint
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
+from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Feed, Job, Value
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.ir.scope import entered
+from braidflow._compiler.passes import ordering
 from braidflow._compiler.passes.accumulation import cut_batch
 from braidflow._compiler.passes.normalize import copy_before_writing
+from braidflow._compiler.runtime.agreement import DifferentJobs
 from braidflow._compiler.runtime.executable import Executable, Preparation, variable_traits
 from braidflow._compiler.runtime.optimizers import (
     LossScale,
@@ -42,6 +45,8 @@ from braidflow._compiler.trace.lazy_tensor import summary
 from braidflow._compiler.trace.micro_batches import MicroBatches
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._compiler.trace.supplies import Sources, Supplier, Supplies, owners_in
+from braidflow._tensor.comm import groups
+from braidflow._tensor.creation import checksum
 from braidflow._tensor.layout.layout import Placement
 from braidflow._tensor.wrapper import layout_of, spec_of
 
@@ -61,6 +66,7 @@ class GraphSpec:
     config: GraphConfig
     debug: Debug
     sources: Sources = field(default_factory=Sources)
+    orders: Orders = field(default_factory=lambda: Orders())
 
     @property
     def micro_batches(self) -> int:
@@ -127,6 +133,41 @@ class Recording(NamedTuple):
     """Gives the inputs that follow the caller's, if `build` has called a reader."""
 
 
+class Orders:
+    """The first rank's order of ops, for each job that the ranks have recorded in other orders."""
+
+    def __init__(self) -> None:
+        self._known: dict[frozenset[str], list[str]] = {}
+
+    def learn(self, recording: Recording, ranks: Sequence[int]) -> bool:
+        """Ask for the first rank's order, and tell whether all can take it. All must call."""
+        job, captured = recording.job, _captured(recording)
+        wanted = groups.gather_values(ordering.marks(job, captured), ranks)[ranks[0]]
+        fits = ordering.in_order(job, captured, wanted) is not None
+        if all_fit := all(groups.gather_values(fits, ranks).values()):
+            self._known[frozenset(wanted)] = wanted
+        return all_fit
+
+    def applied(self, recording: Recording) -> Recording:
+        if not self._known:
+            return recording
+        job, captured = recording.job, _captured(recording)
+        wanted = self._known.get(frozenset(ordering.marks(job, captured)))
+        if wanted is None or (new := ordering.in_order(job, captured, wanted)) is None:
+            return recording
+        bound = dict(zip((feed.value for feed in job.feeds), recording.bound, strict=True))
+        return recording._replace(job=new, bound=[bound[feed.value] for feed in new.feeds])
+
+
+def _captured(recording: Recording) -> dict[Value, object]:
+    """Tell apart the tensors that are named only by when `build` reached them."""
+    return {
+        feed.value: checksum(tensor) if feed.value.uniform else None
+        for feed, tensor in zip(recording.job.feeds, recording.bound, strict=True)
+        if tensor is not None and feed.kind != "variable"
+    }
+
+
 def record(
     spec: GraphSpec,
     arguments: nest.Container,
@@ -151,6 +192,7 @@ def record(
         keeps_batch_norm=spec.compiler_cuts_batch,
     )
     recorder.takes_first_seed = config._conventions.takes_first_seed
+    recorder.takes_constants = True
     recorder.outside_advice = config._conventions.outside_advice
     batches: MicroBatches | None = None
     owners = owners_in({block._block_settings.name: block._block_origin for block in spec.blocks})
@@ -258,11 +300,8 @@ class Step:
         self._read_modes = [*self._footprint.modes.values()]
         spec.debug.show_blocks(spec.blocks)
         self._check(recording)
-        self._recording, self.recorded = recording, recording.job
         self.input_summaries = list(map(summary, inputs))
         self.output_summaries = recording.output_summaries
-        self.executable = _compile(spec, recording)
-        self.job = self.executable.job
 
         # A call lists its inputs, the variables, these free tensors, and then the supplied inputs.
         self._free = [t for t in recording.bound if t is not None and id(t) not in positions]
@@ -271,10 +310,17 @@ class Step:
         positions |= {id(t): len(variables) + n for n, t in enumerate(self._free)}
         supplied = count(len(inputs) + len(variables) + len(self._free))
         unbound = chain(range(len(inputs)), supplied)
-        self._feed_order = [
-            next(unbound) if tensor is None else len(inputs) + positions[id(tensor)]
-            for tensor in recording.bound
-        ]
+        self._sources = {
+            feed.value: next(unbound) if tensor is None else len(inputs) + positions[id(tensor)]
+            for feed, tensor in zip(recording.job.feeds, recording.bound, strict=True)
+        }
+        self._compile(spec.orders.applied(recording))
+
+    def _compile(self, recording: Recording) -> None:
+        self._recording, self.recorded = recording, recording.job
+        self._feed_order = [self._sources[feed.value] for feed in recording.job.feeds]
+        self.executable = _compile(self._spec, recording)
+        self.job = self.executable.job
 
     def _check(self, recording: Recording) -> None:
         _require_backward_with_optimizer(self._spec, recording)
@@ -293,14 +339,21 @@ class Step:
 
     def load(self, calls: Calls, twin: Step | None) -> None:
         """Ready the step to run. A `twin` has an equal job, and lends its program."""
-        executable, debug = self.executable, self._spec.debug
+        spec = self._spec
         if twin is None:
-            with debug.phase("plan"):
-                executable.load()
-            debug.show_program(executable.program)
+            with spec.debug.phase("plan"):
+                try:
+                    self.executable.load()
+                except DifferentJobs:
+                    if not spec.orders.learn(self._recording, ranks_of(self.job)):
+                        raise
+                    self._compile(spec.orders.applied(self._recording))
+                    self.executable.load()
+            spec.debug.show_program(self.executable.program)
         else:
-            executable.load(shared=twin.executable.program)
-        self._lockstep = Lockstep(executable.example, executable.bound, self._spec.trainers, calls)
+            self.executable.load(shared=twin.executable.program)
+        executable = self.executable
+        self._lockstep = Lockstep(executable.example, executable.bound, spec.trainers, calls)
 
     def run(self, inputs: list[torch.Tensor], variables: list[Any]) -> Any:
         """Repeat what `build` did to Python state, take the step, and return its result."""
@@ -324,7 +377,7 @@ class Step:
             for trainer in self._spec.trainers:
                 trainer.begin_call()
             outputs = self._lockstep.run(
-                lambda: executable.run(feeds, rebind), inputs, self._values
+                lambda: executable.run(feeds, rebind), inputs, feeds, self._values
             )
         finally:
             for trainer in self._spec.trainers:

@@ -41,11 +41,14 @@ class SymbolicStep(Step):
         self.free, self._symbols = free, Symbols(free.values(free.shapes))
         shapes = free.shapes_with(self._symbols.sizes)
         super().__init__(spec, arguments, inputs, variables, variable_names, modes, shapes)
+        self._bound = functools.lru_cache(_MOST_BOUND)(self._bind)
+
+    def _compile(self, recording: Recording) -> None:
+        super()._compile(recording)
         self._require_free("the compiler")
         self.guards = self._symbols.guards()
         if not admits([self.guards], self._values):  # A guard on a float is printed rounded.
-            raise FixedSizes(free.axes, "a float needs the number")
-        self._bound = functools.lru_cache(_MOST_BOUND)(self._bind)
+            raise FixedSizes(self.free.axes, "a float needs the number")
 
     def _check(self, recording: Recording) -> None:
         super()._check(recording)

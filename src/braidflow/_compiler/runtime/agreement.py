@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from braidflow._base.errors import RankError
+from braidflow._base.errors import LayoutError, RankError
 from braidflow._compiler.ir.analysis import adopted_values, ranks_of
 from braidflow._compiler.ir.job import Job, Value, arguments_text, op_type
 from braidflow._tensor.comm import groups, world
@@ -18,6 +18,10 @@ from braidflow._tensor.creation import checksum
 AGREEMENT = TransferTag("agreement")
 _agreed: set[tuple[str, str]] = set()
 """The jobs that need no second check. One rank may recompile one while the others run theirs."""
+
+
+class DifferentJobs(RankError):
+    """Raised on all ranks of a job at once, so they can go on to repair it together."""
 
 
 def require_agreement(job: Job, bound: Sequence[Tensor | None]) -> None:
@@ -31,18 +35,49 @@ def require_agreement(job: Job, bound: Sequence[Tensor | None]) -> None:
     digest = shared_digest(job, bound)
     if (job.name, digest) in _agreed:
         return
+    constants = {job.feeds[at].name: bound[at] for at in plain_constants(job)}
+    sums = [checksum(tensor) for tensor in constants.values() if tensor is not None]
     with AGREEMENT:
-        digests = groups.gather_values(digest, ranks)
-    if len(set(digests.values())) == 1:
+        answers = groups.gather_values([digest, sums, hash("braidflow")], ranks)
+    digests, all_sums, seeds = zip(*answers.values(), strict=True)
+    if len(set(digests)) == 1:
+        for name, *found in zip(constants, *all_sums, strict=True):
+            if len(set(found)) > 1:
+                raise _unlike_constant(job, name)
         _agreed.add((job.name, digest))
         return
+    hint = (
+        "If `build` loops over a set of strings, its order differs between these ranks: sort it, "
+        "or start them with one PYTHONHASHSEED"
+    )
     told = groups.gather_values([*_shared_lines(job, bound), ("the end of the job", "")], ranks)
     for steps in zip(*told.values(), strict=False):
         if len({text for text, _ in steps}) > 1:
             found = (f"rank {r}: {text} {at}" for r, (text, at) in zip(told, steps, strict=True))
-            raise RankError(
-                "\n  ".join([f"the ranks built different jobs for {job.name}:", *found])
-            )
+            lines = [f"the ranks built different jobs for {job.name}:", *found]
+            raise DifferentJobs("\n  ".join(lines + [hint] * (len(set(seeds)) > 1)))
+
+
+def plain_constants(job: Job) -> list[int]:
+    """Return the positions of the user's local tensors that serve as broadcast ones."""
+    adopted = adopted_values(job.ops)
+    return [
+        position
+        for position, feed in enumerate(job.feeds)
+        if feed.kind in ("free", "variable") and feed.value.uniform and feed.value in adopted
+    ]
+
+
+def _unlike_constant(job: Job, name: str) -> LayoutError:
+    value = next(feed.value for feed in job.feeds if feed.name == name)
+    origin = next(op.origin for op in job.ops if value in op.inputs)
+    return LayoutError(
+        origin.with_line(
+            f"{job.name} would mix local and global tensors: {name}, {value.spec}, cannot count as "
+            "broadcast, since it differs between the ranks; make it global with "
+            "to_global(placement, sbp)"
+        )
+    )
 
 
 def shared_digest(job: Job, bound: Sequence[Tensor | None]) -> str:
@@ -72,7 +107,10 @@ def _shared_lines(job: Job, bound: Sequence[Tensor | None]) -> list[tuple[str, s
         if text := declared((feed.value,)):
             is_constant = feed.kind == "constant"
             data = f" crc {checksum(tensor)}" if is_constant and tensor is not None else ""
-            lines.append((f"{feed.kind} {text}{data}", f"({feed.name})"))
+            # Like layers in another order would otherwise pass, and exchange their gradients.
+            is_named = feed.kind == "variable" or feed.name.startswith(("args[", "kwargs["))
+            name = f" {feed.name}" if is_named else ""
+            lines.append((f"{feed.kind}{name} {text}{data}", "" if is_named else f"({feed.name})"))
     for op in job.ops:
         if (text := declared(op.outputs)) or any(value.layout for value in op.inputs):
             source = f"at {op.origin.line}" if op.origin.line else ""

@@ -90,6 +90,8 @@ class Recorder:
         """If set, an op raises an error with this message."""
         self.takes_first_seed = False
         """Whether the program may seed the generator before its first draw."""
+        self.takes_constants = False
+        """Whether a local buffer or free tensor may count as broadcast. Each step must check."""
         self.outside_advice = OUTSIDE_ADVICE
         """Ends the warning about a parameter that is no variable."""
 
@@ -201,7 +203,8 @@ class Recorder:
             return lazy
         name = self._variables.get(id(tensor))
         require_dense(name or "a free tensor", tensor)
-        value = Value(spec_of(tensor), layout_of(tensor), uniform=kind == "constant")
+        uniform = kind == "constant" or (self.takes_constants and _is_plain_constant(tensor))
+        value = Value(spec_of(tensor), layout_of(tensor), uniform)
         if name is None:
             feed = Feed(f"FreeEagerTensor-{len(self.feeds)}", kind, value)
         else:
@@ -453,6 +456,12 @@ def require_dense(name: str, tensor: torch.Tensor) -> None:
     with torch_internals.no_torch_functions():
         if tensor.layout != torch.strided or tensor.is_nested:
             raise GraphArgumentError(f"{name} is sparse or nested: make it a dense tensor")
+
+
+def _is_plain_constant(tensor: torch.Tensor) -> bool:
+    with torch_internals.no_torch_functions():
+        is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+        return not is_weight and layout_of(tensor) is None
 
 
 def _copy_gradient_hooks(name: str, real: torch.Tensor, lazy: torch.Tensor) -> None:

@@ -117,6 +117,7 @@ class Topology:
         defaults = {
             "OMP_NUM_THREADS": str(max(1, _usable_cores() // self.local_ranks)),
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+            "PYTHONHASHSEED": "0",  # So a loop over a set of strings has one order on all ranks.
         }
         if store.is_loopback:  # Keep the listeners of gloo and NCCL there too.
             interface = "lo" if sys.platform == "linux" else "lo0"
