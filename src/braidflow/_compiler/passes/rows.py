@@ -439,7 +439,8 @@ class RewrittenRows(Rows):
 
     def _as_constant(self, op: Op, call: Call) -> Sequence[Value] | None:
         """Replace an op that reads only a shape, such as `ones_like(loss)`, by a constant."""
-        fill = call.get("fill_value", _FILLS.get(base_name(call.op)))
+        name = base_name(call.op)
+        fill = call["fill_value"] if name in ("full_like", "new_full") else _FILLS.get(name)
         if fill is None or len(op.inputs) != 1 or self.facts[op.inputs[0]].is_fixed:
             return None
         if not self.count or isinstance(self._signature(op).outputs[0], Split):
