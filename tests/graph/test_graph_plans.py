@@ -64,7 +64,7 @@ def test_fifty_lengths_keep_a_bounded_number_of_plans():
         plans.add(graph._latest)
         graph(x[:1])  # The plan in use is never the one to go.
     gc.collect()
-    assert graph.builds == 50 and len(plans) == 4
+    assert graph.builds == 50 + 2 and len(plans) == 4  # It twice tries a free size.
 
 
 @pytest.mark.parametrize(
