@@ -22,6 +22,7 @@ from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.runtime.agreement import AGREEMENT
 from braidflow._compiler.runtime.executable import Traits, VariableTraits, traits, variable_traits
 from braidflow._compiler.runtime.optimizers import TrainerTraits
+from braidflow._compiler.trace.value_reads import Answers
 from braidflow._tensor import random_ops
 from braidflow._tensor.comm import groups, health, world
 from braidflow._tensor.creation import GlobalMode, current_global_mode
@@ -99,14 +100,16 @@ class StepCache:
             if self._mixes_local_inputs:
                 signature = _with_other_ranks(signature)
             step = self.latest
-            if step is not None and signature == self._latest_signature and step.fits():
+            is_same = signature == self._latest_signature
+            if is_same and step is not None and step.value_guards is None and step.fits():
                 return step, inputs, variables
             shapes, rest = signature.shapes, signature.apart_from_sizes()
             related = [
                 s for s, other in reversed(self._steps.items()) if other.apart_from_sizes() == rest
             ]
             alike = _made_for(shapes, related)
-            step = next((each for each in alike if each.takes(shapes) and each.fits()), None)
+            answers: Answers = {}
+            step = next((s for s in alike if s.serves(shapes, inputs, variables, answers)), None)
         if step is None:
             signature, step = self._compile(signature, inputs, variables, alike, related)
         step.use_shapes(shapes)
@@ -145,7 +148,10 @@ class StepCache:
         nearest = alike[0] if alike else next(reversed(self._steps), None)
         change = state = _listed(nearest.changes()) if nearest else ""
         if alike:
-            change = state or "the shape, dtype or layout of a free tensor changed"
+            values = [s.value_guards.failure for s in alike if s.value_guards is not None]
+            if value := next(filter(None, values), ""):
+                state = ""  # Some step suits the Python state.
+            change = value or state or "the shape, dtype or layout of a free tensor changed"
         elif self._latest_signature is not None:
             self._allow(change := _difference(self._latest_signature, signature, names))
         parts = self.spec, signature.arguments, inputs, variables, names, self.modes
@@ -153,7 +159,8 @@ class StepCache:
         step: Step | None = None
         if alike and alike[0].free.groups:
             step, _ = self._symbolic(parts, alike[0].free)
-            step = step if step and step.takes(signature.shapes) else None
+            takes, guards = bool(step and step.takes(signature.shapes)), alike[0].value_guards
+            step = step if (guards.on_all_ranks(takes) if guards else takes) else None
         elif not alike and self._may_free_sizes(related):
             while not step and (
                 free := self._variation.free_sizes(signature.shapes, earlier, fixed)

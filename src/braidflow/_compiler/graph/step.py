@@ -45,6 +45,7 @@ from braidflow._compiler.trace.lazy_tensor import summary
 from braidflow._compiler.trace.micro_batches import MicroBatches
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._compiler.trace.supplies import Sources, Supplier, Supplies, owners_in
+from braidflow._compiler.trace.value_reads import Answers, ValueGuards, ValueReads
 from braidflow._tensor.comm import groups
 from braidflow._tensor.creation import checksum
 from braidflow._tensor.layout.layout import Placement
@@ -131,6 +132,7 @@ class Recording(NamedTuple):
     footprint: Footprint
     supplier: Supplier | None
     """Gives the inputs that follow the caller's, if `build` has called a reader."""
+    value_guards: ValueGuards | None
 
 
 class Orders:
@@ -175,13 +177,16 @@ def record(
     variable_names: Mapping[int, str],
     roots: Mapping[str, object] | None = None,
     shapes: Shapes | None = None,
+    reads_values: bool = False,
 ) -> Recording:
     """Call `build` on lazy tensors. `inputs` are the tensors that were taken out of `arguments`.
 
-    `shapes`, with symbolic sizes, take the place of the inputs' own.
+    `shapes`, with symbolic sizes, take the place of the inputs' own. With `reads_values`, `build`
+    may look at tensors, and the caller must check the recording's `value_guards` at each call.
     """
     config = spec.config
-    stages = find_stages(spec.blocks, any(map(layout_of, inputs.values())))
+    has_global_inputs = any(map(layout_of, inputs.values()))
+    stages = find_stages(spec.blocks, has_global_inputs)
     if config._automatic is not None:
         stages = stages or config._automatic.stages
     recorder = Recorder(
@@ -209,6 +214,10 @@ def record(
         if spec.micro_batches > 1 and not spec.compiler_cuts_batch:
             named, by_shard = dict(zip(inputs, fed, strict=True)), config._conventions.cuts_by_shard
             batches = MicroBatches(recorder, spec.micro_batches, named, by_shard)
+        reads = None
+        if reads_values:
+            is_global = has_global_inputs or any(_placements(b) - {None} for b in spec.blocks)
+            reads = ValueReads(recorder, [*inputs.values()], is_global, batches is not None)
         args, kwargs = nest.rebuild(arguments, map(batches.cut, fed) if batches else iter(fed))
         with capture.autocast(config._amp_dtype):
             value = spec.build(*args, **kwargs)
@@ -220,6 +229,7 @@ def record(
         rebound = [(owner, name, nest.flatten(new, outputs)) for owner, name, new in assigned]
         outputs = list(map(batches.join, outputs)) if batches else outputs
         summaries = list(map(summary, outputs))
+        value_guards = reads.finish(outputs) if reads else None
         job = capture.finish(outputs)
     bound = [recorder.bound.get(feed.value) for feed in job.feeds]
     if not config._conventions.writes_callers_tensors:
@@ -242,6 +252,7 @@ def record(
         summaries,
         build.footprint,
         supplies.supplier,
+        value_guards,
     )
 
 
@@ -295,7 +306,8 @@ class Step:
         roots |= {spec.name: getattr(spec.build, "__self__", None), "build": spec.build}
         with modes.applied(), spec.debug.phase("record"):
             named = dict(zip(paths, inputs, strict=True))
-            recording = record(spec, arguments, named, names, roots, shapes)
+            recording = record(spec, arguments, named, names, roots, shapes, reads_values=True)
+        self.value_guards = recording.value_guards
         self._footprint = recording.footprint
         self._read_modes = [*self._footprint.modes.values()]
         spec.debug.show_blocks(spec.blocks)
@@ -404,6 +416,18 @@ class Step:
             and footprint.guards.hold()
             and (not self._read_modes or self._modes.of(footprint.modes) == self._read_modes)
             and (not self._free or variable_traits(self._free) == self._free_traits)
+        )
+
+    def serves(
+        self, shapes: Shapes, inputs: list[torch.Tensor], variables: list[Any], answers: Answers
+    ) -> bool:
+        """Tell whether the sizes, the Python state and the values of a call suit the step."""
+        fits = self.takes(shapes) and self.fits()
+        if (guards := self.value_guards) is None:
+            return fits
+        guards.failure, tensors = "", inputs + variables + self._free
+        return guards.on_all_ranks(fits) and guards.hold(
+            {value: tensors[self._sources[value]] for value in guards.feeds}, answers
         )
 
     def changes(self) -> list[str]:

@@ -24,7 +24,7 @@ from braidflow._compiler.trace.seen_sizes import seen
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.wrapper import layout_of, spec_of
 
-_VALUE_READS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
+_VALUE_READS = {torch.Tensor.numpy, torch.Tensor.__array__}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 _AUTOGRAD = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
@@ -218,6 +218,8 @@ class _Functions(TorchFunctionMode):
             and not recorder.has_captured(args[0])
         ):
             return func(*args, **(kwargs or {}))
+        if func is torch.Tensor.tolist:
+            return recorder.read(args[0], "tolist()")
         if func in _VALUE_READS:
             raise values_needed(f"{func.__name__}()")
         if func in _FROM_DATA and any(map(_is_list_of_tensors, args)):

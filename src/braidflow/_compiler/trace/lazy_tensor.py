@@ -41,6 +41,8 @@ class JobRecorder(OpenRecorder, Protocol):
 
     def next_origin(self) -> Origin: ...
 
+    def read(self, tensor: torch.Tensor, what: str, as_condition: bool = False) -> Any: ...
+
 
 class LazyTensor(WrapperTensor):
     """Has a shape, a dtype and a layout, but no values. Its ops go to its recorder."""
@@ -133,11 +135,11 @@ class LazyTensor(WrapperTensor):
     def numpy(self, *, force: bool = False) -> NoReturn:
         raise values_needed("numpy()")
 
-    def __bool__(self) -> NoReturn:
-        raise values_needed("bool(), or a tensor used as a condition,")
+    def __bool__(self) -> bool:
+        return self._recorder.read(self, "bool(), or a tensor used as a condition,", True)
 
-    def tolist(self) -> NoReturn:
-        raise values_needed("tolist()")
+    def tolist(self) -> Any:
+        return self._recorder.read(self, "tolist()")
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> NoReturn:
         raise values_needed("numpy()")

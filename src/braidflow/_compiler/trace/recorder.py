@@ -22,6 +22,7 @@ from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.job import Action, Feed, Job, Op, Origin, Value
 from braidflow._compiler.ir.scope import current_scope
+from braidflow._compiler.trace import value_ops
 from braidflow._compiler.trace.draws import DrawLog
 from braidflow._compiler.trace.lazy_tensor import LazyTensor, values_needed
 from braidflow._tensor import inference
@@ -83,6 +84,8 @@ class Recorder:
         """Whatever opened this recorder, for code that has only the recorder to find it by."""
         self.supplies: object = None
         """The job's `Supplies`, if its front end lets objects in it read their own inputs."""
+        self.reader: Callable[[torch.Tensor, str, bool], Any] | None = None
+        """Gives a tensor's values, if the front end guards its steps on them."""
         self.tensor_class = LazyTensor
         self.prepare_operands: Callable[[OpOverload, Any, Any], tuple[Any, Any]] | None = None
         """Is given each op with its `args` and `kwargs`, and returns those to record."""
@@ -300,13 +303,40 @@ class Recorder:
         try:
             call, tensors = inference.infer(op, args, kwargs)
         except inference.NeedsValues as unknown:
-            raise _unrecordable(unknown) from None
+            return self._by_reading(unknown, args, kwargs)
         if not call.outputs and call.returns is not None:
             return call.returns
         operands = [self.lazy(tensor) for tensor in tensors]
         if self._draws is not None and call.is_random and call.get("generator") is None:
             return filled(call.returns, self._draws.draw(call, operands, self._append_call))
         return filled(call.returns, self._append_call(call, operands))
+
+    def _by_reading(self, unknown: inference.NeedsValues, args: Any, kwargs: dict[str, Any]) -> Any:
+        op, reader = unknown.call.op, self.reader
+        function = value_ops.VALUES.get(op) or value_ops.SHAPES.get(op)
+        if function is None or reader is None:
+            raise _unrecordable(unknown) from None
+        what, is_size = _described(op), op in value_ops.SHAPES
+        try:
+            with torch.no_grad(), torch_internals.no_autocast():
+                return function(lambda x: reader(x, what, is_size), *args, **kwargs)
+        except Exception as error:
+            raise error from error.__cause__  # And not from `unknown`.
+
+    def read(self, tensor: torch.Tensor, what: str, as_condition: bool = False) -> Any:
+        """Return what `tolist` or `bool` gives. `what` names the read in errors."""
+        if self.reader is None or self._state != "open" or self.is_paused:
+            raise values_needed(what)
+        if not as_condition:
+            return self.reader(tensor, what, False)
+        if tensor.numel() != 1:
+            raise RuntimeError("Boolean value of Tensor without exactly one value is ambiguous")
+        return self.reader(tensor.detach().reshape(()) != 0, what, False)
+
+    def rewind_generator(self) -> None:
+        """Give the generator the state with which the first step will start."""
+        assert self._draws is not None
+        self._draws.restore_generator()
 
     def _decomposed(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Record other ops in this one's place, or return `NotImplemented` to keep it."""
@@ -488,7 +518,10 @@ def _unrecordable(unknown: inference.NeedsValues) -> Exception:
     if not unknown.has_fake_kernel:
         hint = "give it one with torch.library.register_fake"
         return JobError(f"{op} has no rule for the shape of its result; {hint}")
+    return values_needed(_described(op), LazyItemError)
+
+
+def _described(op: OpOverload) -> str:
     if op is aten._local_scalar_dense.default:
-        return values_needed("item(), or a tensor used as a Python number,", LazyItemError)
-    name = "indexing with a mask" if op is aten.index.Tensor else base_name(op).strip("_2")
-    return values_needed(name, LazyItemError)
+        return "item(), or a tensor used as a Python number,"
+    return "indexing with a mask" if op is aten.index.Tensor else base_name(op).strip("_2")

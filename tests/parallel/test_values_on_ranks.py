@@ -1,0 +1,62 @@
+"""Ranks read the same values in `build`, and take the same branch, in every layout."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from training import S, Train, assert_same_state, sgd, train_plain, whole
+
+import braidflow as flow
+from braidflow.errors import RankError
+from braidflow.parallel import Mesh, lay_out
+
+
+def loss_of(model, x):
+    hidden = model[0](x)
+    y = model[1](hidden * 2 if x.sum() > 0 else hidden.tanh())
+    return y[x[:, 0] != 0].square().sum() * (0.1 if (y + hidden).isfinite().all() else 0)
+
+
+def train_with_branches(kind):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model = copy.deepcopy(plain)
+    mesh = Mesh("cpu", **{"tensor" if kind == "tensor" else "data": -1})
+    lay_out(model, mesh, {"0.weight": S(0), "1.weight": S(1)} if kind == "tensor" else None)
+    graph = Train(model, sgd(model.parameters()), loss_of)
+    if kind == "ZeRO":
+        graph.config.enable_zero(stage=3, shard_min_size=1)
+    if kind == "pipeline":
+        graph.config.set_gradient_accumulation_steps(2)
+        for stage in range(2):
+            graph.model[stage].config.set_stage(stage, flow.placement("cpu", [stage]))
+    batches = [(sign * torch.rand(5, 4),) for sign in (1, -1, 1, -1)]
+    for number, (x,) in enumerate(batches):
+        x[number] = 0
+    expected = train_plain(plain, sgd(plain.parameters()), loss_of, batches)
+    for (x,), loss in zip(batches, expected, strict=True):
+        assert_close(whole(graph(mesh.batch(x))).mean(), loss)
+    assert_same_state(model, plain)
+    return len(graph._cache._steps)
+
+
+@pytest.mark.parametrize("kind", ["ZeRO", "tensor", "pipeline"])
+def test_branches_and_masks(two_ranks, kind):
+    assert two_ranks(train_with_branches, kind) == [2, 2]
+
+
+def read_local_values():
+    x = Mesh("cpu", data=-1).batch(torch.ones(3, 2))
+    torch.manual_seed(flow.env.get_rank())
+    graph = flow.nn.Graph.trace(lambda x: x.sum() if torch.rand([]) < 0.5 else -x.sum())
+    signs = [graph(x).item() > 0 for _ in range(6)]
+    torch.manual_seed(0)
+    assert signs == [bool(torch.rand([]) < 0.5) for _ in range(6)]
+    with pytest.raises(RankError, match="differs between the ranks"):
+        flow.nn.Graph.trace(lambda x: x if x.to_local().sum() > 3 else -x)(x)
+
+
+def test_a_draw_is_the_first_ranks_and_other_local_values_must_agree(two_ranks):
+    two_ranks(read_local_values)
