@@ -20,6 +20,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from braidflow._tools.cli.app import serve
 from braidflow._tools.serving.batching import Batcher, rows_are_independent
 from braidflow._tools.serving.model import Model
+from braidflow._tools.serving.server import load_repository
 from braidflow.errors import LaunchError
 
 LIMIT = 100_000
@@ -116,6 +117,22 @@ def test_waiting_requests_share_a_batch_that_a_bad_one_does_not_fail(models):
     assert [y[0].ravel().tolist() for y in (first, third, fourth)] == [[1, 2], [3, 4, 5], [6]]
 
 
+def test_requests_of_one_length_share_a_batch(tmp_path):
+    options = {"free_axes": {"x": {1: "length"}}, "sizes": {"length": 9}}
+    saved(lambda x: x.softmax(1), tmp_path, torch.ones(2, 4), **options)
+    batcher, tensors = load_repository(tmp_path, torch.device("cpu"), 32, False)["net"]["1"]
+    assert [port["shape"] for port in (*tensors["inputs"], *tensors["outputs"])] == [[-1, -1]] * 2
+    requests = [torch.randn(shape) for shape in [(1, 3), (2, 5), (2, 3), (1, 5)]]
+
+    async def main():
+        return await asyncio.gather(*(batcher.run({"x": x.numpy()}) for x in requests))
+
+    assert_close(
+        [torch.tensor(y) for (y,) in asyncio.run(main())], [x.softmax(1) for x in requests]
+    )
+    assert batcher.batches == 2
+
+
 @pytest.mark.parametrize(
     ("independent", "program"),
     [
@@ -133,6 +150,9 @@ def test_waiting_requests_share_a_batch_that_a_bad_one_does_not_fail(models):
         (False, lambda x: x + torch.arange(x.shape[0])[:, None, None]),
         (False, lambda x: x.transpose(0, 1).reshape(x.shape)),
         (False, lambda x: x + 1 if x.shape[0] == 1 else x),
+        (False, lambda x: x + 1 if x.shape[0] > 20 else x),
+        (False, lambda x: x * torch.ones(x.shape[0] // 8 + 1).sum()),
+        (False, lambda x: torch.cat([x[:8], x[8:] * 2])),
     ],
 )
 def test_only_models_whose_rows_are_independent_are_batched(independent, program, tmp_path):

@@ -25,6 +25,22 @@ def test_a_graph_is_exported_with_a_free_batch(tmp_path):
         assert_close(run(path, x), model(x))
 
 
+def test_a_length_is_free_too_and_so_is_a_batch_that_build_counts(tmp_path):
+    def program(input):
+        return (input + torch.arange(input.shape[1])).view(len(input), -1) / input.shape[1]
+
+    def counting(input):
+        return input.view(len(input), 2, 2).sum(1)
+
+    options = {"free_axes": {"input": {1: "length"}}, "sizes": {"length": 9}}
+    saved(program, tmp_path / "a", torch.ones(1, 4), batch_sizes=[1], **options)
+    saved(counting, tmp_path / "b", torch.ones(2, 4), max_batch_size=9)
+    for name, function, shapes in ("a", program, [(1, 1), (1, 7)]), ("b", counting, [(8, 4)]):
+        path = flow.serving.export_onnx(tmp_path / name, tmp_path / f"{name}.onnx")
+        for x in map(torch.randn, shapes):
+            assert_close(run(path, x), function(x))
+
+
 def test_a_saved_model_of_one_size_is_exported_and_checked(tmp_path, monkeypatch):
     directory = saved(small_net(), tmp_path / "net", x := torch.randn(5, 4), batch_sizes=[5])
     assert_close(run(flow.serving.export_onnx(directory, tmp_path / "a.onnx"), x), small_net()(x))
@@ -36,7 +52,7 @@ def test_a_saved_model_of_one_size_is_exported_and_checked(tmp_path, monkeypatch
 
 
 def test_what_cannot_be_exported_is_named(tmp_path, monkeypatch):
-    directory = saved(lambda x: x + 1 if len(x) == 1 else x * 2, tmp_path, torch.ones(2))
+    directory = saved(lambda x: x + 1 if x.shape[0] == 1 else x * 2, tmp_path, torch.ones(2))
     with pytest.raises(SavedModelError, match="something else for some batch sizes"):
         flow.serving.export_onnx(directory, tmp_path / "a.onnx")
     with pytest.raises(SavedModelError, match="needs an example"):

@@ -80,60 +80,6 @@ def test_programs_that_use_the_batch_size_follow_it(steps, size, tmp_path_factor
         assert_close(answers(session, x), [program(x)])
 
 
-@pytest.mark.parametrize(
-    "program",
-    [
-        lambda x: x * (1 / x.shape[0]),
-        lambda x: x[: x.shape[0] // 2],
-        lambda x: x * x.shape[0] ** 2,
-        lambda x: x * torch.tensor(x.shape[0]),
-        lambda x: x + 1 if len(x) > 100 else x,
-        lambda x: x + 1 if x.shape[0] == 37 else x,
-        lambda x: x + 1 if 200 < x.numel() < 230 else x,
-        lambda x: x + 1 if x.size(0) % 50 == 0 else x,
-        lambda x: torch.stack([row.sum() for row in x[:8]]),
-        lambda x: x.view(4, 3),
-        lambda x: x + 1 if len(x) == 16 else x,
-        lambda x: x + 1 if int(x.shape[0]) == 16 else x,
-        lambda x: x + 1 if x.shape[0] in {16, 32} else x,
-        lambda x: x + 1 if x.shape[0] / 4 == 4 else x,
-        lambda x: x + 1 if x.shape[0] * x.shape[0] == 400 else x,
-        lambda x: x + 1 if x.shape[0] % 100 == 30 else x,
-        lambda x: x + 1 if x.shape[0] > 100 and x.shape[0] == 500 else x,
-        lambda x: x if x.shape[0] - 600 else x + 1,
-    ],
-)
-def test_a_batch_that_is_not_free_is_refused_or_saved_at_listed_sizes(program, tmp_path):
-    with pytest.raises(SavedModelError, match=r"is not free: .*batch_sizes=\[4\]"):
-        saved(program, tmp_path, x := torch.randn(4, 3))
-    session = launched(saved(program, tmp_path, x, batch_sizes=[4]))
-    assert_close(answers(session, x), [program(x)])
-    with pytest.raises(InferenceInputError, match="batch size of 4, not 5"):
-        answers(session, torch.ones(5, 3))
-
-
-@pytest.mark.parametrize(
-    ("rows", "recordings"),
-    [
-        (len, range(40, 43)),
-        (lambda x: x.shape[0], range(8)),
-        (lambda x: x.numel() // int(x.shape[1]) if x.shape[0] != 20 else 20, range(14)),
-    ],
-)
-def test_every_size_is_recorded_only_if_the_batch_size_cannot_be_followed(
-    rows, recordings, tmp_path
-):
-    sizes = []
-
-    def program(x):
-        sizes.append(None)
-        return x.view(rows(x), 3, 1) * 2
-
-    session = launched(saved(program, tmp_path, torch.ones(4, 3), max_batch_size=40))
-    assert len(sizes) in recordings
-    assert_close(answers(session, x := torch.randn(23, 3)), [program(x)])
-
-
 @on_every_device
 def test_each_listed_size_has_its_own_recording_and_the_largest_batch_holds(tmp_path):
     def program(x):
@@ -232,7 +178,7 @@ def test_a_message_cannot_name_other_directories_formats_or_ops(version, tmp_pat
     changes = [
         ("checkpoint_dir", "../../variables", "leads out of"),
         ("checkpoint_dir", str(tmp_path / "variables"), "leads out of"),
-        ("format_version", 2, "has format 2"),
+        ("format_version", 3, "has format 3"),
     ]
     for field, value, fault in changes:
         rewrite(version, good)

@@ -123,12 +123,11 @@ def test_the_folder_of_a_checkpoint_is_refused(tmp_path):
 def _save_for_each_rank(folder):
     graph, x = flow.nn.Graph.trace(lambda x: x + 1), flow.ones(4, 2)
     whole = x.to_global(flow.placement.all("cpu"), flow.sbp.broadcast)
-    for batch, cause in [(x, "only local tensors"), (whole, "to one path")]:
-        graph(batch)
-        with pytest.raises(SavedModelError, match=cause):
-            flow.save(graph, folder / str(flow.env.get_rank()))
+    graph(whole)
+    with pytest.raises(SavedModelError, match="to one path"):
+        flow.save(graph, folder / str(flow.env.get_rank()))
 
 
-def test_ranks_cannot_save_models_of_their_own(two_ranks, tmp_path):
+def test_ranks_cannot_save_a_global_model_to_paths_of_their_own(two_ranks, tmp_path):
     two_ranks(_save_for_each_rank, tmp_path)
     assert not [*tmp_path.iterdir()]

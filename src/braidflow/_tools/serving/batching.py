@@ -10,24 +10,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from braidflow._compiler.ir.job import Op, Value
+from braidflow._base.errors import SavedModelError
+from braidflow._compiler.ir.job import Job, Op, Value, op_type
 from braidflow._tensor.layout.choice import choose, kernel
 from braidflow._tensor.layout.layout import B, Layout, Placement, Split
 from braidflow._tensor.layout.signatures import base_name
-from braidflow._tools.serving import batch_rules
 from braidflow._tools.serving.model import Model
+from braidflow._tools.serving.size_rules import Sizes
 
 Outcome = list[np.ndarray] | Exception
 _FILLS = ("full", "ones", "zeros", "empty", "new_full", "new_ones", "new_zeros", "new_empty")
 _REPEATS = (*_FILLS, "expand")
 _TAKES_SIZES = (*_REPEATS, "view", "unsafe_view")
-_SIZES = 2, 3
 
 
 class _Request(NamedTuple):
     arrays: Mapping[str, np.ndarray]
-    rows: int
+    sizes: Sizes
     answer: asyncio.Future[list[np.ndarray]]
+
+    @property
+    def rows(self) -> int:
+        return self.sizes[0]
 
 
 class Batcher:
@@ -35,6 +39,7 @@ class Batcher:
 
     def __init__(self, model: Model, largest_batch: int) -> None:
         self.model, self.largest_batch = model, largest_batch
+        self._batched = model.batched
         self.requests = self.batches = 0
         self._waiting: collections.deque[_Request] = collections.deque()
         self._worker: asyncio.Task[None] | None = None
@@ -42,7 +47,7 @@ class Batcher:
 
     async def run(self, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         answer = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Request(arrays, self.model.batch_size(arrays), answer))
+        self._waiting.append(_Request(arrays, self.model.sizes_of(arrays), answer))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         return await answer
@@ -62,17 +67,23 @@ class Batcher:
                     request.answer.set_result(outcome)
 
     def _take(self) -> list[_Request]:
-        batch = [self._waiting.popleft()]
+        """Take the oldest request, and those that can join it. They need the same other sizes."""
+        batch, passed = [self._waiting.popleft()], []
         rows = batch[0].rows
-        while self._waiting and self._joins(batch[0], self._waiting[0], rows):
-            batch.append(self._waiting.popleft())
-            rows += batch[-1].rows
+        while self._waiting and rows + self._waiting[0].rows <= self.largest_batch:
+            if self._joins(batch[0], request := self._waiting.popleft(), rows):
+                batch.append(request)
+                rows += request.rows
+            else:
+                passed.append(request)
+        self._waiting.extendleft(reversed(passed))
         return batch
 
     def _joins(self, first: _Request, request: _Request, rows: int) -> bool:
-        if (total := rows + request.rows) > self.largest_batch or not self.model.allows(total):
+        others = first.sizes[1:]
+        if request.sizes[1:] != others or not self.model.allows((rows + request.rows, *others)):
             return False
-        shared = [name for name, port in self.model.inputs.items() if not port.is_batched]
+        shared = [name for name in self.model.inputs if name not in self._batched]
         return all(first.arrays[n].tobytes() == request.arrays[n].tobytes() for n in shared)
 
     def _outcomes(self, batch: list[_Request]) -> list[Outcome]:
@@ -81,9 +92,9 @@ class Batcher:
                 return [self.model.run(batch[0].arrays)]
             joined = {
                 name: np.concatenate([request.arrays[name] for request in batch])
-                if port.is_batched
+                if name in self._batched
                 else batch[0].arrays[name]
-                for name, port in self.model.inputs.items()
+                for name in self.model.inputs
             }
             ends = np.cumsum([request.rows for request in batch])
             outputs = self.model.run(joined)
@@ -105,11 +116,29 @@ def rows_are_independent(model: Model) -> bool:
     The SBP rules answer this. Inputs split by rows over two ranks must give outputs split by rows,
     with no communication, and with no op that needs to know which rows its rank has.
     """
-    if not model.is_uniform():
+    if not model.batched or (general := model.general()) is None or not general[0].is_linear(0):
         return False
-    job, larger = map(model.job, _SIZES)
-    slopes = batch_rules.fit(job, larger)
-    if batch_rules.difference(job, slopes, 1, larger):
+    case, job = general
+    if not model.has_rule:
+        return _splits_by_rows(model.job((2,)), model.job((3,)), 2)
+
+    def at(rows: int, rest: list[int]) -> Job:
+        return case.job_at(job, model.axes, (rows, *rest))
+
+    # A slice such as `x[:8]` tells the rows apart only in a large batch.
+    largest = [axis.values[-1] for axis in model.axes]
+    pairs = (2, *model.default_sizes[1:]), (max(2, largest[0] - 1) // 2 * 2, *largest[1:])
+    try:
+        return all(
+            _splits_by_rows(at(rows, rest), at(rows + 1, rest), rows) for rows, *rest in pairs
+        )
+    except SavedModelError:
+        return False
+
+
+def _splits_by_rows(job: Job, larger: Job, rows: int) -> bool:
+    """`job` is for so many rows, and `larger` for one more."""
+    if [op_type(op) for op in job.ops] != [op_type(op) for op in larger.ops]:
         return False
     ranks = Placement("cpu", [0, 1])
     whole, by_rows = Layout(ranks, [B]), Layout(ranks, [Split(0)])
@@ -118,16 +147,17 @@ def rows_are_independent(model: Model) -> bool:
         for feed, other in zip(job.feeds, larger.feeds, strict=True)
     }
     for op, other in zip(job.ops, larger.ops, strict=True):
-        assert op.call is not None
+        assert op.call is not None and other.call is not None
         name, present = base_name(op.call.op), tuple(layouts[value] for value in op.inputs)
-        if op in slopes and name.lstrip("_") not in _TAKES_SIZES:
+        follows = (op.call.args, op.call.kwargs) != (other.call.args, other.call.kwargs)
+        if follows and name.lstrip("_") not in _TAKES_SIZES:
             return False
         if name in _FILLS or all(layout == whole for layout in present):
             if (grown := _grown_axes(op, other)) and (name not in _REPEATS or len(grown) > 1):
                 return False
             layouts.update(dict.fromkeys(op.outputs, whole))
             if grown:  # Every row is the same, so each rank can make its own.
-                if op.outputs[0].spec.shape[grown[0]] != _SIZES[0]:
+                if op.outputs[0].spec.shape[grown[0]] != rows:
                     return False
                 layouts[op.outputs[0]] = Layout(ranks, [Split(grown[0])])
         elif op.outputs:
@@ -141,8 +171,7 @@ def rows_are_independent(model: Model) -> bool:
             layouts.update(zip(op.outputs, choice.outputs, strict=True))
     return all(
         layouts[value].plain() == by_rows
-        and (value.spec.shape[0], other.spec.shape)
-        == (_SIZES[0], (_SIZES[1], *value.spec.shape[1:]))
+        and (value.spec.shape[0], other.spec.shape) == (rows, (rows + 1, *value.spec.shape[1:]))
         for value, other in zip(job.outputs, larger.outputs, strict=True)
     )
 

@@ -54,12 +54,12 @@ class ModelBuilder(FixedAttributes):
         if not self._graphs:
             raise SavedModelError("the model has no function: call AddFunction(fn)")
         name = self._name or self._root.resolve().name
-        model = messages.SavedModel(name=name, version=self._version)
+        model = messages.SavedModel(name=name, version=self._version, format_version=1)
         model.default_graph_name = self._default
         tensors = Tensors()
         nets = [graph._write(model.graphs[key], tensors) for key, graph in self._graphs.items()]
         variables = {f.name for net in nets for f in net.job.feeds if f.kind == "variable"}
-        files.write(self._root, model, tensors.used_by(nets), snapshot=sorted(variables))
+        files.write_together(self._root, model, tensors.used_by(nets), snapshot=sorted(variables))
 
 
 class GraphBuilder:

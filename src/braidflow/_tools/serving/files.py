@@ -24,7 +24,7 @@ from braidflow._compiler.ir.job import Feed
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import as_message
 
-FORMAT_VERSION = 1
+FORMATS = 1, 2
 MAX_MESSAGE_BYTES = 1 << 28
 BASENAME = "saved_model"
 _VARIABLES, _TENSORS, _SUMS = "variables", "tensors.safetensors", "SHA256SUMS"
@@ -44,26 +44,28 @@ def checked_version(version: object) -> int:
     return version
 
 
-def write(
+def write_together(
     root: Path, model: Any, tensors: Mapping[str, torch.Tensor], snapshot: Collection[str] | None
 ) -> Path:
-    """Every rank calls this. With `snapshot`, OneFlow's text and snapshot files are added."""
-
-    def write_here() -> int:
-        if not model.HasField("version"):
-            model.version = max(versions(root), default=0) + 1
-        _write_version(root, model, tensors, snapshot)
-        return model.version
-
-    return root / str(on_first_rank(write_here, SavedModelError))
+    """Every rank calls this, and rank 0 writes."""
+    return root / on_first_rank(
+        lambda: write_version(root, model, tensors, snapshot).name, SavedModelError
+    )
 
 
-def _write_version(
-    root: Path, model: Any, tensors: Mapping[str, torch.Tensor], snapshot: Collection[str] | None
-) -> None:
+def write_version(
+    root: Path,
+    model: Any,
+    tensors: Mapping[str, torch.Tensor],
+    snapshot: Collection[str] | None = None,
+    extra: Mapping[str, bytes] | None = None,
+) -> Path:
+    """With `snapshot`, OneFlow's text and snapshot files are added. `extra` has no checksums."""
+    if not model.HasField("version"):
+        model.version = max(versions(root), default=0) + 1
     if (target := root / str(model.version)).exists():
         raise SavedModelError(f"version {model.version} exists already: {target}")
-    model.checkpoint_dir, model.format_version = _VARIABLES, FORMAT_VERSION
+    model.checkpoint_dir = _VARIABLES
     if model.ByteSize() > MAX_MESSAGE_BYTES:
         raise SavedModelError(f"the ops take more than {MAX_MESSAGE_BYTES} bytes")
     (aside := root / f".{model.version}.{uuid.uuid4().hex}.partial").mkdir(parents=True)
@@ -80,6 +82,8 @@ def _write_version(
         files = sorted(path for path in aside.rglob("*") if path.is_file())
         sums = [f"{_digest(path)}  {path.relative_to(aside).as_posix()}\n" for path in files]
         (aside / _SUMS).write_text("".join(sums), encoding="utf-8")
+        for name, data in (extra or {}).items():
+            (aside / name).write_bytes(data)
         for path in (*files, aside / _SUMS):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
@@ -89,6 +93,7 @@ def _write_version(
             raise SavedModelError(f"cannot make {target}: {error.strerror}") from error
     finally:
         shutil.rmtree(aside, ignore_errors=True)
+    return target
 
 
 def no_model_in(root: Path) -> SavedModelError:
@@ -125,9 +130,9 @@ def read_model(directory: Path, basename: str = BASENAME) -> tuple[Any, Path]:
     model = as_message(
         messages.SavedModel, data if name == names[0] else data.decode(errors="replace")
     )
-    if model.format_version != FORMAT_VERSION:
+    if model.format_version not in FORMATS:
         raise SavedModelError(
-            f"{directory} has format {model.format_version}, but braidflow reads {FORMAT_VERSION}"
+            f"{directory} has format {model.format_version}, but braidflow reads {list(FORMATS)}"
         )
     variables = _inside(directory, model.checkpoint_dir)
     if variables.parent != directory.resolve() or not (variables / _TENSORS).exists():

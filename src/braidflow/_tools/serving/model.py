@@ -1,11 +1,11 @@
-"""One signature of a saved model, ready to run at any batch size that it allows."""
+"""One signature of a saved model, ready to run at any sizes that it allows."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,21 +14,25 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import InferenceInputError, SavedModelError
-from braidflow._compiler.ir.job import Feed, Job, Op
+from braidflow._compiler.ir.job import Feed, Job
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.runtime.executable import Executable
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import as_message
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tools.serving import batch_rules, files
-from braidflow._tools.serving.batch_rules import ResizedArguments
+from braidflow._tools.serving import files, size_rules
+from braidflow._tools.serving.equivalence import general_case
 from braidflow._tools.serving.net import CPU, Net, inferring, replay
+from braidflow._tools.serving.resizing import ResizedArguments
+from braidflow._tools.serving.size_rules import BATCH, Axis, Case, Region, Sizes
 
 KEPT_PLANS = 64
+_UNLIMITED = range(1, 1 << 62)
+_MOST_EXAMPLES = 32
 
 
 class Port(NamedTuple):
-    """An input or an output, as NumPy sees it. A size that depends on the batch is -1."""
+    """An input or an output, as NumPy sees it. A size that varies is -1."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -38,12 +42,8 @@ class Port(NamedTuple):
         dtype = torch.float32 if spec.dtype is torch.bfloat16 else spec.dtype  # NumPy lacks it.
         return cls(spec.shape if shape is None else tuple(shape), dtype)
 
-    @property
-    def is_batched(self) -> bool:
-        return self.shape[:1] == (-1,)
-
     def __str__(self) -> str:
-        return f"{numpy_dtype(self.dtype)}{list(self.shape)}".replace("-1", "batch")
+        return f"{numpy_dtype(self.dtype)}{list(self.shape)}"
 
 
 @functools.cache
@@ -59,7 +59,7 @@ def _blob_name(lbi: Any) -> str:
 
 
 class Model:
-    """Keeps a job and an executable for each recent batch size."""
+    """Keeps a job and an executable for each of the recent sizes."""
 
     def __init__(
         self,
@@ -73,7 +73,8 @@ class Model:
         # Fused kernels are compiled at their first call, and CUDA graphs reuse their buffers.
         self._turn = threading.Lock() if fused else contextlib.nullcontext()
         ops = [as_message(messages.OperatorConf, conf) for conf in op_list]
-        rule = ops.pop().batch_rule_conf if ops and ops[-1].HasField("batch_rule_conf") else None
+        has_rule = ops and ops[-1].WhichOneof("op_type") in ("batch_rule_conf", "size_rule_conf")
+        rule = ops.pop() if has_rule else None
         if not signature.outputs:
             raise SavedModelError(f"{name} needs a signature with at least one output")
         self.name, self.device, self.output_names = name, device, sorted(signature.outputs)
@@ -81,28 +82,24 @@ class Model:
         outputs = [_blob_name(signature.outputs[key].lbi) for key in self.output_names]
         with inferring:
             net = Net.read(name, ops)
-            self._exact = {
-                size: Net.read(name, held.op).cut(inputs, outputs)
-                for size, held in (rule.exact.items() if rule else ())
-            }
-        self._job = net.cut(inputs, outputs)
-        self._inputs = self._job.feeds[: len(inputs)]
-        self._largest: int | None = None
-        self._slopes: batch_rules.Slopes | None = None
-        self._batched = [feed for feed in self._inputs if feed.value.spec.ndim]
-        if rule is not None:
-            self._largest, self._slopes = rule.largest, _read_slopes(rule, net.job)
-            self._batched = [feed for feed in self._batched if inputs[feed.name] in rule.input]
-        if len({feed.value.spec.shape[0] for feed in self._batched}) > 1:
-            self._batched = []  # The inputs share no batch, so they keep their shapes.
-        self._recorded_size = self._batched[0].value.spec.shape[0] if self._batched else 1
+            self.axes, cases = size_rules.read(net, rule) if rule else _as_written(net, inputs)
+        self.has_rule = rule is not None
+        """A global function has none."""
+        cut = {id(net): net for net in (net, *(case.net for case in cases))}
+        jobs = {key: each.cut(inputs, outputs) for key, each in cut.items()}
+        self._jobs = {case: jobs[id(case.net)] for case in cases}
+        self._inputs = jobs[id(net)].feeds[: len(inputs)]
+        self.free_dims = {
+            key: {dim: n for n, axis in enumerate(self.axes) for b, dim in axis.places if b == blob}
+            for key, blob in inputs.items()
+        }
+        """For each input, the number of the axis that each of its free dimensions has."""
         self.inputs = {
-            feed.name: Port.of(spec, (-1, *spec.shape[1:]) if feed in self._batched else None)
+            feed.name: Port.of(feed.value.spec, self._shape(feed, [-1] * len(self.axes)))
             for feed in self._inputs
-            for spec in [feed.value.spec]
         }
         self.only_size: int | None = None
-        self.default_size = self._declared_size(signature)
+        self.default_sizes = self._declared_sizes(signature, net)
         self._tensors: dict[str, torch.Tensor] = {}
         self.job = functools.lru_cache(KEPT_PLANS)(self._resized)
         self._plans = functools.lru_cache(KEPT_PLANS)(self._compiled)
@@ -121,62 +118,86 @@ class Model:
 
     @property
     def feeds(self) -> dict[str, Feed]:
-        """The variables and constants that any batch size needs."""
-        jobs = self._job, *self._exact.values()
+        """The variables and constants that any sizes need."""
+        jobs = {id(job): job for job in self._jobs.values()}.values()
         return {feed.name: feed for job in jobs for feed in job.feeds if feed.kind != "input"}
 
-    def allows(self, size: int) -> bool:
-        if not self._batched or self.only_size is not None:
-            return size == (self.only_size or 1)
-        if size == self._recorded_size or size in self._exact:
-            return True
-        return size >= 1 if self._largest is None else 2 <= size <= self._largest
+    @property
+    def batched(self) -> list[str]:
+        """The inputs that start with the batch. None counts if the batch is also elsewhere."""
+        places = [(key, d) for key, dims in self.free_dims.items() for d in dims if not dims[d]]
+        return [] if any(dim for _, dim in places) else [key for key, _ in places]
 
-    def require_size(self, size: int) -> None:
-        if self.allows(size):
-            return
-        if not self._batched:
-            raise InferenceInputError(f"the inputs of {self.name} share no batch dimension")
-        if self.only_size is not None:
-            sizes = f"{self.only_size}, as it was opened with"
-        elif self._largest:
-            sizes = f"{1 if self.allows(1) else 2} to {self._largest}"
-        else:
-            listed = sorted({self._recorded_size, *self._exact})
-            sizes = "1 or more" if self._largest is None else " or ".join(map(str, listed))
-        raise InferenceInputError(f"{self.name} takes a batch size of {sizes}, not {size}")
+    def allows(self, sizes: Sizes) -> bool:
+        return self._refusal(sizes) is None
+
+    def require_sizes(self, sizes: Sizes) -> None:
+        if (refusal := self._refusal(sizes)) is not None:
+            raise InferenceInputError(refusal)
+
+    def _refusal(self, sizes: Sizes) -> str | None:
+        if self.only_size not in (None, sizes[0]):
+            opened = f"{self.only_size}, as it was opened with"
+            return f"{self.name} takes a batch size of {opened}, not {sizes[0]}"
+        for axis, size in zip(self.axes, sizes, strict=True):
+            if size not in axis.values:
+                if not axis.places:
+                    return f"the inputs of {self.name} share no batch dimension"
+                what = "a batch size of" if axis.name == BATCH else f"{axis.name} ="
+                values = "1 or more" if axis.values == _UNLIMITED else axis.described()
+                return f"{self.name} takes {what} {values}, not {size}"
+        if not any(case.admits(sizes) for case in self._jobs):
+            return (
+                f"no recording of {self.name} holds for {size_rules.named(self.axes, sizes)}: if "
+                "its graph takes that, save it again with an example of these sizes"
+            )
+        return None
 
     def fix_size(self, size: int) -> None:
         """Allow this batch size only."""
-        self.only_size = None
-        self.require_size(size)
-        self.job(size)
-        self.only_size = self.default_size = size
+        self.only_size, sizes = None, (size, *self.default_sizes[1:])
+        self.require_sizes(sizes)
+        self.job(sizes)
+        self.only_size, self.default_sizes = size, sizes
 
     def is_resizable(self) -> bool:
-        """Whether one program serves a range of batch sizes."""
+        """Whether some recording serves a range of sizes."""
+        if self.has_rule:
+            regions = (region for case in self._jobs for region in case.regions)
+            return any(low < high for region in regions for low, high in region.limits)
         try:
-            return self._largest != 0 and all(self.allows(n) and self.job(n) for n in (2, 3))
+            return all(self.allows((n,)) and self.job((n,)) for n in (2, 3))
         except InferenceInputError:
             return False
 
-    def some_sizes(self) -> list[int]:
-        """Return enough batch sizes to show which sizes of the outputs depend on the batch."""
-        return [*self._exact, *((2, 3) if self.is_resizable() else ())]
+    def some_sizes(self) -> list[Sizes]:
+        """Return enough sizes to show which dimensions of the outputs vary."""
+        if not self.has_rule:
+            return [(2,), (3,)] if self.is_resizable() else []
+        regions = [region for case in self._jobs for region in case.regions][:_MOST_EXAMPLES]
+        lows = (tuple(low for low, _ in region.limits) for region in regions)
+        return [*filter(self.allows, {*size_rules.corners(self.axes), *lows})]
 
-    def is_uniform(self) -> bool:
-        """Whether the sizes that have their own recordings compute what that program would."""
-        try:
-            return self.is_resizable() and all(
-                batch_rules.computes_alike(job, self._general(size, CPU))
-                for size, job in self._exact.items()
-            )
-        except SavedModelError:
-            return False
+    def general(self) -> tuple[Case, Job] | None:
+        """Return the one case that computes what the model does at all sizes, with its job."""
+        if not self.is_resizable():
+            return None
+        case: Case | None = next(iter(self._jobs))
+        if len(self._jobs) > 1:
+            with inferring:
+                case = general_case(self.axes, self._jobs, self.default_sizes)
+        return None if case is None else (case, self._jobs[case])
 
-    def outputs(self, size: int) -> dict[str, Port]:
-        ports = (Port.of(value.spec) for value in self.job(size).outputs)
+    def outputs(self, sizes: Sizes) -> dict[str, Port]:
+        ports = (Port.of(value.spec) for value in self.job(sizes).outputs)
         return dict(zip(self.output_names, ports, strict=True))
+
+    def input_shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+        return {feed.name: self._shape(feed, sizes) for feed in self._inputs}
+
+    def _shape(self, feed: Feed, sizes: Sequence[Any]) -> tuple[Any, ...]:
+        dims, shape = self.free_dims[feed.name], feed.value.spec.shape
+        return tuple([sizes[dims[dim]] if dim in dims else n for dim, n in enumerate(shape)])
 
     def bind(
         self,
@@ -196,7 +217,7 @@ class Model:
                         spec.shape, spec.stride, dtype=spec.dtype, device=self.device
                     ).copy_(found)
             self._tensors[name] = shared[name, spec]
-        self._plans(self.default_size)
+        self._plans(self.default_sizes)
 
     def tensor(self, name: str) -> torch.Tensor:
         return self._tensors[name]
@@ -206,29 +227,46 @@ class Model:
         self._plans.cache_clear()
         self.job.cache_clear()
 
-    def batch_size(self, arrays: Mapping[str, object]) -> int:
-        """Check a call's inputs, and return their batch size."""
+    def sizes_of(self, arrays: Mapping[str, object]) -> Sizes:
+        """Check a call's inputs, and return their free sizes."""
         if arrays.keys() != self.inputs.keys():
             wanted = list(self.inputs)
             raise InferenceInputError(f"{self.name} takes the inputs {wanted}, not {list(arrays)}")
-        sizes = {}
+        shapes = {}
         for name, port in self.inputs.items():
             if not isinstance(array := arrays[name], np.ndarray):
                 raise InferenceInputError(f"{name} must be an ndarray, not {type(array).__name__}")
-            batched = port.is_batched
-            shape = (-1, *array.shape[1:]) if batched and array.ndim else array.shape
-            if shape != port.shape or array.dtype != numpy_dtype(port.dtype):
+            if not self._fits(name, array.shape) or array.dtype != numpy_dtype(port.dtype):
                 found = f"{array.dtype}{list(array.shape)}"
-                raise InferenceInputError(f"{name} must be {port}, not {found}")
-            if batched:
-                sizes[name] = len(array)
-        if len(set(sizes.values())) > 1:
-            raise InferenceInputError(f"the inputs must share one batch size, but have {sizes}")
-        self.require_size(size := next(iter(sizes.values()), 1))
-        return size
+                raise InferenceInputError(f"{name} must be {self._described(name)}, not {found}")
+            shapes[name] = array.shape
+        self.require_sizes(sizes := self._read_sizes(shapes, self.default_sizes))
+        return sizes
+
+    def _fits(self, name: str, shape: Sequence[int]) -> bool:
+        free = self.free_dims[name]
+        return self.inputs[name].shape == tuple(
+            [-1 if d in free else n for d, n in enumerate(shape)]
+        )
+
+    def _described(self, name: str) -> str:
+        port, dims = self.inputs[name], self.free_dims[name]
+        shape = (self.axes[dims[d]].name if d in dims else str(n) for d, n in enumerate(port.shape))
+        return f"{numpy_dtype(port.dtype)}[{', '.join(shape)}]"
+
+    def _read_sizes(self, shapes: Mapping[str, Sequence[int]], defaults: Sizes) -> Sizes:
+        found: dict[int, int] = {}
+        for name, shape in shapes.items():
+            for dim, axis in self.free_dims[name].items():
+                if found.setdefault(axis, shape[dim]) != shape[dim]:
+                    raise InferenceInputError(
+                        f"the inputs must share one {self.axes[axis].name} size, but {name} has "
+                        f"{shape[dim]} and not {found[axis]}"
+                    )
+        return tuple([found.get(axis, size) for axis, size in enumerate(defaults)])
 
     def run(self, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        executable = self._plans(self.batch_size(arrays))
+        executable = self._plans(self.sizes_of(arrays))
         weights = [tensor for tensor in executable.bound if tensor is not None]
         with self._turn, torch_internals.no_torch_functions():
             fed = [
@@ -239,62 +277,53 @@ class Model:
             ]
             return [_array(result) for result in executable.run(fed + weights)]
 
-    def _compiled(self, size: int) -> Executable:
+    def _compiled(self, sizes: Sizes) -> Executable:
         with inferring:
-            job = self.job(size)
+            job = self.job(sizes)
             bound = [None if f.kind == "input" else self._tensors[f.name] for f in job.feeds]
             executable = Executable(job, bound, self._options)
             executable.load(is_frozen=True)
             return executable
 
-    def _resized(self, size: int) -> Job:
-        if size in self._exact:
-            return replay(self._exact[size], self.device)
+    def _resized(self, sizes: Sizes) -> Job:
+        case = next(case for case in self._jobs if case.admits(sizes))
+        job, device = self._jobs[case], self.device
         try:
-            return self._general(size, self.device)
+            if self.has_rule:
+                return case.job_at(job, self.axes, sizes, device)
+            shapes = size_rules.shapes_at(case.net, self.axes, sizes)
+            try:
+                return replay(job, device, shapes, ResizedArguments(leading_size_is_batch=False))
+            except SavedModelError:
+                # In `reshape(x, (x.shape[0], -1))` it is the first size that stands for the batch.
+                return replay(job, device, shapes, ResizedArguments(leading_size_is_batch=True))
         except SavedModelError as error:
-            fault = f"{self.name} cannot take a batch of {size}: {error}"
-            raise InferenceInputError(fault) from error
+            at = size_rules.named(self.axes, sizes) if sizes[1:] else f"a batch of {sizes[0]}"
+            raise InferenceInputError(f"{self.name} cannot take {at}: {error}") from error
 
-    def _general(self, size: int, device: torch.device) -> Job:
-        shapes = {feed.value: (size, *feed.value.spec.shape[1:]) for feed in self._batched}
-        if (slopes := self._slopes) is not None:
-            rows = size - self._recorded_size
-            return replay(
-                self._job, device, shapes, lambda op, _: batch_rules.shifted(op, slopes, rows)
-            )
+    def _declared_sizes(self, signature: Any, net: Net) -> Sizes:
+        confs = {name: signature.inputs[name].blob_conf for name in self.inputs}
+        shapes = {name: list(c.shape.dim) for name, c in confs.items() if c.HasField("shape")}
+        for name, shape in shapes.items():
+            if not self._fits(name, shape):
+                raise SavedModelError(f"{name} is {self._described(name)}, not {shape} as declared")
         try:
-            return replay(self._job, device, shapes, ResizedArguments(leading_size_is_batch=False))
-        except SavedModelError:
-            # In `reshape(x, (x.shape[0], -1))` it is the first size that stands for the batch.
-            return replay(self._job, device, shapes, ResizedArguments(leading_size_is_batch=True))
+            sizes = self._read_sizes(shapes, size_rules.recorded_sizes(net, self.axes))
+        except InferenceInputError as error:
+            raise SavedModelError(f"the signature's inputs differ in a size: {error}") from None
+        self.require_sizes(sizes)
+        return sizes
 
-    def _declared_size(self, signature: Any) -> int:
-        sizes = set()
-        for name, port in self.inputs.items():
-            conf = signature.inputs[name].blob_conf
-            shape = tuple(conf.shape.dim) if conf.HasField("shape") else None
-            if shape and port.is_batched:
-                sizes.add(shape[0])
-                shape = (-1, *shape[1:])
-            if shape not in (None, port.shape):
-                raise SavedModelError(f"{name} is {port}, not {list(conf.shape.dim)} as declared")
-        if len(sizes) > 1:
-            raise SavedModelError(f"the signature's inputs differ in batch size: {sorted(sizes)}")
-        self.require_size(size := next(iter(sizes), self._recorded_size))
-        return size
+
+def _as_written(net: Net, inputs: Mapping[str, str]) -> tuple[list[Axis], list[Case]]:
+    """Describe a global function. Its inputs keep their shapes if they share no first size."""
+    firsts = {blob: shape[0] for blob in inputs.values() if (shape := net.blob(blob).spec.shape)}
+    batch = Axis(BATCH, tuple((blob, 0) for blob in firsts), _UNLIMITED)
+    if len(set(firsts.values())) != 1:
+        batch = Axis(BATCH, (), range(1, 2))
+    return [batch], [Case(net, {}, [Region(((1, batch.values[-1]),))])]
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
     dtype = torch.float32 if tensor.dtype is torch.bfloat16 else tensor.dtype
     return tensor.to("cpu", dtype).contiguous().numpy(force=True)
-
-
-def _read_slopes(rule: Any, job: Job) -> batch_rules.Slopes:
-    slopes: dict[Op, dict[int, int]] = {}
-    for slope in rule.slope:
-        values = batch_rules.leaves(job.ops[slope.op].call) if slope.op < len(job.ops) else []
-        if slope.position >= len(values) or type(values[slope.position]) is not int:
-            raise SavedModelError(f"op {slope.op} has no integer argument {slope.position}")
-        slopes.setdefault(job.ops[slope.op], {})[slope.position] = slope.per_row
-    return slopes

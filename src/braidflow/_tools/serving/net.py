@@ -1,7 +1,7 @@
 """The job that a saved model holds: pure, on one device, and made of known ATen ops.
 
 `Net` reads and writes it as OneFlow's list of ops. `replay` records it again, to infer its shapes
-and strides for another batch size or device.
+and strides for other sizes or another device.
 """
 
 from __future__ import annotations
@@ -121,11 +121,14 @@ class Net:
         names = tuple(conf.name for conf in ops if conf.HasField("output_conf"))
         return cls(job_from_ops(name, ops, ["aten"]), names)
 
-    def written(self) -> Any:
-        """Return the ops as `OperatorConf` messages."""
+    def require_known_ops(self) -> None:
         for op in self.job.ops:
             if op.call is None or not is_known(name := str(op.call.op)):
                 raise SavedModelError(f"{name} is not among the tensor ops of saved models")
+
+    def written(self) -> Any:
+        """Return the ops as `OperatorConf` messages."""
+        self.require_known_ops()
         return job_to_message(self.job, None, self.names).net.op
 
     def blob(self, name: str) -> Value:
@@ -244,7 +247,9 @@ def _apply(
     has_moved = any(spec.device.type != device.type for spec in call.inputs)
     if has_moved and is_attention(call) and read.isdisjoint(op.outputs[1:]):
         function = aten.scaled_dot_product_attention.default
-        args, kwargs = attention_arguments(replace(call, args=tuple(args), kwargs=kwargs))
+        args, kwargs = attention_arguments(
+            replace(call, args=tuple(args), kwargs=kwargs, inputs=tuple(specs))
+        )
     if "device" in kwargs:
         kwargs = {**kwargs, "device": device}
     return flattened(recorder.record(function, filled(args, operands), filled(kwargs, operands)))

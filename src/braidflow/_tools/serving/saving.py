@@ -1,4 +1,4 @@
-"""Save an inference `Graph`: record it at enough batch sizes, and gather its tensors."""
+"""Save an inference `Graph`: record it for all its sizes, and gather its tensors."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentTypeError, SavedModelError
+from braidflow._base.sizes import symbols_in
 from braidflow._checkpoint.files import MANIFEST
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.debugging import Debug
+from braidflow._compiler.graph.free_sizes import Shapes
 from braidflow._compiler.graph.graph import Graph
 from braidflow._compiler.graph.step import GraphSpec, Variables, first_positions, record
 from braidflow._compiler.ir.analysis import ranks_of
@@ -29,16 +31,13 @@ from braidflow._tensor.deferred import prepare_feeds
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.wrapper import layout_of, spec_of
-from braidflow._tools.serving import batch_rules, files
-from braidflow._tools.serving.batch_rules import SizeUses
+from braidflow._tools.serving import files, lone_saves, size_rules
+from braidflow._tools.serving.free_axes import AxisSizes, FreeAxes, SizeOptions, chosen_axes
+from braidflow._tools.serving.free_forms import FreeForms
 from braidflow._tools.serving.model import Port, numpy_dtype
-from braidflow._tools.serving.net import CPU, Net, described, inferring, replay
-
-LARGEST_BATCH = 1024
-# The batch sizes at which to fit slopes, tried in turn: a size that equals another dimension may
-# record other ops. A batch of one has other strides, and always gets a recording of its own.
-_BASES = 2, 5, 11
-_MOST_RECORDINGS = 4096
+from braidflow._tools.serving.net import Net, described, inferring
+from braidflow._tools.serving.proving import NotFree, Proof
+from braidflow._tools.serving.size_rules import Sizes
 
 
 def save(
@@ -50,11 +49,14 @@ def save(
     version: int | None = None,
     max_batch_size: int | None = None,
     batch_sizes: Iterable[int] | None = None,
+    free_axes: FreeAxes | None = None,
+    sizes: AxisSizes | None = None,
 ) -> Path:
     """Write an inference graph to `path/<version>`, by default the next one, and return that.
 
     `example` is a tensor, a tuple of arguments or a dict of keyword arguments for `build`.
     The saved model takes any batch up to `max_batch_size` (1024), or just `batch_sizes`.
+    `free_axes={"ids": {1: "length"}}` frees more dimensions, up to `sizes={"length": 512}`.
     """
     root = Path(path)
     model = messages.SavedModel(name=root.resolve().name if name is None else name)
@@ -62,10 +64,13 @@ def save(
         raise SavedModelError("a model's name cannot be empty")
     if version is not None:
         model.version = files.checked_version(version)
-    definition, tensors = graph_definition(graph, example, max_batch_size, batch_sizes)
-    model.graphs[model.name].CopyFrom(definition)
-    model.default_graph_name = model.name
-    return files.write(root, model, tensors, snapshot=None)
+    options = SizeOptions(max_batch_size, batch_sizes, free_axes, sizes)
+    defined = graph_definition(graph, example, options)
+    model.graphs[model.name].CopyFrom(defined.message)
+    model.default_graph_name, model.format_version = model.name, defined.format_version
+    if defined.is_global:
+        return files.write_together(root, model, defined.tensors, snapshot=None)
+    return lone_saves.write(root, model, defined.tensors)
 
 
 @dataclass
@@ -96,28 +101,30 @@ def save_as_called(graph: Graph, path: files.PathLike) -> None:
         try:
             save(graph, path, call)
         except SavedModelError:  # Any other cause than the batch size is raised again.
-            save(graph, path, call, batch_sizes=[Recordings(graph, call).size])
+            save(graph, path, call, batch_sizes=Recordings(graph, call, SizeOptions()).example[:1])
 
 
 def _require_one_folder(graph: Graph, path: Path, is_global: bool) -> None:
-    """Rank 0 writes a saved model for all ranks, so they must all mean the same one."""
+    """Rank 0 writes a global model for all ranks, so they must all mean the same one."""
     if (path / MANIFEST).exists():
         raise SavedModelError(f"{path} holds a checkpoint: save the graph to another folder")
-    if world.get_world_size() == 1:
+    if world.get_world_size() == 1 or not is_global:
         return
-    if not is_global:
-        raise SavedModelError(
-            f"{graph.name} has only local tensors, so each rank has a model of its own: to save "
-            "rank 0's, call flow.saved_model.save(graph, path, example) on every rank"
-        )
     if len(paths := set(groups.gather_values(str(path)).values())) > 1:
         raise SavedModelError(f"the ranks must save a graph to one path, not {sorted(paths)}")
 
 
-def graph_definition(
-    graph: Graph, example: object, largest: int | None = None, sizes: Iterable[int] | None = None
-) -> tuple[Any, dict[str, torch.Tensor]]:
-    """Return a `GraphDef` message, and the tensors that its ops read."""
+class Definition(NamedTuple):
+    message: Any
+    """A `GraphDef`."""
+    tensors: dict[str, torch.Tensor]
+    """Those that its ops read."""
+    format_version: int
+    is_global: bool
+    """Whether the graph has global tensors, so that every rank is making this."""
+
+
+def graph_definition(graph: Graph, example: object, options: SizeOptions) -> Definition:
     if not isinstance(graph, Graph):
         raise ArgumentTypeError(
             f"expected a flow.nn.Graph, not {type(graph).__name__}: put a module in a graph "
@@ -125,117 +132,41 @@ def graph_definition(
         )
     if graph.training and not isinstance(example, _LatestCall):
         raise SavedModelError(f"{graph.name} has an optimizer: save a graph that only predicts")
-    if largest is not None and sizes is not None:
-        raise SavedModelError("give max_batch_size or batch_sizes, not both")
-    listed = None if sizes is None else list(sizes)
-    asked = [LARGEST_BATCH if largest is None else largest] if listed is None else listed
-    if not asked or any(type(size) is not int or size < 1 for size in asked):
-        raise SavedModelError(f"batch sizes are ints from 1, not {asked}")
-    recordings = Recordings(graph, example)
-    largest = largest or max(LARGEST_BATCH, recordings.size)
-    if listed is None and largest <= _BASES[0]:
-        listed = list(range(1, largest + 1))
-    if not recordings.batched:
-        listed = [1]
-    rule = messages.BatchRuleConf(input=[f"input:{name}/out" for name in recordings.batched])
+    recordings = Recordings(graph, example, options)
+    axes, sizes = recordings.axes, recordings.example
     with inferring:
-        if listed is None:
-            base, exact = _free_batch(recordings, largest, rule)
-            default = min(recordings.size, largest) if recordings.size > 1 or exact else 2
-        else:
-            exact = {size: recordings.at(size) for size in sorted(set(listed))}
-            default = recordings.size if recordings.size in exact else min(exact)
-            base = exact.pop(default)
-    for size, net in exact.items():
-        rule.exact[size].op.extend(net.written())
-    definition = messages.GraphDef(op_list=base.written(), default_signature_name="default")
-    definition.op_list.add(name="batch_rule", batch_rule_conf=rule)
-    _sign(definition.signatures["default"], base, recordings.batched, default)
-    return definition, recordings.tensors.used_by([base, *exact.values()])
-
-
-def _free_batch(recordings: Recordings, largest: int, rule: Any) -> tuple[Net, dict[int, Net]]:
-    """Fill in the rule for all sizes up to `largest`. Return its net, and those of exceptions."""
-
-    def refusal(size: int, fault: object) -> SavedModelError:
-        return SavedModelError(
-            f"the batch size of {recordings.graph.name} is not free: at {size} rows {fault}. "
-            f"List the sizes to save, such as batch_sizes=[{recordings.size}]"
-        )
-
-    def recorded(size: int) -> Net:
         try:
-            return recordings.at(size)
-        except Exception as error:
-            raise refusal(size, f"`build` fails ({error})") from error
-
-    recordings.at(recordings.size)  # A fault at the example's own size is not about the batch.
-    for first in [size for size in _BASES if size < largest]:
-        base, following = recorded(first), recorded(first + 1)
-        slopes = batch_rules.fit(base.job, following.job)
-        if not (fault := batch_rules.difference(base.job, slopes, 1, following.job)):
-            break
-    else:
-        raise refusal(first + 1, fault)
-    checked: set[int] = set()
-
-    def check(size: int) -> None:
-        if size in checked or not 1 < size <= largest:
-            return
-        if len(checked) == _MOST_RECORDINGS:
-            raise refusal(size, "it still needs a recording for each size: lower max_batch_size")
-        job = recorded(size).job
-        fault = batch_rules.difference(base.job, slopes, size - first, job)
-        if fault and not _only_copies_differ(base.job, slopes, size - first, job):
-            raise refusal(size, fault)
-        checked.add(size)
-        recordings.forget(size)
-
-    for size in (2, 3, 4, 7, recordings.size, largest):
-        check(size)
-    # Two neighbouring sizes show up to which size `build` takes the same branches.
-    covered: float = 2
-    while covered < largest:
-        check(size := int(covered) + 1)
-        check(size - 1)
-        covered = recordings.size_uses.alike_until(size)
-    rule.largest = largest
-    for number, op in enumerate(base.job.ops):
-        for position, per_row in slopes.get(op, {}).items():
-            rule.slope.add(op=number, position=position, per_row=per_row)
-    try:
-        single = recordings.at(1)
-    except (RuntimeError, ValueError, IndexError, AssertionError):
-        return base, {}  # The graph itself takes no single row, so neither does the saved model.
-    return base, {1: single}
+            cases = Proof(axes, recordings.at, options.batch_sizes is not None).cases(sizes)
+        except NotFree as error:
+            what = "the batch size" if len(axes) == 1 else "a size"
+            listed = {axis.name: [size] for axis, size in zip(axes[1:], sizes[1:], strict=True)}
+            raise SavedModelError(
+                f"{what} of {graph.name} is not free: {error}. Lower the limit, or list the sizes "
+                f"to save, such as batch_sizes=[{sizes[0]}]" + f", sizes={listed}" * bool(listed)
+            ) from error
+        ops, format_version = size_rules.written(axes, cases)
+    message = messages.GraphDef(op_list=ops, default_signature_name="default")
+    net = cases[0].net
+    _sign(message.signatures["default"], net, size_rules.shapes_at(net, axes, sizes))
+    tensors = recordings.tensors.used_by(case.net for case in cases)
+    return Definition(message, tensors, format_version, recordings.is_global)
 
 
-def _only_copies_differ(base: Job, slopes: batch_rules.Slopes, rows: int, recorded: Job) -> bool:
-    found = {feed.name: feed.value.spec.shape for feed in recorded.feeds if feed.kind == "input"}
-    shapes = {feed.value: found[feed.name] for feed in base.feeds if feed.name in found}
-    try:
-        predicted = replay(base, CPU, shapes, lambda op, _: batch_rules.shifted(op, slopes, rows))
-    except SavedModelError:
-        return False
-    return batch_rules.computes_alike(predicted, recorded)
-
-
-def _sign(signature: Any, net: Net, batched: list[str], size: int) -> None:
+def _sign(signature: Any, net: Net, shapes: Mapping[Value, list[int]]) -> None:
     for blob, value in zip(net.names, net.job.outputs, strict=True):
         numpy_dtype(Port.of(value.spec).dtype)
         kind, _, name = blob.removesuffix("/out").partition(":")
         held = (signature.inputs if kind == "input" else signature.outputs)[name]
         held.lbi.op_name, held.lbi.blob_name = f"{kind}:{name}", "out"
         if kind == "input":
-            shape = (size, *value.spec.shape[1:]) if name in batched else value.spec.shape
-            describe_blob(held.blob_conf, shape, value.spec.dtype)
+            describe_blob(held.blob_conf, shapes.get(value, value.spec.shape), value.spec.dtype)
 
 
 class Recordings:
-    """Records a graph at any batch size, with names for its inputs and outputs."""
+    """Records a graph at any sizes, with names for its inputs and outputs."""
 
-    def __init__(self, graph: Graph, example: object) -> None:
-        self.graph, self.tensors = graph, Tensors()
+    def __init__(self, graph: Graph, example: object, options: SizeOptions) -> None:
+        self.graph, self.tensors, self.is_global = graph, Tensors(), False
         if isinstance(example, _LatestCall):
             args, kwargs = example.args, example.kwargs
         elif isinstance(example, Mapping):
@@ -249,33 +180,29 @@ class Recordings:
         rest = range(len(names), len(args))
         names += ["input"] if len(rest) == 1 else [f"input_{number}" for number in rest]
         self._inputs = _named({**dict(zip(names, args, strict=False)), **kwargs}, "input")
-        firsts = {name: spec_of(x).shape[0] for name, x in self._inputs.items() if x.ndim}
-        self.size = next(iter(firsts.values()), 1)
-        self.batched = [name for name, size in firsts.items() if size == self.size]
-        if self.size < 1:
-            raise SavedModelError("the example has an empty batch")
-        self.size_uses = SizeUses()
-        self._nets: dict[int, Net] = {}
+        self._shapes = {name: spec_of(x).shape for name, x in self._inputs.items()}
+        self.axes, self.example = chosen_axes(self._shapes, options)
+        self._names: tuple[str, ...] = ()
 
-    def at(self, size: int) -> Net:
-        if size not in self._nets:
-            net = self.tensors.adopt(*self._record(size))
-            first = next(iter(self._nets.values()), net)
-            if net.names != first.names:
-                raise SavedModelError("its outputs change with the batch size")
-            self._nets[size] = net
-        return self._nets[size]
+    def at(self, sizes: Sizes) -> Net:
+        """Record `build`. Some of the sizes may be symbolic."""
+        shapes = {f"input:{name}/out": list(shape) for name, shape in self._shapes.items()}
+        for axis, size in zip(self.axes, sizes, strict=True):
+            for blob, dim in axis.places:
+                shapes[blob][dim] = size
+        net = self.tensors.adopt(*self._record(tuple(map(tuple, shapes.values()))))
+        net.require_known_ops()
+        self._names = self._names or net.names
+        if net.names != self._names:
+            raise SavedModelError("its outputs change with the sizes")
+        return net
 
-    def forget(self, size: int) -> None:
-        """Free a recording. The first stays, to compare the names of later ones with."""
-        if size != next(iter(self._nets)):
-            del self._nets[size]
-
-    def _record(self, size: int) -> tuple[Net, dict[str, torch.Tensor]]:
-        graph, names = self.graph, list[str]()
+    def _record(self, shapes: Shapes) -> tuple[Net, dict[str, torch.Tensor]]:
+        graph, names, symbols = self.graph, list[str](), symbols_in(shapes)
+        numbers = symbols.substitution(symbols.hints)(shapes) if symbols else shapes
 
         def build(*args: object, **kwargs: object) -> list[torch.Tensor]:
-            with self.size_uses.watching(size):
+            with FreeForms():
                 outputs = _named(graph.build(*args, **kwargs), "output")
             names.extend(outputs)
             return list(outputs.values())
@@ -289,10 +216,15 @@ class Recordings:
         recording = record(
             spec,
             self._arguments,
-            {f"input:{name}": self._input(name, size) for name in self._inputs},
+            {
+                f"input:{name}": _like(x, shape)
+                for (name, x), shape in zip(self._inputs.items(), numbers, strict=True)
+            },
             {key: variables.names[position] for key, position in positions.items()},
+            shapes=shapes if symbols else None,
         )
         job = recording.job
+        self.is_global |= bool(ranks_of(job))
         if recording.supplier is not None:
             raise SavedModelError(
                 f"{graph.name} reads its own data, and a saved model is given its inputs: save a "
@@ -318,13 +250,12 @@ class Recordings:
             )
         return net, {feed.name: tensor for feed, tensor in fed if tensor is not None}
 
-    def _input(self, name: str, size: int) -> torch.Tensor:
-        """Return a tensor without data that is like the example's, with `size` rows."""
-        example = self._inputs[name]
-        shape, _, _, dtype, device = spec_of(example)
-        shape = (size, *shape[1:]) if name in self.batched else shape
-        value = Value(TensorSpec.dense(shape, dtype, device), layout_of(example))
-        return Recorder("example").tensor(value)
+
+def _like(example: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Return a tensor without data that is like the example, with another shape."""
+    spec = spec_of(example)
+    value = Value(TensorSpec.dense(shape, spec.dtype, spec.device), layout_of(example))
+    return Recorder("example").tensor(value)
 
 
 def _changed_tensors(job: Job) -> list[str]:
@@ -358,6 +289,8 @@ class Tensors:
     def __init__(self) -> None:
         self._whole: dict[str, torch.Tensor] = {}
         self._sources: dict[str, torch.Tensor] = {}
+        self._gathered: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """Global constants by id, each with its value. Ranks may need different recordings."""
 
     def adopt(self, net: Net, bound: Mapping[str, torch.Tensor]) -> Net:
         """Name constants by their content, so that recordings which hold equal ones are equal."""
@@ -370,7 +303,7 @@ class Tensors:
                 if feed.name not in self._whole:
                     self._whole[feed.name] = _whole(bound[feed.name])
             elif feed.kind != "input":
-                value = _whole(bound[feed.name])
+                value = self._constant(bound[feed.name])
                 digest = hashlib.sha256(repr(feed.value.spec).encode())
                 digest.update(value.reshape(-1).view(torch.uint8).numpy().data)
                 feed = Feed(f"constant-{digest.hexdigest()[:32]}", "constant", feed.value)
@@ -378,6 +311,13 @@ class Tensors:
             merged[feed.value] = feeds.setdefault(feed.name, feed).value
         job = replace(net.job, feeds=tuple(feeds.values())).with_feeds(merged)
         return Net(job, net.names)
+
+    def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, GlobalTensor):
+            return _whole(tensor)
+        if id(tensor) not in self._gathered:
+            self._gathered[id(tensor)] = tensor, _whole(tensor)
+        return self._gathered[id(tensor)][1]
 
     def used_by(self, nets: Iterable[Net]) -> dict[str, torch.Tensor]:
         feeds = (feed for net in nets for feed in net.job.feeds if feed.kind != "input")

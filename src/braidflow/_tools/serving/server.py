@@ -65,14 +65,14 @@ def load_repository(
             raise SavedModelError(f"the name {name!r} of {home} is repeated, or unfit for a URL")
         repository[name] = {}
         for version, (_, model) in loaded.items():
-            batches = assume_independent_rows or rows_are_independent(model)
+            batches = model.batched and (assume_independent_rows or rows_are_independent(model))
             batcher = Batcher(model, largest_batch if batches else 1)
             repository[name][version] = Served(batcher, _tensors(model))
     return repository
 
 
 def _tensors(model: Model) -> dict[str, object]:
-    outputs = model.outputs(model.default_size)
+    outputs = model.outputs(model.default_sizes)
     for other in map(model.outputs, model.some_sizes()):
         for name, port in outputs.items():
             if len(port.shape) == len(shape := other[name].shape):

@@ -168,7 +168,7 @@ class InferenceSession:
         model = Model(name, op_list, signature, self._device, self.option_.kernel_fusion)
         if name in self._batch_sizes:
             model.fix_size(self._batch_sizes[name])
-        model.job(model.default_size)
+        model.job(model.default_sizes)
         self._models[name] = model
 
     def launch(self) -> None:
@@ -214,7 +214,7 @@ class InferenceSession:
         """Print each job's ops."""
         self._check_status(self.SessionStatus.OPEN, self.SessionStatus.RUNNING)
         for model in self._models.values():
-            print(model.job(model.default_size))
+            print(model.job(model.default_sizes))
 
     def run(self, job_name: str, /, **inputs: np.ndarray) -> list[np.ndarray]:
         """Return the job's outputs, sorted by name. Several threads may call this at once."""
@@ -284,9 +284,9 @@ class InferenceSession:
         if job_name is None:
             raise SessionError(f"the first query for the {kind} {name!r} needs a job_name")
         model = self._model(job_name)
-        job = model.job(model.default_size)
+        job = model.job(model.default_sizes)
         inputs = {feed.name: Port.of(feed.value.spec) for feed in job.feeds if feed.kind == "input"}
-        ports = inputs if kind == "input" else model.outputs(model.default_size)
+        ports = inputs if kind == "input" else model.outputs(model.default_sizes)
         if name not in ports:
             raise SavedModelError(f"{job_name} has the {kind}s {list(ports)}, not {name!r}")
         self._info_jobs[kind, name] = job_name
