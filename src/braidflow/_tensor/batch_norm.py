@@ -36,8 +36,10 @@ def forward(function: Callable[..., Any], input: Any, *args: object, **kwargs: o
     return output
 
 
-def backward(grad: Tensor, x: Tensor, *args: object) -> tuple[Tensor | None, ...]:
+def backward(grad: Tensor, x: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
     """`BACKWARD` on a rank's own tensors."""
     if _may_be_misread(x):
         grad, x = grad.contiguous(), x.contiguous()
-    return BACKWARD(grad, x, *args)
+    *rest, wanted = args
+    # Shape inference promises the input's gradient, whether it is wanted or not.
+    return BACKWARD(grad, x, *rest, [True, *wanted[1:]])

@@ -271,11 +271,12 @@ def _finish_writes(
     results: Sequence[torch.Tensor | None],
 ) -> object:
     """Bring an in-place op's writes back to its operands, and return its result."""
-    outputs = [
-        GlobalTensor._of(shard, spec, layout)
-        for shard, spec, layout in zip(results, call.outputs, choice.outputs, strict=True)
-    ]
     returned = {call[name].index: i for i, name in inference.returned_arguments(call.op).items()}
+    outputs = []
+    for index, (spec, shard) in enumerate(zip(call.outputs, results, strict=True)):
+        if shard is not None and index not in returned.values():  # As batch norm's results are.
+            shard = dense_in_order(shard, spec.axis_order)
+        outputs.append(GlobalTensor._of(shard, spec, choice.outputs[index]))
     for index in call.written:
         target, shard = operands[index], shards[index]
         if index in returned:

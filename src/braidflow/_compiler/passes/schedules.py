@@ -248,7 +248,8 @@ def _receives(op: Op, stages: dict[Value, int]) -> bool:
 def _order(ops: list[Op], job: Job, options: Options) -> Order:
     counts = options.sweeps or (options.micro_batches,)
     stages = 1 + max(op.origin.stage for op in ops)
-    found = {op.origin.stage: op.origin.scope.placement for op in ops if op.origin.scope.placement}
+    scopes = (op.origin.scope for op in ops)  # An op may run in another stage than its scope's.
+    found = {scope.stage or 0: scope.placement for scope in scopes if scope.placement}
     placements = [found.get(stage) for stage in range(stages)]
     asked = {options.micro_batches: SCHEDULES[options.schedule](placements, options.micro_batches)}
     for count in set(counts) - set(asked):

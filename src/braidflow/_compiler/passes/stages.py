@@ -136,6 +136,9 @@ class _StageAssigner:
         # The gradient of a move stays where it is, until an op of the earlier stage wants it.
         if isinstance(op.action, ToLayout) or op.origin.node is None:
             return inherited
+        # The forward op may be gone, as is the view that autograd takes again after a write.
+        if (scope := op.origin.scope).placement is not None:
+            inherited = _Place(scope.stage or 0, scope.placement)
         return self._by_node.get(op.origin.node, inherited)
 
     def _place_at(self, placement: Placement, earliest: int) -> _Place:
