@@ -22,6 +22,7 @@ from braidflow._compiler.graph.blocks import ModuleBlock, blocks_in
 from braidflow._compiler.graph.building import Modes, building
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
+from braidflow._compiler.graph.default_stages import take_default_stages
 from braidflow._compiler.graph.free_sizes import FreeSizes, Shapes
 from braidflow._compiler.graph.guards.footprint import Footprint
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
@@ -520,6 +521,7 @@ def find_stages(roots: Sequence[ModuleBlock], has_global_inputs: bool) -> list[P
     place there is no pipeline, and the ids mean nothing.
     """
     blocks = [block for root in roots for block in blocks_in(root)]
+    take_default_stages(blocks)
     for block in blocks:
         block._block_settings._home = None
     staged = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -16,7 +17,10 @@ from braidflow._base.errors import ArgumentError, GraphSetupError, LayoutError
 from braidflow._base.missing_names import FixedAttributes
 from braidflow._compiler.graph.blocks import ModuleBlock
 from braidflow._compiler.graph.config import GraphModule
+from braidflow._compiler.graph.default_stages import DEFAULT_STAGES
+from braidflow._compiler.mesh.adapters import adapters_in, unwrapped
 from braidflow._compiler.mesh.batches import Batches
+from braidflow._compiler.mesh.model_plans import layer_names, planned_splits
 from braidflow._eager.creation import tensor
 from braidflow._tensor.comm import world
 from braidflow._tensor.deferred import deferred
@@ -34,6 +38,7 @@ from braidflow._tensor.layout.regions import balanced
 from braidflow._tensor.moving import move_in_place
 
 DATA, TENSOR, PIPELINE = "data", "tensor", "pipeline"
+AUTO = "auto"
 Model = TypeVar("Model", bound=torch.nn.Module)
 MOST_RANKS = 1 << 16
 _Rule = Sbp | Mapping[str, Sbp]
@@ -140,50 +145,53 @@ def split_in_units(dim: int, unit: int, groups: int = 1) -> Sbp:
 def lay_out(model: Model, mesh: Mesh, patterns: str | Mapping[str, _Rule] | None = None) -> Model:
     """Make a model's parameters and buffers global on the mesh, in place, and return it.
 
-    `patterns` is a preset's name, or maps names with wildcards to an SBP along the `tensor` axis,
-    or to `{axis: sbp}`. The first match counts, and everything else is broadcast.
+    `patterns` maps names with wildcards to an SBP along the `tensor` axis, or to `{axis: sbp}`.
+    The first match counts, LoRA adapters follow their base weights, and the rest is broadcast.
+    `"auto"` takes the splits from the model's `tp_plan`, and finds its pipeline stages too.
+    Any other string is a preset's name.
     """
     named = [
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     ]
-    rules = _preset(patterns, model, named) if isinstance(patterns, str) else patterns or {}
-    for pattern in rules:
-        if not _matches(pattern, named):
-            examples = ", ".join(name for name, _ in named[:4])
-            raise LayoutError(
-                f"the pattern {pattern!r} matches nothing; names look like {examples}"
-            )
-    chosen: dict[int, tuple[str, Layout]] = {}
-    for name, variable in named:
-        if (rule := next((r for p, r in rules.items() if fnmatchcase(name, p)), None)) is not None:
-            layout = _checked_layout_of(name, variable, mesh, rule)
-            first, earlier = chosen.setdefault(id(variable), (name, layout))
-            if earlier is not layout:
-                raise LayoutError(f"{first} and {name} are tied, but get {earlier} and {layout}")
+    stages: dict[torch.nn.Module, tuple[int, Placement]] = {}
+    if patterns == AUTO:
+        rules = _planned_rules(model, mesh)
+        if (count := mesh.sizes.get(PIPELINE, 1)) > 1:
+            layers = list(map(model.get_submodule, _found_layers(model, count)))
+            stages = dict(zip(layers, _divided(len(layers), mesh, count), strict=True))
+    else:
+        given = _preset(patterns, model, named) if isinstance(patterns, str) else patterns or {}
+        rules = _matched_rules(given, model, named)
+    layouts = _chosen_layouts(rules, model, mesh, named)
     replicated = checked_layout(mesh.placement, mesh.sbp())
     for key, variable in {id(variable): variable for _, variable in named}.items():
-        move_in_place(variable, chosen[key][1] if key in chosen else replicated, is_by_graph=False)
+        move_in_place(variable, layouts.get(key, replicated), is_by_graph=False)
+    for module in model.modules() if DEFAULT_STAGES else ():
+        DEFAULT_STAGES.pop(module, None)
+    DEFAULT_STAGES.update(stages)
     return model
 
 
-def set_stages(layers: Iterable[object], mesh: Mesh, stages: int | None = None) -> None:
+def set_stages(
+    layers: Iterable[object] | torch.nn.Module, mesh: Mesh, stages: int | None = None
+) -> None:
     """Divide a graph's layers evenly among the stages, in order. The compiler places the rest.
 
-    `stages` defaults to the size of the mesh's `pipeline` axis; the interleaved schedule
-    needs a multiple of that.
+    Given a whole model, `graph.model`, it finds the layers. `stages` defaults to the size of the
+    mesh's `pipeline` axis; the interleaved schedule needs a multiple of that.
     """
-    layers = list(layers)
     mesh.stage(0)  # This refuses a mesh without a pipeline axis.
     stages = mesh.sizes[PIPELINE] if stages is None else stages
-    blocks = [layer for layer in layers if isinstance(layer, ModuleBlock)]
-    if len(blocks) < len(layers):
+    if isinstance(layers, ModuleBlock) and not isinstance(layers, Iterable):
+        names = _found_layers(layers._block_origin, stages)
+        layers = [functools.reduce(ModuleBlock.__getattr__, n.split("."), layers) for n in names]
+    given = list(layers) if isinstance(layers, Iterable) else [layers]
+    blocks = [layer for layer in given if isinstance(layer, ModuleBlock)]
+    if len(blocks) < len(given):
         raise GraphSetupError("set_stages takes layers as a graph holds them: graph.model.layers")
-    if not 1 <= stages <= len(blocks):
-        raise GraphSetupError(f"{len(blocks)} layers cannot fill {stages} stages: use fewer stages")
-    for stage in range(stages):
-        for block in blocks[slice(*balanced(len(blocks), stages, stage))]:
-            block.to(GraphModule).set_stage(stage, mesh.stage(stage))
+    for block, stage in zip(blocks, _divided(len(blocks), mesh, stages), strict=True):
+        block.to(GraphModule).set_stage(*stage)
 
 
 @contextlib.contextmanager
@@ -198,9 +206,76 @@ def simulate(ranks: int) -> Iterator[None]:
         yield
 
 
+def _divided(layers: int, mesh: Mesh, stages: int) -> list[tuple[int, Placement]]:
+    """Return each layer's stage id and placement."""
+    if not 1 <= stages <= layers:
+        raise GraphSetupError(f"{layers} layers cannot fill {stages} stages: use fewer stages")
+    return [(s, mesh.stage(s)) for s in range(stages) for _ in range(*balanced(layers, stages, s))]
+
+
+def _found_layers(model: torch.nn.Module, stages: int) -> list[str]:
+    if not (names := layer_names(model, stages)):
+        raise GraphSetupError(
+            f"{type(model).__name__} has no ModuleList or Sequential of {stages} layers or more "
+            "to divide among the stages: give set_stages a list of its modules"
+        )
+    return names
+
+
+def _planned_rules(model: torch.nn.Module, mesh: Mesh) -> Mapping[str, _Rule]:
+    if (ranks := mesh.sizes.get(TENSOR, 1)) == 1:
+        return {}
+    if not (splits := planned_splits(model, ranks)):
+        raise LayoutError(
+            f"{type(model).__name__} has no tp_plan that splits a weight among {ranks} ranks: give "
+            f"lay_out patterns, or one of the presets {list(_PRESETS)}"
+        )
+    return splits
+
+
+def _matched_rules(
+    patterns: Mapping[str, _Rule], model: torch.nn.Module, named: _NamedTensors
+) -> Mapping[str, _Rule]:
+    """Return the rule of each tensor that a pattern matches, by name."""
+    for pattern in patterns:
+        if not _matches(pattern, named):
+            examples = ", ".join(name for name, _ in named[:4])
+            raise LayoutError(
+                f"the pattern {pattern!r} matches nothing; names look like {examples}"
+            )
+    bases = {adapter.name: adapter.base for adapter in adapters_in(model)}
+    rules = {}
+    for name, _ in named:
+        for pattern, rule in patterns.items():
+            # A pattern for a whole layer means its base weight, and not its adapters.
+            if _is_named(name, pattern) and not (name in bases and _is_named(bases[name], pattern)):
+                rules[name] = rule
+                break
+    return rules
+
+
+def _chosen_layouts(
+    rules: Mapping[str, _Rule], model: torch.nn.Module, mesh: Mesh, named: _NamedTensors
+) -> dict[int, Layout]:
+    """Return the layouts that the rules give, and those of adapters, by the id of the tensor."""
+    chosen: dict[int, tuple[str, Layout]] = {}
+    for name, variable in named:
+        if name in rules:
+            layout = _checked_layout_of(name, variable, mesh, rules[name])
+            first, earlier = chosen.setdefault(id(variable), (name, layout))
+            if earlier is not layout:
+                raise LayoutError(f"{first} and {name} are tied, but get {earlier} and {layout}")
+    layouts, tensors = {key: layout for key, (_, layout) in chosen.items()}, dict(named)
+    for adapter in adapters_in(model):
+        if (base := layouts.get(id(tensors.get(adapter.base)))) is not None:
+            variable, sbp = tensors[adapter.name], tuple(map(adapter.following, base.sbp))
+            layouts.setdefault(id(variable), checked_layout(base.placement, sbp, variable.shape))
+    return layouts
+
+
 def _preset(name: str, model: torch.nn.Module, named: _NamedTensors) -> dict[str, Sbp]:
     if name not in _PRESETS:
-        raise LayoutError(f"the presets are {list(_PRESETS)}, not {name!r}")
+        raise LayoutError(f"the presets are {[AUTO, *_PRESETS]}, not {name!r}")
     config = getattr(model, "config", None)
     if config is None or not hasattr(config, "num_attention_heads"):
         raise LayoutError(f"the preset {name!r} is for a Hugging Face model, with its `config`")
@@ -211,7 +286,11 @@ def _preset(name: str, model: torch.nn.Module, named: _NamedTensors) -> dict[str
 
 
 def _matches(pattern: str, named: _NamedTensors) -> bool:
-    return any(fnmatchcase(name, pattern) for name, _ in named)
+    return any(_is_named(name, pattern) for name, _ in named)
+
+
+def _is_named(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(unwrapped(name), pattern)
 
 
 def _checked_layout_of(name: str, tensor: torch.Tensor, mesh: Mesh, rule: _Rule) -> Layout:
