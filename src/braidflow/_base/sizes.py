@@ -300,7 +300,8 @@ def _parts(x: Any) -> Sequence[object]:
         return x
     if type(x) is dict:
         return [*x, *x.values()]
-    return [getattr(x, name) for name in _fields(type(x))]
+    kind: Any = type(x)
+    return [getattr(x, name) for name in _fields(kind)]
 
 
 @functools.cache

@@ -372,7 +372,7 @@ def python_source(expression: Any) -> str:
 
 def symbolic_gcd(left: Any, right: Any) -> Any:
     """The greatest common divisor of two sizes, as polynomials. It is `left` if that divides."""
-    import sympy
+    import sympy  # type: ignore[import-untyped]
 
     env = next(x.node.shape_env for x in (left, right) if isinstance(x, torch.SymInt))
     first, second = (sympy.expand(sympy.sympify(x)) for x in (left, right))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -30,6 +30,12 @@ from braidflow._tensor.creation import GlobalMode, current_global_mode
 _log = logging.getLogger("braidflow.graph")
 _FEW_PLANS = 16
 _FUSED_SHAPES = 4
+
+
+_StepParts = tuple[
+    GraphSpec, nest.Container, list[torch.Tensor], list[torch.Tensor | None], list[str], Modes
+]
+"""The arguments of a `Step`."""
 
 
 class Signature(NamedTuple):
@@ -213,7 +219,9 @@ class StepCache:
         is_fused = self._config._options.fused and len(related) < _FUSED_SHAPES
         return not is_fused and self._config._automatic is None
 
-    def _symbolic(self, parts: Any, free: FreeSizes) -> tuple[SymbolicStep | None, set[Axis]]:
+    def _symbolic(
+        self, parts: _StepParts, free: FreeSizes
+    ) -> tuple[SymbolicStep | None, set[Axis]]:
         """Make a step with these free sizes, or else return the axes that cannot be free."""
         try:
             return SymbolicStep(*parts, free), set()

@@ -41,8 +41,8 @@ def require_agreement(job: Job, bound: Sequence[Tensor | None]) -> None:
         answers = groups.gather_values([digest, sums, hash("braidflow")], ranks)
     digests, all_sums, seeds = zip(*answers.values(), strict=True)
     if len(set(digests)) == 1:
-        for name, *found in zip(constants, *all_sums, strict=True):
-            if len(set(found)) > 1:
+        for name, *by_rank in zip(constants, *all_sums, strict=True):
+            if len(set(by_rank)) > 1:
                 raise _unlike_constant(job, name)
         _agreed.add((job.name, digest))
         return

@@ -75,7 +75,8 @@ class Lookahead:
         `tensors` has those of the `feeds`, and of all the job's `inputs`.
         """
         pairs = (zip(value.spec.shape, tensors[value].shape, strict=True) for value in inputs)
-        known = Substitution({s.source: n for pair in pairs for s, n in pair if type(s) is Size})
+        sizes: Iterable[tuple[Any, int]] = (each for pair in pairs for each in pair)
+        known = Substitution({size.source: n for size, n in sizes if type(size) is Size})
         held = {}
         for value in self.feeds:
             tensor = tensors[value].contiguous() if value in inputs else tensors[value]

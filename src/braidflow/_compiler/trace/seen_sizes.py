@@ -74,11 +74,11 @@ class _Seen:
         return self // other, self % other
 
 
-class _SeenInt(_Seen, torch.SymInt):  # type: ignore[misc]
+class _SeenInt(_Seen, torch.SymInt):
     _number, _symbolic = int, torch.SymInt
 
 
-class _SeenFloat(_Seen, torch.SymFloat):  # type: ignore[misc]
+class _SeenFloat(_Seen, torch.SymFloat):
     _number, _symbolic = float, torch.SymFloat
 
 
@@ -125,5 +125,5 @@ for _name in ARITHMETIC:
     _add_operator(_name, True)
 for _function in (operator.neg, operator.pos, abs):
     _add_function(_function, _bare)
-for _function in (round, math.floor, math.ceil, math.trunc):
-    _add_function(_function, _exact)
+for _rounding in (round, math.floor, math.ceil, math.trunc):
+    _add_function(_rounding, _exact)
