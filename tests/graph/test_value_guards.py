@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from graph_helpers import assert_runs_like_pytorch, graph_of, mlp, squared
+from graph_helpers import Infer, assert_runs_like_pytorch, graph_of, mlp, squared
 from torch import nn
 from torch.testing import assert_close
 from training import Train, assert_trains_like_pytorch, sgd
+
+from braidflow.nn.graph import eager_call
 
 SIGNS = [1, -1, -1, 1, -1, 1]
 
@@ -123,3 +125,60 @@ def test_accumulation_reads_the_whole_batch_or_refuses():
     averaged.config.set_gradient_accumulation_steps(2, exact=False)
     with pytest.raises(RuntimeError, match="exact=False"):
         averaged(x)
+
+
+@eager_call
+def best_rows(scores, *, count):
+    return {"rows": torch.from_numpy(scores.numpy().argsort()[:count])}
+
+
+def test_an_eager_call_runs_at_every_step():
+    def loss_of(model, x):
+        y = model(x)
+        return y[best_rows(y.detach()[:, 0], count=x.shape[0] // 2)["rows"]].sum()
+
+    graph = assert_trains_like_pytorch(mlp(), loss_of, signed((4, 4, 4, 6, 6, 9)))
+    assert len(graph._cache._steps) == 3
+
+
+def test_an_eager_call_refuses_gradients_and_changing_shapes():
+    model, positives = mlp(), eager_call(lambda x: x[x > 0])
+    with pytest.raises(RuntimeError, match="no gradient passes"):
+        Train(model, sgd(model.parameters()), lambda m, x: positives(m(x)).sum())(torch.ones(2, 4))
+    graph = graph_of(lambda x: positives(x) * 2)
+    assert graph(torch.ones(2)).tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="pad the results"):
+        graph(torch.zeros(2))
+
+
+def test_one_plan_has_the_ctc_loss_of_all_lengths():
+    def loss_of(model, x, targets, *lengths):
+        scores = model(x.transpose(0, 1)).log_softmax(-1)
+        return nn.functional.ctc_loss(scores, targets, *lengths, blank=2, zero_infinity=True)
+
+    batches = [
+        (torch.randn(2, 6, 4), torch.randint(2, (2, 3)), torch.tensor([6, 2]), torch.tensor(labels))
+        for labels in ([2, 1], [1, 3])
+    ]
+    assert len(assert_trains_like_pytorch(mlp(), loss_of, batches)._cache._steps) == 1
+
+
+class Matcher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("costs", torch.tensor([1.0, -1, 2, 0]))
+        self.sign = 1
+
+    @eager_call
+    def forward(self, x):
+        return torch.from_numpy((x * self.costs * self.sign).numpy().argsort())
+
+
+def test_an_eager_call_may_be_a_method_that_reads_its_module():
+    model, x = Matcher(), torch.ones(4)
+    graph = Infer(model)
+    assert graph(x).tolist() == [1, 3, 0, 2]
+    model.sign = -1
+    assert graph(x).tolist() == [2, 0, 3, 1]
+    model.costs = -model.costs
+    assert graph(x).tolist() == [1, 3, 0, 2]

@@ -13,10 +13,18 @@ from braidflow.errors import RankError
 from braidflow.parallel import Mesh, lay_out
 
 
+@flow.nn.graph.eager_call
+def order_of(scores):
+    return torch.from_numpy(scores.numpy().argsort())
+
+
 def loss_of(model, x):
     hidden = model[0](x)
     y = model[1](hidden * 2 if x.sum() > 0 else hidden.tanh())
-    return y[x[:, 0] != 0].square().sum() * (0.1 if (y + hidden).isfinite().all() else 0)
+    y = y + hidden[order_of(y.detach()[:, 0])]
+    ones, scores = torch.ones_like(x[:, 0], dtype=torch.int64), torch.stack([y, hidden])
+    ctc = nn.functional.ctc_loss(scores.log_softmax(-1), ones[:, None], ones * 2, ones)
+    return ctc + y[x[:, 0] != 0].square().sum() * (0.1 if (y + hidden).isfinite().all() else 0)
 
 
 def train_with_branches(kind):

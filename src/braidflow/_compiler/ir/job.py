@@ -154,6 +154,8 @@ class HostCall:
     name: str
     function: Callable[..., Sequence[torch.Tensor]]
     """Returns new, contiguous tensors. It must neither change nor keep those that it is given."""
+    may_look_ahead: bool = False
+    """Whether it may also be called before the step, for a value that `build` reads."""
 
 
 Action = (

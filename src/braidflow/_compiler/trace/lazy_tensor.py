@@ -20,6 +20,10 @@ from braidflow._tensor.wrapper import WrapperTensor
 
 # Ops whose result has its operand's elements in the same order, if it has as many.
 _KEEP_ORDER = ("alias", "detach", "expand", "slice", "unsqueeze", "view", "_to_copy")
+WAYS_OUT = (
+    "Return the tensor from `build` and read it after the call, use tensor ops of fixed shape "
+    "(such as `where`), or in an nn.Graph mark the function with @flow.nn.graph.eager_call"
+)
 
 
 class JobRecorder(OpenRecorder, Protocol):
@@ -177,6 +181,5 @@ def values_needed(what: str, kind: type[Exception] = LazyValueError) -> Exceptio
     """Return the error for code that reads a tensor's values while a job is recorded."""
     return kind(
         f"{what} needs the values of a tensor, and a graph's `build` runs before there are "
-        "any. Return the tensor from `build` and read it after the call, or use tensor ops of "
-        "fixed shape (such as `where`)"
+        f"any. {WAYS_OUT}"
     )

@@ -12,7 +12,7 @@ from braidflow._base import torch_internals
 from braidflow._base.context import this_thread
 from braidflow._base.sizes import Size, Substitution
 from braidflow._compiler.ir.analysis import shares_memory
-from braidflow._compiler.ir.job import FromLocal, Op, ToLocal, Value
+from braidflow._compiler.ir.job import FromLocal, HostCall, Op, ToLocal, Value
 from braidflow._tensor.deferred import prepare_feeds
 from braidflow._tensor.layout.calls import filled, flattened
 from braidflow._tensor.layout.layout import moved
@@ -34,7 +34,8 @@ def ops_behind(ops: Sequence[Op], values: Iterable[Value]) -> list[Op]:
 
 
 def is_draw(op: Op) -> bool:
-    return op.call is not None and op.call.is_random
+    """Tell whether an op may give other results when it runs again."""
+    return isinstance(op.action, HostCall) or (op.call is not None and op.call.is_random)
 
 
 def _written(op: Op) -> list[Value]:
@@ -75,8 +76,7 @@ class Lookahead:
         `tensors` has those of the `feeds`, and of all the job's `inputs`.
         """
         pairs = (zip(value.spec.shape, tensors[value].shape, strict=True) for value in inputs)
-        sizes: Iterable[tuple[Any, int]] = (each for pair in pairs for each in pair)
-        known = Substitution({size.source: n for size, n in sizes if type(size) is Size})
+        known = Substitution({str(s): n for pair in pairs for s, n in pair if type(s) is Size})
         held = {}
         for value in self.feeds:
             tensor = tensors[value].contiguous() if value in inputs else tensors[value]
@@ -120,6 +120,8 @@ def _results(op: Op, operands: list[Any], known: Substitution) -> Sequence[torch
                 operands[position] = relayout(operands[position], moved(own, layout.placement))
         args, kwargs = known((call.args, call.kwargs))
         return flattened(call.op(*filled(args, operands), **filled(kwargs, operands)))
+    if isinstance(op.action, HostCall):
+        return op.action.function(*operands)
     if isinstance(op.action, ToLocal):
         return [to_piece(operands[0], known(op.action.layout)).clone()]
     assert layout is not None

@@ -86,6 +86,8 @@ class Recorder:
         """The job's `Supplies`, if its front end lets objects in it read their own inputs."""
         self.reader: Callable[[torch.Tensor, str, bool], Any] | None = None
         """Gives a tensor's values, if the front end guards its steps on them."""
+        self.rehearser: Callable[[Any, Sequence[torch.Tensor], str], None] | None = None
+        """Calls a function now, on what some local tensors will hold, if the front end can."""
         self.tensor_class = LazyTensor
         self.prepare_operands: Callable[[OpOverload, Any, Any], tuple[Any, Any]] | None = None
         """Is given each op with its `args` and `kwargs`, and returns those to record."""

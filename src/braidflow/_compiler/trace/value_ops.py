@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from braidflow._compiler.trace import ctc_loss
+
 aten = torch.ops.aten
 Read = Callable[[Tensor], Any]
 """Gives what `tolist` does. Each function below takes one, and then its op's arguments."""
@@ -74,4 +76,6 @@ SHAPES: dict[object, Callable[..., Any]] = {
     aten.masked_select.default: _masked_select,
     aten.repeat_interleave.Tensor: _repeat_interleave,
     aten._unique2.default: _unique,
+    aten._ctc_loss.Tensor: lambda read, *args: ctc_loss.forward(*args),
+    aten._ctc_loss_backward.Tensor: lambda read, *args: ctc_loss.backward(*args),
 }

@@ -6,13 +6,14 @@ later call. So a step that starts is the right one, and nothing has to be undone
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from braidflow._base import rank_variables
-from braidflow._base.errors import LazyItemError, RankError
+from braidflow._base import rank_variables, torch_internals
+from braidflow._base.errors import JobError, LazyItemError, RankError
 from braidflow._compiler.ir.job import (
     FromLocal,
     HostCall,
@@ -22,6 +23,7 @@ from braidflow._compiler.ir.job import (
     Value,
     op_type,
 )
+from braidflow._compiler.trace.lazy_tensor import WAYS_OUT
 from braidflow._compiler.trace.lookahead import Lookahead, apart, ops_behind
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.comm import groups
@@ -85,26 +87,40 @@ class ValueReads:
         self._recorder, self._is_global, self._is_cut = recorder, is_global, is_cut
         self._inputs = dict(zip((feed.value for feed in recorder.feeds), inputs, strict=False))
         self._reads: list[_Read] = []
-        recorder.reader = self.read_values
+        recorder.reader, recorder.rehearser = self.read_values, self.rehearse_call
 
     def read_values(self, tensor: torch.Tensor, what: str, is_size: bool) -> Any:
         """Return what `tensor.tolist()` gives at this call."""
-        recorder = self._recorder
-        value = recorder.value(recorder.record(aten.clone.default, (tensor,), {}))
-        lookahead, tensors = Lookahead(recorder.ops, [value]), recorder.bound | self._inputs
-        if (cause := self._obstacle(value, lookahead, tensors)) is not None:
+        value, recorder = self._snapshot(tensor), self._recorder
+        lookahead, origin = Lookahead(recorder.ops, [value]), recorder.next_origin()
+        if cause := self._obstacle(lookahead) or self._instability(value, lookahead):
             raise LazyItemError(
                 f"{what} needs the values of a tensor, which a plan cannot depend on here: "
-                f"{cause}. Return the tensor from `build` and read it after the call, or use "
-                "tensor ops of fixed shape (such as `where`)"
+                f"{cause}. {WAYS_OUT}"
             )
-        read = _Read(value, recorder.next_origin(), frozenset(lookahead.draws), is_size)
-        with apart([tensors[feed] for feed in lookahead.feeds], bool(read.draws)):
-            if read.draws:
-                recorder.rewind_generator()
-            (found,) = lookahead.run(tensors, self._inputs)
+        read = _Read(value, origin, frozenset(lookahead.draws), is_size)
+        with self._computed(lookahead) as (found,):
             self._reads.append(read._replace(answer=_answer(read, found, self._is_shared())))
-            return _copied(self._reads[-1].answer)
+        return _copied(self._reads[-1].answer)
+
+    def rehearse_call(
+        self, function: Callable[..., object], tensors: Sequence[torch.Tensor], name: str
+    ) -> None:
+        lookahead = Lookahead(self._recorder.ops, [*map(self._snapshot, tensors)])
+        if cause := self._obstacle(lookahead):
+            raise JobError(f"the eager_call {name} needs its arguments' values first, but {cause}")
+        with self._computed(lookahead) as found:
+            function(*found)
+
+    def _snapshot(self, tensor: torch.Tensor) -> Value:
+        return self._recorder.value(self._recorder.record(aten.clone.default, (tensor,), {}))
+
+    @contextlib.contextmanager
+    def _computed(self, lookahead: Lookahead) -> Iterator[list[torch.Tensor]]:
+        tensors = self._recorder.bound | self._inputs
+        with apart([tensors[feed] for feed in lookahead.feeds], draws=True):
+            self._recorder.rewind_generator()
+            yield list(lookahead.run(tensors, self._inputs))
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> ValueGuards | None:
         """Return the guards. The step checks again what it might compute or draw otherwise."""
@@ -133,22 +149,28 @@ class ValueReads:
     def _is_shared(self) -> bool:
         return self._is_global or any(value.layout for value in self._recorder.job().values)
 
-    def _obstacle(
-        self, value: Value, lookahead: Lookahead, tensors: Mapping[Value, torch.Tensor]
-    ) -> str | None:
+    def _obstacle(self, lookahead: Lookahead) -> str | None:
+        """Say why these values cannot be computed ahead of the step."""
         if rank_variables.is_pretending():
             return "the ranks are only simulated"
         if self._is_cut:
             return "with exact=False, they could differ between the micro-batches"
         for op in lookahead.ops:
-            if op.call is None and not isinstance(op.action, (ToLayout, ToLocal, FromLocal)):
+            is_eager = isinstance(op.action, HostCall) and op.action.may_look_ahead
+            if not (op.call or is_eager or isinstance(op.action, (ToLayout, ToLocal, FromLocal))):
                 return f"they come from {op_type(op)}, which runs only within the step"
             if op.call is not None and op.call.is_random and op.call.get("generator") is not None:
                 return "they are drawn with a generator of the program's own"
-        if not all(feed in tensors for feed in lookahead.feeds):
+        if not all(
+            feed in self._inputs or feed in self._recorder.bound for feed in lookahead.feeds
+        ):
             return "they come from a reader"
-        varies = any(f in self._inputs or tensors[f].requires_grad for f in lookahead.feeds)
-        dtype = value.spec.dtype
+        return None
+
+    def _instability(self, value: Value, lookahead: Lookahead) -> str | None:
+        bound, dtype = self._recorder.bound, value.spec.dtype
+        with torch_internals.no_torch_functions():
+            varies = any(feed not in bound or bound[feed].requires_grad for feed in lookahead.feeds)
         if dtype.is_complex or (dtype.is_floating_point and (varies or lookahead.draws)):
             return "these floats would need a new plan at every call"
         return None

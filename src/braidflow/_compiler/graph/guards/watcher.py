@@ -61,7 +61,7 @@ from braidflow._compiler.graph.guards.objects import (
 
 _GETTERS, _SETTERS = ("__getattr__", "__getattribute__"), ("__setattr__", "__delattr__")
 _GET_ENVIRONMENT = type(os.environ).__getitem__.__code__
-_IGNORED = ("__torch_dispatch__", "read_values", "_find_and_load")
+_IGNORED = ("__torch_dispatch__", "read_values", "rehearse_call", "_find_and_load")
 """Nothing within these functions counts: they record an op, compute a value or import a module.
 Nor does what PyTorch does with symbolic sizes, which fills SymPy's caches."""
 _REPLACES = Use.STORE | Use.CLEAR | Use.FILL
