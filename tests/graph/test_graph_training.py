@@ -209,3 +209,11 @@ def test_gradients_can_be_edited_and_returned_in_build(clip):
         assert_close(graph(x), step(reference, x))
         optimizer.step()
     assert_same_state(model, reference)
+
+
+def test_vmap_is_recorded_as_the_ops_on_whole_tensors():
+    def loss_of(model, x):
+        products = torch.vmap(lambda row, own: (row * own[:3]).sum())(model(x), x * 2)
+        return products.square().mean() + torch.vmap(torch.sum)(next(model.parameters())).prod()
+
+    assert_trains_like_pytorch(mlp(), loss_of, rows(4, 5, 6))

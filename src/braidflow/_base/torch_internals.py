@@ -42,6 +42,8 @@ add_repr_suffixes = torch._tensor_str._add_suffixes
 loader_helpers = torch.utils.data._utils
 flatten_dense_tensors = torch._utils._flatten_dense_tensors
 unflatten_dense_tensors = torch._utils._unflatten_dense_tensors
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+"""Whether `vmap` or the like has wrapped a tensor. Ops are dispatched on the one inside."""
 tree_flatten = torch.utils._pytree.tree_flatten
 tree_unflatten = torch.utils._pytree.tree_unflatten
 tree_map = torch.utils._pytree.tree_map

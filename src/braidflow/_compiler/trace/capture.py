@@ -208,6 +208,10 @@ class _Functions(TorchFunctionMode):
         super().__init__()
         self._capture = capture
 
+    def _lazy(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_wrapped = torch_internals.is_transformed(tensor)
+        return tensor if is_wrapped else self._capture.recorder.lazy(tensor)
+
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
@@ -224,7 +228,7 @@ class _Functions(TorchFunctionMode):
             raise values_needed(f"{func.__name__}()")
         if func in _FROM_DATA and any(map(_is_list_of_tensors, args)):
             raise values_needed(f"{func.__name__}() of a list of tensors, unlike stack(),")
-        args, kwargs = map_tensors(recorder.lazy, (tuple(args), kwargs or {}))
+        args, kwargs = map_tensors(self._lazy, (tuple(args), kwargs or {}))
         if func == _SET_DATA:
             args[0].data = args[1]
             return None
