@@ -43,7 +43,9 @@ def adapters_in(model: torch.nn.Module) -> Iterator[Adapter]:
         if weight is None or weight.ndim != 2:
             continue
         prefix = f"{path}." if path else ""
-        is_transposed = isinstance(base, torch.nn.Embedding) or getattr(layer, "fan_in_fan_out", 0)
+        is_transposed = isinstance(base, torch.nn.Embedding) or getattr(
+            layer, "fan_in_fan_out", False
+        )
         inputs, outputs = (0, 1) if is_transposed else (1, 0)
         for name, parameter in layer.named_parameters():
             kind = name.partition(".")[0]
