@@ -125,6 +125,8 @@ PROGRAM = """
     assert ExceptionWrapper is flow.utils.data._utils.worker.ExceptionWrapper
     steps = flow._C.global_arange(start=1, end=4, placement=both, sbp=flow.sbp.split(0))
     assert steps.numpy().tolist() == [1, 2, 3]
+    with pytest.raises(RuntimeError, match="mix local and global"):
+        steps + flow.ones(3)
     assert hasattr(flow._oneflow_internal.autograd.Function.FunctionCtx, "saved_tensors")
 """
 

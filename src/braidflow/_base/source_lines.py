@@ -35,6 +35,12 @@ def user_lines(depth: int = 1, only_user: bool = True) -> tuple[str, ...]:
     return tuple(lines)
 
 
+def user_globals() -> dict[str, object]:
+    """Return the globals of the innermost running code that is not braidflow's or PyTorch's."""
+    own = (f for f in _frames() if not f.f_code.co_filename.startswith(_FRAMEWORKS))
+    return next((frame.f_globals for frame in own), {})
+
+
 def located(message: str) -> str:
     """Put the user's line before a message, unless that starts with a place of its own."""
     if (place := _users_place()) is None:

@@ -15,6 +15,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.context import this_thread
 from braidflow._base.errors import ShapeError
+from braidflow._base.source_lines import user_globals
 from braidflow._base.torch_internals import OpOverload
 from braidflow._tensor import conversion, first_use, moving
 from braidflow._tensor.creation import create, difference_between_ranks, read_data
@@ -28,6 +29,8 @@ from braidflow._tensor.wrapper import layout_of, mixed_error, spec_of
 
 # These read only the dtype, device or shape of their other tensor.
 _MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
+NEVER_MIXES: list[Callable[[dict[str, object]], bool]] = []
+"""Each tells by a module's globals that its code expects an error for any local operand."""
 _NUMBERS = frozenset({int, float, bool})
 
 
@@ -234,8 +237,9 @@ def _require_broadcast(local: torch.Tensor, name: str, operands: list[torch.Tens
     """
     more = ""
     is_number = type(local) is torch.Tensor and not local.ndim
-    is_copy = name == "copy_" and not is_number and this_thread.global_mode is None
-    if not (local.requires_grad or is_copy):
+    is_strict = name == "copy_" or any(refuses(user_globals()) for refuses in NEVER_MIXES)
+    may_mix = is_number or this_thread.global_mode is not None or not is_strict
+    if may_mix and not local.requires_grad:
         if (difference := difference_between_ranks(local)) is None:
             return
         more = f". This one cannot count as broadcast, since {difference}"

@@ -32,6 +32,7 @@ from braidflow._oneflow.alias import (
     tensor_members,
 )
 from braidflow._oneflow.alias.graph_conventions import Graph
+from braidflow._tensor import methods
 
 _VIEWED = ("braidflow._C", "braidflow.nn", "braidflow.nn.graph")
 
@@ -113,6 +114,7 @@ class _RootLoader(Loader):
         environment.refuse_unsupported_variables()
         vars(module).update(__version__=names.ONEFLOW_VERSION)
         printing.install()
+        methods.NEVER_MIXES[:] = [printing.imported_oneflow]
         sorting.install()
         arguments.install()
         tensor_members.install()

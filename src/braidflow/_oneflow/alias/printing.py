@@ -65,7 +65,7 @@ def _respell_tensor_types() -> None:
     @functools.wraps(original)
     def respelled(self: Tensor, dtype: object = None, non_blocking: bool = False) -> object:
         result = original(self, dtype, non_blocking)
-        is_renamed = dtype is None and _imported_oneflow(sys._getframe(1).f_globals)
+        is_renamed = dtype is None and imported_oneflow(sys._getframe(1).f_globals)
         return _renamed(str, result) if is_renamed else result
 
     Tensor.type = respelled  # type: ignore[method-assign]
@@ -86,7 +86,7 @@ def _respell(cls: type, method: str, for_oneflow: Callable[..., str]) -> None:
 
     def spell(self: object) -> str:
         caller = sys._getframe().f_back
-        if caller is not None and _imported_oneflow(caller.f_globals):
+        if caller is not None and imported_oneflow(caller.f_globals):
             return for_oneflow(original, self)
         return original(self)
 
@@ -105,7 +105,7 @@ def _flags(cls: type) -> ctypes.c_ulong:
     return ctypes.c_ulong.from_address(id(cls) + _FLAGS_OFFSET)
 
 
-def _imported_oneflow(namespace: dict[str, object]) -> bool:
+def imported_oneflow(namespace: dict[str, object]) -> bool:
     """Whether a module's globals hold something that came through the alias."""
     if _package(namespace.get("__name__")) in ("braidflow", "torch"):
         return False
