@@ -89,6 +89,7 @@ FIXED = {
     "math": lambda x: x / math.sqrt(x.shape[1]),
     "NumPy": lambda x: x * float(np.log(x.shape[1])) * int(np.int64(2) * x.shape[1]),
     "rounded": lambda x: x * math.floor(x.shape[1] * (1 / 3)),
+    "exact type": lambda x: x * (type(x.shape[1]) is int),
     "list": lambda x: torch.tensor([1.0] * x.shape[1]) + torch.tensor(x.shape[1]),
 }
 

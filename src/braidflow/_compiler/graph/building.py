@@ -70,11 +70,11 @@ def building(top_blocks: Sequence[ModuleBlock], roots: Mapping[str, object]) -> 
         for block, outside, left in zip(blocks, before, run.lazy_attributes(), strict=True):
             refill(vars(block), outside | {"_block_lazy": left})
         usages = watcher.usages()
-        keeps_size = keeper_of_size(usages)
+        needs_numbers = keeper_of_size(usages) or watcher.exact_type_check()
         guards, effects = guards_and_effects(usages, run.carried, run.unused, leaves_hooks)
         seen = watcher.objects
         run.footprint = Footprint(
-            guards, effects, seen.modules(), seen.modes, watcher.unrepeatable, keeps_size
+            guards, effects, seen.modules(), seen.modes, watcher.unrepeatable, needs_numbers
         )
         run.restore_modules()
 

@@ -52,8 +52,8 @@ class SymbolicStep(Step):
 
     def _check(self, recording: Recording) -> None:
         super()._check(recording)
-        if (location := recording.footprint.keeps_size) is not None:
-            raise FixedSizes(self.free.axes, f"`build` keeps a size in {location}")
+        if (user := recording.footprint.needs_numbers) is not None:
+            raise FixedSizes(self.free.axes, f"{user} needs the number")
         self._require_free("".join(self._symbols.fixed_at) or "`build`")
 
     def _require_free(self, user: str) -> None:

@@ -47,8 +47,8 @@ class Footprint:
     """The `training` flags that it read."""
     unrepeatable: str | None
     """Why no guard can tell what another run would do, if that is so."""
-    keeps_size: str | None
-    """Where it has left a symbolic size that a later call would have to replace, if it has."""
+    needs_numbers: str | None
+    """The location that keeps a symbolic size, or the line that asks for a number's exact type."""
 
 
 class Guards:
