@@ -367,7 +367,8 @@ def test_a_cache_of_lazy_tensors_is_dropped_together_with_its_size():
     graph = Infer(model)
     for (x,) in rows(5, 3, 5, 3):
         assert_close(graph(x), Rotary()(x))
-    assert (model.length, model.table, graph.builds) == (0, None, 2)
+    # One recording for each length, and one that finds that `len` needs the number.
+    assert (model.length, model.table, graph.builds) == (0, None, 3)
 
 
 def test_objects_that_hold_lazy_tensors_or_blocks_stay_out_of_the_module():
