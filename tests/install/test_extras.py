@@ -36,8 +36,10 @@ def test_a_missing_extra_names_a_command_that_asks_no_index_for_braidflow(extra,
         extras.require_extra(extra, "this")
     words = shlex.split(str(refusal.value).partition("Install it with: ")[2])
     assert words[:4] == ["/a folder/python", "-m", "pip", "install"]
-    assert names(words[4:]) == names(DECLARED[extra]) == list(extras.PACKAGES[extra])
+    assert names(words[4:]) == names(DECLARED[extra])
     assert all(">=" in requirement for requirement in words[4:])
+    monkeypatch.setattr(metadata, "requires", lambda name: [])
+    assert shlex.split(extras.install_command(extra))[4:] == names(DECLARED[extra])
 
 
 def test_the_command_suits_a_bare_checkout_in_an_environment_of_uv(monkeypatch):

@@ -16,6 +16,7 @@ PACKAGES = {
     "search": ("scipy",),
     "serve": ("starlette", "uvicorn"),
 }
+_NAMES_ON_INDEX = {"cv2": "opencv-python-headless"}
 
 
 def require_extra(extra: str, feature: str) -> None:
@@ -52,4 +53,4 @@ def _requirements(extra: str) -> list[str]:
         declared = []
     pattern = re.compile(rf"""(.+?) *; *extra == ['"]{extra}['"]""")
     found = [match[1] for line in declared if (match := pattern.fullmatch(line))]
-    return found or list(PACKAGES[extra])
+    return found or [_NAMES_ON_INDEX.get(name, name) for name in PACKAGES[extra]]
