@@ -8,7 +8,7 @@ from manual import PAGES, ROOT
 UPPER_CASE = re.compile(r"_?[A-Z][A-Z0-9_]+")
 # Names in these families often reach `os.environ` through a constant, a table or a helper.
 FAMILIES = re.compile(r"_?(BRAIDFLOW|ONEFLOW|TORCH[A-Z]*|SLURM|OMPI?|GLOO|NCCL|GROUP|LOCAL)_\w+")
-READ_BY_PLATFORMDIRS = {"XDG_CACHE_HOME"}
+USED_BY_OTHERS = {"XDG_CACHE_HOME", "PYTHONHASHSEED"}  # By platformdirs, and by Python itself.
 
 
 def words_in(tree):
@@ -39,7 +39,7 @@ def test_the_table_and_the_source_agree():
     sources = (path.read_text(encoding="utf-8") for path in ROOT.glob("src/**/*.py"))
     first_column = re.findall(r"^\| (`.*?) \|", PAGES["environment.md"], re.MULTILINE)
     listed = re.findall(r"`(\w+)`", " ".join(first_column))
-    assert sorted(listed) == sorted(READ_BY_PLATFORMDIRS.union(*map(variables_in, sources)))
+    assert sorted(listed) == sorted(USED_BY_OTHERS.union(*map(variables_in, sources)))
 
 
 def test_each_way_to_use_a_variable_is_found():

@@ -131,7 +131,11 @@ def test_integers_that_do_not_fit_their_dtype_are_refused():
     for data in ([300], [np.array(300)]):
         with pytest.raises(RuntimeError, match="overflow"):
             flow.tensor(data, dtype=flow.uint8)
-    assert flow.tensor([torch.tensor([1]), torch.tensor([2])]).shape == (2,)
+
+
+def test_tensors_in_a_list_keep_their_axes_as_in_oneflow():
+    assert flow.tensor([torch.tensor([1]), torch.tensor([2])]).shape == (2, 1)
+    assert flow.tensor([torch.tensor(1), torch.tensor(2)]).shape == (2,)
 
 
 def check_raw_ops(convert):

@@ -47,7 +47,7 @@ CASES = {
     "device index": (lambda: rows().to("cuda:0"), RUNTIME, "'cuda:0'"),
     "cuda index": (lambda: rows().cuda(1), RUNTIME, "not to 1"),
     "local operand": (
-        lambda: rows() + flow.ones(()),
+        lambda: rows() + flow.ones(()) * flow.env.get_rank(),
         RUNTIME,
         r"test_bad_layouts.py:\d+: add.*\[5,3\] S\(0\).*\[\] local",
     ),

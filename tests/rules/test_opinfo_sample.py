@@ -17,7 +17,7 @@ OUTCOMES = {
         nn.functional.pad.constant nn.functional.threshold nn.functional.upsample_nearest
         randn_like sgn sinc special.i1e special.zeta stack sum take_along_dim vsplit
         bucketize fft.fftn masked.amin masked.logsumexp masked.softmax nn.functional.max_unpool2d
-        nn.functional.cross_entropy argmax
+        nn.functional.cross_entropy argmax masked.mean
     """,
     "fallback": """
         _chunk_cat combinations index_reduce.amax linalg.eigh linalg.inv_ex linalg.lu_factor
@@ -26,7 +26,7 @@ OUTCOMES = {
         fft.hfft2 as_strided
     """,
     "refused": """
-        masked.mean resize_
+        resize_
         to_sparse
     """,
 }
