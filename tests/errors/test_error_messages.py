@@ -61,7 +61,7 @@ def test_an_error_of_every_rank_is_printed_once(shell):
     shell.write("train.py", source)
     printed = shell.run("--ranks", 2, "train.py").stderr
     assert printed.count("train.py:4: item()") == 1
-    assert printed.count("[ERROR]") <= 1  # Rank 0 may be stopped before it gets there.
+    assert "[ERROR]" not in printed
 
 
 def test_the_line_stands_once_in_a_quoted_or_pickled_error():

@@ -120,6 +120,10 @@ def test_a_failed_build_leaves_everything_usable(capsys):
     graph = Train(model, sgd(model.parameters()), loss_of)
     with pytest.raises(RuntimeError, match="item"):
         graph(X, True)
+    assert capsys.readouterr() == ("", "")
+    graph.debug(0)
+    with pytest.raises(RuntimeError, match="item"):
+        graph(X, True)
     assert f"[ERROR](GRAPH:{graph.name}:Train) building graph got error." in capsys.readouterr().err
     assert not graph.is_compiled and not torch.compiler.is_compiling()
     assert torch.backends.mkldnn.enabled and model[0].weight.grad is None

@@ -117,7 +117,11 @@ class StepCache:
             answers: Answers = {}
             step = next((s for s in alike if s.serves(shapes, inputs, variables, answers)), None)
         if step is None:
-            signature, step = self._compile(signature, inputs, variables, alike, related)
+            change, state = self._cause(signature, alike)
+            with self.spec.debug.compiling(self.spec.name, change):
+                step = self._compile(signature, inputs, variables, alike, related)
+                self._load(step, alike, change, state)
+            signature = self._once_loaded(signature, step, variables)
         step.use_shapes(shapes)
         self._steps.pop(step, None)
         self._steps[step] = signature
@@ -141,16 +145,8 @@ class StepCache:
         tensors = variables.tensors() or []
         return Step(self.spec, arguments, inputs, tensors, variables.names, self.modes)
 
-    def _compile(
-        self,
-        signature: Signature,
-        inputs: list[torch.Tensor],
-        variables: list[torch.Tensor | None],
-        alike: list[Step],
-        related: list[Step],
-    ) -> tuple[Signature, Step]:
-        """`alike` has this call's steps, none of which fits. `related` may have other sizes."""
-        names, debug = self._variables.names, self.spec.debug
+    def _cause(self, signature: Signature, alike: list[Step]) -> tuple[str, str]:
+        """Say why no step fits a call, and how the Python state has changed if that is why."""
         nearest = alike[0] if alike else next(reversed(self._steps), None)
         change = state = _listed(nearest.changes()) if nearest else ""
         if alike:
@@ -159,7 +155,20 @@ class StepCache:
                 state = ""  # Some step suits the Python state.
             change = value or state or "the shape, dtype or layout of a free tensor changed"
         elif self._latest_signature is not None:
-            self._allow(change := _difference(self._latest_signature, signature, names))
+            change = _difference(self._latest_signature, signature, self._variables.names)
+            self._allow(change)
+        return change, state
+
+    def _compile(
+        self,
+        signature: Signature,
+        inputs: list[torch.Tensor],
+        variables: list[torch.Tensor | None],
+        alike: list[Step],
+        related: list[Step],
+    ) -> Step:
+        """`alike` has this call's steps, none of which fits. `related` may have other sizes."""
+        names = self._variables.names
         parts = self.spec, signature.arguments, inputs, variables, names, self.modes
         earlier, fixed = [each.free for each in related], set[Axis]()
         step: Step | None = None
@@ -173,9 +182,11 @@ class StepCache:
             ):
                 step, failed = self._agreed(free, *self._symbolic(parts, free), related[0])
                 fixed |= failed
-        with debug.reporting("building graph got error."):
-            step = step or Step(*parts)
+        step = step or Step(*parts)
         self._variation.note_fixed(fixed, earlier)
+        return step
+
+    def _load(self, step: Step, alike: list[Step], change: str, state: str) -> None:
         if rank_variables.is_pretending():
             error = SimulatedCall(
                 f"{self.spec.name} cannot run on simulated ranks: call its explain()"
@@ -188,10 +199,7 @@ class StepCache:
         elif alike:
             self._allow(change)
         news = {health.NEWS: f"is compiling {self.spec.name} again, because {change}"}
-        with (
-            debug.reporting("building graph got error."),
-            health.SharedFacts(news if change else {}),
-        ):
+        with health.SharedFacts(news if change else {}):
             step.load(self._calls, twin)
         if self.latest is None:
             step.executable.warn_of_unused_zero()
@@ -199,6 +207,10 @@ class StepCache:
         elif state:
             self._note_recording_again(state, is_new=twin is None)
         self._config._compiled = True
+
+    def _once_loaded(
+        self, signature: Signature, step: Step, variables: list[torch.Tensor | None]
+    ) -> Signature:
         with torch_internals.no_torch_functions():
             # Loading may have moved or split the variables.
             signature = signature._replace(variables=variable_traits(variables))
@@ -212,7 +224,7 @@ class StepCache:
             and not self._mixes_local_inputs
         ):
             self._mixes_local_inputs, signature = True, _with_other_ranks(signature)
-        return signature, step
+        return signature
 
     def _may_free_sizes(self, related: list[Step]) -> bool:
         """A searched layout is for the sizes at hand. So are fused kernels, for a few shapes."""
