@@ -12,9 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 from training import S, Train, assert_same_state, collectives, sgd, train_plain, whole
 
-import braidflow as flow
 from braidflow._tensor.wrapper import local_piece
-from braidflow.errors import GraphSetupError, LayoutError
+from braidflow.errors import GraphSetupError
 from braidflow.parallel import Mesh, lay_out, set_stages
 
 pytestmark = on_every_device
@@ -78,7 +77,7 @@ def assert_has(shards, expected):
 
 
 def test_the_tp_plan_is_followed_but_a_single_key_stays_whole(two_ranks):
-    shards, _ = two_ranks(split_shards, "gemma", "auto")[0]
+    shards, _ = two_ranks(split_shards, "gemma", None)[0]
     expected = {"q_proj.weight": (12, 24), "k_proj.weight": (4, 24), "tokens.weight": (21, 24)}
     assert_has(shards, expected)
 
@@ -88,7 +87,7 @@ def preset_shards(adapted):
 
 
 def test_adapters_follow_their_base_weights(two_ranks):
-    shards, kinds = two_ranks(split_shards, "qwen2", "auto", ["q_proj", "o_proj"])[0]
+    shards, kinds = two_ranks(split_shards, "qwen2", None, ["q_proj", "o_proj"])[0]
     assert shards == two_ranks(preset_shards, ["q_proj", "o_proj"])[0]
     expected = {
         "q_proj.base_layer.weight": (16, 24),
@@ -140,9 +139,9 @@ def held_layers(how):
 
     torch.manual_seed(0)
     if how == "planned":
-        _, shards = train(make("qwen2", ["q_proj"], layers=2), mesh, "auto", configure)
+        _, shards = train(make("qwen2", ["q_proj"], layers=2), mesh, None, configure)
     else:
-        _, shards = train(Stack(), mesh, "auto", configure, token_loss)
+        _, shards = train(Stack(), mesh, None, configure, token_loss)
     held = (name for name, shape in shards.items() if "layers." in name and all(shape))
     return sorted({int(name.partition("layers.")[2][0]) for name in held})
 
@@ -157,14 +156,15 @@ def test_stages_are_found_unless_named(two_ranks, how, expected):
 
 def without_a_plan():
     model = nn.Linear(2, 2)
-    with pytest.raises(LayoutError, match=r"Linear has no tp_plan.*patterns"):
-        lay_out(model, Mesh(device_type(), tensor=2), "auto")
     with pytest.raises(GraphSetupError, match="no ModuleList or Sequential of 2 layers"):
-        lay_out(model, Mesh(device_type(), pipeline=2), "auto")
-    assert not isinstance(model.weight, flow.Tensor)
-    model = lay_out(make("qwen2"), Mesh(device_type(), tensor=2))
+        set_stages(
+            Train(model, sgd(model.parameters()), None).model, Mesh(device_type(), pipeline=2)
+        )
+    with pytest.warns(UserWarning, match=r"GPT2LMHeadModel has no tp_plan.*presets"):
+        lay_out(make("gpt2"), Mesh(device_type(), tensor=2))
+    model = lay_out(make("qwen2"), Mesh(device_type(), tensor=2), {})
     assert all(p.to_local().shape == p.shape for p in model.parameters())
 
 
-def test_a_plan_is_read_only_on_request_and_a_missing_one_is_refused(two_ranks):
+def test_a_missing_plan_is_reported_and_empty_patterns_split_nothing(two_ranks):
     two_ranks(without_a_plan)

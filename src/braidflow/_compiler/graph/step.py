@@ -187,6 +187,8 @@ def record(
     """
     config = spec.config
     has_global_inputs = any(map(layout_of, inputs.values()))
+    if config._automatic is None:
+        take_default_stages([block for root in spec.blocks for block in blocks_in(root)])
     stages = find_stages(spec.blocks, has_global_inputs)
     if config._automatic is not None:
         stages = stages or config._automatic.stages
@@ -521,7 +523,6 @@ def find_stages(roots: Sequence[ModuleBlock], has_global_inputs: bool) -> list[P
     place there is no pipeline, and the ids mean nothing.
     """
     blocks = [block for root in roots for block in blocks_in(root)]
-    take_default_stages(blocks)
     for block in blocks:
         block._block_settings._home = None
     staged = {

@@ -15,9 +15,10 @@ import torch
 from braidflow._base import rank_variables
 from braidflow._base.errors import ArgumentError, GraphSetupError, LayoutError
 from braidflow._base.missing_names import FixedAttributes
+from braidflow._base.source_lines import advise
 from braidflow._compiler.graph.blocks import ModuleBlock
 from braidflow._compiler.graph.config import GraphModule
-from braidflow._compiler.graph.default_stages import DEFAULT_STAGES
+from braidflow._compiler.graph.default_stages import DEFAULT_STAGES, DefaultStage
 from braidflow._compiler.mesh.adapters import adapters_in, unwrapped
 from braidflow._compiler.mesh.batches import Batches
 from braidflow._compiler.mesh.model_plans import layer_names, planned_splits
@@ -38,7 +39,6 @@ from braidflow._tensor.layout.regions import balanced
 from braidflow._tensor.moving import move_in_place
 
 DATA, TENSOR, PIPELINE = "data", "tensor", "pipeline"
-AUTO = "auto"
 Model = TypeVar("Model", bound=torch.nn.Module)
 MOST_RANKS = 1 << 16
 _Rule = Sbp | Mapping[str, Sbp]
@@ -147,21 +147,17 @@ def lay_out(model: Model, mesh: Mesh, patterns: str | Mapping[str, _Rule] | None
 
     `patterns` maps names with wildcards to an SBP along the `tensor` axis, or to `{axis: sbp}`.
     The first match counts, LoRA adapters follow their base weights, and the rest is broadcast.
-    `"auto"` takes the splits from the model's `tp_plan`, and finds its pipeline stages too.
-    Any other string is a preset's name.
+    A string is a preset's name. Without patterns, the splits are those of the model's `tp_plan`.
+    Along a `pipeline` axis, a graph that names no stages divides the model's layers evenly.
     """
     named = [
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     ]
-    stages: dict[torch.nn.Module, tuple[int, Placement]] = {}
-    if patterns == AUTO:
+    if patterns is None:
         rules = _planned_rules(model, mesh)
-        if (count := mesh.sizes.get(PIPELINE, 1)) > 1:
-            layers = list(map(model.get_submodule, _found_layers(model, count)))
-            stages = dict(zip(layers, _divided(len(layers), mesh, count), strict=True))
     else:
-        given = _preset(patterns, model, named) if isinstance(patterns, str) else patterns or {}
+        given = _preset(patterns, model, named) if isinstance(patterns, str) else patterns
         rules = _matched_rules(given, model, named)
     layouts = _chosen_layouts(rules, model, mesh, named)
     replicated = checked_layout(mesh.placement, mesh.sbp())
@@ -169,7 +165,9 @@ def lay_out(model: Model, mesh: Mesh, patterns: str | Mapping[str, _Rule] | None
         move_in_place(variable, layouts.get(key, replicated), is_by_graph=False)
     for module in model.modules() if DEFAULT_STAGES else ():
         DEFAULT_STAGES.pop(module, None)
-    DEFAULT_STAGES.update(stages)
+    if (count := mesh.sizes.get(PIPELINE, 1)) > 1 and (names := layer_names(model, count)):
+        for name, stage in zip(names, _divided(len(names), mesh, count), strict=True):
+            DEFAULT_STAGES[model.get_submodule(name)] = DefaultStage(*stage, mesh.placement)
     return model
 
 
@@ -225,10 +223,10 @@ def _found_layers(model: torch.nn.Module, stages: int) -> list[str]:
 def _planned_rules(model: torch.nn.Module, mesh: Mesh) -> Mapping[str, _Rule]:
     if (ranks := mesh.sizes.get(TENSOR, 1)) == 1:
         return {}
-    if not (splits := planned_splits(model, ranks)):
-        raise LayoutError(
-            f"{type(model).__name__} has no tp_plan that splits a weight among {ranks} ranks: give "
-            f"lay_out patterns, or one of the presets {list(_PRESETS)}"
+    if not (splits := planned_splits(model, ranks)) and hasattr(model, "tp_plan"):
+        advise(
+            f"{type(model).__name__} has no tp_plan that splits a weight among {ranks} ranks, so "
+            f"each holds all of it: give lay_out patterns, or one of the presets {list(_PRESETS)}"
         )
     return splits
 
@@ -275,7 +273,7 @@ def _chosen_layouts(
 
 def _preset(name: str, model: torch.nn.Module, named: _NamedTensors) -> dict[str, Sbp]:
     if name not in _PRESETS:
-        raise LayoutError(f"the presets are {[AUTO, *_PRESETS]}, not {name!r}")
+        raise LayoutError(f"the presets are {list(_PRESETS)}, not {name!r}")
     config = getattr(model, "config", None)
     if config is None or not hasattr(config, "num_attention_heads"):
         raise LayoutError(f"the preset {name!r} is for a Hugging Face model, with its `config`")

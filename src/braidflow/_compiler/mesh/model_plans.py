@@ -56,7 +56,8 @@ def layer_names(model: nn.Module, stages: int) -> list[str]:
     }
     for path, module in model.named_modules():
         planned = [_joined(path, name) for name in _plan_of(module, "pp_plan")]
-        if names := [n for each in planned if each in lists for n in _members(each, lists[each])]:
+        names = [n for each in planned if each in lists for n in _members(each, lists[each])]
+        if len(names) >= stages:
             return names
     weights = {
         path: sum(parameter.numel() for parameter in module.parameters())
