@@ -371,6 +371,31 @@ def test_a_cache_of_lazy_tensors_is_dropped_together_with_its_size():
     assert (model.length, model.table, graph.builds) == (0, None, 3)
 
 
+class Stretched(nn.Module):
+    """Its table depends on the longest input so far, as dynamic RoPE's does."""
+
+    def __init__(self, keeps_a_tensor):
+        super().__init__()
+        self.longest, self.table, self.keeps_a_tensor = 4, torch.arange(4.0), keeps_a_tensor
+
+    def forward(self, x):
+        length = torch.arange(x.shape[0]).max() + 1 if self.keeps_a_tensor else x.shape[0]
+        if length > self.longest:
+            self.longest, self.table = length, torch.arange(x.shape[0]) / length
+        return x + self.table[: x.shape[0], None]
+
+
+@pytest.mark.parametrize("keeps_a_tensor", [False, True])
+def test_a_cache_that_has_grown_reaches_the_next_steps(keeps_a_tensor):
+    model, reference = Stretched(keeps_a_tensor), Stretched(keeps_a_tensor)
+    graph = Infer(model)
+    for (x,) in rows(3, 7, 5, 3, 9, 7, 7):
+        assert_close(graph(x), reference(x))
+    builds = graph.builds
+    assert_close(graph(x), reference(x))
+    assert model.longest == 9 and graph.builds == builds
+
+
 def test_objects_that_hold_lazy_tensors_or_blocks_stay_out_of_the_module():
     def keeps(m):
         m.options, m.method, m.later = Options(torch.ones(3)), m.extra_repr, lambda: m

@@ -99,7 +99,6 @@ def test_settings_that_come_too_late():
         (lambda x: f"{x.sum():.2f}", "format"),
         (lambda x: x.unique(dim=0), "unique"),
         (lambda x: x[0].long().bincount(), "bincount"),
-        (lambda x: torch.tensor([x.sum(), x.max()]), "list of tensors"),
     ],
 )
 def test_needing_values_names_the_op_and_the_line(function, op):

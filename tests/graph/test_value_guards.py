@@ -182,3 +182,18 @@ def test_an_eager_call_may_be_a_method_that_reads_its_module():
     assert graph(x).tolist() == [2, 0, 3, 1]
     model.costs = -model.costs
     assert graph(x).tolist() == [1, 3, 0, 2]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.tensor([x.sum(), x.max()]),
+        lambda x: torch.tensor([[x[:1].long(), 2], (x.argmax(), 0.5)]),
+        lambda x: torch.as_tensor([x.sum(), 1.1], dtype=torch.float64),
+        lambda x: x.long().new_tensor([x.sum(), x.min()]),
+    ],
+)
+def test_a_tensor_is_made_from_a_list_of_tensors(make):
+    graph = graph_of(make)
+    for x in (torch.tensor([1.5, 2.25]), torch.tensor([4.0, -3.5])):
+        assert_close(graph(x), make(x), rtol=0, atol=0)

@@ -141,10 +141,13 @@ class BuildRun:
                 recorder.lazy(old).copy_(new)
         return []
 
-    def find_carried_tensors(self, recorder: Recorder, keeps_writes: bool) -> None:
+    def find_carried_tensors(
+        self, recorder: Recorder, keeps_writes: bool, keeps_caches: bool
+    ) -> None:
         """Find the locations that pass a tensor to the next step, and refuse those that cannot.
 
         Without `keeps_writes`, `total += x` passes nothing on, just as `total.add_(x)` does not.
+        Without `keeps_caches`, nor does a tensor that is the same at every step.
         """
         usages = [
             u for u in self._watcher.usages() if u.use & Use.READ and u.location.has_changed()
@@ -153,7 +156,14 @@ class BuildRun:
             old = location.before
             if isinstance(old, torch.Tensor) and _is_computed_from(location.get(), old, recorder):
                 raise _not_carried(location.label, "is assigned a value made from its last one")
-        carried = [at for at in _read_by_next_step(usages) if _differs_by_step(at.get(), recorder)]
+        read = list(_read_by_next_step(usages))
+        carried = [at for at in read if _differs_by_step(at.get(), recorder)]
+        grown = [at for at in read if keeps_caches and _is_replaced(at, recorder)]
+        # A cache stays whole: the code that has replaced its length has replaced its table too.
+        growers = {code for usage in usages if usage.location in grown for code in usage.writers}
+        parts = [usage.location for usage in usages if usage.writers & growers]
+        grown += [at for at in parts if _is_unrelated(at.get(), at.before, recorder)]
+        carried = [*dict.fromkeys(carried + grown)]
         if not keeps_writes:
             carried = [at for at in carried if not _stands_for(at.get(), at.before, recorder)]
         whole = {id(location.owner) for location in carried if location.key is None}
@@ -342,6 +352,23 @@ def _differs_by_step(value: object, recorder: Recorder) -> bool:
         return True
     detached = {t._value for t in tensors if not t.requires_grad}
     return bool(detached and _dependents(set(recorder.gradients()), recorder) & detached)
+
+
+def _is_replaced(location: Location, recorder: Recorder) -> bool:
+    """Tell whether a number or a tensor has given way to an unrelated tensor, as in a cache that
+    grows. Later steps may depend on how far it has grown, even with smaller inputs.
+    """
+    old = location.before
+    is_filled = isinstance(old, (int, float, torch.Tensor))
+    return is_filled and _is_unrelated(location.get(), old, recorder)
+
+
+def _is_unrelated(new: object, old: object, recorder: Recorder) -> bool:
+    """Tell whether `new` is a lazy tensor that needs no gradient and is not made from `old`."""
+    if not isinstance(new, LazyTensor) or new.requires_grad:
+        return False
+    sources = {value for value, tensor in recorder.bound.items() if tensor is old}
+    return not (sources and new._value in _dependents(sources, recorder))
 
 
 def _dependents(sources: set[Value], recorder: Recorder) -> set[Value]:

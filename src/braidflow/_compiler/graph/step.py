@@ -224,7 +224,8 @@ def record(
         args, kwargs = nest.rebuild(arguments, map(batches.cut, fed) if batches else iter(fed))
         with capture.autocast(config._amp_dtype):
             value = spec.build(*args, **kwargs)
-        build.find_carried_tensors(recorder, config._conventions.writes_callers_tensors)
+        keeps_writes = config._conventions.writes_callers_tensors
+        build.find_carried_tensors(recorder, keeps_writes, reads_values and batches is None)
         assigned = build.write_rebound_buffers(recorder) if batches else build.rebound_buffers()
         outputs: list[torch.Tensor] = []
         result = nest.flatten(value, outputs)
@@ -235,7 +236,7 @@ def record(
         value_guards = reads.finish(outputs) if reads else None
         job = capture.finish(outputs)
     bound = [recorder.bound.get(feed.value) for feed in job.feeds]
-    if not config._conventions.writes_callers_tensors:
+    if not keeps_writes:
         state = functools.cache(lambda: _state_of_all_modules(build.footprint.modules))
 
         def is_callers(feed: Feed) -> bool:

@@ -226,9 +226,9 @@ class _Functions(TorchFunctionMode):
             return recorder.read(args[0], "tolist()")
         if func in _VALUE_READS:
             raise values_needed(f"{func.__name__}()")
-        if func in _FROM_DATA and any(map(_is_list_of_tensors, args)):
-            raise values_needed(f"{func.__name__}() of a list of tensors, unlike stack(),")
         args, kwargs = map_tensors(self._lazy, (tuple(args), kwargs or {}))
+        if func in _FROM_DATA and any(map(_is_list_of_tensors, args)):
+            return _from_list(*args, **kwargs)
         if func == _SET_DATA:
             args[0].data = args[1]
             return None
@@ -255,6 +255,31 @@ def _with_symbolic_sizes(
             raise
     with torch_internals.python_kernels():
         return function(*args, **kwargs)
+
+
+def _from_list(
+    *args: Any,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool | None = False,
+    **copy_options: object,
+) -> torch.Tensor:
+    """Stand in for `torch.tensor` and `x.new_tensor`, which would read each tensor's one number."""
+    *like, data = args
+    for x in like:
+        dtype, device = dtype or x.dtype, device or x.device
+    device = device or torch.get_default_device()
+
+    def stacked(item: Any) -> torch.Tensor:
+        if isinstance(item, (list, tuple)):
+            return torch.stack([stacked(each) for each in item])
+        if not isinstance(item, torch.Tensor):
+            return torch.tensor(item, dtype=dtype, device=device)
+        if item.numel() != 1:
+            raise ValueError("only one element tensors can be converted to Python scalars")
+        return item.detach().reshape(()).to(device, dtype)
+
+    return stacked(data).requires_grad_(bool(requires_grad))
 
 
 def _is_list_of_tensors(data: object) -> bool:
