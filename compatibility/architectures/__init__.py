@@ -1,0 +1,1 @@
+"""Train every architecture of `transformers`, tiny, in each layout and in plain PyTorch."""
