@@ -53,6 +53,7 @@ nav:
       - Coming from OneFlow: from-oneflow.md
       - OneFlow's projects: oneflow-projects.md
       - Coming from PyTorch: from-pytorch.md
+      - Hugging Face's models: models.md
   - Guides:
       - Parallel training: parallel.md
       - Accumulation: accumulation.md

@@ -306,7 +306,7 @@ class CropMirrorNormalize(Module):
         if mirror is not None:
             _require_one_each("mirror", mirror, len(x))
             chosen = mirror.bool().view(-1, 1, 1, 1).to(torch.uint8)
-            x = x ^ ((x ^ x.flip(2 if is_last else 3)) * chosen)
+            x = x.flip(2 if is_last else 3).bitwise_xor_(x).mul_(chosen).bitwise_xor_(x)
         mean, std = (_by_channel(values, x, is_last) for values in (self.mean, self.std))
         return x.float().sub_(mean).div_(std).to(self.output_dtype)
 
