@@ -190,7 +190,7 @@ def test_an_eager_call_may_be_a_method_that_reads_its_module():
         lambda x: torch.tensor([x.sum(), x.max()]),
         lambda x: torch.tensor([[x[:1].long(), 2], (x.argmax(), 0.5)]),
         lambda x: torch.as_tensor([x.sum(), 1.1], dtype=torch.float64),
-        lambda x: x.long().new_tensor([x.sum(), x.min()]),
+        lambda x: x.double().new_tensor([x.sum(), x.min()]),
     ],
 )
 def test_a_tensor_is_made_from_a_list_of_tensors(make):

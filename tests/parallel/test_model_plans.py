@@ -1,6 +1,7 @@
 """Layouts that come from a model itself: its `tp_plan`, its `pp_plan` and its adapters."""
 
 import copy
+import warnings
 
 import peft
 import pytest
@@ -160,11 +161,12 @@ def without_a_plan():
         set_stages(
             Train(model, sgd(model.parameters()), None).model, Mesh(device_type(), pipeline=2)
         )
-    with pytest.warns(UserWarning, match=r"GPT2LMHeadModel has no tp_plan.*presets"):
+    with warnings.catch_warnings(record=True, action="always") as warned:
         lay_out(make("gpt2"), Mesh(device_type(), tensor=2))
     model = lay_out(make("qwen2"), Mesh(device_type(), tensor=2), {})
     assert all(p.to_local().shape == p.shape for p in model.parameters())
+    return sum("GPT2LMHeadModel has no tp_plan" in str(each.message) for each in warned)
 
 
 def test_a_missing_plan_is_reported_and_empty_patterns_split_nothing(two_ranks):
-    two_ranks(without_a_plan)
+    assert two_ranks(without_a_plan) == [1, 0]
