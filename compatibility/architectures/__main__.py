@@ -43,9 +43,7 @@ def main() -> int:
                 continue
             started = time.monotonic()
             outcome = results[name][layout] = ranks.check(name, layout)
-            print(
-                name, layout, f"{time.monotonic() - started:.0f} s", *outcome[:3], file=sys.stderr
-            )
+            print(name, layout, f"{time.monotonic() - started:.0f} s", *outcome, file=sys.stderr)
             if options.results:
                 with options.results.open("a") as file:
                     print(json.dumps([name, layout, *outcome]), file=file)

@@ -55,16 +55,16 @@ def check(name: str, layout: str) -> Outcome:
         # Batch norm takes each micro-batch's own statistics.
         if layout == "pipeline" and not any("running_mean" in key for key in start):
             graph.config.set_gradient_accumulation_steps(2)
-        losses, jobs = [], []
+        losses, steps = [], []
         for batch in batches(name, rows):
             losses.append(graph(tree_map_only(torch.Tensor, mesh.batch, batch)).mean().item())
-            jobs.append(graph._latest)
+            steps.append(graph._latest)
         state = {key: _whole(value) for key, value in model.state_dict().items()}
     except Exception as error:
         return _failure(REFUSED, error)
     if cause := _difference(losses, expected, state, reference.state_dict(), start):
         return Outcome(WRONG, cause)
-    return Outcome(TRAINS, takes_any_length=jobs[-1] is jobs[-2])
+    return Outcome(TRAINS, takes_any_length=steps[-1] is steps[-2])
 
 
 def _train_plain(model: nn.Module, data: Iterable[Batch]) -> list[float]:
@@ -103,8 +103,9 @@ def _difference(
     ):
         return f"the losses are {losses}, and PyTorch's {expected}"
     for name, right in reference.items():
-        error, change = (_largest(each[name].double() - right.double()) for each in (state, start))
-        rounding = 1e-8 + 4 * torch.finfo(torch.float32).eps * _largest(right.double())
+        right = right.double()
+        error, change = (_largest(each[name].double() - right) for each in (state, start))
+        rounding = 1e-8 + 4 * torch.finfo(torch.float32).eps * _largest(right)
         if not error <= _CHANGE_TOLERANCE * change + rounding:
             return f"{name} is off by {error:.2g}, and has changed by {change:.2g}"
     return None
