@@ -12,7 +12,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from devices import cpu_only, on_every_device
-from fused_tier import interpreted_kernels
 from graph_helpers import Infer, graph_of, mlp, rows, squared
 from torch import nn
 from torch.testing import assert_close
@@ -167,17 +166,6 @@ def test_batch_norm_trains_in_micro_batches_of_any_length(exact):
         optimizer.step()
     assert_same_state(model, reference, rtol=1e-4, atol=1e-5)
     assert len(graph._cache._steps) == 2
-
-
-@cpu_only
-def test_fused_kernels_are_compiled_for_only_a_few_shapes():
-    graph = graph_of(lambda x: (x * 2).tanh() + 1)
-    graph.config.enable_kernel_fusion(True)
-    with interpreted_kernels():
-        for length in range(2, 20):
-            assert_close(graph(x := torch.randn(length)), (x * 2).tanh() + 1)
-    plans = [str(step.executable.program.plan) for step in graph._cache._steps]
-    assert ["fused" in plan for plan in plans] == [True] * 4 + [False]
 
 
 @cpu_only

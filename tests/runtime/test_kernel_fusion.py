@@ -1,7 +1,10 @@
 """The fused tier. `scripts/test --fused` runs every other test of graphs in it as well."""
 
+import contextlib
 import copy
+import random
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import fused_tier
@@ -23,7 +26,7 @@ from training import (
 
 import braidflow as flow
 from braidflow._base import torch_internals
-from braidflow._compiler.runtime.fusion import cuda_graphs, fused_regions, inductor
+from braidflow._compiler.runtime.fusion import cuda_graphs, fused_regions, inductor, region_sizes
 from braidflow._eager.optim import updates
 from braidflow.parallel import Mesh, lay_out, set_stages
 
@@ -96,6 +99,111 @@ def train_in_stages_with_zero():
 
 def test_compiled_kernels_under_zero_and_a_pipeline(four_ranks):
     assert all(four_ranks(train_in_stages_with_zero))
+
+
+@contextlib.contextmanager
+def counted_kernels():
+    """Yield a list that gets a number for each kernel that is loaded, and one for each call."""
+    load, loads, calls = inductor._load, [], []
+
+    def counting(*args):
+        run, guards = load(*args)
+        loads.append(number := len(loads))
+        return lambda tensors: calls.append(number) or run(tensors), guards
+
+    changes = {"_load": counting, "_kernels": {}, "warn_once": fused_tier.refuse_to_fall_back}
+    with mock.patch.multiple(inductor, **changes):
+        yield loads, calls
+
+
+def test_one_compiled_kernel_takes_all_lengths_and_the_first_shape_keeps_its_own():
+    def function(x):
+        shares = (x * 2).softmax(1) / x.shape[1]
+        return shares.transpose(0, 1).reshape(-1, 4)[1:].tanh(), shares.sum((0, 1))
+
+    fuse(graph := flow.nn.Graph.trace(function))
+    with counted_kernels() as (loads, calls):
+        for length in 5, 7, 2, 4, 33, 300, 5:
+            assert_close(graph(x := torch.randn(3, length, 4)), function(x))
+    assert loads == [0, 1] and calls == [0, 1, 1, 1, 1, 1, 0]
+
+
+def train_on_many_sizes(parallel):
+    torch.manual_seed(1)
+    sizes = (6, 3), (7, 4), (5, 9), (9, 2), (3, 5), (2, 4), (1, 6), (12, 1), (11, 8), (6, 3)
+    data = [(torch.randn(*size, 5), torch.randint(3, size)) for size in sizes]
+
+    def loss(model, x, labels):
+        return F.cross_entropy(model(x).flatten(0, 1), labels.flatten())
+
+    with fused_tier.interpreted_kernels(), counted_kernels():
+        graph = assert_trains_like_pytorch(network(), loss, data, adamw, parallel, fuse)
+        with mock.patch.object(inductor, "_load", side_effect=AssertionError("compiles again")):
+            lookups = mock.patch.object(fused_regions.FusedRegion, "_unfused", None)
+            with lookups:  # A new size must not run on ATen either.
+                batch = torch.randn(13, 7, 5), torch.randint(3, (13, 7))
+                graph(*(map(Mesh(device_type(), data=-1).batch, batch) if parallel else batch))
+    return graph._latest.executable.program.source.count("fused")
+
+
+@cpu_only
+def test_training_on_many_sizes():
+    assert train_on_many_sizes(False) >= 3
+
+
+@cpu_only
+def test_training_on_uneven_and_empty_shards_of_many_sizes(two_ranks):
+    assert all(two_ranks(train_on_many_sizes, True))
+
+
+SIZED = {
+    "sizes of 0 and 1 inside": lambda x: (x[:, 2:] * 2 + x[:, :1]).exp(),
+    "a clamped slice": lambda x: x[:, :6].tanh() + x[:, -6:].sin(),
+    "halves": lambda x: torch.cat([x[:, x.shape[1] // 2 :] * 2, x[:, : x.shape[1] // 2]], 1),
+    "sizes that must fit": lambda x: x[:, : x.shape[1] // 2 * 2].reshape(3, -1, 8).exp() + 1,
+    "a float of the size": lambda x: (x * x.shape[1] ** -0.5).exp() + 1,
+    "a size in low precision": lambda x: (x.bfloat16() * (x.shape[1] + 256)).float() + 1,
+    "a free stride": lambda x: (x.diagonal(0, 0, 2)[0] * 2).exp() + x.unfold(1, 2, 1)[:, 0].sum(),
+}
+
+
+@cpu_only
+@pytest.mark.parametrize("name", SIZED)
+def test_what_a_kernel_assumes_of_its_sizes_is_checked(name):
+    fuse(graph := flow.nn.Graph.trace(function := SIZED[name]))
+    with fused_tier.interpreted_kernels(), counted_kernels() as (loads, calls):
+        for length in (9, 12, *range(2, 30)):
+            assert_close(graph(x := torch.randn(3, length, 4)), function(x))
+    assert len(loads) <= 10 and len(calls) >= 26
+
+
+@cpu_only
+def test_guards_that_admit_one_size_each_end_in_atens_kernels():
+    def examples(symbols):
+        return [torch.empty(int(symbols[0]))]
+
+    def lookup(size):
+        cpu = torch.device("cpu")
+        return inductor.kernel(lambda x: [x + 1], examples, "", cpu, contextlib.nullcontext, [size])
+
+    with fused_tier.interpreted_kernels():
+        found = [lookup(size) is not None for size in (*range(2, 12), 3)]
+    assert found == [True] * 5 + [False] * 5 + [True]
+
+
+@cpu_only
+def test_a_packing_gives_back_the_strides_of_any_view():
+    draw = random.Random(0)
+    for _ in range(300):
+        x = torch.empty([draw.randint(1, 5) for _ in range(4)]).permute(draw.sample(range(4), 4))
+        x = x[
+            tuple(slice(None, draw.choice([None, 1, 3]), draw.choice([1, 1, 2])) for _ in x.shape)
+        ]
+        x = x.expand([draw.choice([n, 3]) if n == 1 else n for n in x.shape])
+        packed = region_sizes.packing(x.shape, x.stride())
+        strides = packed.strides(x.shape, map(x.stride, packed.loose))
+        assert all(n == 1 or a == b for n, a, b in zip(x.shape, strides, x.stride(), strict=True))
+        assert not (x.is_contiguous() and packed.loose)
 
 
 class Weights(nn.Module):
@@ -171,19 +279,19 @@ def test_the_cache_rebuilds_what_is_damaged_and_does_without_a_folder(monkeypatc
     def build():
         builds.append(path := tmp_path / f"built{len(builds)}")
         path.write_bytes(b"code")
-        return str(path)
+        return inductor.Library(str(path), "n < 16")
 
     monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path / "cache"))
     stored = inductor.cached_library("one", build)
     assert inductor.cached_library("one", build) == stored != inductor.cached_library("two", build)
-    (tmp_path / stored).write_bytes(b"co")
-    assert (tmp_path / inductor.cached_library("one", build)).read_bytes() == b"code" and len(
-        builds
-    ) == 3
+    Path(stored.path).write_bytes(b"co")
+    assert Path(inductor.cached_library("one", build).path).read_bytes() == b"code"
+    Path(stored.path).with_name("guards").write_text("n < 1")
+    assert inductor.cached_library("one", build).guards == "n < 16" and len(builds) == 4
     monkeypatch.setattr(inductor, "_environment", lambda: "another CPU")
     assert inductor.cached_library("one", build) != stored
     monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(builds[0]))
-    assert inductor.cached_library("one", build) == str(builds[4])
+    assert inductor.cached_library("one", build).path == str(builds[5])
 
 
 @pytest.mark.parametrize("module", [fused_regions, updates, torch_internals])
@@ -204,7 +312,8 @@ def test_the_cache_is_a_private_folder_in_the_usual_place(monkeypatch, tmp_path,
     monkeypatch.setenv(variable, str(tmp_path))
     (built := tmp_path / "built").write_bytes(b"code")
     folder = tmp_path / below / "braidflow" / "kernels"
-    assert inductor.cached_library("one", lambda: str(built)).startswith(str(folder))
+    stored = inductor.cached_library("one", lambda: inductor.Library(str(built), "True"))
+    assert stored.path.startswith(str(folder))
     assert folder.stat().st_mode & 0o777 == 0o700
 
 

@@ -8,6 +8,8 @@ import contextlib
 import os
 from unittest import mock
 
+import torch
+
 VARIABLE = "TEST_FUSED_TIER"
 _for_this_process = contextlib.ExitStack()
 
@@ -42,9 +44,16 @@ def interpreted_kernels():
     return mock.patch.multiple(inductor, _load=interpreted, _kernels={}, is_usable=lambda: True)
 
 
-def interpreted(description, compiled, operands):
-    function = compiled(lambda function, examples: function)
-    return lambda tensors: function(*tensors)
+def interpreted(description, compiled, device):
+    """A function of symbolic sizes is traced, so that its guards and formulas are tested too."""
+    from braidflow._base import torch_internals
+
+    def traced(function, examples):
+        is_symbolic = any(type(example) is not torch.Tensor for example in examples)
+        return torch_internals._traced(function, examples) if is_symbolic else function
+
+    function, guards = compiled(traced)
+    return lambda tensors: function(*tensors), guards
 
 
 def refuse_to_fall_back(problem, error=None):

@@ -645,6 +645,20 @@ def default_dispatch() -> Iterator[None]:
         yield
 
 
+def symbolic_examples(hints: Sequence[int]) -> tuple[Any, list[Any], Callable[[], str]]:
+    """A fake mode, a size for each hint, and what tells all that has been assumed of the sizes."""
+    from torch._dynamo.source import LocalSource
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    env, sizes = ShapeEnv(duck_shape=False), list[Any]()
+    for number, hint in enumerate(hints):
+        symbol = env.create_symbol(hint, LocalSource(f"t{number}"), DimDynamic.DYNAMIC)
+        sizes.append(env.create_symintnode(symbol, hint=hint))
+    mode = FakeTensorMode(shape_env=env, static_shapes=True)
+    return mode, sizes, lambda: env.produce_guards_expression(sizes, ignore_static=False) or "True"
+
+
 def inductor_kernel(function: Callable[..., object], examples: list[torch.Tensor]) -> Any:
     """Compile a function of GPU tensors, through Inductor's own cache."""
     from torch._inductor.compile_fx import compile_fx

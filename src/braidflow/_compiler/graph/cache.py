@@ -29,7 +29,6 @@ from braidflow._tensor.creation import GlobalMode, current_global_mode
 
 _log = logging.getLogger("braidflow.graph")
 _FEW_PLANS = 16
-_FUSED_SHAPES = 4
 
 
 _StepParts = tuple[
@@ -176,7 +175,7 @@ class StepCache:
             step, _ = self._symbolic(parts, alike[0].free)
             takes, guards = bool(step and step.takes(signature.shapes)), alike[0].value_guards
             step = step if (guards.on_all_ranks(takes) if guards else takes) else None
-        elif not alike and self._may_free_sizes(related):
+        elif not alike and self._config._automatic is None:  # A search is for fixed sizes.
             while not step and (
                 free := self._variation.free_sizes(signature.shapes, earlier, fixed)
             ):
@@ -225,11 +224,6 @@ class StepCache:
         ):
             self._mixes_local_inputs, signature = True, _with_other_ranks(signature)
         return signature
-
-    def _may_free_sizes(self, related: list[Step]) -> bool:
-        """A searched layout is for the sizes at hand. So are fused kernels, for a few shapes."""
-        is_fused = self._config._options.fused and len(related) < _FUSED_SHAPES
-        return not is_fused and self._config._automatic is None
 
     def _symbolic(
         self, parts: _StepParts, free: FreeSizes

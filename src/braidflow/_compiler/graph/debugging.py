@@ -3,41 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from braidflow._base.progress import ProgressLine, on_terminal
 from braidflow._base.source_lines import user_lines
 from braidflow._compiler.graph.blocks import ModuleBlock, block_text
 from braidflow._compiler.ir.job import Job
 from braidflow._compiler.runtime.program import Program
 from braidflow._tensor.comm import world
 
-_QUIET_SECONDS, _SECONDS_PER_UPDATE = 1.0, 0.1
-
-
-class _Progress:
-    """One line on the terminal, which appears once compiling has taken a while."""
-
-    def __init__(self, text: str) -> None:
-        self._text, self._started = f"braidflow: {text}", time.monotonic()
-        self._due, self.is_shown = _QUIET_SECONDS, False
-
-    def update(self, doing: str) -> None:
-        if (seconds := time.monotonic() - self._started) >= self._due:
-            self._due, self.is_shown = seconds + _SECONDS_PER_UPDATE, True
-            state = f": {doing}, {seconds:.0f} s"
-            width = shutil.get_terminal_size().columns - len(state) - 1
-            self.overwrite(self._text[:width] + state)
-
-    def summary(self) -> str:
-        return f"{self._text} ({time.monotonic() - self._started:.1f} s)\n"
-
-    def overwrite(self, line: str) -> None:
-        if self.is_shown:
-            print(f"\x1b[K{line}\r", end="", file=sys.stderr, flush=True)
+_QUIET_SECONDS = 1.0
 
 
 @dataclass
@@ -50,23 +28,23 @@ class Debug:
     stack_depth: int = 2
     only_user_stack: bool = True
     sources_in_repr: bool = False
-    _progress: _Progress | None = None
+    _progress: ProgressLine | None = None
 
     @contextlib.contextmanager
     def compiling(self, name: str, change: str) -> Iterator[None]:
         """Show progress on a terminal. If a `change` has caused the work, that stays there."""
         text = f"compiling {name} again, because {change}" if change else f"compiling {name}"
-        progress = _Progress(text)
-        if self.level < 0 and world.get_rank() == 0 and sys.stderr and sys.stderr.isatty():
+        progress = ProgressLine(text, _QUIET_SECONDS)
+        if self.level < 0 and world.get_rank() == 0 and on_terminal():
             self._progress = progress
         try:
             yield
         except Exception:
             self.report("building graph got error.")
-            progress.overwrite("")
+            progress.close()
             raise
         else:
-            progress.overwrite(progress.summary() if change else "")
+            progress.close(stays=bool(change))
         finally:
             self._progress = None
 

@@ -136,7 +136,7 @@ class Program:
 
     def _bind_subplan(self, subplan: Subplan) -> Function:
         if isinstance(subplan, FusedPlan):
-            return FusedRegion(subplan.plan, self._progress)
+            return FusedRegion(subplan.plan, self._progress).for_any_sizes()
         if isinstance(subplan, CudaGraphPlan):
             return Replay(self.job.name, self._generate(subplan.plan, "recorded"), subplan)
         return self._generate(subplan.plan, subplan.plan.name)

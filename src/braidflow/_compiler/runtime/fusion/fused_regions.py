@@ -1,12 +1,15 @@
 """Kernel fusion: find the regions of small ops in a plan, and run each as one compiled kernel.
 
 A region ends at a collective, at a large matmul, and at any other op that cannot be fused. Large
-matmuls thus keep the faster library, and identical layers share their kernels.
+matmuls thus keep the faster library, and identical layers share their kernels. A region with
+symbolic sizes has one kernel for all their values.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -15,15 +18,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from braidflow._base.sizes import symbols_in
+from braidflow._base.sizes import PerSize, Real, Substitution, estimate, symbols_in
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.job import Job, Update
 from braidflow._compiler.ir.plan import Builtin, FusedPlan, Instruction, Plan, Register, spec_of
 from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.binding import bind
-from braidflow._compiler.runtime.codegen import PlanFunction, Source
+from braidflow._compiler.runtime.codegen import PlanFunction, Source, for_any_sizes
 from braidflow._compiler.runtime.fusion import inductor
+from braidflow._compiler.runtime.fusion.region_sizes import RegionSizes, packing
 from braidflow._compiler.runtime.memory import overlap
 from braidflow._eager.optim.updates import COEFFICIENT_COUNT, FORMULAS, GroupUpdate, count_steps
 from braidflow._tensor.layout.calls import filled, flattened
@@ -56,6 +60,7 @@ _MATMULS = ("mm", "addmm", "bmm")
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 _FULL_PRECISION = (torch.float32, torch.float64)
 _DTYPES = (*_FULL_PRECISION, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool)
+_HOLD_SIZES = {*_FULL_PRECISION, torch.int64, torch.bool}
 
 _stride, _address = Tensor.stride, Tensor.data_ptr
 _dtype = attrgetter("dtype")
@@ -71,11 +76,18 @@ def fuser(job: Job) -> Callable[[Plan], Plan]:
 
 
 def _fuse(plan: Plan, fusable_updates: Collection[int]) -> Plan:
-    is_fusable = functools.partial(_is_fusable, fusable_updates=fusable_updates)
     views = {r: each for each in plan.instructions if _is_view(each) for r in each.outputs}
+
+    def is_fusable(instruction: Instruction) -> bool:
+        is_update = instruction.op is Builtin.UPDATE
+        if is_update and _symbols_of(_with_views([instruction], views, set())):
+            return False
+        return _is_fusable(instruction, fusable_updates)
+
     computing = [each for each in plan.instructions if not _is_view(each)]
     # A view costs nothing inside a kernel, so each region repeats those it needs, and returns none.
     runs = [_with_views(run, views, set()) for run in _runs(computing, is_fusable)]
+    runs = [part for run in runs for part in _updates_apart(run, views)]
     ending = _views_for(filter(None, plan.outputs), views, set())
     wanted = {*plan.outputs, *(register for each in ending for register in each.inputs)}
     calls: list[Instruction] = []
@@ -111,6 +123,22 @@ def _runs(
         else:
             runs += [[instruction], []]
     return list(filter(None, runs))
+
+
+def _updates_apart(
+    run: list[Instruction], views: Mapping[Register, Instruction]
+) -> list[list[Instruction]]:
+    """Keep updates from symbolic sizes, so that all ranks and all sizes round them alike."""
+    if not any(each.op is Builtin.UPDATE for each in run) or not _symbols_of(run):
+        return [run]
+    own = (each for each in run if not _is_view(each))
+    parts = itertools.groupby(own, lambda each: each.op is Builtin.UPDATE)
+    return [_with_views(part, views, set()) for _, part in parts]
+
+
+def _symbols_of(instructions: Sequence[Instruction]) -> Any:
+    specs = [r.spec for each in instructions for r in each.inputs + each.outputs]
+    return symbols_in((specs, [(each.args, each.kwargs) for each in instructions]))
 
 
 def _only_allocates(instruction: Instruction) -> bool:
@@ -160,23 +188,28 @@ def _is_fusable(instruction: Instruction, fusable_updates: Collection[int]) -> b
         return False
     if not _has_plain_tensors(instruction):
         return False
+    if symbols_in((instruction.args, instruction.kwargs)) and not _takes_sizes(instruction):
+        return False
     if (name := base_name(op)) in _MATMULS:
         *_, a, b = map(spec_of, instruction.inputs)
-        return a.numel * b.shape[-1] < matmul.SMALLEST_MATMUL
+        return estimate(a.numel * b.shape[-1]) < matmul.SMALLEST_MATMUL
     if name in _DIVISIONS:
         return spec_of(instruction.outputs[0]).dtype.is_floating_point
     return name in _COMPUTATION_NAMES or torch.Tag.pointwise in op.tags
 
 
-def _has_plain_tensors(instruction: Instruction) -> bool:
-    """Tell whether all its registers hold non-empty tensors of common dtypes, on one device.
+def _takes_sizes(instruction: Instruction) -> bool:
+    """A kernel's variables are integers, which Inductor would round to an operand's precision."""
+    arguments = (*instruction.args, *instruction.kwargs.values())
+    dtypes = {spec_of(register).dtype for register in instruction.inputs + instruction.outputs}
+    is_rounded = torch.Tag.pointwise in instruction.op.tags and not dtypes <= _HOLD_SIZES  # type: ignore[union-attr]
+    return not is_rounded and not any(isinstance(argument, Real) for argument in arguments)
 
-    A kernel is compiled for fixed sizes, so none may be symbolic.
-    """
+
+def _has_plain_tensors(instruction: Instruction) -> bool:
+    """Tell whether all its registers hold non-empty tensors of common dtypes, on one device."""
     specs = [register.spec for register in instruction.inputs + instruction.outputs]
-    if symbols_in((specs, instruction.args, instruction.kwargs)):
-        return False
-    if not all(spec and spec.numel and spec.dtype in _DTYPES for spec in specs):
+    if not all(spec and all(map(estimate, spec.shape)) and spec.dtype in _DTYPES for spec in specs):
         return False
     return len({spec.device for spec in specs if spec}) == 1
 
@@ -197,6 +230,20 @@ class FusedRegion:
         self._written = self._written_operands()
         self._known_apart: tuple[object, ...] = ()
         """The strides and addresses with which the operands were last found not to overlap."""
+        self._symbols, self._sizes = _symbols_of(plan.instructions), RegionSizes(plan)
+        self._free_sizes: dict[str, int] = {}
+        self._text = self._described()
+        self._on_aten = functools.cache(functools.partial(_on_aten, plan))
+
+    def for_any_sizes(self) -> Any:
+        """Return the region, or if it has symbolic sizes, what makes it for their values."""
+        return PerSize(self._with_sizes, self._symbols, "fused") if self._symbols else self
+
+    def _with_sizes(self, known: Substitution) -> FusedRegion:
+        region, symbols = copy.copy(self), self._symbols
+        region._kernels = {}
+        region._free_sizes = dict(zip(symbols.names, known(symbols.sizes), strict=True))
+        return region
 
     def __call__(self, *feeds: Any) -> list[Tensor]:
         tensors = list(feeds)
@@ -220,18 +267,74 @@ class FusedRegion:
 
     @functools.cached_property
     def _unfused(self) -> PlanFunction:
-        return Source(self._plan, bind(self._plan), {}).function("<braidflow fused region>")
+        if not self._symbols:
+            return self._on_aten()
+        return self._symbols.substitution(list(self._free_sizes.values()))(self._on_aten())
 
     def _compiled(self, tensors: list[Tensor], forms: Sequence[object]) -> inductor.Kernel | None:
+        if self._symbols:
+            return self._compiled_for_any_sizes(tensors)
+        specs = [(tuple(t.shape), t.stride(), t.dtype, t.device) for t in tensors]
+
+        def examples(_: object) -> list[Tensor]:
+            return [torch.empty_strided(*spec[:2], dtype=spec[2], device=spec[3]) for spec in specs]
+
+        return self._kernel(
+            functools.partial(self._evaluate, ()), examples, (forms, specs), tensors
+        )
+
+    def _compiled_for_any_sizes(self, tensors: list[Tensor]) -> inductor.Kernel | None:
+        """The kernel reads each of its variables from the length of one more operand."""
+        sizes = self._sizes
+        if (values := sizes.values(self._free_sizes)) is None:
+            return None
+        shapes = [sizes.shapes[register] for register in self._operands]
+        lengths = sizes.evaluate([formula for shape in shapes for formula in shape], values)
+        assert lengths == [length for tensor in tensors for length in tensor.shape]
+        packings = [packing(tensor.shape, tensor.stride()) for tensor in tensors]
+        values += [t.stride(a) for t, p in zip(tensors, packings, strict=True) for a in p.loose]
+        if 1 in values:  # Windows that overlap, for example.
+            return None
+
+        def examples(symbols: Sequence[Any]) -> list[Tensor]:
+            made, loose = list(map(_of_length, symbols)), iter(symbols[sizes.count :])
+            for tensor, formulas, packed in zip(tensors, shapes, packings, strict=True):
+                shape = sizes.evaluate(formulas, symbols)
+                strides = packed.strides(shape, loose)
+                made.append(
+                    torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+                )
+            return made
+
+        def evaluate(*operands: Tensor) -> list[Tensor]:
+            symbols = [operand.shape[0] for operand in operands[: len(values)]]
+            return self._evaluate(sizes.evaluate(sizes.numbers, symbols), *operands[len(values) :])
+
+        specs = shapes, list(map(tuple, packings)), [(t.dtype, t.device.type) for t in tensors]
+        kernel = self._kernel(evaluate, examples, specs, tensors, values)
+        first = list(map(_of_length, values))
+        return kernel and (lambda operands: kernel(first + operands))
+
+    def _kernel(
+        self,
+        function: Callable[..., list[Tensor]],
+        examples: Callable[[Sequence[Any]], list[Tensor]],
+        specs: object,
+        tensors: list[Tensor],
+        values: Sequence[int] = (),
+    ) -> inductor.Kernel | None:
         announce = functools.partial(self._progress.compiling, self._number)
-        return inductor.kernel(self._evaluate, tensors, f"{self._text()}\n{forms}", announce)
+        device = next((t.device for t in tensors if t.is_cuda), torch.device("cpu"))
+        return inductor.kernel(
+            function, examples, f"{self._text}\n{specs}", device, announce, values
+        )
 
     def _written_operands(self) -> set[int]:
         written = {each.inputs[0] for each in self._plan.instructions if each.op is Builtin.COPY}
         written.update(r for update in self._updates.values() for r in update.variables)
         return {position for position, r in enumerate(self._operands) if r in written}
 
-    def _evaluate(self, *tensors: Tensor) -> list[Tensor]:
+    def _evaluate(self, numbers: Sequence[Any], *tensors: Tensor) -> list[Tensor]:
         """The region as ordinary PyTorch code, for Inductor to trace."""
         remaining = iter(tensors)
         values = {register: next(remaining) for register in self._operands}
@@ -239,26 +342,35 @@ class FusedRegion:
             if each in self._updates:
                 self._updates[each].evaluate([values[r] for r in each.inputs[1:]], remaining)
                 continue
-            operands = [values[register] for register in each.inputs]
+            operands = [*(values[register] for register in each.inputs), *numbers]
             function = _TRACED_AS.get(each.op, each.op)
             assert callable(function)
-            result = function(*filled(each.args, operands), **filled(each.kwargs, operands))
+            args, kwargs = filled(self._sizes.arguments[each], operands)
+            result = function(*args, **kwargs)
             values.update(zip(each.outputs, flattened(result), strict=False))
         # Only Inductor's Python wrappers can return a view, and the library is built without them.
         return [values[register].clone() for register in filter(None, self._plan.outputs)]
 
-    def _text(self) -> str:
+    def _described(self) -> str:
         """Return a text that equal regions share, in whichever layer or job they stand."""
         numbers: dict[Register | None, int] = {}
 
         def numbered(registers: Iterable[Register | None]) -> list[int]:
             return [numbers.setdefault(register, len(numbers)) for register in registers]
 
-        lines: list[object] = [numbered(self._operands)]
+        lines: list[object] = [numbered(self._operands), self._sizes.count, self._sizes.numbers]
         for each in self._plan.instructions:
             inputs, outputs = numbered(each.inputs), numbered(each.outputs)
-            lines.append((str(each.op), each.args, each.kwargs, inputs, outputs))
+            lines.append((str(each.op), self._sizes.arguments[each], inputs, outputs))
         return "\n".join(map(str, [*lines, numbered(self._plan.outputs)]))
+
+
+def _on_aten(plan: Plan) -> Any:
+    return for_any_sizes(Source(plan, bind(plan), {}).function("<braidflow fused region>"))
+
+
+def _of_length(length: Any) -> Tensor:
+    return torch.empty_strided((length,), (0,), dtype=torch.float32, device="cpu")
 
 
 class _FusedUpdate:

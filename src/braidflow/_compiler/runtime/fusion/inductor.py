@@ -2,6 +2,8 @@
 
 A CPU kernel is one shared library, which later processes load without importing Inductor. If
 compiling is not possible, a warning says why, once, and the caller stays on ATen's kernels.
+
+A kernel for symbolic sizes comes with guards, which hold all that Inductor has assumed of them.
 """
 
 from __future__ import annotations
@@ -16,49 +18,99 @@ import re
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from braidflow._base import torch_internals
+from braidflow._base.progress import ProgressLine
+from braidflow._base.sizes import admits
 from braidflow._eager.optim import updates
 from braidflow._tensor.comm import world
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
+Announce = Callable[[], AbstractContextManager[None]]
+"""Makes a context that is entered while Inductor runs."""
 
-_kernels: dict[str, Kernel | None] = {}
+MOST_VARIANTS = 6
+"""How many kernels one function may have. Sizes that fail the guards of all stay on ATen."""
+_SMALLEST_HINT_BITS = 6
+
+
+class Compiled(NamedTuple):
+    kernel: Kernel
+    guards: str
+
+
+class Library(NamedTuple):
+    path: str
+    guards: str
+
+
+_kernels: dict[str, list[Compiled | None]] = {}
+"""None stands for a failure, after which no more is compiled."""
 _warned: set[str] = set()
 
 
 def kernel(
     function: Callable[..., list[Tensor]],
-    operands: list[Tensor],
+    examples: Callable[[Sequence[Any]], list[Tensor]],
     text: str,
-    announce: Callable[[], AbstractContextManager[None]],
+    device: torch.device,
+    announce: Announce,
+    sizes: Sequence[int] = (),
 ) -> Kernel | None:
-    """Return the function compiled for operands like these, or None if Inductor fails.
+    """Return the function compiled for some values of its sizes, or None if it cannot be.
 
-    `text` must tell the function from all others. `announce` is entered while Inductor runs.
+    `examples` makes new operands from symbols for the `sizes`, each of which is at least 2.
+    `text` must tell the function and its operands from all others.
     """
-    specs = [(tuple(t.shape), t.stride(), t.dtype, t.device) for t in operands]
-    description = f"{text}\n{specs}\n{torch.get_num_threads()} {torch.get_default_dtype()}"
+    description = f"{text}\n{device} {torch.get_num_threads()} {torch.get_default_dtype()}"
+    variants = _kernels.setdefault(description, [])
+    for variant in filter(None, variants):
+        if admits([variant.guards], sizes):
+            return variant.kernel
 
-    def compiled(compile_with: Callable[..., object]) -> object:
+    def compiled(hints: Sequence[int], compile_with: Callable[..., object]) -> tuple[object, str]:
         with announce(), _outside_the_step():
-            return compile_with(function, [_stand_in(tensor) for tensor in operands])
+            if not hints:
+                return compile_with(function, examples(())), "True"
+            fake_mode, symbols, guards = torch_internals.symbolic_examples(hints)
+            with fake_mode:
+                operands = examples(symbols)
+            return compile_with(function, operands), guards()
 
-    if description not in _kernels:
+    for hints in dict.fromkeys([_rounded(sizes), tuple(sizes)]):
+        if None in variants or len(variants) >= MOST_VARIANTS:
+            break
         try:
-            _kernels[description] = _load(description, compiled, operands)
+            run, guards = _load(
+                f"{description} {hints}", functools.partial(compiled, hints), device
+            )
         except Exception as error:  # Inductor's errors have no common class.
-            warn_once("part of a step stays on ATen's kernels, since Inductor failed", error)
-            _kernels[description] = None
-    found = _kernels[description]
-    return found and _with_own_results(found)
+            if hints == tuple(sizes):  # Rounded sizes may just not fit each other.
+                variants.append(None)
+                warn_once("part of a step stays on ATen's kernels, since Inductor failed", error)
+            continue
+        made = Compiled(_with_own_results(run), guards)
+        if all(each and each.guards != guards for each in variants):
+            variants.append(made)
+        if admits([guards], sizes):
+            return made.kernel
+    return None
+
+
+def _rounded(sizes: Sequence[int]) -> tuple[int, ...]:
+    """Choose the sizes for which Inductor tunes a kernel, and by which the cache knows it.
+
+    Runs on other data then find it. They are odd and distinct, to equal nothing by chance.
+    """
+    bits = (max((size - 1).bit_length(), _SMALLEST_HINT_BITS) for size in sizes)
+    return tuple([2**each - 1 - 2 * (at % 16) for at, each in enumerate(bits)])
 
 
 def cpp_compiler() -> str | None:
@@ -96,29 +148,20 @@ class Progress:
 
     @contextlib.contextmanager
     def compiling(self, number: int) -> Iterator[None]:
-        line = f"braidflow: compiling fused kernel {number} of {self._count} for {self._job}"
-        on_terminal = sys.stderr.isatty()
-        print(line, end="\r" if on_terminal else "\n", file=sys.stderr, flush=True)
-        try:
+        line = ProgressLine(f"compiling fused kernel {number} of {self._count} for {self._job}")
+        with contextlib.closing(line):
+            line.update()
             yield
-        finally:
-            if on_terminal:
-                print(" " * len(line), end="\r", file=sys.stderr, flush=True)
 
 
-def _load(description: str, compiled: Callable[..., Any], operands: list[Tensor]) -> Kernel:
-    if any(tensor.is_cuda for tensor in operands):
-        on_gpu = compiled(torch_internals.inductor_kernel)
-        return lambda tensors: on_gpu(*tensors)
-    path = cached_library(description, lambda: str(compiled(torch_internals.inductor_library)))
-    return torch_internals.load_inductor_library(path)
-
-
-def _stand_in(tensor: Tensor) -> Tensor:
-    """Return an untouched tensor of the same strides, which is no view and no parameter."""
-    return torch.empty_strided(
-        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+def _load(description: str, compiled: Callable[..., Any], device: torch.device) -> Compiled:
+    if device.type == "cuda":
+        on_gpu, guards = compiled(torch_internals.inductor_kernel)
+        return Compiled(lambda tensors: on_gpu(*tensors), guards)
+    found = cached_library(
+        description, lambda: Library(*compiled(torch_internals.inductor_library))
     )
+    return Compiled(torch_internals.load_inductor_library(found.path), found.guards)
 
 
 @contextlib.contextmanager
@@ -146,8 +189,8 @@ def _with_own_results(run: Kernel) -> Kernel:
     return call
 
 
-def cached_library(description: str, build: Callable[[], str]) -> str:
-    """Return the path of the library that `build` makes, calling it only if the cache has none."""
+def cached_library(description: str, build: Callable[[], Library]) -> Library:
+    """Return the library that `build` makes, calling it only if the cache has none."""
     key = hashlib.sha256(f"{_environment()}\n{description}".encode()).hexdigest()
     entry = _cache_folder() / key
     if (found := _intact_library(entry)) is not None:
@@ -171,21 +214,26 @@ def _cache_folder() -> Path:
     return Path(root, "kernels")
 
 
-def _intact_library(entry: Path) -> str | None:
+def _intact_library(entry: Path) -> Library | None:
     """A library is named by its checksum, since loading a damaged one may crash the process."""
-    return next((str(path) for path in entry.glob("*.so") if path.stem == _checksum(path)), None)
+    guards = entry / "guards"
+    for path in entry.glob("*.so") if guards.exists() else ():
+        if path.stem == _checksum(path, guards):
+            return Library(str(path), guards.read_text())
+    return None
 
 
-def _stored(built: str, entry: Path) -> str:
+def _stored(built: Library, entry: Path) -> Library:
     try:
-        copy = Path(shutil.copyfile(built, entry / "incomplete"))
-        return str(copy.replace(entry / f"{_checksum(copy)}.so"))
+        (guards := entry / "guards").write_text(built.guards)
+        copy = Path(shutil.copyfile(built.path, entry / "incomplete"))
+        return built._replace(path=str(copy.replace(entry / f"{_checksum(copy, guards)}.so")))
     except OSError:
         return built
 
 
-def _checksum(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+def _checksum(*paths: Path) -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()[:32]
 
 
 @functools.cache
