@@ -1,7 +1,9 @@
 """`Mesh.batches` gives the batches of one PyTorch process, on any mesh."""
 
 import collections
+import dataclasses
 import random
+import types
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from torch.utils import data
 
 import braidflow as flow
-from braidflow.errors import ArgumentError, RankError
+from braidflow.errors import ArgumentError, LayoutError, RankError
 from braidflow.testing import assert_close
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -54,11 +56,13 @@ def check(batch, expected, mesh):
         assert batch.placement == mesh.placement
         assert batch.sbp == (mesh.sbp(data=flow.sbp.split(0)) if split else mesh.sbp())
         assert_close(batch, expected, rtol=0, atol=0)
-    elif isinstance(expected, str):
-        assert batch == expected
+    elif isinstance(expected, (str, int, float, types.NoneType)):
+        assert batch == expected and type(batch) is type(expected)
+    elif dataclasses.is_dataclass(expected):
+        check(vars(batch), vars(expected), mesh)
     else:
         assert type(batch) is type(expected) and len(batch) == len(expected)
-        for key in expected if isinstance(expected, dict) else range(len(expected)):
+        for key in expected if hasattr(expected, "keys") else range(len(expected)):
             check(batch[key], expected[key], mesh)
 
 
@@ -144,3 +148,42 @@ def mistakes_are_named():
 
 def test_mistakes_are_named_on_every_rank(three_ranks):
     three_ranks(mistakes_are_named)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    rows: object
+    name: str
+
+
+def both_take_the_same():
+    import tokenizers
+    from transformers import BatchFeature, PreTrainedTokenizerFast
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+    text = PreTrainedTokenizerFast(tokenizer_object=words)(["a", "b", "b"], return_tensors="pt")
+    mesh, rows = flow.parallel.Mesh("cpu", data=-1), torch.arange(10.0).view(5, 2)
+    batch = {
+        "values": [8, 0.5, True, None, "text", ["a", "b"], [[1, 2], [3]]],
+        "nested": [[rows, rows.numpy()], (Pair(rows, torch.tensor(3)), {"x": np.array(2.0)})],
+        "objects": [Sample(rows, "n"), text, BatchFeature({"pixels": rows})],
+    }
+    for made in mesh.batch(batch), next(iter(mesh.batches([batch]))):
+        check(made, batch, mesh)
+        _, tokens, feature = made["objects"]
+        assert feature.pixels.is_global and tokens.word_ids(1) == [0]
+        assert flow.nn.Graph.trace(lambda tokens: tokens.input_ids.sum())(tokens).item() == 2
+    assert not hasattr(text.input_ids, "placement")
+    tables = types.MappingProxyType({"ids": [[1, 2], [3, 4], [5, 6]], "pair": ([0.5], range(2))})
+    pair = torch.tensor([0.5]), torch.arange(2)
+    check(mesh.batch(tables), {"ids": torch.tensor(tables["ids"]), "pair": pair}, mesh)
+    inner = collections.namedtuple("Inner", "x")(rows)
+    check(mesh.batch(inner), inner, mesh)
+    with pytest.raises(LayoutError, match=r"rank 0 has \[0\], and rank 1 has \[1\]"):
+        mesh.batch({"rows": rows, "count": flow.env.get_rank()})
+    with pytest.raises(ArgumentError, match="cannot pickle 'generator'"):
+        mesh.batch(row for row in rows)
+
+
+def test_batch_and_batches_take_the_same_things(two_ranks):
+    two_ranks(both_take_the_same)

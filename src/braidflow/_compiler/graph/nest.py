@@ -107,6 +107,8 @@ def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Structure
         return Constant(kind, nest)
     if isinstance(nest, HostValue):
         return Supplied(nest._as_output())
+    if isinstance(nest, collections.UserDict) and getattr(nest, "encodings", None):
+        nest = kind(nest.data)  # A tokenizer's record of the text is new in every batch.
     keys = tuple(nest) if isinstance(nest, dict) else None
     items = tuple([flatten(x, tensors, depth) for x in _items(nest)])
     attributes: list[tuple[str, Structure | Literal["item"]]] = [

@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import pickle
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeGuard, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 
-import numpy as np
 import torch
 import xxhash
 from torch.utils import data
@@ -20,7 +18,7 @@ from torch.utils import data
 from braidflow._base import rank_variables, torch_internals
 from braidflow._base.errors import ArgumentError, RankError
 from braidflow._checkpoint.random_state import DEFAULT_NAMES
-from braidflow._compiler.mesh import replay
+from braidflow._compiler.mesh import contents, replay
 from braidflow._compiler.mesh.replay import DrawLog, EpochRecord, OrderSources, States
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.transport import TransferTag
@@ -31,7 +29,6 @@ from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on
 from braidflow._tensor.relayout import relayout
 
 _BATCHES = TransferTag("batches")
-_ARRAY_KINDS = "biufc"
 _T = TypeVar("_T")
 _Changes = dict[str, tuple[object, object]]  # States before and after, by name.
 
@@ -59,7 +56,7 @@ class Epoch:
             return self._take_turns(skipped)
         self.record.starts_workers = self._from_rank(0, self._start_loader)
 
-    def next_batch(self) -> BatchUnpickler | None:
+    def next_batch(self) -> ReadBatch | None:
         record, tensors = self.record, list[torch.Tensor]()
         if record.has_ended:
             return None
@@ -69,7 +66,7 @@ class Epoch:
             record.has_ended = True
             return None
         record.count(*([self._checksums[record.position]] if record.is_dealt else found[1:]))
-        return BatchUnpickler(found[0], tensors, reader, self._layout)
+        return ReadBatch(found[0], iter(tensors), reader, self._layout)
 
     def replay(self, saved: EpochRecord) -> bool:
         """Go to a saved position, and tell whether the batches on the way were the same.
@@ -245,41 +242,34 @@ def _can_take_turns(loader: object, ranks: tuple[int, ...]) -> bool:
 def _outline_of_next(batches: Iterator[object], tensors: list[torch.Tensor]) -> bytes | None:
     """Pickle the next batch without its tensors, which go to the list. Return None at the end."""
 
-    class Outliner(pickle.Pickler):
-        def persistent_id(self, value: object) -> object:
-            if isinstance(value, np.ndarray) and value.dtype.kind in _ARRAY_KINDS:
-                value = torch.from_numpy(value.copy())
-            if not isinstance(value, torch.Tensor):
-                return None
-            if isinstance(value, GlobalTensor) or value.layout != torch.strided:
-                raise ArgumentError("a loader's batches must hold dense, local tensors")
-            tensors.append(value)
-            return tuple(value.shape), value.dtype
+    def set_aside(tensor: torch.Tensor) -> object:
+        if isinstance(tensor, GlobalTensor):
+            raise ArgumentError("a loader's batches must hold local tensors")
+        tensors.append(tensor)
+        return tuple(tensor.shape), tensor.dtype
 
-    for batch in batches:
-        Outliner(outline := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(batch)
-        return outline.getvalue()
-    return None
+    return next((contents.outline_of(batch, set_aside) for batch in batches), None)
 
 
-class BatchUnpickler(pickle.Unpickler):
-    """Rebuilds a batch on every rank, with a global tensor in each tensor's place."""
+class ReadBatch(NamedTuple):
+    """A batch's outline, and on the rank that has read it, its tensors."""
 
-    def __init__(
-        self, outline: bytes, tensors: list[torch.Tensor], reader: int, layout: Layout
-    ) -> None:
-        super().__init__(io.BytesIO(outline))
-        self._tensors, self._layout = iter(tensors), layout
-        self._source = broadcast_on(Placement("cpu", [reader]))
+    outline: bytes
+    tensors: Iterator[torch.Tensor]
+    reader: int
+    rows: Layout
 
-    def persistent_load(self, description: tuple[tuple[int, ...], torch.dtype]) -> GlobalTensor:
+    def load(self) -> Any:
+        """Build the batch on every rank, with a global tensor in each tensor's place."""
+        return contents.filled(self.outline, self._next_tensor)
+
+    def _next_tensor(self, description: tuple[tuple[int, ...], torch.dtype]) -> GlobalTensor:
         shape, dtype = description
-        if (whole := next(self._tensors, None)) is not None:
+        if (whole := next(self.tensors, None)) is not None:
             whole = whole.detach().cpu().contiguous().as_subclass(torch.Tensor)
         spec = TensorSpec.dense(shape, dtype, torch.device("cpu"))
-        layout = self._layout if shape else broadcast_on(self._layout.placement)
-        batch = relayout(GlobalTensor._of(whole, spec, self._source), layout)
-        number_batch(batch)
+        read = GlobalTensor._of(whole, spec, broadcast_on(Placement("cpu", [self.reader])))
+        number_batch(batch := relayout(read, contents.layout_for(shape, self.rows)))
         return batch
 
 

@@ -21,8 +21,8 @@ from braidflow._compiler.graph.config import GraphModule
 from braidflow._compiler.graph.default_stages import DEFAULT_STAGES, DefaultStage
 from braidflow._compiler.mesh.adapters import adapters_in, unwrapped
 from braidflow._compiler.mesh.batches import Batches
+from braidflow._compiler.mesh.contents import global_batch
 from braidflow._compiler.mesh.model_plans import layer_names, planned_splits
-from braidflow._eager.creation import tensor
 from braidflow._tensor.comm import world
 from braidflow._tensor.deferred import deferred
 from braidflow._tensor.layout.layout import (
@@ -96,17 +96,11 @@ class Mesh(FixedAttributes):
     def batch(self, data: Any) -> Any:
         """Make a global tensor, with its rows split along `data`, of what every rank passes.
 
-        A dict, or a list or tuple of tensors or arrays, gives one of global tensors. A tensor
-        with no axes is broadcast. A mesh without a `data` axis may have only `tensor` and
-        `pipeline`, and splits no rows.
+        It takes what `batches` does: any nest of tensors, arrays and other values. It also reads
+        a list of numbers, or of equally long such lists, as a tensor. A mesh without a `data` axis
+        may have only `tensor` and `pipeline`, and splits no rows.
         """
-        if isinstance(data, (list, tuple)) and any(getattr(entry, "ndim", 0) for entry in data):
-            entries = map(self.batch, data)
-            return type(data)(*entries) if hasattr(data, "_fields") else type(data)(entries)
-        if isinstance(data, Mapping):
-            return {name: self.batch(entry) for name, entry in data.items()}
-        sbp = self.sbp() if getattr(data, "ndim", None) == 0 else self._batch_sbp()
-        return tensor(data, placement=self._placement, sbp=sbp)
+        return global_batch(data, checked_layout(self._placement, self._batch_sbp()))
 
     def batches(self, loader: Iterable[object]) -> Batches:
         """Yield a loader's batches as global tensors, with their rows split along `data`.
