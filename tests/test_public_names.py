@@ -24,7 +24,8 @@ braidflow: CheckpointManager FunctionConfig Tensor _C __version__ amp arange as_
     kaiming_initializer launch layers load load_pretrained load_variables local_to_global
     manual_seed math nms nn one_hot ones ones_initializer optim optimizer parallel placement
     quick_gelu randn random_normal_initializer random_uniform_initializer regularizers roi_align
-    save saved_model sbp scatter_nd scope serving slice slice_update sync_default_session tensor
+    save save_pretrained
+    saved_model sbp scatter_nd scope serving slice slice_update sync_default_session tensor
     tensor_scatter_nd_update testing to_consistent to_global to_local train
     truncated_normal_initializer typing variance_scaling_initializer xavier_normal_initializer
     xavier_uniform_initializer zeros zeros_initializer

@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from braidflow._checkpoint.loading import load
     from braidflow._checkpoint.manager import CheckpointManager
     from braidflow._checkpoint.pretrained import load_pretrained
+    from braidflow._checkpoint.pretrained_saving import save_pretrained
     from braidflow._oneflow.embedding.metrics import roc_auc_score
     from braidflow._tools.launcher.calling import launch
     from braidflow._tools.saving import save
@@ -74,8 +75,8 @@ __all__ = [
     "comm", "cuda", "current_scope", "deferred", "deform_conv2d", "env", "errors",
     "global_to_global", "in_top_k", "job", "launch", "linalg", "load", "load_pretrained",
     "local_to_global", "nms", "nn", "optim", "parallel", "placement", "quick_gelu", "roc_auc_score",
-    "roi_align", "save", "sbp", "scope", "softshrink", "square_relu", "tensor", "to_consistent",
-    "to_global", "to_local", "utils",
+    "roi_align", "save", "save_pretrained", "sbp", "scope", "softshrink", "square_relu", "tensor",
+    "to_consistent", "to_global", "to_local", "utils",
 ]  # fmt: skip
 
 # Few programs need these, so they load at first use.
@@ -91,6 +92,7 @@ _LATE = {
     "launch": "braidflow._tools.launcher.calling:launch",
     "load": "braidflow._checkpoint.loading:load",
     "load_pretrained": "braidflow._checkpoint.pretrained:load_pretrained",
+    "save_pretrained": "braidflow._checkpoint.pretrained_saving:save_pretrained",
     "roc_auc_score": "braidflow._oneflow.embedding.metrics:roc_auc_score",
     "save": "braidflow._tools.saving:save",
 }

@@ -1,6 +1,7 @@
 """A newcomer's mistakes, on two ranks. Each error must name the line that is marked `# here`."""
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
@@ -156,9 +157,9 @@ def whole_weights_into_a_global_model():
     model().load_state_dict(nn.Linear(4, 3).state_dict())  # here
 
 
-@mistake("has no storage of its own", "flow.save(model.state_dict(), path)")
-def save_pretrained():
-    gpt2().save_pretrained("tuned")  # here
+@mistake("has no storage of its own", "flow.save_pretrained(model, folder)")
+def safetensors_of_a_global_model():
+    safetensors.torch.save_file(gpt2().state_dict(), "tuned.safetensors")  # here
 
 
 # The twentieth, a global tensor that one rank alone prints, takes a launcher: see the tests.

@@ -156,8 +156,8 @@ class GlobalTensor(WrapperTensor):
     def untyped_storage(self) -> NoReturn:
         raise TensorKindError(
             "a global tensor has no storage of its own, which save_pretrained and safetensors "
-            "need: save with flow.save(model.state_dict(), path) on every rank, and then run "
-            "`braidflow checkpoint convert`. For this rank's piece, use to_local()"
+            "need: on every rank, call flow.save_pretrained(model, folder) or "
+            "flow.save(model.state_dict(), path). For this rank's piece, use to_local()"
         )
 
     storage = untyped_storage
