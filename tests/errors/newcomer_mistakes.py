@@ -121,9 +121,9 @@ def step_in_build():
 
 
 @mistake("needs the values of a tensor", "read it after the call")
-def item_in_build():
+def numpy_in_build():
     def body(model, x):
-        print(model(x).sum().item())  # here
+        print(model(x).sum().numpy())  # here
 
     Train(body)(batch())
 

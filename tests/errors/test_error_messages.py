@@ -55,12 +55,12 @@ def test_an_error_of_every_rank_is_printed_once(shell):
         import braidflow as flow
         @flow.nn.Graph.trace
         def step(x):
-            return x.sum().item()
+            return x.sum().numpy()
         step(flow.parallel.Mesh("cpu", data=2).batch([1.0, 2.0]))
         """
     shell.write("train.py", source)
     printed = shell.run("--ranks", 2, "train.py").stderr
-    assert printed.count("train.py:4: item()") == 1
+    assert printed.count("train.py:4: numpy()") == 1
     assert "[ERROR]" not in printed
 
 

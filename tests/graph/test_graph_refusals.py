@@ -92,13 +92,11 @@ def test_settings_that_come_too_late():
 @pytest.mark.parametrize(
     ("function", "op"),
     [
-        (lambda x: x.sum().item(), "item"),
-        (lambda x: float(x.sum()), "item"),
+        (lambda x: x.sum().cfloat().item(), "item"),
+        (lambda x: complex(x.sum().cfloat()), "item"),
         (lambda x: x.numpy(), "numpy"),
-        (lambda x: x.tolist(), "tolist"),
+        (lambda x: x.cfloat().tolist(), "tolist"),
         (lambda x: f"{x.sum():.2f}", "format"),
-        (lambda x: x.unique(dim=0), "unique"),
-        (lambda x: x[0].long().bincount(), "bincount"),
     ],
 )
 def test_needing_values_names_the_op_and_the_line(function, op):
@@ -112,7 +110,7 @@ def test_a_failed_build_leaves_everything_usable(capsys):
         loss = squared(model, x)
         if fail:
             loss.backward()
-            loss.item()
+            float(model[0].weight.grad.sum().item())
         return loss
 
     model = mlp()

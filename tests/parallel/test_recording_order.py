@@ -1,6 +1,7 @@
 """Ranks that loop over a set, and so record the same ops in different orders, take one order."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 from training import Train, assert_same_state, whole
 
 import braidflow as flow
+from braidflow._compiler.graph.step import Orders
 from braidflow.parallel import Mesh, lay_out
 
 NAMES = ["a", "b", "c"]
@@ -42,6 +44,30 @@ def train_like_heads():
 
 def test_like_layers_keep_their_own_gradients(two_ranks):
     assert two_ranks(train_like_heads) == [2, 2]
+
+
+def assume_more_in_the_new_order():
+    learn = Orders.learn
+
+    def learn_and_assume(orders, recording, ranks):
+        """Stands for a pass that, in the new order, compares a size on one rank."""
+        assert not flow.env.get_rank() or recording.job.feeds[0].value.spec.shape[1] < 6
+        return learn(orders, recording, ranks)
+
+    @flow.nn.Graph.trace
+    def graph(x):
+        found = {name: x + NAMES.index(name) for name in as_a_set()}
+        return found["a"] * found["b"] - found["c"]
+
+    for length, method in (2, learn_and_assume), (3, learn_and_assume), (4, learn), (8, learn):
+        x = torch.arange(3.0 * length).view(3, length)
+        with mock.patch.object(Orders, "learn", method):
+            assert_close(whole(graph(Mesh("cpu", data=-1).batch(x))), x * x - 2)
+    return [bool(step.free.groups) for step in graph._cache._steps]
+
+
+def test_ranks_exchange_their_guards_again_in_the_new_order(two_ranks):
+    assert two_ranks(assume_more_in_the_new_order) == [[False, True, True]] * 2
 
 
 def write_in_turn():

@@ -27,19 +27,24 @@ def loss_of(model, x):
     return ctc + y[x[:, 0] != 0].square().sum() * (0.1 if (y + hidden).isfinite().all() else 0)
 
 
-def train_with_branches(kind):
+def plain_and_graph(kind, loss_of, graph_class=Train):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model = copy.deepcopy(plain)
     mesh = Mesh("cpu", **{"tensor" if kind == "tensor" else "data": -1})
     lay_out(model, mesh, {"0.weight": S(0), "1.weight": S(1)} if kind == "tensor" else None)
-    graph = Train(model, sgd(model.parameters()), loss_of)
+    graph = graph_class(model, sgd(model.parameters()), loss_of)
     if kind == "ZeRO":
         graph.config.enable_zero(stage=3, shard_min_size=1)
     if kind == "pipeline":
         graph.config.set_gradient_accumulation_steps(2)
         for stage in range(2):
             graph.model[stage].config.set_stage(stage, flow.placement("cpu", [stage]))
+    return plain, model, graph, mesh
+
+
+def train_with_branches(kind):
+    plain, model, graph, mesh = plain_and_graph(kind, loss_of)
     batches = [(sign * torch.rand(5, 4),) for sign in (1, -1, 1, -1)]
     for number, (x,) in enumerate(batches):
         x[number] = 0
@@ -53,6 +58,66 @@ def train_with_branches(kind):
 @pytest.mark.parametrize("kind", ["ZeRO", "tensor", "pipeline"])
 def test_branches_and_masks(two_ranks, kind):
     assert two_ranks(train_with_branches, kind) == [2, 2]
+
+
+def selected_loss(model, x, labels):
+    logits = model(x / x.abs().max().item())[labels != -100]
+    return nn.functional.cross_entropy(logits, labels[labels != -100], reduction="sum")
+
+
+class WithFloat(Train):
+    def build(self, *batch):
+        return super().build(*batch).item()
+
+
+def train_on_selected_rows(kind, sizes):
+    plain, model, graph, mesh = plain_and_graph(kind, selected_loss, WithFloat)
+    batches = [
+        (torch.randn(rows, 4), torch.randint(4, (rows,)).where(torch.arange(rows) < count, -100))
+        for rows, count in sizes
+    ]
+    expected = train_plain(plain, sgd(plain.parameters()), selected_loss, batches)
+    assert_close(
+        [graph(*map(mesh.batch, b)) for b in batches],
+        [x.item() for x in expected],
+        rtol=1e-5,
+        atol=0,
+    )
+    assert_same_state(model, plain)
+    return len(graph._cache._steps)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "plans"),
+    [
+        ("ZeRO", [(7, 3), (9, 5), (11, 2), (7, 7), (13, 6)], 2),
+        ("data", [(1, 1), (1, 0), (1, 1)], 2),
+        ("tensor", [(7, 0), (7, 5), (7, 2), (7, 3), (7, 6), (7, 0)], 2),
+        ("pipeline", [(7, 3), (7, 5), (7, 6), (7, 2)], 2),
+    ],
+)
+def test_a_count_that_varies_and_a_float_need_no_more_plans(two_ranks, kind, sizes, plans):
+    assert two_ranks(train_on_selected_rows, kind, sizes) == [plans] * 2
+
+
+def split_selected_rows(counts):
+    mesh = Mesh("cpu", data=-1)
+
+    @flow.nn.Graph.trace
+    def graph(x):
+        kept = x[x > 0].to_global(sbp=S(0))
+        if flow.env.get_rank() and kept.shape[0] > 5:  # A guard that only one rank has.
+            pass
+        return kept * 2
+
+    for count in counts:
+        x = (count - torch.arange(9.0)).relu()
+        assert_close(whole(graph(mesh.batch(x))), x[x > 0] * 2)
+    return len(graph._cache._steps)
+
+
+def test_ranks_compile_together_if_one_of_them_needs_it(two_ranks):
+    assert two_ranks(split_selected_rows, [1, 3, 5, 7, 9, 3, 0]) == [4, 4]
 
 
 def read_local_values():

@@ -34,19 +34,28 @@ class Symbols:
     """The free sizes of one recording, and all that has been assumed of them."""
 
     def __init__(self, hints: Sequence[int]) -> None:
-        """Each hint is at least 2: PyTorch treats the sizes 0 and 1 apart."""
-        self.hints = tuple(hints)
+        self.hints: tuple[int, ...] = ()
         self.fixed_at: tuple[str, ...] = ()
         """The line of the user's code that first left a size only one value, if one has."""
-        self._env, made = torch_internals.new_shape_env(hints, self._note_fixed)
+        self._env = torch_internals.new_shape_env(self._note_fixed)
         self._env.braidflow_symbols = self
         self.fake_mode = torch_internals.new_fake_mode(self._env)
         self._interned: dict[object, Any] = {}
         self._results: dict[object, Any] = {}
         self._compared: dict[str, frozenset[str]] = {}
         """The guards of `compare`, each with the names that it reads."""
-        self.sizes: list[Any] = [self.intern(size) for size in made]
-        self.names = [str(size.expression) for size in self.sizes]
+        self.sizes: list[Any] = []
+        self.names: list[str] = []
+        for hint in hints:
+            self.add(hint)
+
+    def add(self, hint: int) -> Size:
+        """Make another free size. Its hint is at least 2: PyTorch treats 0 and 1 apart."""
+        size = self.intern(torch_internals.new_size(self._env, len(self.sizes), hint))
+        self.hints += (hint,)
+        self.sizes.append(size)
+        self.names.append(str(size.expression))
+        return size
 
     def intern(self, number: torch.SymInt | torch.SymFloat) -> Any:
         """Return the one object for an expression, which is a plain number if it is constant."""
@@ -81,9 +90,16 @@ class Symbols:
     def guards(self) -> str:
         """Return all that has been assumed so far, as a condition for `admits`."""
         theirs = self._env.produce_guards_expression([size.bare() for size in self.sizes])
-        values = ", ".join(f"L['t{at}']" for at in range(len(self.sizes)))
-        ours = f"(lambda {', '.join(self.names)}: {_all_of(self._compared)})({values})"
-        return _all_of([theirs or "True", ours])
+        return _all_of([theirs or "True", _by_position(self._compared, self.names)])
+
+    def guards_on_first(self, count: int) -> str:
+        """As `guards`, but only what can be checked once the first sizes have values."""
+        names = self.names[:count]
+        known = set(names).issuperset
+        theirs = (g.expr for g in self._env.guards if known(map(str, g.expr.free_symbols)))
+        ours = (text for text, read in self._compared.items() if known(read))
+        ranges = (f"{name} > 1" for name in names)
+        return _by_position([*ranges, *map(torch_internals.python_source, theirs), *ours], names)
 
     def fixed(self) -> set[int]:
         """Return the positions of the sizes for which the guards leave no other value nearby."""
@@ -108,6 +124,11 @@ def admits(guards: Iterable[str], values: Sequence[int]) -> bool:
     """Tell whether some values of the free sizes pass conditions from `Symbols.guards`."""
     sizes = {"L": {f"t{at}": value for at, value in enumerate(values)}}
     return all(_holds(_compiled(guard), sizes) for guard in guards)
+
+
+def _by_position(conditions: Iterable[str], names: Sequence[str]) -> str:
+    values = ", ".join(f"L['t{at}']" for at in range(len(names)))
+    return f"(lambda {', '.join(names)}: {_all_of(conditions)})({values})"
 
 
 def _all_of(conditions: Iterable[str]) -> str:

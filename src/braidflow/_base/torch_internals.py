@@ -303,10 +303,9 @@ def needs_python_kernels(error: RuntimeError) -> bool:
     return "symbolic sizes/strides" in str(error) or "only concrete integers" in str(error)
 
 
-def new_shape_env(hints: Sequence[int], on_fixed: Callable[[], None]) -> tuple[Any, list[Any]]:
-    """A `ShapeEnv`, and a new symbolic size for each hint. `on_fixed` hears when one is fixed."""
-    from torch._dynamo.source import LocalSource
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+def new_shape_env(on_fixed: Callable[[], None]) -> Any:
+    """A `ShapeEnv`. `on_fixed` hears when one of its sizes is fixed."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     class Telling(ShapeEnv):
         def _set_replacement(self, symbol: Any, value: Any, *args: Any) -> None:
@@ -314,13 +313,16 @@ def new_shape_env(hints: Sequence[int], on_fixed: Callable[[], None]) -> tuple[A
                 on_fixed()
             super()._set_replacement(symbol, value, *args)
 
-    env = Telling(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-    sizes = []
-    for number, hint in enumerate(hints):
-        symbol = env.create_symbol(hint, LocalSource(f"t{number}"), DimDynamic.DYNAMIC)
-        size: Any = env.create_symintnode(symbol, hint=hint)
-        sizes.append(torch.SymInt(_remembering_node().of(size.node)))
-    return env, sizes
+    return Telling(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+
+
+def new_size(env: Any, number: int, hint: int) -> torch.SymInt:
+    """A new symbolic size, which the guards of `env` call `L['t<number>']`."""
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbol = env.create_symbol(hint, LocalSource(f"t{number}"), DimDynamic.DYNAMIC)
+    return torch.SymInt(_remembering_node().of(env.create_symintnode(symbol, hint=hint).node))
 
 
 @functools.cache

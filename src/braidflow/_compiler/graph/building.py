@@ -22,6 +22,7 @@ from braidflow._compiler.graph.blocks import ModuleBlock, TensorTable, blocks_in
 from braidflow._compiler.graph.guards.code import Use
 from braidflow._compiler.graph.guards.footprint import (
     Footprint,
+    followed,
     guards_and_effects,
     holds_proxy,
     keeper_of_size,
@@ -69,7 +70,7 @@ def building(top_blocks: Sequence[ModuleBlock], roots: Mapping[str, object]) -> 
         leaves_hooks = any(map(_has_new_hooks, blocks))
         for block, outside, left in zip(blocks, before, run.lazy_attributes(), strict=True):
             refill(vars(block), outside | {"_block_lazy": left})
-        usages = watcher.usages()
+        usages = followed(watcher.usages(), run.reads_numbers)
         needs_numbers = keeper_of_size(usages) or watcher.exact_type_check()
         guards, effects = guards_and_effects(usages, run.carried, run.unused, leaves_hooks)
         seen = watcher.objects
@@ -83,6 +84,8 @@ class BuildRun:
     """The blocks of one run of `build`, and what their modules held before it."""
 
     footprint: Footprint
+    reads_numbers = False
+    """Whether it has taken numbers from tensors. It may log them, so all its writes count."""
 
     def __init__(self, blocks: list[ModuleBlock], watcher: Watcher) -> None:
         self._blocks, self._watcher = blocks, watcher
@@ -98,6 +101,14 @@ class BuildRun:
         """The locations that pass a tensor to the next step."""
         self.unused: set[int] = set()
         """The ids of the tensors that were in the carried locations, and that no op has read."""
+
+    def refuse_float_check(self) -> None:
+        """A float that the step computes would fail `type(x) is float`."""
+        if line := self._watcher.exact_type_check({"float"}):
+            raise JobError(
+                f"{line} may ask for the exact type of a float from item(), which only stands for "
+                "one in `build`: use isinstance there, or take float(tensor)"
+            )
 
     def rebound_buffers(self) -> list[Assignment]:
         """List what the step is to assign: buffers, and attributes that the next step reads."""

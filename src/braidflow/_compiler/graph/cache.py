@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import logging
 import zlib
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from braidflow._base import rank_variables, torch_internals
 from braidflow._base.errors import GraphArgumentError, RecompileError, SimulatedCall
+from braidflow._base.sizes import admits
 from braidflow._base.source_lines import advise
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.building import Modes
-from braidflow._compiler.graph.free_sizes import Axis, FreeSizes, Shapes, Variation
+from braidflow._compiler.graph.free_sizes import Axis, FreeCounts, FreeSizes, Shapes, Variation
 from braidflow._compiler.graph.lockstep import Calls
 from braidflow._compiler.graph.step import GraphSpec, Step, Variables, first_positions
 from braidflow._compiler.graph.symbolic_step import FixedSizes, SymbolicStep
@@ -22,7 +23,7 @@ from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.runtime.agreement import AGREEMENT
 from braidflow._compiler.runtime.executable import Traits, VariableTraits, traits, variable_traits
 from braidflow._compiler.runtime.optimizers import TrainerTraits
-from braidflow._compiler.trace.value_reads import Answers
+from braidflow._compiler.trace.value_reads import Answers, Place, ValueGuards
 from braidflow._tensor import random_ops
 from braidflow._tensor.comm import groups, health, world
 from braidflow._tensor.creation import GlobalMode, current_global_mode
@@ -118,8 +119,11 @@ class StepCache:
         if step is None:
             change, state = self._cause(signature, alike)
             with self.spec.debug.compiling(self.spec.name, change):
-                step = self._compile(signature, inputs, variables, alike, related)
+                parts = self.spec, arguments, inputs, variables, self._variables.names, self.modes
+                step = self._compile(parts, shapes, alike, related)
                 self._load(step, alike, change, state)
+                if step.is_reordered and not _still_takes(step, shapes):
+                    (step := Step(*parts)).load(self._calls, None)
             signature = self._once_loaded(signature, step, variables)
         step.use_shapes(shapes)
         self._steps.pop(step, None)
@@ -159,28 +163,27 @@ class StepCache:
         return change, state
 
     def _compile(
-        self,
-        signature: Signature,
-        inputs: list[torch.Tensor],
-        variables: list[torch.Tensor | None],
-        alike: list[Step],
-        related: list[Step],
+        self, parts: _StepParts, shapes: Shapes, alike: list[Step], related: list[Step]
     ) -> Step:
         """`alike` has this call's steps, none of which fits. `related` may have other sizes."""
-        names = self._variables.names
-        parts = self.spec, signature.arguments, inputs, variables, names, self.modes
         earlier, fixed = [each.free for each in related], set[Axis]()
+        may_free = self._config._automatic is None  # A search is for fixed sizes.
+        readers = _value_guards(related)
+        if not may_free or (alike and not _value_guards(alike)):
+            readers = []  # With no values to compute together, this rank may be recording alone.
+        readers = [guards for guards in readers if guards.integers]
         step: Step | None = None
         if alike and alike[0].free.groups:
-            step, _ = self._symbolic(parts, alike[0].free)
-            takes, guards = bool(step and step.takes(signature.shapes)), alike[0].value_guards
-            step = step if (guards.on_all_ranks(takes) if guards else takes) else None
-        elif not alike and self._config._automatic is None:  # A search is for fixed sizes.
-            while not step and (
-                free := self._variation.free_sizes(signature.shapes, earlier, fixed)
-            ):
-                step, failed = self._agreed(free, *self._symbolic(parts, free), related[0])
+            step, _ = self._symbolic(parts, alike[0].free, readers)
+            takes, guards = bool(step and step.takes(shapes)), _value_guards(alike)
+            step = step if (guards[0].on_all_ranks(takes) if guards else takes) else None
+        elif not alike and may_free:
+            while not step and (free := self._variation.free_sizes(shapes, earlier, fixed)):
+                step, failed = self._agreed(free, *self._symbolic(parts, free, readers), related[0])
                 fixed |= failed
+        if not step and readers:
+            step, _ = self._symbolic(parts, FreeSizes(shapes, ()), readers)
+            step = step if readers[0].on_all_ranks(step is not None) else None
         step = step or Step(*parts)
         self._variation.note_fixed(fixed, earlier)
         return step
@@ -192,7 +195,7 @@ class StepCache:
             )
             error.report = step.explain()
             raise error
-        twin = next((other for other in alike if other.fingerprint == step.fingerprint), None)
+        twin = _twin(step, alike)
         if twin is not None:
             _log.info("recording %s again: %s", self.spec.name, change)
         elif alike:
@@ -205,6 +208,8 @@ class StepCache:
             step.note_first_modes()
         elif state:
             self._note_recording_again(state, is_new=twin is None)
+        elif any(guards.failure and guards.is_float_failure for guards in _value_guards(alike)):
+            self._note_float(change)
         self._config._compiled = True
 
     def _once_loaded(
@@ -226,26 +231,47 @@ class StepCache:
         return signature
 
     def _symbolic(
-        self, parts: _StepParts, free: FreeSizes
+        self, parts: _StepParts, free: FreeSizes, readers: list[ValueGuards]
     ) -> tuple[SymbolicStep | None, set[Axis]]:
-        """Make a step with these free sizes, or else return the axes that cannot be free."""
+        """Make a step with these free sizes, or else return the axes that cannot be free.
+
+        The counts that differ from those of earlier steps, the `readers`, are free if they can be.
+        """
+        earlier, fixed = [guards.integers for guards in readers], set[Place]()
+        while True:
+            counts = FreeCounts(earlier, fixed | self._variation.fixed_counts())
+            step, axes, places = self._attempt(parts, free, counts if readers else None)
+            numbers = [counts.places.index(place) for place in places]
+            told = readers[0].gathered([numbers, len(counts.places)]) if readers else []
+            failed = {at for numbers, _ in told for at in numbers}
+            if not failed or len({made for _, made in told}) > 1:
+                break
+            fixed.update(counts.places[at] for at in failed)
+        if failed:  # Some rank has stopped early.
+            return None, free.axes
+        if step is not None:
+            self._variation.note_fixed_counts(fixed, earlier)
+        return step, axes
+
+    def _attempt(
+        self, parts: _StepParts, free: FreeSizes, counts: FreeCounts | None
+    ) -> tuple[SymbolicStep | None, set[Axis], Collection[Place]]:
         try:
-            return SymbolicStep(*parts, free), set()
+            return SymbolicStep(*parts, free, counts), set(), ()
         except Exception as error:  # If the fault is the program's, plain sizes will show it.
             cause = "".join(str(error).splitlines()[:1])
             message = f"{self.spec.name} is compiled for fixed sizes: {cause}"
             _log.info("%s", message, exc_info=_log.isEnabledFor(logging.DEBUG))
             self.spec.debug.say(0, message)
-            return None, error.axes if isinstance(error, FixedSizes) else free.axes
+            if isinstance(error, FixedSizes):
+                return None, error.axes, error.places
+            return None, free.axes, counts.places if counts else ()
 
     def _agreed(
         self, free: FreeSizes, step: SymbolicStep | None, failed: set[Axis], earlier: Step
     ) -> tuple[Step | None, set[Axis]]:
         """Give a new step the guards of all ranks, or drop it if any rank could not make it."""
-        told, ranks = [(step and step.guards, sorted(failed))], ranks_of(earlier.job)
-        if len(ranks) > 1 and world.get_rank() in ranks:
-            with AGREEMENT:
-                told = list(groups.gather_values(told[0], ranks).values())
+        told = _from_ranks_of(earlier, (step and step.guards, sorted(failed)))
         free.guards = tuple({guards for guards, _ in told if guards})
         failed = {(position, axis) for _, axes in told for position, axis in axes}
         return None if failed else step, failed
@@ -261,6 +287,15 @@ class StepCache:
                 "torch"
             )
         self._has_recorded_again = True
+
+    def _note_float(self, change: str) -> None:
+        if not self._has_advised:
+            self._has_advised = True
+            advise(
+                f"{self.spec.name} runs `build` again, because {change}. That is right but slow, "
+                "and happens for each value of a float that `build` formats, or gives to float() "
+                "or to `math`. Use item() with operators or tensor ops, or return the float"
+            )
 
     def _refuse_parameters(
         self, inputs: list[torch.Tensor], variables: list[torch.Tensor | None]
@@ -296,8 +331,41 @@ def _made_for(shapes: Shapes, related: list[Step]) -> list[Step]:
     One rank may have recorded more often than another, so that state plays no part in the choice.
     """
     exact = [step for step in related if not step.free.groups and step.free.shapes == shapes]
-    free = None if exact else next((s.free for s in related if s.free.admits(shapes)), None)
-    return exact or [step for step in related if step.free is free]
+    if exact and not _value_guards(exact):  # Otherwise a symbolic step may suit the values.
+        return exact
+    free = next((s.free for s in related if s.free.groups and s.free.admits(shapes)), None)
+    return exact + [step for step in related if step.free is free]
+
+
+def _twin(step: Step, alike: list[Step]) -> Step | None:
+    """Find a step whose program can run the new one."""
+    at = next((at for at, other in enumerate(alike) if other.fingerprint == step.fingerprint), None)
+    guards = step.value_guards if isinstance(step, SymbolicStep) else None
+    # A program tags its transfers by its hints, which counts change: all ranks must take the same.
+    is_common = guards is None or len(set(guards.gathered(at))) == 1
+    return alike[at] if at is not None and is_common else None
+
+
+def _value_guards(steps: list[Step]) -> list[ValueGuards]:
+    return [step.value_guards for step in steps if step.value_guards is not None]
+
+
+def _from_ranks_of(step: Step, own: Any) -> list[Any]:
+    ranks = ranks_of(step.job)
+    if len(ranks) < 2 or world.get_rank() not in ranks:
+        return [own]
+    with AGREEMENT:
+        return list(groups.gather_values(own, ranks).values())
+
+
+def _still_takes(step: Step, shapes: Shapes) -> bool:
+    """Exchange the guards of a step that all its ranks have compiled again, and check them."""
+    if not isinstance(step, SymbolicStep):
+        return True
+    guards = _from_ranks_of(step, step.guards)
+    if takes := admits(guards, step.free.values(shapes)):
+        step.free.guards = tuple({*step.free.guards, *guards})
+    return takes
 
 
 def _autocast_state() -> tuple[torch.dtype | bool, ...]:

@@ -1,12 +1,13 @@
-"""Which sizes of a graph's inputs are free, so that one step serves all their values."""
+"""Which sizes of a graph's inputs, and which counts that it reads, one step takes all values of."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from braidflow._base.sizes import admits
+from braidflow._compiler.trace.value_reads import Place
 
 Shapes = tuple[tuple[int, ...], ...]
 """The shape of each input."""
@@ -47,11 +48,30 @@ class FreeSizes:
         return self.shapes_with(values) == shapes and admits(self.guards, values)
 
 
+class FreeCounts:
+    """Chooses, for one recording, which of the integers that `build` reads are free sizes."""
+
+    def __init__(self, earlier: Sequence[Mapping[Place, int | None]], fixed: set[Place]) -> None:
+        """`earlier` has the integers of other steps, with None for a free one."""
+        self._earlier, self._fixed = earlier, fixed
+        self._varying = {line for each in earlier for (line, _), n in each.items() if n is None}
+        self.places: list[Place] = []
+
+    def frees(self, place: Place, count: int) -> bool:
+        """Once one count has varied, so may all that its line reads, as in a loop over layers."""
+        if any(each.get(place, count) != count for each in self._earlier):
+            self._varying.add(place[0])
+        if is_free := place[0] in self._varying and count > 1 and place not in self._fixed:
+            self.places.append(place)
+        return is_free
+
+
 class Variation:
     """Finds the sizes that have been seen to vary, and gives up on those that a step fixes."""
 
     def __init__(self) -> None:
         self._failures: Counter[Axis] = Counter()
+        self._count_failures: Counter[Place] = Counter()
 
     def free_sizes(
         self, shapes: Shapes, earlier: Sequence[FreeSizes], fixed: set[Axis]
@@ -70,3 +90,13 @@ class Variation:
     def note_fixed(self, fixed: Iterable[Axis], earlier: Sequence[FreeSizes]) -> None:
         """Count a failure of each axis, unless another step has it free."""
         self._failures.update(at for at in fixed if not any(at in each.axes for each in earlier))
+
+    def fixed_counts(self) -> set[Place]:
+        return {at for at, failures in self._count_failures.items() if failures >= _TRIES}
+
+    def note_fixed_counts(
+        self, fixed: Iterable[Place], earlier: Sequence[Mapping[Place, int | None]]
+    ) -> None:
+        """As `note_fixed`, for integers that `build` reads."""
+        free = {at for each in earlier for at, count in each.items() if count is None}
+        self._count_failures.update(set(fixed) - free)

@@ -17,6 +17,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphArgumentError
 from braidflow._base.sizes import SYMBOLIC, all_interned, interned
+from braidflow._compiler.trace.lazy_floats import LazyFloat
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.supplies import HostValue
 from braidflow._tensor.layout.layout import Placement, Sbp
@@ -57,7 +58,7 @@ class MadeModule(NamedTuple):
 
 
 class Supplied(NamedTuple):
-    """An output that the job's supplier makes at each call."""
+    """An output other than a tensor, which each call makes anew."""
 
     fetch: Callable[[], object]
 
@@ -103,7 +104,7 @@ def flatten(nest: Any, tensors: list[torch.Tensor], depth: int = 0) -> Structure
         tensors += lazy
         roles = (x.requires_grad if isinstance(x, torch.nn.Parameter) else None for x in lazy)
         return MadeModule(nest, tuple(zip(map(id, lazy), roles, strict=True)))
-    if isinstance(nest, (*_CONSTANTS, float)):
+    if isinstance(nest, (*_CONSTANTS, float)) and kind is not LazyFloat:
         return Constant(kind, nest)
     if isinstance(nest, HostValue):
         return Supplied(nest._as_output())

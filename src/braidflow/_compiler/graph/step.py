@@ -17,6 +17,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.context import this_thread
 from braidflow._base.errors import GraphSetupError
+from braidflow._base.sizes import Symbols
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.blocks import ModuleBlock, blocks_in
 from braidflow._compiler.graph.building import Modes, building
@@ -24,7 +25,7 @@ from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.default_stages import take_default_stages
 from braidflow._compiler.graph.free_sizes import FreeSizes, Shapes
-from braidflow._compiler.graph.guards.footprint import Footprint
+from braidflow._compiler.graph.guards.footprint import AfterStep, Footprint
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Feed, Job, Value
@@ -42,11 +43,12 @@ from braidflow._compiler.runtime.optimizers import (
     steps_refused,
 )
 from braidflow._compiler.trace.capture import Capture
+from braidflow._compiler.trace.lazy_floats import Floats, Formula
 from braidflow._compiler.trace.lazy_tensor import summary
 from braidflow._compiler.trace.micro_batches import MicroBatches
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._compiler.trace.supplies import Sources, Supplier, Supplies, owners_in
-from braidflow._compiler.trace.value_reads import Answers, ValueGuards, ValueReads
+from braidflow._compiler.trace.value_reads import Answers, Freer, ValueGuards, ValueReads
 from braidflow._tensor.comm import groups
 from braidflow._tensor.creation import checksum
 from braidflow._tensor.layout.layout import Placement
@@ -134,6 +136,9 @@ class Recording(NamedTuple):
     supplier: Supplier | None
     """Gives the inputs that follow the caller's, if `build` has called a reader."""
     value_guards: ValueGuards | None
+    floats: Floats | None
+    """What `item()` has given, if it has given any floats that the step computes."""
+    formulas: list[Formula]
 
 
 class Orders:
@@ -179,11 +184,13 @@ def record(
     roots: Mapping[str, object] | None = None,
     shapes: Shapes | None = None,
     reads_values: bool = False,
+    freer: Freer | None = None,
 ) -> Recording:
     """Call `build` on lazy tensors. `inputs` are the tensors that were taken out of `arguments`.
 
     `shapes`, with symbolic sizes, take the place of the inputs' own. With `reads_values`, `build`
     may look at tensors, and the caller must check the recording's `value_guards` at each call.
+    `freer` may put symbolic sizes in the place of the integers that it reads.
     """
     config = spec.config
     has_global_inputs = any(map(layout_of, inputs.values()))
@@ -220,7 +227,8 @@ def record(
         reads = None
         if reads_values:
             is_global = has_global_inputs or any(_placements(b) - {None} for b in spec.blocks)
-            reads = ValueReads(recorder, [*inputs.values()], is_global, batches is not None)
+            reads = ValueReads(recorder, [*inputs.values()], is_global, batches is not None, freer)
+            capture.is_symbolic |= freer is not None
         args, kwargs = nest.rebuild(arguments, map(batches.cut, fed) if batches else iter(fed))
         with capture.autocast(config._amp_dtype):
             value = spec.build(*args, **kwargs)
@@ -233,6 +241,11 @@ def record(
         rebound = [(owner, name, nest.flatten(new, outputs)) for owner, name, new in assigned]
         outputs = list(map(batches.join, outputs)) if batches else outputs
         summaries = list(map(summary, outputs))
+        floats = reads.floats if reads and reads.floats.tensors else None
+        if floats:
+            build.refuse_float_check()
+            outputs += floats.tensors
+        build.reads_numbers = bool(reads and reads.has_given_numbers())
         value_guards = reads.finish(outputs) if reads else None
         job = capture.finish(outputs)
     bound = [recorder.bound.get(feed.value) for feed in job.feeds]
@@ -257,6 +270,8 @@ def record(
         build.footprint,
         supplies.supplier,
         value_guards,
+        floats,
+        floats.formulas if floats else [],
     )
 
 
@@ -285,6 +300,8 @@ class Step:
 
     free: FreeSizes
     """The shapes that it takes. Only a `SymbolicStep` has any free size."""
+    is_reordered = False
+    """Whether `load` has compiled it again, with its ops in the first rank's order."""
 
     def __init__(
         self,
@@ -295,9 +312,10 @@ class Step:
         variable_names: list[str],
         modes: Modes,
         shapes: Shapes | None = None,
+        freer: Freer | None = None,
     ) -> None:
         self._spec, self._modes = spec, modes
-        self._values: tuple[int, ...] = () if shapes is None else self.free.values(self.free.shapes)
+        self._values: tuple[int, ...] = ()
         """The free sizes at the latest call."""
         if shapes is None:
             self.free = FreeSizes(tuple(spec_of(x).shape for x in inputs), ())
@@ -310,9 +328,12 @@ class Step:
         roots |= {spec.name: getattr(spec.build, "__self__", None), "build": spec.build}
         with modes.applied(), spec.debug.phase("record"):
             named = dict(zip(paths, inputs, strict=True))
-            recording = record(spec, arguments, named, names, roots, shapes, reads_values=True)
+            recording = record(spec, arguments, named, names, roots, shapes, True, freer)
         self.value_guards = recording.value_guards
         self._footprint = recording.footprint
+        effects = self._footprint.effects
+        self._effects = [effect for effect in effects if type(effect) is not AfterStep]
+        self._late_effects = [effect for effect in effects if type(effect) is AfterStep]
         self._read_modes = [*self._footprint.modes.values()]
         spec.debug.show_blocks(spec.blocks)
         self._check(recording)
@@ -332,10 +353,10 @@ class Step:
         }
         self._compile(spec.orders.applied(recording))
 
-    def _compile(self, recording: Recording) -> None:
+    def _compile(self, recording: Recording, symbols: Symbols | None = None) -> None:
         self._recording, self.recorded = recording, recording.job
         self._feed_order = [self._sources[feed.value] for feed in recording.job.feeds]
-        self.executable = _compile(self._spec, recording)
+        self.executable = _compile(self._spec, recording, symbols)
         self.job = self.executable.job
 
     def _check(self, recording: Recording) -> None:
@@ -345,9 +366,14 @@ class Step:
         """Tell whether the step is right for shapes that `free` admits."""
         return True
 
+    def _takes_counts(self, shapes: Shapes, counts: Sequence[int]) -> bool:
+        """Tell whether the step may be right for the first of the free sizes that it reads."""
+        return True
+
     def use_shapes(self, shapes: Shapes) -> None:
-        """Have the next runs take inputs of these shapes."""
-        self._values = self.free.values(shapes)
+        """Have the next runs take inputs of these shapes, and the counts that were read last."""
+        guards = self.value_guards
+        self._values = self.free.values(shapes) + (guards.counts if guards else ())
 
     def concrete(self) -> Step:
         """Return the step with the sizes of the latest call for any symbolic ones."""
@@ -365,6 +391,7 @@ class Step:
                         raise
                     self._compile(spec.orders.applied(self._recording))
                     self.executable.load()
+                    self.is_reordered = True
             spec.debug.show_program(self.executable.program)
         else:
             self.executable.load(shared=twin.executable.program)
@@ -373,7 +400,8 @@ class Step:
 
     def run(self, inputs: list[torch.Tensor], variables: list[Any]) -> Any:
         """Repeat what `build` did to Python state, take the step, and return its result."""
-        return self._run(inputs, variables, self.executable, self._recording.result)
+        recording = self._recording
+        return self._run(inputs, variables, self.executable, recording.result, recording.formulas)
 
     def _run(
         self,
@@ -381,8 +409,9 @@ class Step:
         variables: list[Any],
         executable: Executable,
         result: nest.Structure,
+        formulas: list[Formula],
     ) -> Any:
-        for effect in self._footprint.effects:
+        for effect in self._effects:
             effect()
         tensors = inputs + variables + self._free
         if self._recording.supplier is not None:
@@ -398,7 +427,15 @@ class Step:
         finally:
             for trainer in self._spec.trainers:
                 trainer.end_call()
-        return nest.rebuild(result, iter(outputs))
+        if (floats := self._recording.floats) is None:
+            return nest.rebuild(result, iter(outputs))
+        try:
+            floats.settle(formulas, outputs)
+            for effect in self._late_effects:
+                effect()
+            return nest.rebuild(result, iter(outputs))
+        finally:
+            floats.values = []
 
     def _rebind(self, outputs: list[torch.Tensor]) -> None:
         """Assign the buffers and attributes that `build` assigned."""
@@ -431,7 +468,9 @@ class Step:
             return fits
         guards.failure, tensors = "", inputs + variables + self._free
         return guards.on_all_ranks(fits) and guards.hold(
-            {value: tensors[self._sources[value]] for value in guards.feeds}, answers
+            {value: tensors[self._sources[value]] for value in guards.feeds},
+            answers,
+            functools.partial(self._takes_counts, shapes),
         )
 
     def changes(self) -> list[str]:
@@ -483,7 +522,7 @@ class Step:
             return self.run(inputs, variables)
 
 
-def _compile(spec: GraphSpec, recording: Recording) -> Executable:
+def _compile(spec: GraphSpec, recording: Recording, symbols: Symbols | None) -> Executable:
     automatic, debug = spec.config._automatic, spec.debug
 
     def cut(job: Job, options: Options, slots: Mapping[str, int]) -> tuple[Job, Options]:
@@ -509,6 +548,7 @@ def _compile(spec: GraphSpec, recording: Recording) -> Executable:
         loss_scale=spec.scale,
         preparations=preparations,
         observe=debug.after_pass,
+        symbols=symbols,
     )
 
 

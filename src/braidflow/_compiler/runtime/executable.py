@@ -14,7 +14,7 @@ from operator import attrgetter
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._base.sizes import Substitution, symbols_in
+from braidflow._base.sizes import Substitution, Symbols, symbols_in
 from braidflow._base.source_lines import advise
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Job
@@ -47,8 +47,12 @@ class Executable:
         loss_scale: LossScale | None = None,
         preparations: Iterable[Preparation] = (),
         observe: Observer | None = None,
+        symbols: Symbols | None = None,
     ) -> None:
-        """`bound` has the real tensor of each feed, or None for an input."""
+        """`bound` has the real tensor of each feed, or None for an input.
+
+        `symbols` has the job's symbolic sizes, and is needed if no input shows one.
+        """
         self.recorded, self.bound = recorded, bound
         variables = [
             (f, t) for f, t in zip(recorded.feeds, bound, strict=True) if f.kind == "variable"
@@ -71,7 +75,8 @@ class Executable:
         """The job after the passes."""
         self.example, self._symbolic = self.job, None
         """The job as the ranks compare it: with the hints for any symbolic sizes."""
-        if symbols := symbols_in([feed.value for feed in recorded.feeds if feed.kind == "input"]):
+        inputs = [feed.value for feed in recorded.feeds if feed.kind == "input"]
+        if symbols := symbols or symbols_in(inputs):
             # Lowering adds guards too, and the front end needs them all before it loads.
             self.example = symbols.substitution(symbols.hints)(self.job)
             self._symbolic = Program(self.job, fused=options.fused, agreed=self.example)

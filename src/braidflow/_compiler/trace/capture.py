@@ -18,6 +18,7 @@ from braidflow._base.errors import JobError
 from braidflow._compiler.ir.analysis import from_whole_gradients
 from braidflow._compiler.ir.job import Feed, Gradient, Job, Op, Origin, Value
 from braidflow._compiler.ir.scope import current_scope
+from braidflow._compiler.trace.lazy_floats import LazyFloat
 from braidflow._compiler.trace.lazy_tensor import LazyTensor, values_needed
 from braidflow._compiler.trace.recorder import Recorder, map_tensors, require_dense
 from braidflow._compiler.trace.seen_sizes import seen
@@ -227,6 +228,8 @@ class _Functions(TorchFunctionMode):
         if func in _VALUE_READS:
             raise values_needed(f"{func.__name__}()")
         args, kwargs = map_tensors(self._lazy, (tuple(args), kwargs or {}))
+        if func is torch.Tensor.item and recorder.float_reader and args[0].numel() == 1:
+            return recorder.read(args[0].reshape(()), "item()")
         if func in _FROM_DATA and any(map(_is_list_of_tensors, args)):
             return _from_list(*args, **kwargs)
         if func == _SET_DATA:
@@ -273,6 +276,8 @@ def _from_list(
     def stacked(item: Any) -> torch.Tensor:
         if isinstance(item, (list, tuple)):
             return torch.stack([stacked(each) for each in item])
+        if type(item) is LazyFloat:
+            return item._as_tensor().to(device, dtype or torch.get_default_dtype(), copy=True)
         if not isinstance(item, torch.Tensor):
             return torch.tensor(item, dtype=dtype, device=device)
         if item.numel() != 1:
@@ -283,6 +288,8 @@ def _from_list(
 
 
 def _is_list_of_tensors(data: object) -> bool:
+    if type(data) is LazyFloat:
+        return True
     return isinstance(data, (list, tuple)) and any(
         isinstance(item, torch.Tensor) or _is_list_of_tensors(item) for item in data
     )

@@ -69,14 +69,19 @@ class Lookahead:
         self.feeds = [value for value in self._last_readers if value not in made]
 
     def run(
-        self, tensors: Mapping[Value, torch.Tensor], inputs: Collection[Value]
+        self,
+        tensors: Mapping[Value, torch.Tensor],
+        inputs: Collection[Value],
+        counts: Mapping[str, int],
     ) -> Iterator[torch.Tensor]:
         """Yield the wanted values in order, and compute no further than is asked. Use `apart`.
 
-        `tensors` has those of the `feeds`, and of all the job's `inputs`.
+        `tensors` has those of the `feeds`, and of all the job's `inputs`. `counts` has the free
+        sizes that were read from tensors, by name. The caller may add to it after each value.
         """
         pairs = (zip(value.spec.shape, tensors[value].shape, strict=True) for value in inputs)
-        known = Substitution({str(s): n for pair in pairs for s, n in pair if type(s) is Size})
+        sizes = {str(s): n for pair in pairs for s, n in pair if type(s) is Size}
+        known = Substitution({**sizes, **counts})
         held = {}
         for value in self.feeds:
             tensor = tensors[value].contiguous() if value in inputs else tensors[value]
@@ -88,7 +93,9 @@ class Lookahead:
             held.update(zip(op.outputs, results, strict=True))
             for value in {value for value in op.inputs if self._last_readers[value] is op}:
                 del held[value]
-            yield from (held[value] for value in op.outputs if value in self._wanted)
+            for value in filter(self._wanted.__contains__, op.outputs):
+                yield held[value]
+                known = Substitution({**sizes, **counts})
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from braidflow._compiler.ir.scope import current_scope
 from braidflow._compiler.trace import value_ops
 from braidflow._compiler.trace.draws import DrawLog
 from braidflow._compiler.trace.lazy_tensor import LazyTensor, values_needed
+from braidflow._compiler.trace.seen_sizes import seen
 from braidflow._tensor import inference
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.global_tensor import GradientAligner, user_attributes
@@ -86,6 +87,8 @@ class Recorder:
         """The job's `Supplies`, if its front end lets objects in it read their own inputs."""
         self.reader: Callable[[torch.Tensor, str, bool], Any] | None = None
         """Gives a tensor's values, if the front end guards its steps on them."""
+        self.float_reader: Callable[[torch.Tensor], Any] | None = None
+        """Gives what stands for a tensor's floats, or None if `reader` is to give them."""
         self.rehearser: Callable[[Any, Sequence[torch.Tensor], str], None] | None = None
         """Calls a function now, on what some local tensors will hold, if the front end can."""
         self.tensor_class = LazyTensor
@@ -330,7 +333,9 @@ class Recorder:
         if self.reader is None or self._state != "open" or self.is_paused:
             raise values_needed(what)
         if not as_condition:
-            return self.reader(tensor, what, False)
+            if self.float_reader and (floats := self.float_reader(tensor)) is not None:
+                return floats
+            return torch_internals.tree_map(seen, self.reader(tensor, what, False))
         if tensor.numel() != 1:
             raise RuntimeError("Boolean value of Tensor without exactly one value is ambiguous")
         return self.reader(tensor.detach().reshape(()) != 0, what, False)

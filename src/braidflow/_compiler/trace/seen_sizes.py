@@ -98,7 +98,7 @@ def _add_operator(name: str, is_reflected: bool) -> None:
     rounds = name in ("floordiv", "mod")
 
     def method(self: _Seen, other: Any) -> Any:
-        if isinstance(other, torch.Tensor):
+        if hasattr(type(other), "__torch_function__"):  # A tensor, or a float from one.
             return NotImplemented
         is_number = type(_bare(other)) in (int, float, *SYMBOLIC)  # And not a list, or NumPy's.
         if not is_number or (rounds and isinstance(other, float)):

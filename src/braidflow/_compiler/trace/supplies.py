@@ -46,7 +46,7 @@ def owners_in(roots: Mapping[str, torch.nn.Module]) -> dict[str, SourceOwner]:
 
 
 class HostValue(abc.ABC):
-    """Something other than a tensor that a supplier makes, and that a graph may return."""
+    """Something other than a tensor that each call makes, and that a graph may return."""
 
     @abc.abstractmethod
     def _as_output(self) -> Callable[[], object]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,11 +59,78 @@ def _unique(
     read: Read, x: Tensor, is_sorted: bool = True, inverse: bool = False, counts: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     values, order = x.reshape(-1).sort()
-    is_first = torch.cat([torch.ones_like(order[:1], dtype=torch.bool), values[1:] != values[:-1]])
-    starts, nothing = _nonzero(read, is_first)[:, 0], order.new_empty(0)
-    numbers = order.scatter(0, order, is_first.cumsum(0) - 1).view(x.shape)
-    ends = torch.cat([starts[1:], torch.full_like(starts[:1], x.numel())])
-    return values[starts], numbers if inverse else nothing, ends - starts if counts else nothing
+    unique, numbers, lengths = _runs(read, values, 0, inverse, counts)
+    return unique, order.scatter(0, order, numbers).view(x.shape) if inverse else numbers, lengths
+
+
+def _unique_consecutive(
+    read: Read, x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if dim is not None:
+        return _runs(read, x, dim, inverse, counts)
+    unique, numbers, lengths = _runs(read, x.reshape(-1), 0, inverse, counts)
+    return unique, numbers.view(x.shape) if inverse else numbers, lengths
+
+
+def _unique_dim(
+    read: Read,
+    x: Tensor,
+    dim: int,
+    is_sorted: bool = True,
+    inverse: bool = False,
+    counts: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    _define_ops()
+    numbers = torch.ops.braidflow.unique_inverse(x, dim)
+    order = numbers.argsort(stable=True)
+    starts, _, lengths = _runs(read, numbers[order], 0, False, counts, order)
+    return x.index_select(dim, starts), numbers, lengths
+
+
+def _runs(
+    read: Read, x: Tensor, dim: int, inverse: bool, counts: bool, labels: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `unique_consecutive`. With `labels`, a run is given by the label of its first slice."""
+    slices = x.movedim(dim, 0).unsqueeze(-1).flatten(1)
+    is_first = (slices != slices.roll(1, 0)).any(1)
+    is_first = is_first | (torch.ones_like(is_first, dtype=torch.int64).cumsum(0) == 1)
+    starts = _nonzero(read, is_first)[:, 0]
+    numbers, nothing = is_first.cumsum(0) - 1, starts.new_empty(0)
+    lengths = torch.zeros_like(starts).scatter_add(0, numbers, torch.ones_like(numbers))
+    unique = (x if labels is None else labels).index_select(dim, starts)
+    return unique, numbers if inverse else nothing, lengths if counts else nothing
+
+
+def _bincount(read: Read, x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if x.ndim != 1 or x.is_floating_point() or x.dtype == torch.bool or minlength < 0:
+        raise RuntimeError("bincount takes integers along one axis, and no negative minlength")
+    if weights is not None and weights.shape != x.shape:
+        raise RuntimeError("bincount takes one weight for each number")
+    x = x.long()
+    if not x.numel():
+        return x.new_zeros(minlength)
+    aten._assert_async.msg((x >= 0).all(), "bincount takes no negative number")
+    if weights is not None and weights.dtype != torch.float32:
+        weights = weights.double()
+    terms = torch.ones_like(x) if weights is None else weights
+    return terms.new_zeros(read((x.max() + 1).clamp(min=minlength))).scatter_add(0, x, terms)
+
+
+@functools.cache
+def _define_ops() -> torch.library.Library:
+    """Of what `unique` gives along an axis, the inverse alone has a fixed shape."""
+
+    def inverse(x: Tensor, dim: int) -> Tensor:
+        return aten.unique_dim(x, dim, True, True)[1]
+
+    def shape(x: Tensor, dim: int) -> Tensor:
+        return x.new_empty(x.shape[dim], dtype=torch.int64)
+
+    library = torch.library.Library("braidflow", "FRAGMENT")
+    library.define("unique_inverse(Tensor x, int dim) -> Tensor")
+    library.impl("unique_inverse", inverse, "CompositeExplicitAutograd")
+    library.impl("unique_inverse", shape, "Meta")
+    return library
 
 
 VALUES: dict[object, Callable[..., Any]] = {
@@ -76,6 +144,9 @@ SHAPES: dict[object, Callable[..., Any]] = {
     aten.masked_select.default: _masked_select,
     aten.repeat_interleave.Tensor: _repeat_interleave,
     aten._unique2.default: _unique,
+    aten.unique_dim.default: _unique_dim,
+    aten.unique_consecutive.default: _unique_consecutive,
+    aten.bincount.default: _bincount,
     aten._ctc_loss.Tensor: lambda read, *args: ctc_loss.forward(*args),
     aten._ctc_loss_backward.Tensor: lambda read, *args: ctc_loss.backward(*args),
 }

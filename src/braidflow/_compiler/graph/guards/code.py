@@ -155,13 +155,13 @@ def is_library_object(value: object) -> bool:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def exact_type_checks(code: CodeType) -> set[int]:
-    """Return the lines that may test `type(n) is int`, which a symbolic size would fail."""
+def exact_type_checks(code: CodeType) -> dict[int, set[str]]:
+    """Return the global names on each line that uses `type`, and may test `type(n) is int`."""
     names: dict[int, set[str]] = collections.defaultdict(set)
     for each in dis.get_instructions(code) if "type" in code.co_names else ():
         if each.opname == "LOAD_GLOBAL" and each.positions and each.positions.lineno:
             names[each.positions.lineno].add(each.argval)
-    return {line for line, found in names.items() if "type" in found and found & {"int", "float"}}
+    return {line: found for line, found in names.items() if "type" in found}
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -19,6 +19,7 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.sizes import SYMBOLIC
+from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.blocks import Block
 from braidflow._compiler.graph.guards.code import Use
 from braidflow._compiler.graph.guards.locations import (
@@ -30,9 +31,15 @@ from braidflow._compiler.graph.guards.locations import (
     is_a,
 )
 from braidflow._compiler.graph.guards.watcher import Usage
+from braidflow._compiler.trace.lazy_floats import LazyFloat
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 
 Effect = Callable[[], object]
+_OPAQUE = (type, ModuleType, FrameType, torch.Tensor, torch.nn.Module, Block, LazyFloat)
+
+
+class AfterStep(functools.partial[object]):
+    """An effect that needs floats which the step computes."""
 
 
 @dataclass
@@ -84,13 +91,11 @@ def guards_and_effects(
 ) -> tuple[Guards, list[Effect]]:
     """Undo the changes of `build`, and return its guards and the effects that redo the changes.
 
-    State outside modules that `build` only writes is treated like its prints: neither undone nor
-    repeated. `carried` has the locations whose lazy tensors the step itself replaces with real
-    ones. `unused` has the ids of the tensors that the last step left there and this one ignores,
-    so that their guards accept any similar tensor. `leaves_hooks` says that `build` has added
-    hooks to its modules.
+    `carried` has the locations whose lazy tensors the step itself replaces with real ones.
+    `unused` has the ids of the tensors that the last step left there and this one ignores, so that
+    their guards accept any similar tensor. `leaves_hooks` says that `build` has added hooks to its
+    modules.
     """
-    usages = [usage for usage in usages if usage.in_module or usage.use & Use.READ]
     changed = {u: u.location.get() for u in usages if u.location.has_changed(by_value=False)}
     repeated = _changes_to_repeat(changed, carried, leaves_hooks)
     for usage in reversed(changed):
@@ -103,7 +108,7 @@ def guards_and_effects(
         if usage in repeated:
             after = changed[usage]
             relative = None if usage.is_input else _relative_effect(usage, after)
-            effects.append(relative or functools.partial(location.put, after))
+            effects.append(relative or _effect(location.put, after))
             needs_guard = usage.is_input or (
                 relative is None and usage.use & (Use.COUNT | Use.APPEND)
             )
@@ -127,6 +132,20 @@ def guards_and_effects(
     return Guards(guarded, by_value), effects
 
 
+def followed(usages: Sequence[Usage], all_writes: bool) -> list[Usage]:
+    """Leave out state outside modules that `build` only writes, which is like its prints.
+
+    With `all_writes`, leave out only the lazy tensors there.
+    """
+    return [
+        usage
+        for usage in usages
+        if usage.in_module
+        or usage.use & Use.READ
+        or (all_writes and not holds_proxy(usage.location.get()))
+    ]
+
+
 def _changes_to_repeat(
     changed: dict[Usage, object], carried: Sequence[Location], leaves_hooks: bool
 ) -> set[Usage]:
@@ -139,11 +158,11 @@ def _changes_to_repeat(
 
 
 def keeper_of_size(usages: Sequence[Usage]) -> str | None:
-    """Name a location in which `build` has left a symbolic size that is not mere output."""
+    """Name a location in which `build` has left a symbolic size."""
     for usage in usages:
         location = usage.location
-        counts = (usage.in_module or usage.use & Use.READ) and location.has_changed(by_value=False)
-        if counts and next(_held(location.get(), SYMBOLIC), None) is not None:
+        is_new = location.has_changed(by_value=False)
+        if is_new and next(_held(location.get(), SYMBOLIC), None) is not None:
             return location.label
     return None
 
@@ -167,7 +186,7 @@ def _held(value: Any, kinds: tuple[type, ...]) -> Iterator[Any]:
             yield value
         elif is_a(value, FunctionType):
             pending += value.__closure__ or ()
-        elif not is_a(value, (type, ModuleType, FrameType, torch.Tensor, torch.nn.Module, Block)):
+        elif not is_a(value, _OPAQUE):
             pending += gc.get_referents(value)
 
 
@@ -176,10 +195,38 @@ def _relative_effect(usage: Usage, after: Any) -> Effect | None:
     location, before = usage.location, usage.location.before
     if usage.use == Use.COUNT and _is_finite_number(before) and _is_finite_number(after):
         return functools.partial(_add, location, after - before)
+    if usage.use == Use.COUNT and type(after) is LazyFloat and (add := after._as_sum(before)):
+        return AfterStep(lambda: location.put(add(location.get())))
     if usage.use == Use.APPEND and all(map(operator.is_, before, after)):
         owner: Any = location.owner
-        return functools.partial(owner.extend, after[len(before) :])
+        return _effect(owner.extend, after[len(before) :])
     return None
+
+
+def _effect(write: Callable[[Any], object], value: object) -> Effect:
+    if not _holds_float(value):
+        return functools.partial(write, value)
+    make = _maker(value)
+    return AfterStep(lambda: write(make()))
+
+
+def _holds_float(value: object) -> bool:
+    return next(_held(value, (LazyFloat,)), None) is not None
+
+
+def _maker(value: Any) -> Callable[[], object]:
+    """Return what copies a value with the latest step's floats. Items with none are shared."""
+    if not _holds_float(value):
+        return lambda: value
+    if (kind := type(value)) is dict:
+        named = {key: _maker(item) for key, item in value.items()}
+        return lambda: {key: make() for key, make in named.items()}
+    if kind is list or kind is tuple:
+        makers = list(map(_maker, value))
+        return lambda: kind([make() for make in makers])
+    tensors: list[torch.Tensor] = []
+    structure = functools.cache(lambda: nest.flatten(value, tensors))
+    return lambda: nest.rebuild(structure(), iter(tensors))
 
 
 def _is_finite_number(value: object) -> bool:

@@ -129,7 +129,7 @@ class Watcher:
         self._iterators: list[tuple[object, Touch]] = []
         self._lines: dict[int, dict[int, int]] = collections.defaultdict(dict)
         """For each code object, when each of its lines first ran."""
-        self._type_checks: dict[str, Touch] = {}
+        self._type_checks: dict[str, tuple[Touch, set[str]]] = {}
         self._clock = itertools.count()
         self._sees_lines = True
         self._calls: dict[FrameType, _Call] = {}
@@ -199,9 +199,12 @@ class Watcher:
                 usage.use, usage.is_input = usage.use | Use.READ, True
         return found
 
-    def exact_type_check(self) -> str | None:
+    def exact_type_check(self, types: Iterable[str] = ("int", "float")) -> str | None:
         """Name a line that has run, and that may have told a symbolic size from a number."""
-        return next((at for at, touch in self._type_checks.items() if self._has_run(touch)), None)
+        for at, (touch, names) in self._type_checks.items():
+            if not names.isdisjoint(types) and self._has_run(touch):
+                return at
+        return None
 
     def _usage(
         self, location: Location, touches: list[Touch], owners_writes: list[Touch], in_module: bool
@@ -265,8 +268,8 @@ class Watcher:
     def _enter(self, frame: FrameType, file: str) -> None:
         """Follow the chains of a function that is starting."""
         objects, code, values = self.objects, frame.f_code, frame.f_locals
-        for line in exact_type_checks(code):
-            self._type_checks[f"{file}:{line}"] = Touch(Use.READ, id(code), line)
+        for line, names in exact_type_checks(code).items():
+            self._type_checks[f"{file}:{line}"] = Touch(Use.READ, id(code), line), names
         chains, caller = accesses(objects.add(STACK, code, "")), self._caller(frame)
         computed_chains = [access for access in chains if not access.start]
         call = _Call(id(code), self._lines[id(code)], code.co_names, computed_chains)
