@@ -95,8 +95,8 @@ def test_unused_heads_and_old_buffers_are_left_out(tmp_path, recwarn):
 
 
 @pytest.mark.parametrize("deferred", [False, True])
-def test_tied_names_must_hold_one_value(deferred, tmp_path, monkeypatch):
-    monkeypatch.setattr("braidflow._checkpoint.pretrained._COMPARED_AT_ONCE", 50)
+def test_tied_names_with_two_values_are_untied(deferred, tmp_path, monkeypatch):
+    monkeypatch.setattr(formulas, "_BLOCK", 50)
     make = maker("LlamaForCausalLM", tie_word_embeddings=True)
     model, path = built(make) if deferred else make(), tmp_path / "model.safetensors"
     state = {key: value.clone() for key, value in make().state_dict().items()}
@@ -105,9 +105,14 @@ def test_tied_names_must_hold_one_value(deferred, tmp_path, monkeypatch):
     assert_close(whole(model.lm_head.weight), state["lm_head.weight"])
     state["lm_head.weight"][-1, -1] += 1
     save_file(state, path := tmp_path / "apart.safetensors")
+    optimizer = torch.optim.SGD(model.parameters())
     for strict in True, False:
         with pytest.raises(CheckpointError, match=r"lm_head\.weight differ.*tie_word_embeddings"):
             flow.load_pretrained(model, path, strict=strict)
+    optimizer.param_groups.clear()
+    with pytest.warns(UserWarning, match="no longer ties"):
+        flow.load_pretrained(model, path)
+    assert_close({key: whole(value) for key, value in model.state_dict().items()}, state)
 
 
 @pytest.mark.parametrize(

@@ -147,9 +147,9 @@ def float64_from_numpy():
     Train(lambda model, x: model(x).sum().backward())(mesh().batch(np.ones((6, 4))))  # here
 
 
-@mistake("distilbert/distilgpt2", "snapshot_download")
-def hub_name_as_a_path():
-    flow.load_pretrained(model(), "distilbert/distilgpt2")  # here
+@mistake("neither model.safetensors", "flow.load(path, into=model)")
+def folder_without_pretrained_weights():
+    flow.load_pretrained(model(), ".")  # here
 
 
 @mistake("mix local and global", "flow.load(path, into=model)")

@@ -26,7 +26,7 @@ from braidflow._base.errors import (
     NoCheckpointError,
     UnsuitableCheckpointError,
 )
-from braidflow._checkpoint import files, manifest, pretrained
+from braidflow._checkpoint import files, manifest
 from braidflow._checkpoint.files import (
     MANIFEST,
     ONEFLOW_PICKLE,
@@ -37,10 +37,11 @@ from braidflow._checkpoint.files import (
     path_inside,
     read_small,
 )
+from braidflow._checkpoint.pretrained_files import FILE_NAMES, stored_tensors
 from braidflow._checkpoint.restoring import LoadPlan, tensors_in, with_tensors
 from braidflow._checkpoint.saving import PathOrFile, chosen_rank, finish_pending
 from braidflow._checkpoint.snapshots import read_snapshot
-from braidflow._checkpoint.tensor_files import StoredTensor, TensorFile
+from braidflow._checkpoint.tensor_files import TensorFile
 from braidflow._checkpoint.together import Gather, gather_all, gather_alone, run_together
 from braidflow._checkpoint.tree import Flattened, dtype_named, unflatten
 from braidflow._checkpoint.unpickling import Allowed, as_parameter, find_moved, unpickle
@@ -285,14 +286,14 @@ def _from_folder(path: Path, options: ReadOptions) -> OpenCheckpoint:
         )
     if (path / SNAPSHOT_MARKER).exists():
         return OpenCheckpoint("OneFlow snapshot", lambda: read_snapshot(path))
-    if any((path / name).exists() for name in pretrained.FILE_NAMES):
-        return _from_safetensors(pretrained.stored_tensors(path), options)
+    if found := [path / name for name in FILE_NAMES if (path / name).is_file()]:
+        return _from_safetensors(stored_tensors(found[0]), options)
     if files.is_unfinished(path):
         raise CheckpointError(f"{path}: it has no {MANIFEST}: the save did not finish")
     if inner := [each.parent for each in path.glob(f"*/{MANIFEST}")]:
         latest = max(inner, key=lambda each: (len(each.name), each.name))
         raise CheckpointError(f"{path}: not a checkpoint itself: name one in it, such as {latest}")
-    signs = ", ".join([MANIFEST, ONEFLOW_PICKLE, SNAPSHOT_MARKER, *pretrained.FILE_NAMES])
+    signs = ", ".join([MANIFEST, ONEFLOW_PICKLE, SNAPSHOT_MARKER, *FILE_NAMES])
     raise CheckpointError(f"{path}: not a checkpoint, since it has none of {signs}")
 
 
@@ -304,7 +305,7 @@ def _from_file(path: Path, options: ReadOptions) -> OpenCheckpoint:
             return _from_manifest(manifest.from_file(file), options)
         return _from_safetensors(file.tensors(), options)
     if path.suffix == ".json":
-        return _from_safetensors(pretrained.stored_tensors(path), options)
+        return _from_safetensors(stored_tensors(path), options)
     if start.startswith(_PYTORCH_STARTS):
         if not options.reads_pytorch:
             raise CheckpointError(f"{path}: a PyTorch file, and support_pytorch_format is off")
@@ -335,7 +336,7 @@ def _from_manifest(own: manifest.Manifest, options: ReadOptions) -> OpenCheckpoi
     return OpenCheckpoint(f"braidflow, version {own.version}", read, own)
 
 
-def _from_safetensors(stored: dict[str, StoredTensor], options: ReadOptions) -> OpenCheckpoint:
+def _from_safetensors(stored: Mapping[str, Formula], options: ReadOptions) -> OpenCheckpoint:
     return OpenCheckpoint(
         "safetensors", lambda: {k: _read_tensor(v, options) for k, v in stored.items()}
     )

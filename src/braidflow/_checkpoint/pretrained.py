@@ -1,26 +1,31 @@
-"""`flow.load_pretrained`: fill a model from Hugging Face's safetensors files, shard by shard."""
+"""`flow.load_pretrained`: fill a model from Hugging Face's files, each rank reading its shards."""
 
 from __future__ import annotations
 
-import json
-import math
+import copy
+import functools
+import gc
 import os
 import re
-import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._base.errors import ArgumentTypeError, CheckpointError, NoCheckpointError
+from braidflow._base.context import this_thread
+from braidflow._base.errors import ArgumentTypeError, CheckpointError
 from braidflow._base.source_lines import advise
-from braidflow._checkpoint.files import listed
+from braidflow._checkpoint import adapter_loading
+from braidflow._checkpoint.adapter_loading import unwrapped
+from braidflow._checkpoint.conversions import converted
+from braidflow._checkpoint.files import listed, parsing
+from braidflow._checkpoint.pretrained_files import Repository
 from braidflow._checkpoint.restoring import load_targets
-from braidflow._checkpoint.tensor_files import StoredTensor, TensorFile
-from braidflow._tensor.comm import groups
-from braidflow._tensor.deferred import overwrite
-from braidflow._tensor.formulas import Cast, evaluate, everything
+from braidflow._checkpoint.together import gather_all, gather_alone, run_together
+from braidflow._tensor.deferred import DeferredTensor, overwrite
+from braidflow._tensor.formulas import Cast, Formula, blocks, evaluate, everything
+from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.wrapper import layout_of
 
 # Names in older files, which transformers also translates.
@@ -36,129 +41,249 @@ _OLD_BUFFERS = (
     r"(^|\.)(position_ids|inv_freq|num_batches_tracked)$",
 )
 _SPARE_PARTS = ("pooler", "encoder", "decoder")  # Of a base model, which some heads do without.
-_COMPARED_AT_ONCE = 1 << 20
-FILE_NAMES = ("model.safetensors", "model.safetensors.index.json")
-_OTHER_FORMATS_HINT = (
-    "flow.load(path, into=model) reads a checkpoint, or a file such as pytorch_model.bin"
-)
 
 
 def load_pretrained(
-    model: torch.nn.Module, path: str | os.PathLike[str], *, strict: bool = True
+    model: torch.nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    strict: bool = True,
+    variant: str | None = None,
+    revision: str | None = None,
+    subfolder: str = "",
+    ignore_mismatched_sizes: bool = False,
+    adapter_name: str | None = None,
 ) -> list[str]:
-    """Load a safetensors file, or a folder that `save_pretrained` wrote, into the model.
+    """Load what `from_pretrained` reads into the model: a folder, a file or a name on the hub.
 
     Deferred tensors stay deferred, and read the file at their first use. If the model has global
     tensors, every rank must call. With `strict=False`, tensors that the file lacks keep their
-    values, and layers that the model lacks are left out with a warning. Returns the names of
-    the tensors that the file lacks.
+    values, and layers that the model lacks are left out with a warning. The other options are
+    those of `from_pretrained`. Returns the names of the tensors that were not loaded.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"load_pretrained takes a module, not {type(model).__name__}")
-    targets, problem = _targets(model), None
-    try:
-        sources, missing = _match(model, targets, Path(path), strict)
-    except CheckpointError as error:
-        problem = str(error)
-    if any(layout_of(tensor) for tensor, _ in targets):
-        problems = groups.gather_values(problem)
-        if problem is None:
-            problem = next(
-                (f"on rank {rank}, {text}" for rank, text in problems.items() if text), None
-            )
-    if problem is not None:
-        raise CheckpointError(problem)
-    for tensor, stored in sources:
-        overwrite(tensor, stored)
-    return missing
+    load = _Load(model, strict, ignore_mismatched_sizes)
+
+    def prepare() -> None:
+        load.add(Repository(path, revision, subfolder), variant, adapter_name)
+
+    is_global = any(layout_of(tensor) for tensor, _ in load.targets)
+    with this_thread.using(is_deferring=False):
+        run_together(gather_all if is_global else gather_alone, prepare)
+    for step in load.steps:
+        step()
+    return load.missing
 
 
-def stored_tensors(path: Path) -> dict[str, StoredTensor]:
-    """Open the tensors of a safetensors file, an index of such files, or a folder with either."""
-    if not path.exists():
-        raise NoCheckpointError(
-            f"{path}: no such file or folder; for a model on the Hugging Face hub, pass the "
-            "folder that huggingface_hub.snapshot_download(name) returns"
+class _Load:
+    """Checks files against a model, and lists the steps that then fill it."""
+
+    def __init__(self, model: torch.nn.Module, strict: bool, skips_other_shapes: bool) -> None:
+        self._model, self._base = model, adapter_loading.base_of(model)
+        self._strict, self._skips_other_shapes = strict, skips_other_shapes
+        self._added = adapter_loading.adapter_tensors(model)
+        self._is_transformers = any(
+            kind.__module__ == "transformers.modeling_utils" for kind in type(self._base).__mro__
         )
-    if path.is_dir():
-        found = [path / name for name in FILE_NAMES if (path / name).is_file()]
-        if not found:
-            raise CheckpointError(
-                f"{path}: the folder has neither {' nor '.join(FILE_NAMES)}; {_OTHER_FORMATS_HINT}"
+        self.targets = _targets(model, self._base)
+        self.steps: list[Callable[[], object]] = []
+        self.missing: list[str] = []
+
+    def add(self, repository: Repository, variant: str | None, adapter_name: str | None) -> None:
+        adapters = adapter_loading.find_adapters(self._model, repository, adapter_name)
+        config = getattr(self._base, "config", None)
+        if file := repository.weights_file(variant, getattr(config, "transformers_weights", None)):
+            self._add_weights(repository, file)
+        elif not adapters:
+            raise repository.lacks_weights(variant)
+        elif self._is_random():
+            saved = adapter_loading.read_config(next(iter(adapters.values())))
+            if name := saved.get("base_model_name_or_path"):
+                source = Repository(name, saved.get("revision"))
+                if not (file := source.weights_file(variant)):
+                    raise source.lacks_weights(variant)
+                self._add_weights(source, file)
+            else:
+                advise(f"{repository}: names no base model, whose weights are still random")
+        for name, file in adapters.items():
+            sources, missing = adapter_loading.match_adapter(
+                self._model, name, repository, file, self._strict
             )
-        path = found[0]
-    if path.suffix != ".json":
-        if path.suffix != ".safetensors" and path.is_file() and zipfile.is_zipfile(path):
-            raise CheckpointError(f"{path}: not a valid safetensors file; {_OTHER_FORMATS_HINT}")
-        return TensorFile(path).tensors()
-    names = _file_names(path)
-    files = {name: TensorFile(path.parent / name).tensors() for name in sorted({*names.values()})}
-    for key, name in names.items():
-        if key not in files[name]:
-            raise CheckpointError(f"{path.parent / name}: lacks {key}, which the index puts there")
-    return {key: files[name][key] for key, name in names.items()}
+            filled = {id(tensor) for tensor, _ in sources}
+            loaded = {n for tensor, names in self.targets if id(tensor) in filled for n in names}
+            self.missing = [each for each in self.missing if each not in loaded] + missing
+            self.steps += [functools.partial(overwrite, *source) for source in sources]
+
+    def _is_random(self) -> bool:
+        """Whether the base model is still deferred, and nothing has been loaded into it."""
+        return any(
+            _is_undrawn(tensor) and id(tensor) not in self._added and not self._is_new_head(names)
+            for tensor, names in self.targets
+        )
+
+    def _add_weights(self, repository: Repository, file: Path) -> None:
+        base, stored = self._base, repository.tensors(file)
+        if self._is_transformers:
+            for name in getattr(type(base.config), "extra_files", ()):
+                if extra := repository.find(name):
+                    stored |= repository.tensors(extra)
+            named = {name: tensor for tensor, names in self.targets for name in names}
+            stored, applied = converted(base, named, stored, file)
+            # As after `from_pretrained`, `save_pretrained` then writes the names that were read.
+            self.steps.append(functools.partial(setattr, base, "_weight_conversions", applied))
+            self._add_generation_config(repository)
+        used, absent, resized = set[str](), [], []
+        for tensor, names in self.targets:
+            keys = _keys_of(names, stored, getattr(base, "base_model_prefix", ""))
+            used.update(keys.values())
+            if not keys:
+                absent.append((tensor, names))
+            elif self._skips_other_shapes and any(
+                stored[key].shape != tuple(tensor.shape) for key in keys.values()
+            ):
+                resized.append(names[0])
+            else:
+                for key in keys.values():
+                    _require_fit(tensor, names[0], stored[key], f"{file}: {key}")
+                self._add_tensor(tensor, keys, stored, file)
+        self._check_absent(absent, file, has_any=bool(used))
+        _check_leftovers(base, stored, used, file, self._strict)
+        if resized:
+            advise(f"{file}: has other shapes for {listed(resized)}, which keep their values")
+        self.missing += resized
+
+    def _add_generation_config(self, repository: Repository) -> None:
+        """Take the folder's settings for `generate`, unless the program has changed the model's."""
+        base = self._base
+        if not base.can_generate() or not (file := repository.find("generation_config.json")):
+            return
+        kind = type(base.generation_config)
+        if base.generation_config == kind.from_model_config(base.config):
+            with parsing(file, "generation config"):
+                saved = kind.from_pretrained(file.parent)
+            self.steps.append(functools.partial(setattr, base, "generation_config", saved))
+
+    def _add_tensor(
+        self, tensor: torch.Tensor, keys: dict[str, str], stored: Mapping[str, Formula], file: Path
+    ) -> None:
+        """Fill a tensor. Where the file has other values for a tied name, untie that."""
+        first, *others = dict.fromkeys(keys.values())
+        self.steps.append(functools.partial(overwrite, tensor, stored[first]))
+        for key in others:
+            if _are_equal(stored[first], stored[key], tensor.dtype):
+                continue
+            if not self._is_transformers or self._added or _has_optimizer(tensor):
+                raise CheckpointError(
+                    f"{file}: {first} and {key} differ, but the model ties them: set "
+                    "tie_word_embeddings=False in its config, or load a model of transformers "
+                    "before it has adapters or an optimizer"
+                )
+            advise(f"{file}: {first} and {key} differ, so the model no longer ties them")
+            names = [name for name in keys if keys[name] == key]
+            self.steps.append(functools.partial(self._untie, tensor, names, stored[key]))
+
+    def _untie(self, tensor: torch.Tensor, names: list[str], formula: Formula) -> None:
+        overwrite(twin := copy.deepcopy(tensor), formula)
+        for name in names:
+            owner, _, attribute = name.rpartition(".")
+            setattr(self._base.get_submodule(owner), attribute, twin)
+            self._base.all_tied_weights_keys.pop(name, None)
+
+    def _check_absent(
+        self, absent: list[tuple[torch.Tensor, list[str]]], file: Path, has_any: bool
+    ) -> None:
+        """Refuse a file that lacks more than adapters, heads and what the model calls optional."""
+        if any(id(tensor) in self._added for tensor, _ in absent):
+            adapter_loading.require_fresh_start(self._model, file)
+        lacking = [names for tensor, names in absent if id(tensor) not in self._added]
+        optional = [
+            r"\.num_batches_tracked$",
+            *(getattr(self._base, "_keys_to_ignore_on_load_missing", None) or ()),
+        ]
+        needed = [names for names in lacking if not any(_matches(n, optional) for n in names)]
+        layers = [names[0] for names in needed if not self._is_new_head(names)]
+        if needed and not has_any:
+            raise CheckpointError(f"{file}: lacks {listed([names[0] for names in needed])}")
+        if layers and self._strict:
+            raise CheckpointError(
+                f"{file}: lacks {listed(layers)}: build the model from the file's own config, or "
+                "pass strict=False to keep their values"
+            )
+        if needed and self._strict:
+            heads = listed([names[0] for names in needed])
+            advise(f"{file}: lacks {heads}, which keep their first values: train before use")
+        self.missing += [names[0] for names in lacking]
+
+    def _is_new_head(self, names: list[str]) -> bool:
+        """Whether a tensor lies outside the base model's layers, in a head or a pooler."""
+        if not self._is_transformers:
+            return False
+        prefix = self._base.base_model_prefix
+        if prefix not in dict(self._base.named_children()):
+            return names[-1].startswith("pooler.")
+        inside = [name for name in names if name.startswith(f"{prefix}.")]
+        return all(name.startswith(f"{prefix}.pooler.") for name in inside)
 
 
-def _file_names(index: Path) -> dict[str, str]:
-    try:
-        names = dict(json.loads(index.read_bytes())["weight_map"])
-        parts = {name: Path(name) for name in names.values()}
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{index}: not an index with a weight_map: {error!r}") from None
-    for name, part in parts.items():
-        # Links are followed: the files of a hub cache's snapshot all point out of their folder.
-        if part.is_absolute() or ".." in part.parts:
-            raise CheckpointError(f"{index}: the path {name!r} leaves the folder")
-    return names
+def _targets(model: torch.nn.Module, base: torch.nn.Module) -> list[tuple[torch.Tensor, list[str]]]:
+    """Return each distinct tensor of the state dict, with all of its names.
 
-
-def _targets(model: torch.nn.Module) -> list[tuple[torch.Tensor, list[str]]]:
-    """Return each distinct tensor of the state dict, with all of its names."""
+    Under adapters, a tensor also has the names of the weight that it was, or was copied from.
+    """
     found: dict[int, tuple[torch.Tensor, list[str]]] = {}
     for name, tensor in load_targets(model).items():
         if isinstance(tensor, torch.Tensor):
             found.setdefault(id(tensor), (tensor, []))[1].append(name)
+    if adapter_loading.adapter_configs(model):
+        inner = {name: t for name, t in load_targets(base).items() if id(t) in found}
+        originals = {unwrapped(f".{n}")[1:]: t for n, t in inner.items() if "_to_save." not in n}
+        aliases: dict[int, list[str]] = {}
+        for name, tensor in originals.items():
+            aliases.setdefault(id(tensor), []).append(name)
+        for name, tensor in inner.items():
+            original = originals.get(unwrapped(f".{name}")[1:])
+            found[id(tensor)][1].extend(aliases.get(id(original), ()))
     return list(found.values())
 
 
-def _match(
-    model: torch.nn.Module, targets: list[tuple[torch.Tensor, list[str]]], path: Path, strict: bool
-) -> tuple[list[tuple[torch.Tensor, StoredTensor]], list[str]]:
-    """Pair the model's tensors with stored ones. Also return the names that the file lacks."""
-    stored, prefix = stored_tensors(path), getattr(model, "base_model_prefix", "")
-    sources, missing, used = [], [], set[str]()
-    for tensor, names in targets:
-        found = (next((k for k in _spellings(name, prefix) if k in stored), None) for name in names)
-        copies = [stored[key] for key in dict.fromkeys(found) if key is not None]
-        for copy in copies:
-            _require_fit(tensor, names[0], copy)
-        for copy in copies[1:]:
-            _require_equal(copies[0], copy, tensor.dtype)
-        used.update(copy.key for copy in copies)
-        if copies:
-            sources.append((tensor, copies[0]))
-        else:
-            missing.append(names[0])
-    optional = [
-        r"\.num_batches_tracked$",
-        *(getattr(model, "_keys_to_ignore_on_load_missing", None) or ()),
-    ]
-    needed = [name for name in missing if not _matches(name, optional)]
-    if needed and (strict or not sources):
-        raise CheckpointError(f"{path}: lacks {listed(needed)}")
-    _check_leftovers(model, stored, used, path, strict)
-    return sources, missing
+def _keys_of(names: list[str], stored: Mapping[str, Formula], prefix: str) -> dict[str, str]:
+    """Return the file's key for each name that has one."""
+    keys = {n: next((k for k in _spellings(n, prefix) if k in stored), None) for n in names}
+    return {name: key for name, key in keys.items() if key is not None}
+
+
+def _is_undrawn(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is deferred, and would get random values."""
+    formula = tensor._own_formula() if isinstance(tensor, DeferredTensor) else None
+    if isinstance(tensor, GlobalTensor) and not tensor._has_values():
+        formula = tensor._formula
+    return formula is not None and bool(formula.seeds)
+
+
+def _has_optimizer(tensor: torch.Tensor) -> bool:
+    """Whether an optimizer holds the tensor, and so would miss one that is untied from it."""
+    return any(
+        parameter is tensor
+        for each in gc.get_objects()
+        if issubclass(type(each), torch.optim.Optimizer)
+        for group in getattr(each, "param_groups", ())
+        for parameter in group["params"]
+    )
 
 
 def _check_leftovers(
     model: torch.nn.Module,
-    stored: Mapping[str, StoredTensor],
+    stored: Mapping[str, Formula],
     used: set[str],
     path: Path,
     strict: bool,
 ) -> None:
     """Refuse a file whose weights mean something else without the tensors that are left over."""
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules = {
+        unwrapped(f".{name}.")[1:-1]: module
+        for name, module in model.named_modules(remove_duplicate=False)
+    }
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     ignored = [*_OLD_BUFFERS, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
     base = getattr(model, "base_model_prefix", "")
@@ -224,23 +349,17 @@ def _spellings(name: str, prefix: str) -> Iterator[str]:
         )
 
 
-def _require_equal(first: StoredTensor, second: StoredTensor, dtype: torch.dtype) -> None:
-    """Compare two copies of a tied weight, a few rows at a time."""
-    shape, cpu = first.shape, torch.device("cpu")
-    rows = max(1, _COMPARED_AT_ONCE // max(1, math.prod(shape[1:])))
-    for start in range(0, shape[0] if shape else 1, rows):
-        region = (((start, min(start + rows, shape[0])),), *everything(shape[1:])) if shape else ()
-        with torch_internals.real_tensors():
-            a, b = (evaluate(Cast(shape, dtype, each), region, cpu) for each in (first, second))
-            if not torch.equal(a.view(-1).view(torch.uint8), b.view(-1).view(torch.uint8)):
-                raise CheckpointError(
-                    f"{first.file.path}: {first.key} and {second.key} differ, but the model ties "
-                    "them: build it untied, as with tie_word_embeddings=False"
-                )
+def _are_equal(first: Formula, second: Formula, dtype: torch.dtype) -> bool:
+    """Compare two copies of a tied weight, a block at a time."""
+    copies, cpu = [Cast(first.shape, dtype, each) for each in (first, second)], torch.device("cpu")
+    with torch_internals.real_tensors():
+        return all(
+            torch.equal(*(evaluate(each, block, cpu).view(-1).view(torch.uint8) for each in copies))
+            for block in blocks(everything(first.shape))
+        )
 
 
-def _require_fit(tensor: torch.Tensor, name: str, stored: StoredTensor) -> None:
-    where = f"{stored.file.path}: {stored.key}"
+def _require_fit(tensor: torch.Tensor, name: str, stored: Formula, where: str) -> None:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise CheckpointError(
             f"{where} has nowhere to go, since {name} has no memory: build under deferred()"

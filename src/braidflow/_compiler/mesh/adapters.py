@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from braidflow._tensor.layout.layout import B, Sbp, Split
-
-_WRAPPERS = re.compile(
-    r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)"
-)
-
-
-def unwrapped(name: str) -> str:
-    """Return the name that a tensor had before its model got adapters."""
-    return _WRAPPERS.sub("", name)
 
 
 class Adapter(NamedTuple):

@@ -16,11 +16,12 @@ from braidflow._base import rank_variables
 from braidflow._base.errors import ArgumentError, GraphSetupError, LayoutError
 from braidflow._base.missing_names import FixedAttributes
 from braidflow._base.source_lines import advise
+from braidflow._checkpoint.adapter_loading import unwrapped
 from braidflow._checkpoint.pretrained_saving import redirect_save_pretrained
 from braidflow._compiler.graph.blocks import ModuleBlock
 from braidflow._compiler.graph.config import GraphModule
 from braidflow._compiler.graph.default_stages import DEFAULT_STAGES, DefaultStage
-from braidflow._compiler.mesh.adapters import adapters_in, unwrapped
+from braidflow._compiler.mesh.adapters import adapters_in
 from braidflow._compiler.mesh.batches import Batches
 from braidflow._compiler.mesh.contents import global_batch
 from braidflow._compiler.mesh.model_plans import layer_names, planned_splits

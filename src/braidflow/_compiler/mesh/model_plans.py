@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from braidflow._compiler.mesh.adapters import unwrapped
+from braidflow._checkpoint.adapter_loading import unwrapped
 from braidflow._tensor.layout.layout import Split
 
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")

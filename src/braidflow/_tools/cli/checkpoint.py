@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import math
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -35,6 +36,7 @@ _NamedTensors = Sequence[tuple[str, torch.Tensor | SavedTensor]]
 _Weights = Mapping[str, torch.Tensor]
 
 _PYTORCH_SUFFIXES = (".pt", ".pth", ".bin")
+_ADAPTED = re.compile(r"^base_model\.|(^|\.)(base_layer|modules_to_save|lora_(embedding_)?[AB])\.")
 _LONGEST_CONFIG = 1 << 28
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers has renamed the second.
 _MODEL_DTYPES = {
@@ -136,6 +138,8 @@ def convert_checkpoint(
         _write_pytorch(file, value)
         return file
     weights = _weights(source, value)
+    if file.name == "model.safetensors":
+        _require_no_adapters(source, weights)
     shares = [whole_share(name, tensor) for name, tensor in weights.items()]
     if odd := [share for share in shares if share.source.dtype not in DTYPES.values()]:
         raise CheckpointError(f"{file}: safetensors has no {odd[0].source.dtype}, for {odd[0].key}")
@@ -148,6 +152,16 @@ def convert_checkpoint(
     if settings is not None:
         write_durably(target / "config.json", f"{json.dumps(settings, indent=2)}\n".encode())
     return file
+
+
+def _require_no_adapters(source: Path, weights: _Weights) -> None:
+    """Refuse PEFT's names, of which `from_pretrained` would find none, and so draw new weights."""
+    if names := [name for name in weights if _ADAPTED.search(name)]:
+        raise CheckpointError(
+            f"{source}: {names[0]} belongs to a model with adapters, which from_pretrained cannot "
+            "read from model.safetensors. Load it with flow.load(path, into=...), and call "
+            "model.save_pretrained(folder) on every rank"
+        )
 
 
 def _read_config(path: Path) -> dict[str, object]:
