@@ -13,12 +13,11 @@ from braidflow import nn
 X = flow.ones(2, 3)
 
 
-def test_a_module_argument_is_read_at_each_call_and_warns_once():
+def test_a_module_argument_is_read_at_each_call():
     apply, first, second = graph_of(lambda module, x: module(x)), nn.Linear(3, 2), nn.Linear(3, 2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*will not be trained")
         assert_close(apply(first, X), first(X))
-        assert ["will not be trained" in str(warning.message) for warning in caught] == [True]
         assert_close(apply(second, X), second(X))
         nn.init.ones_(first.weight)
         assert_close(apply(first, X), first(X))

@@ -19,6 +19,7 @@ import torch
 import torch.utils._python_dispatch
 import torch.utils._pytree
 import torch.utils.data._utils
+from torch.amp.grad_scaler import OptState
 from torch.optim.optimizer import (
     _global_optimizer_post_hooks,
     _global_optimizer_pre_hooks,
@@ -433,6 +434,15 @@ GLOBAL_MODULE_HOOKS = frozenset(
 """The globals of `torch.nn.modules.module` with the hooks for all modules."""
 
 
+CALL_OVERRIDE = "_compiled_call_impl"
+"""The attribute of a module that, unless it is None, is called in place of the module."""
+
+
+def call_module(module: torch.nn.Module, args: Any, kwargs: Any) -> object:
+    """Run a module's hooks and `forward`, whatever its `CALL_OVERRIDE` is."""
+    return module._call_impl(*args, **kwargs)
+
+
 def calls_modules(code: CodeType) -> bool:
     """Whether this is part of `Module.__call__`, which runs the hooks and `forward`."""
     return code.co_filename == torch.nn.modules.module.__file__ and "call_impl" in code.co_qualname
@@ -502,6 +512,34 @@ def add_own_step_hook(
         _own_step_hooks.add(register_optimizer_step_pre_hook(hook).id)
     else:
         _own_step_hooks.add(optimizer.register_step_pre_hook(hook).id)
+
+
+def is_set_up(optimizer: object) -> bool:
+    """Whether `Optimizer.__init__` has run. Wrappers of other optimizers often skip it."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def loss_scale(scaler: Any, device: torch.device | None) -> torch.Tensor:
+    """Return a `GradScaler`'s factor, which it makes on the device of the first loss."""
+    if scaler._scale is None and device is not None:
+        scaler._lazy_init_scale_growth_tracker(device)
+    return scaler._check_scale_growth_tracker("a step")[0]
+
+
+def require_unused_scaler(scaler: Any, optimizer: object) -> None:
+    if scaler._per_optimizer_states[id(optimizer)]["stage"] is not OptState.READY:
+        raise RuntimeError("unscale_() or step() has already been called since the last update()")
+
+
+def note_unscaled(scaler: Any, optimizer: object, is_finite: torch.Tensor) -> None:
+    """Leave a `GradScaler` as its own `unscale_` would."""
+    found = (~is_finite).as_subclass(torch.Tensor).to(scaler._scale.device, torch.float32)
+    state = {"stage": OptState.UNSCALED, "found_inf_per_device": {found.device: found}}
+    scaler._per_optimizer_states[id(optimizer)] = state
+
+
+def note_scaled_step(scaler: Any, optimizer: object) -> None:
+    scaler._per_optimizer_states[id(optimizer)]["stage"] = OptState.STEPPED
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

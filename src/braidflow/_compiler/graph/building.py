@@ -30,7 +30,7 @@ from braidflow._compiler.graph.guards.footprint import (
 )
 from braidflow._compiler.graph.guards.locations import Location, is_equivalent, refill
 from braidflow._compiler.graph.guards.watcher import Usage, Watcher
-from braidflow._compiler.ir.job import Value
+from braidflow._compiler.ir.job import Update, Value
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.layout.signatures import base_name
@@ -88,7 +88,7 @@ class BuildRun:
     """Whether it has taken numbers from tensors. It may log them, so all its writes count."""
 
     def __init__(self, blocks: list[ModuleBlock], watcher: Watcher) -> None:
-        self._blocks, self._watcher = blocks, watcher
+        self._blocks, self.watcher = blocks, watcher
         self._attributes = [dict(vars(block._block_origin)) for block in blocks]
         self._buffers = [dict(block._block_origin._buffers) for block in blocks]
         self._containers = [
@@ -104,7 +104,7 @@ class BuildRun:
 
     def refuse_float_check(self) -> None:
         """A float that the step computes would fail `type(x) is float`."""
-        if line := self._watcher.exact_type_check({"float"}):
+        if line := self.watcher.exact_type_check({"float"}):
             raise JobError(
                 f"{line} may ask for the exact type of a float from item(), which only stands for "
                 "one in `build`: use isinstance there, or take float(tensor)"
@@ -160,9 +160,7 @@ class BuildRun:
         Without `keeps_writes`, `total += x` passes nothing on, just as `total.add_(x)` does not.
         Without `keeps_caches`, nor does a tensor that is the same at every step.
         """
-        usages = [
-            u for u in self._watcher.usages() if u.use & Use.READ and u.location.has_changed()
-        ]
+        usages = [u for u in self.watcher.usages() if u.use & Use.READ and u.location.has_changed()]
         for location in (usage.location for usage in usages):
             old = location.before
             if isinstance(old, torch.Tensor) and _is_computed_from(location.get(), old, recorder):
@@ -362,7 +360,9 @@ def _differs_by_step(value: object, recorder: Recorder) -> bool:
     if _dependents(inputs, recorder) & {t._value for t in tensors}:
         return True
     detached = {t._value for t in tensors if not t.requires_grad}
-    return bool(detached and _dependents(set(recorder.gradients()), recorder) & detached)
+    updates = (op for op in recorder.ops if isinstance(op.action, Update))
+    trained = {*recorder.gradients(), *(value for op in updates for value in op.inputs)}
+    return bool(detached and _dependents(trained, recorder) & detached)
 
 
 def _is_replaced(location: Location, recorder: Recorder) -> bool:

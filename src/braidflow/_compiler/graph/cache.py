@@ -84,9 +84,7 @@ class StepCache:
         inputs: list[torch.Tensor] = []
         arguments = nest.flatten_arguments(args, kwargs, inputs)
         if (variables := self._variables.tensors()) is None:
-            self._allow("a module or a parameter was replaced")
-            self._steps.clear()
-            self._variables, self._latest_signature = Variables(self.spec.blocks), None
+            self.start_again("a module or a parameter was replaced")
             variables = self._variables.tensors() or []
         with torch_internals.no_torch_functions():
             if self.spec.trainers and (trainable := [x for x in inputs if x.requires_grad]):
@@ -132,6 +130,12 @@ class StepCache:
         while len(self._steps) > self._config._plans:
             del self._steps[next(iter(self._steps))]
         return step, inputs, variables
+
+    def start_again(self, change: str) -> None:
+        """Drop all steps, since the graph has other variables."""
+        self._allow(change)
+        self._steps.clear()
+        self._variables, self._latest_signature = Variables(self.spec.blocks), None
 
     def latest_arguments(self) -> nest.Container:
         """Return the latest call's arguments, less their tensors."""

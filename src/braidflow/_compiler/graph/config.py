@@ -42,6 +42,8 @@ class Conventions:
     """In-place ops on inputs and free tensors change the real ones, as those on variables do."""
     takes_first_seed: bool = False
     """`build` may seed the generator before its first draw. Later calls draw on from there."""
+    finds_modules: bool = True
+    """`Graph.trace` takes the modules that its function reaches, and the steps that it takes."""
     outside_advice: str = OUTSIDE_ADVICE
     """What the warning about a parameter that is in none of the graph's modules goes on to say."""
     trainer: type[Trainer] = Trainer

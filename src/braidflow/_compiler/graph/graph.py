@@ -34,6 +34,7 @@ from braidflow._compiler.graph.cache import StepCache
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.step import GraphSpec, Step
+from braidflow._compiler.graph.traced.roster import Roster, RosterChanged
 from braidflow._compiler.ir.job import Job, Value, op_type
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, checked_trainer
 from braidflow._compiler.trace.supplies import Sources, owners_in
@@ -75,6 +76,9 @@ class Graph:
     config: GraphConfig = _Absent("its __init__ must first call super().__init__()")  # type: ignore[assignment]
     """The graph's settings, such as ZeRO, accumulation and mixed precision."""
 
+    _roster: Roster | None = None
+    """What the function of `Graph.trace` reaches."""
+
     train, eval, to, cuda, parameters = map(_Absent, [_NOT_A_MODULE] * 5)
 
     def __init__(self) -> None:
@@ -114,12 +118,23 @@ class Graph:
         for trainer in self._trainers:
             if pending := PendingGroups.of(trainer.optimizer):
                 pending.complete(is_stepping=True)
-        prepared = cache.prepare(args, kwargs)
+        try:
+            prepared = cache.prepare(args, kwargs)
+        except RosterChanged:
+            prepared = None
+        if prepared is None:
+            self._follow_roster()
+            return self._prepare(args, kwargs)
         self._called.add(prepared[0])
         if self._is_just_loaded:
             state.place_loaded_state(self._trainers)
             self._is_just_loaded = False
         return prepared
+
+    def _follow_roster(self) -> None:
+        if self._cache is not None and self.is_compiled:
+            self._cache.spec.blocks = list(self._blocks.values())
+            self._cache.start_again("the function uses another module or optimizer")
 
     @property
     def name(self) -> str:
@@ -144,6 +159,8 @@ class Graph:
         trainer = checked_trainer(optim, lr_sch, self.config._conventions.trainer)
         if is_sparse:
             raise UnsupportedError("is_sparse=True is not supported: every row is updated")
+        if self._roster is not None:
+            self._roster.leave_steps_to_graph()
         self._trainers.append(trainer)
         self.config._training = True
 
@@ -163,6 +180,7 @@ class Graph:
         ops = (op for step in self._called for op in step.recorded.ops)
         draws = self._loaded_random_state or any(op.call and op.call.is_random for op in ops)
         found.update(state.state_dict(self._origins(), self._trainers, self._scale, draws))
+        found.update(self._roster.state_dict() if self._roster else {})
         if positions := self._sources.tell(owners_in(self._origins())):
             found[state.READER_POSITIONS] = positions
         return found
@@ -177,6 +195,8 @@ class Graph:
 
     def _plan_load(self, plan: LoadPlan, saved: Mapping[str, Any]) -> None:
         state.plan_load(plan, self._origins(), self._trainers, saved)
+        if self._roster is not None:
+            self._roster.plan_load(plan, saved)
         if self._scale is not None:
             self._scale.plan_load(plan, saved)
         if state.READER_POSITIONS in saved:
@@ -187,6 +207,8 @@ class Graph:
 
     def _origins(self) -> dict[str, torch.nn.Module]:
         """Return the graph's own modules by name. Checkpoints look for this method."""
+        if self._roster is not None and self._roster.scan():
+            self._follow_roster()
         return {name: block._block_origin for name, block in self._blocks.items()}
 
     def explain(self, *args: object, **kwargs: object) -> Report:
@@ -196,7 +218,11 @@ class Graph:
         """
         cache = self._steps()
         latest = None if args or kwargs else cache.latest
-        return (latest or cache.unready_step(args, kwargs)).concrete().explain()
+        try:
+            return (latest or cache.unready_step(args, kwargs)).concrete().explain()
+        except RosterChanged:
+            self._follow_roster()
+        return self.explain(*args, **kwargs)
 
     def profile(self, path: str | os.PathLike[str], /, *args: object, **kwargs: object) -> Any:
         """Call the graph, and have rank 0 write every rank's timed ops as a trace for Perfetto."""
@@ -240,12 +266,22 @@ class Graph:
 
     @classmethod
     def trace(cls, func: Callable[..., object]) -> Graph:
-        """Make a graph whose `build` is a plain function."""
+        """Make a graph of a plain function, such as the whole step of a PyTorch training loop."""
         if not inspect.isfunction(func):
             raise ArgumentError(f"Graph.trace takes a plain function, not {type(func).__name__}")
         base = next(kind for kind in cls.__mro__ if kind.__module__.startswith("braidflow."))
-        graph: Graph = type(f"{func.__name__}_graph", (base,), {"build": staticmethod(func)})()
+        members = {"build": staticmethod(func), "__getattr__": Graph._reached}
+        graph: Graph = type(f"{func.__name__}_graph", (base,), members)()
+        if graph.config._conventions.finds_modules:
+            parts = graph._blocks, graph._trainers, graph.config
+            graph._roster = Roster(func, *parts, is_reserved=set(dir(graph)).__contains__)
         return graph
+
+    def _reached(self, name: str) -> object:
+        """Return the block of a module that a traced function uses, by its variable's name."""
+        if not name.startswith("_") and self._roster is not None and name in self._origins():
+            return self._blocks[name]
+        return object.__getattribute__(self, name)
 
     def _compile(self, *args: object, **kwargs: object) -> None:
         if self.is_compiled:
@@ -269,6 +305,7 @@ class Graph:
         if (recorder := active_recorder()) is not None:
             raise JobError(f"cannot call {self.name} while {recorder.name} is being built")
         if self._cache is None or not self.is_compiled:
+            self._origins()  # This finds a traced function's modules.
             self._before_compiling()
             blocks = list(self._blocks.values())
             spec = GraphSpec(
@@ -280,6 +317,7 @@ class Graph:
                 self.config,
                 self._debug,
                 self._sources,
+                self._roster,
             )
             self._cache = StepCache(spec)
         return self._cache
@@ -295,6 +333,8 @@ class Graph:
                 f"a graph cannot hold the tensor {name!r}: put it in a module, as a parameter or "
                 "a buffer"
             )
+        elif self._roster is not None and self._roster.assign(name, value):
+            super().__setattr__(name, value)
         elif isinstance(value, torch.optim.Optimizer):
             raise GraphAttributeError(
                 f"a graph cannot hold the optimizer {name!r}: use add_optimizer()"
@@ -316,6 +356,8 @@ class Graph:
             raise KeyError(f"a module's name must be new, not empty and without a dot: {name!r}")
         self.config._require_uncompiled("assigning a module")
         self._blocks[name] = vars(self)[name] = block_for(module, "", name, self.config)
+        if self._roster is not None:
+            self._roster.note_assigned(name, self._blocks[name]._block_origin)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise ArgumentTypeError(

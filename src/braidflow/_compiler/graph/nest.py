@@ -33,6 +33,7 @@ _CONSTANTS = (
     *(type(None), type(...), bool, int, complex, str, bytes, range, frozenset, enum.Enum),
     *(np.generic, torch.dtype, torch.device, torch.Size, torch.Generator, Placement, Sbp),
     *(type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, torch.nn.Module),
+    *(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler),
 )
 
 

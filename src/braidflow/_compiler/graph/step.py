@@ -7,6 +7,7 @@ import gc
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, repeat
 from operator import is_
@@ -27,6 +28,10 @@ from braidflow._compiler.graph.default_stages import take_default_stages
 from braidflow._compiler.graph.free_sizes import FreeSizes, Shapes
 from braidflow._compiler.graph.guards.footprint import AfterStep, Footprint
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
+from braidflow._compiler.graph.traced.parts import Parts
+from braidflow._compiler.graph.traced.roster import Roster, RosterChanged
+from braidflow._compiler.graph.traced.script import Script
+from braidflow._compiler.graph.traced.stand_ins import StandIns, calling_blocks
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Feed, Job, Value
 from braidflow._compiler.ir.options import Options
@@ -70,11 +75,19 @@ class GraphSpec:
     config: GraphConfig
     debug: Debug
     sources: Sources = field(default_factory=Sources)
+    roster: Roster | None = None
+    """What a traced function reaches."""
     orders: Orders = field(default_factory=lambda: Orders())
 
     @property
+    def takes_own_steps(self) -> bool:
+        """Whether `build` steps its optimizers itself, as a traced function may."""
+        return self.roster is not None and self.roster.takes_steps
+
+    @property
     def micro_batches(self) -> int:
-        return self.config._options.micro_batches if self.trainers else 1
+        trains = self.config.training if self.takes_own_steps else self.trainers
+        return self.config._options.micro_batches if trains else 1
 
     @property
     def compiler_cuts_batch(self) -> bool:
@@ -136,6 +149,8 @@ class Recording(NamedTuple):
     supplier: Supplier | None
     """Gives the inputs that follow the caller's, if `build` has called a reader."""
     value_guards: ValueGuards | None
+    script: Script | None
+    """A traced function's events, if it has any. The job has their markers."""
     floats: Floats | None
     """What `item()` has given, if it has given any floats that the step computes."""
     formulas: list[Formula]
@@ -192,7 +207,12 @@ def record(
     may look at tensors, and the caller must check the recording's `value_guards` at each call.
     `freer` may put symbolic sizes in the place of the integers that it reads.
     """
-    config = spec.config
+    config, roster, stand_ins = spec.config, spec.roster, None
+    if roster is not None and roster.scan() | roster.add_arguments(roots or {}):
+        raise RosterChanged
+    if roster is not None and roster.takes_steps:
+        is_cut = spec.micro_batches > 1 and not spec.compiler_cuts_batch
+        stand_ins = StandIns(roster, spec.blocks, is_cut)
     has_global_inputs = any(map(layout_of, inputs.values()))
     if config._automatic is None:
         take_default_stages([block for root in spec.blocks for block in blocks_in(root)])
@@ -208,13 +228,14 @@ def record(
     )
     recorder.takes_first_seed = config._conventions.takes_first_seed
     recorder.takes_constants = True
-    recorder.outside_advice = config._conventions.outside_advice
+    recorder.outside_advice = "" if stand_ins else config._conventions.outside_advice
     batches: MicroBatches | None = None
     owners = owners_in({block._block_settings.name: block._block_origin for block in spec.blocks})
     supplies = Supplies(recorder, spec.sources, owners, spec.micro_batches, lambda: batches)
     with (
+        calling_blocks(spec.blocks if roster else []),
+        stand_ins.in_place() if stand_ins else steps_refused(spec.trainers),
         building(spec.blocks, roots or {}) as build,
-        steps_refused(spec.trainers),
         entered(config._job_scope()),
         this_thread.using(lazy_mode=True),
         Capture(recorder, spec.scale.tensor if spec.scale else None) as capture,
@@ -230,7 +251,10 @@ def record(
             reads = ValueReads(recorder, [*inputs.values()], is_global, batches is not None, freer)
             capture.is_symbolic |= freer is not None
         args, kwargs = nest.rebuild(arguments, map(batches.cut, fed) if batches else iter(fed))
-        with capture.autocast(config._amp_dtype):
+        with (
+            stand_ins.recording(capture, build.watcher) if stand_ins else nullcontext(),
+            capture.autocast(config._amp_dtype),
+        ):
             value = spec.build(*args, **kwargs)
         keeps_writes = config._conventions.writes_callers_tensors
         build.find_carried_tensors(recorder, keeps_writes, reads_values and batches is None)
@@ -246,8 +270,11 @@ def record(
             build.refuse_float_check()
             outputs += floats.tensors
         build.reads_numbers = bool(reads and reads.has_given_numbers())
+        script = stand_ins.end(outputs) if stand_ins else None
         value_guards = reads.finish(outputs) if reads else None
         job = capture.finish(outputs)
+    if stand_ins:
+        stand_ins.complete(build.footprint)
     bound = [recorder.bound.get(feed.value) for feed in job.feeds]
     if not keeps_writes:
         state = functools.cache(lambda: _state_of_all_modules(build.footprint.modules))
@@ -270,6 +297,7 @@ def record(
         build.footprint,
         supplies.supplier,
         value_guards,
+        script,
         floats,
         floats.formulas if floats else [],
     )
@@ -321,7 +349,8 @@ class Step:
             self.free = FreeSizes(tuple(spec_of(x).shape for x in inputs), ())
         positions = first_positions(variables)
         names = {key: variable_names[position] for key, position in positions.items()}
-        require_own_parameters(spec.trainers, names, spec.name)
+        if not spec.takes_own_steps:
+            require_own_parameters(spec.trainers, names, spec.name)
         leaves = list(nest.argument_leaves(arguments))
         paths = [path for path, leaf in leaves if leaf is nest.TENSOR]
         roots = {path: leaf.value for path, leaf in leaves if leaf is not nest.TENSOR}
@@ -340,16 +369,22 @@ class Step:
         self.input_summaries = list(map(summary, inputs))
         self.output_summaries = recording.output_summaries
 
-        # A call lists its inputs, the variables, these free tensors, and then the supplied inputs.
+        # A call lists its inputs, the variables, these free tensors, any earlier gradients, and
+        # then the supplied inputs.
         self._free = [t for t in recording.bound if t is not None and id(t) not in positions]
         with torch_internals.no_torch_functions():
             self._free_traits = variable_traits(self._free)
         positions |= {id(t): len(variables) + n for n, t in enumerate(self._free)}
-        supplied = count(len(inputs) + len(variables) + len(self._free))
-        unbound = chain(range(len(inputs)), supplied)
-        self._sources = {
+        self._gradients = recording.script.gradients if recording.script else None
+        later = count(len(inputs) + len(variables) + len(self._free))
+        self._sources = dict(
+            zip(self._gradients.fed if self._gradients else (), later, strict=False)
+        )
+        unbound = chain(range(len(inputs)), later)
+        self._sources |= {
             feed.value: next(unbound) if tensor is None else len(inputs) + positions[id(tensor)]
             for feed, tensor in zip(recording.job.feeds, recording.bound, strict=True)
+            if feed.value not in self._sources
         }
         self._compile(spec.orders.applied(recording))
 
@@ -360,7 +395,8 @@ class Step:
         self.job = self.executable.job
 
     def _check(self, recording: Recording) -> None:
-        _require_backward_with_optimizer(self._spec, recording)
+        if not self._spec.takes_own_steps:
+            _require_backward_with_optimizer(self._spec, recording)
 
     def takes(self, shapes: Shapes) -> bool:
         """Tell whether the step is right for shapes that `free` admits."""
@@ -392,9 +428,11 @@ class Step:
                     self._compile(spec.orders.applied(self._recording))
                     self.executable.load()
                     self.is_reordered = True
-            spec.debug.show_program(self.executable.program)
+            for part in self.executable.parts:
+                spec.debug.show_program(part.program)
         else:
-            self.executable.load(shared=twin.executable.program)
+            for part, other in zip(self.executable.parts, twin.executable.parts, strict=True):
+                part.load(shared=other)
         executable = self.executable
         self._lockstep = Lockstep(executable.example, executable.bound, spec.trainers, calls)
 
@@ -407,13 +445,15 @@ class Step:
         self,
         inputs: list[torch.Tensor],
         variables: list[Any],
-        executable: Executable,
+        executable: Executable | Parts,
         result: nest.Structure,
         formulas: list[Formula],
     ) -> Any:
         for effect in self._effects:
             effect()
         tensors = inputs + variables + self._free
+        if self._gradients is not None:
+            tensors += map(self._gradients.incoming, self._gradients.fed)
         if self._recording.supplier is not None:
             tensors += self._recording.supplier()
         feeds = [tensors[position] for position in self._feed_order]
@@ -457,6 +497,7 @@ class Step:
             and footprint.guards.hold()
             and (not self._read_modes or self._modes.of(footprint.modes) == self._read_modes)
             and (not self._free or variable_traits(self._free) == self._free_traits)
+            and (self._gradients is None or self._gradients.fits())
         )
 
     def serves(
@@ -499,18 +540,14 @@ class Step:
     @functools.cached_property
     def fingerprint(self) -> bytes:
         """Equal only for steps that one program can run."""
-        job = self.job
-        # The job's text leaves out what differs between ranks, and settings that no reader needs.
-        unprinted = [(op.call.args, op.call.kwargs) if op.call else op.action for op in job.ops]
-        origins = [(op.origin.stage, op.origin.draw, op.origin.line) for op in job.ops]
-        facts = str(job), job.order, unprinted, origins, [tuple(v.spec) for v in job.values]
+        facts = [_all_about(part.job) for part in self.executable.parts]
         return hashlib.sha256(repr(facts).encode()).digest()
 
     def explain(self) -> Report:
         from braidflow._compiler.search.explaining import explain
 
         automatic = self._spec.config._automatic
-        return explain(self.executable, automatic.request.cluster if automatic else None)
+        return explain(self.executable.parts, automatic.request.cluster if automatic else None)
 
     def profile(
         self, inputs: list[torch.Tensor], variables: list[Any], path: str | os.PathLike[str]
@@ -518,38 +555,74 @@ class Step:
         """As `run`, and write the time of every instruction to `path`."""
         from braidflow._compiler.search.explaining import profiling
 
-        with profiling(self.executable, path):
+        with profiling(self.executable.parts, path):
             return self.run(inputs, variables)
 
 
-def _compile(spec: GraphSpec, recording: Recording, symbols: Symbols | None) -> Executable:
-    automatic, debug = spec.config._automatic, spec.debug
+def _all_about(job: Job) -> object:
+    # The job's text leaves out what differs between ranks, and settings that no reader needs.
+    unprinted = [(op.call.args, op.call.kwargs) if op.call else op.action for op in job.ops]
+    origins = [(op.origin.stage, op.origin.draw, op.origin.line) for op in job.ops]
+    return str(job), job.order, unprinted, origins, [tuple(v.spec) for v in job.values]
+
+
+def _compile(spec: GraphSpec, recording: Recording, symbols: Symbols | None) -> Executable | Parts:
+    automatic, debug, script = spec.config._automatic, spec.debug, recording.script
 
     def cut(job: Job, options: Options, slots: Mapping[str, int]) -> tuple[Job, Options]:
-        with debug.phase("cut"):
-            return cut_batch(job, options, recording.returned, recording.losses)
+        with debug.phase("cut"):  # A traced function returns what it would eagerly.
+            return cut_batch(job, options, 0 if script else recording.returned, recording.losses)
 
     def search(job: Job, options: Options, slots: Mapping[str, int]) -> tuple[Job, Options]:
         assert automatic is not None
         with debug.phase("search"):
             return automatic.lay_out(job, options, slots)
 
-    preparations: list[Preparation] = [cut] if spec.compiler_cuts_batch else []
+    def executable(
+        job: Job,
+        bound: list[torch.Tensor | None],
+        trainers: list[Trainer],
+        hands_out: Sequence[str] = (),
+        finite_output: int | None = None,
+    ) -> Executable:
+        is_whole = spec.takes_own_steps and spec.compiler_cuts_batch and not _differentiates(job)
+        preparations: list[Preparation] = [cut] * (spec.compiler_cuts_batch and not is_whole)
+        options = replace(
+            spec.config._options,
+            micro_batches=1 if is_whole else spec.micro_batches,
+            loss_scale=recording.loss_scale_feed,
+            finite_output=finite_output,
+        )
+        return Executable(
+            job,
+            bound,
+            options,
+            trainers=trainers,
+            loss_scale=spec.scale,
+            preparations=preparations + [search] * (automatic is not None),
+            observe=debug.after_pass,
+            symbols=symbols,
+            hands_out=hands_out,
+        )
+
+    if script is None:
+        return executable(
+            recording.job, recording.bound, [] if spec.takes_own_steps else spec.trainers
+        )
+    if spec.scale is not None:
+        raise GraphSetupError(
+            "set_grad_scaler needs add_optimizer: use a torch.amp.GradScaler here"
+        )
+    only_one = None
     if automatic is not None:
-        preparations.append(search)
-    options = replace(
-        spec.config._options, micro_batches=spec.micro_batches, loss_scale=recording.loss_scale_feed
-    )
-    return Executable(
-        recording.job,
-        recording.bound,
-        options,
-        trainers=spec.trainers,
-        loss_scale=spec.scale,
-        preparations=preparations,
-        observe=debug.after_pass,
-        symbols=symbols,
-    )
+        only_one = "the layout search"
+    elif spec.micro_batches > 1 and not spec.compiler_cuts_batch:
+        only_one = "accumulation with exact=False"
+    return Parts(recording.job, recording.bound, script, executable, only_one)
+
+
+def _differentiates(job: Job) -> bool:
+    return any(op.origin.phase == "backward" for op in job.ops)
 
 
 def first_positions(tensors: Sequence[torch.Tensor | None]) -> dict[int, int]:

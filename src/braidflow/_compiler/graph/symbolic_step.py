@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.building import Modes
 from braidflow._compiler.graph.free_sizes import Axis, FreeCounts, FreeSizes, Shapes
 from braidflow._compiler.graph.step import GraphSpec, Recording, Step
+from braidflow._compiler.graph.traced.parts import Parts
 from braidflow._compiler.runtime.executable import Executable
 from braidflow._compiler.trace.value_reads import Place
 from braidflow._tensor.wrapper import spec_of
@@ -100,7 +100,7 @@ class SymbolicStep(Step):
         """Tell whether this rank's guards hold, which `free` may lack if it is an older step's."""
         return self.guards in self.free.guards or admits([self.guards], self.free.values(shapes))
 
-    def _bind(self, values: tuple[int, ...]) -> tuple[Executable, Any, Any]:
+    def _bind(self, values: tuple[int, ...]) -> tuple[Executable | Parts, Any, Any]:
         known = self._symbols.substitution(values)
         result, formulas = known((self._recording.result, self._recording.formulas))
         return self.executable.with_sizes(known), result, formulas
@@ -112,9 +112,8 @@ class SymbolicStep(Step):
         known = self._symbols.substitution(self._values)
         step = Step.__new__(Step)
         vars(step).update(vars(self))
-        step.executable = copy.copy(self._bound(self._values)[0])
-        step.executable.recorded = step.recorded = known(self.recorded)
-        step.executable.job = step.job = known(self.job)
+        step.executable = self._bound(self._values)[0].concrete(known)
+        step.recorded, step.job = known(self.recorded), known(self.job)
         _, result, formulas = self._bound(self._values)
         step._recording = self._recording._replace(
             job=step.recorded, result=result, formulas=formulas

@@ -48,6 +48,8 @@ class Options:
     """The name of the feed by which the loss was multiplied."""
     skips_overflow: bool = False
     """Update only if all gradients are finite, and say so in a last output."""
+    finite_output: int | None = None
+    """The position of an output that says so already, if the program has checked for itself."""
     positional_draws: bool = False
     """Make each random element depend on its position in the whole tensor, not on the layout."""
     fused: bool = False

@@ -23,10 +23,9 @@ from torch import Tensor
 from braidflow._base.sizes import estimate
 from braidflow._base.source_lines import advise
 from braidflow._compiler.ir import analysis
-from braidflow._compiler.ir.analysis import from_whole_gradients, shares_memory
+from braidflow._compiler.ir.analysis import shares_memory
 from braidflow._compiler.ir.job import (
     FromLocal,
-    Gradient,
     Job,
     Op,
     ToLayout,
@@ -35,7 +34,11 @@ from braidflow._compiler.ir.job import (
     op_type,
 )
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.passes.gradients import UPDATE, with_gradient_ops
+from braidflow._compiler.passes.gradients import (
+    UPDATE,
+    with_gradient_ops,
+    without_plain_gradient_ops,
+)
 from braidflow._compiler.passes.normalize import normalize, number_draws, prune, simplify
 from braidflow._compiler.passes.rows import (
     EACH,
@@ -92,7 +95,7 @@ def cut_batch(
     writes = _with_batches_counted(rows)
     job = replace(_with_entries(rows, kinds, options.micro_batches), writes=writes)
     job, sweeps = in_sweeps(rows, job, _shards(job, rows, options))
-    return _without_plain_gradient_ops(prune(job)), replace(options, sweeps=sweeps)
+    return without_plain_gradient_ops(prune(job)), replace(options, sweeps=sweeps)
 
 
 def _best_cut(job: Job, options: Options) -> _Cut:
@@ -208,19 +211,6 @@ def _shards(job: Job, rows: Rows, options: Options) -> int:
     layouts = [value.layout for value in _batches(job) if value.layout and rows.is_split(value)]
     shards = max((layout.parts_along(0) for layout in layouts), default=1)
     return shards if rows.count % (shards * len(rows.sizes)) == 0 else 1
-
-
-def _without_plain_gradient_ops(job: Job) -> Job:
-    """Drop each `Gradient` op that only sums one sweep, as the layout search expects."""
-    read = {*job.outputs, *job.writes.values(), *(value for op in job.ops for value in op.inputs)}
-    whole = from_whole_gradients(job)
-    terms = {
-        op.outputs[0]: op.inputs[0]
-        for op in job.ops
-        if isinstance(op.action, Gradient) and not op.action.is_total and len(op.inputs) == 1
-        if op.outputs[0] not in read and op.inputs[0] not in whole
-    }
-    return prune(job.rewritten(job.ops, terms))
 
 
 def _loss_outputs(job: Job, losses: Collection[Value]) -> set[int]:

@@ -116,6 +116,19 @@ def with_gradient_ops(job: Job) -> Job:
     return replace(job, ops=(*job.ops, *added.values()), gradients=gradients)
 
 
+def without_plain_gradient_ops(job: Job) -> Job:
+    """Drop each `Gradient` op that only sums one sweep, as the layout search expects."""
+    read = {*job.outputs, *job.writes.values(), *(value for op in job.ops for value in op.inputs)}
+    whole = from_whole_gradients(job)
+    terms = {
+        op.outputs[0]: op.inputs[0]
+        for op in job.ops
+        if isinstance(op.action, Gradient) and not op.action.is_total and len(op.inputs) == 1
+        if op.outputs[0] not in read and op.inputs[0] not in whole
+    }
+    return job.rewritten((op for op in job.ops if terms.keys().isdisjoint(op.outputs)), terms)
+
+
 def place_gradient_code(job: Job, options: Options) -> Job:
     """Move what `build` does with the gradients, such as clipping, to the end of the step."""
     if options.sweeps or not (whole := from_whole_gradients(job)):
@@ -187,8 +200,12 @@ class _Collector:
                         whole = whole / recorder.tensor(self._named[options.loss_scale])
                 self._renamed[op.outputs[0]] = recorder.value(whole)
                 final.add((self._named[op.action.variable], recorder.value(whole)))
-            with recorder.at(UPDATE):
-                flags = [recorder.value(_all_finite(checked))] if options.skips_overflow else []
+            flags = []
+            if options.finite_output is not None:
+                flags = [self._renamed.get(flag := job.outputs[options.finite_output], flag)]
+            elif options.skips_overflow:
+                with recorder.at(UPDATE):
+                    flags = [recorder.value(all_finite(checked))]
         job = job.rewritten(analysis.inserted_early(recorder.ops, self._early), self._renamed)
         ops = list(job.ops)
         gradients = {
@@ -229,7 +246,7 @@ def _is_gradient(op: Op) -> bool:
     return isinstance(op.action, Gradient)
 
 
-def _all_finite(grads: Sequence[Tensor]) -> Tensor:
+def all_finite(grads: Sequence[Tensor]) -> Tensor:
     """Tell every rank whether all gradients are finite, so that all keep one count and scale."""
     sums = [grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
     everyone = Placement.all(grads[0].device.type)

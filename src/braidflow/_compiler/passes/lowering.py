@@ -15,7 +15,7 @@ import torch
 
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir import job as ir
-from braidflow._compiler.ir.analysis import producers, ranks_of, shares_memory
+from braidflow._compiler.ir.analysis import OPTIMIZER, producers, ranks_of, shares_memory
 from braidflow._compiler.ir.job import Job, Op, Origin, Value
 from braidflow._compiler.ir.plan import (
     Builtin,
@@ -60,6 +60,7 @@ class _Lowering:
         out.registers |= {value: fed for value, fed in self._feeds.items() if out.holds(value)}
         self._carried: dict[Register, Register] = {}
         self._totals: dict[Register, Register] = {}
+        self._gradients = {v for op in job.ops if op.origin.scope is OPTIMIZER for v in op.outputs}
 
     def plan(self) -> Plan:
         job, out, transfers = self._job, self._out, self._transfers
@@ -215,7 +216,7 @@ class _Lowering:
         if not self._out.holds(value):
             return None
         register = self._out.registers[value]
-        if self._transfers.is_in_bucket(register):
+        if self._transfers.is_in_bucket(register) and value not in self._gradients:
             # A loss that the user keeps must not keep a whole bucket of gradients alive.
             return self._cloned(register)
         return self._apart_from_feeds(value)

@@ -18,7 +18,7 @@ from braidflow._base.sizes import Substitution, Symbols, symbols_in
 from braidflow._base.source_lines import advise
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Job
-from braidflow._compiler.ir.options import Options
+from braidflow._compiler.ir.options import Group, Options
 from braidflow._compiler.passes.driver import Observer, compile_job
 from braidflow._compiler.runtime.agreement import require_agreement
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, Updates
@@ -37,6 +37,8 @@ argument says how many tensors of its own size the optimizer keeps for each vari
 class Executable:
     """Making one only compiles. `load` readies it to `run`, and is collective."""
 
+    program: Program
+
     def __init__(
         self,
         recorded: Job,
@@ -48,20 +50,23 @@ class Executable:
         preparations: Iterable[Preparation] = (),
         observe: Observer | None = None,
         symbols: Symbols | None = None,
+        hands_out: Sequence[str] = (),
     ) -> None:
         """`bound` has the real tensor of each feed, or None for an input.
 
-        `symbols` has the job's symbolic sizes, and is needed if no input shows one.
+        `symbols` has the job's symbolic sizes, and is needed if no input shows one. `hands_out`
+        names the variables whose gradients `run` returns after the outputs.
         """
-        self.recorded, self.bound = recorded, bound
+        self.recorded, self.bound, self._handed_out = recorded, bound, len(hands_out)
         variables = [
             (f, t) for f, t in zip(recorded.feeds, bound, strict=True) if f.kind == "variable"
         ]
         trained = {id(t): f.name for f, t in variables if f.value in recorded.gradients}
-        self.updates = Updates(trainers, trained, loss_scale)
+        self.updates = Updates(trainers, trained, loss_scale, options.finite_output is not None)
+        handed_out = [Group(tuple(hands_out), None, None)] if hands_out else []
         options = replace(
             options,
-            groups=tuple(self.updates.groups),
+            groups=(*self.updates.groups, *handed_out),
             parameters=options.parameters
             | {f.name for f, t in variables if isinstance(t, torch.nn.Parameter)},
             skips_overflow=self.updates.may_skip,
@@ -81,22 +86,27 @@ class Executable:
             self.example = symbols.substitution(symbols.hints)(self.job)
             self._symbolic = Program(self.job, fused=options.fused, agreed=self.example)
 
+    @property
+    def parts(self) -> list[Executable]:
+        """Itself alone. A traced function's step may have several."""
+        return [self]
+
     def load(
         self,
         *,
-        shared: Program | None = None,
+        shared: Executable | None = None,
         is_frozen: bool = False,
         is_private: bool = False,
     ) -> None:
         """Check that the ranks agree, move the variables and build the program.
 
-        `shared` is the program of an equal job, to use instead. `is_frozen` promises that the
+        `shared` has an equal job, and lends its program. `is_frozen` promises that the
         bound tensors never change, and `is_private` that no other rank runs this job.
         """
         if not is_private:
             require_agreement(self.example, self.bound)
         if shared is not None:
-            self.program = shared
+            self.program = shared.program
             return
         for feed, tensor in zip(self.job.feeds, self.bound, strict=True):
             if feed.kind == "variable" and tensor is not None and feed.value.layout is not None:
@@ -109,6 +119,12 @@ class Executable:
         bound = copy.copy(self)
         bound.program = self.program.with_sizes(known)
         return bound
+
+    def concrete(self, known: Substitution) -> Executable:
+        """Return one whose jobs have those values too, to look at."""
+        other = copy.copy(self)
+        other.recorded, other.job = known(self.recorded), known(self.job)
+        return other
 
     def run(
         self,
@@ -126,7 +142,7 @@ class Executable:
         if before_update is not None:
             before_update(results[:count])
         self.updates.finish(iter(results[count:]))
-        return results[:count]
+        return results[:count] + results[len(results) - self._handed_out :]
 
     def warn_of_unused_zero(self) -> None:
         if self.options.zero and world.get_world_size() > 1 and not ranks_of(self.job):

@@ -154,11 +154,18 @@ class Updates:
     """One plan's link to the optimizers: `begin`, run the plan, `finish`."""
 
     def __init__(
-        self, trainers: Sequence[Trainer], trained: Mapping[int, str], scale: LossScale | None
+        self,
+        trainers: Sequence[Trainer],
+        trained: Mapping[int, str],
+        scale: LossScale | None,
+        may_skip: bool = False,
     ) -> None:
-        """`trained` has the name of each parameter with a gradient, by its id."""
+        """`trained` has the name of each parameter with a gradient, by its id.
+
+        `may_skip` says that the job itself decides whether to update, with no `scale`.
+        """
         self._scale = scale if trainers and scale is not None and scale.is_dynamic else None
-        self.may_skip = self._scale is not None
+        self.may_skip = may_skip or self._scale is not None
         self.groups: list[Group] = []
         self.slots: dict[str, int] = {}
         """How many tensors of its own size the optimizer keeps for each variable."""
@@ -202,10 +209,11 @@ class Updates:
 
     def finish(self, grads: Iterator[torch.Tensor]) -> None:
         """Count the step, and take it for the optimizers that the plan does not hold."""
+        was_finite = not self.may_skip or bool(local_piece(next(grads)))
         if self._scale is not None:
-            self._scale.after_step(was_finite := bool(local_piece(next(grads))))
-            if not was_finite:
-                return
+            self._scale.after_step(was_finite)
+        if not was_finite:
+            return
         for stepper, groups in self._planned:
             stepper.advance()
             for group in groups:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,16 @@ from braidflow._compiler.runtime.executable import Executable
 from braidflow._compiler.runtime.program import Program
 from braidflow._compiler.search.costs import cluster_for
 from braidflow._compiler.search.prediction import Prediction
-from braidflow._compiler.search.report import Report, build_report
+from braidflow._compiler.search.report import Report, build_report, in_turn
 from braidflow._tensor.comm import groups, world
 
 
-def explain(executable: Executable, cluster_file: str | os.PathLike[str] | None) -> Report:
+def explain(parts: Sequence[Executable], cluster_file: str | os.PathLike[str] | None) -> Report:
     """Predict a compiled step's time and memory, and report them with its settings."""
+    return functools.reduce(in_turn, (_explain_part(part, cluster_file) for part in parts))
+
+
+def _explain_part(executable: Executable, cluster_file: str | os.PathLike[str] | None) -> Report:
     job, options = executable.job, executable.options
     on_gpu = any(feed.value.spec.device.type == "cuda" for feed in job.feeds)
     cluster = cluster_for("cuda" if on_gpu else "cpu", cluster_file)
@@ -41,15 +46,17 @@ def explain(executable: Executable, cluster_file: str | os.PathLike[str] | None)
 
 
 @contextlib.contextmanager
-def profiling(executable: Executable, path: str | os.PathLike[str]) -> Iterator[None]:
-    """Run the executable with a program that times each instruction, and write the trace."""
-    trace, usual = _Trace(), executable.program
-    executable.program = Program(executable.job, trace.timed, executable.options.fused)
+def profiling(parts: Sequence[Executable], path: str | os.PathLike[str]) -> Iterator[None]:
+    """Run a step with programs that time each instruction, and write the trace."""
+    trace, usual = _Trace(), [part.program for part in parts]
     try:
+        for part in parts:
+            part.program = Program(part.job, trace.timed, part.options.fused)
         trace.start()
         yield
     finally:
-        executable.program = usual
+        for part, program in zip(parts, usual, strict=True):
+            part.program = program
     trace.write(path)
 
 

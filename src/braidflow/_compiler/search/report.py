@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import re
@@ -126,6 +127,34 @@ def build_report(
             "modules": _modules(prediction, cluster),
         }
     )
+
+
+def in_turn(first: Report, second: Report) -> Report:
+    """Report two parts of a step as one. Each part's memory leaves out what only the other uses."""
+    data, later = copy.deepcopy(first.data), second.data
+    start, stages = data["predicted_seconds"], {stage["ranks"]: stage for stage in data["stages"]}
+    for stage in later["stages"]:
+        own = stages.setdefault(stage["ranks"], {**stage, "memory": [], "tasks": []})
+        own["memory"] += [(start + time, size) for time, size in stage["memory"]]
+        for task in stage["tasks"]:
+            own["tasks"].append(
+                {**task, "start": start + task["start"], "end": start + task["end"]}
+            )
+        if stage["peak_bytes"] > own["peak_bytes"]:
+            own["peak_bytes"], own["peak_by_kind"] = stage["peak_bytes"], stage["peak_by_kind"]
+    for name, module in later["modules"].items():
+        if (known := data["modules"].setdefault(name, module)) is not module:
+            known["seconds"] += module["seconds"]
+            known["variables"] |= module["variables"]
+            known["collectives"] += module["collectives"]
+            known["fallbacks"] += module["fallbacks"]
+    data["settings"] = {**later["settings"], **data["settings"]}
+    data["stages"], data["predicted_seconds"] = (
+        [*stages.values()],
+        start + later["predicted_seconds"],
+    )
+    data["peak_bytes"] = max(data["peak_bytes"], later["peak_bytes"])
+    return Report(data)
 
 
 def _modules(prediction: Prediction, cluster: Cluster) -> dict[str, ModuleData]:

@@ -29,6 +29,7 @@ _VALUE_READS = {torch.Tensor.numpy, torch.Tensor.__array__}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 _AUTOGRAD = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_GET_GRAD, _SET_GRAD = torch.Tensor.grad.__get__, torch.Tensor.grad.__set__  # type: ignore[union-attr]
 _METADATA_READS = {
     *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")),
     *(
@@ -59,6 +60,9 @@ class Capture:
         """Whether the program names its variables as it goes. Then reading the shape of a real
         tensor must not capture it, since it may yet become one."""
         self.is_symbolic = False
+        self.before_backward: Callable[[], None] | None = None
+        self.before_grad: Callable[[torch.Tensor, bool], None] | None = None
+        """Is given a tensor whose `grad` the program is about to use, and whether to assign it."""
         self._loss_scale = loss_scale
         self._autocast_devices: list[str] = []
         self._unread: dict[Value, Op] = {}
@@ -136,6 +140,8 @@ class Capture:
                 return function(*args, **kwargs)
             if self.backward_refusal is not None:
                 raise JobError(self.backward_refusal)
+            if self.before_backward is not None:
+                self.before_backward()
             map_tensors(lambda loss: self.losses.append(self.recorder.value(loss)), args[0])
             earlier = self._take_whole_gradients()
             result = function(map_tensors(self._scaled, args[0]), *args[1:], **kwargs)
@@ -232,6 +238,8 @@ class _Functions(TorchFunctionMode):
             return recorder.read(args[0].reshape(()), "item()")
         if func in _FROM_DATA and any(map(_is_list_of_tensors, args)):
             return _from_list(*args, **kwargs)
+        if capture.before_grad is not None and func in (_GET_GRAD, _SET_GRAD):
+            capture.before_grad(args[0], func == _SET_GRAD)
         if func == _SET_DATA:
             args[0].data = args[1]
             return None

@@ -101,7 +101,7 @@ class Recorder:
         self.takes_constants = False
         """Whether a local buffer or free tensor may count as broadcast. Each step must check."""
         self.outside_advice = OUTSIDE_ADVICE
-        """Ends the warning about a parameter that is no variable."""
+        """Ends the warning about a parameter that is no variable. If it is empty, there is none."""
 
         self._variables, self._stages = variables, stages
         self._captured: dict[int, LazyTensor] = {}
@@ -224,16 +224,20 @@ class Recorder:
             if name is not None:
                 vars(lazy).update(user_attributes(tensor))
                 lazy._is_param = is_parameter
-            elif is_parameter and tensor.requires_grad and user_lines() not in self._advised_lines:
-                self._advised_lines.add(user_lines())
-                advice = f"it will not be trained; {self.outside_advice}"
-                advise(f"a parameter is outside {self.name}: {advice}")
+            elif is_parameter and tensor.requires_grad and self.outside_advice:
+                self._advise_of_outside_parameter()
             if tensor.requires_grad and tensor.is_leaf:
                 self._hidden_grads.append((tensor, tensor.grad))
                 tensor.grad = None
                 if name is not None:
                     _copy_gradient_hooks(name, tensor, lazy.requires_grad_())
         return lazy
+
+    def _advise_of_outside_parameter(self) -> None:
+        if user_lines() not in self._advised_lines:
+            self._advised_lines.add(user_lines())
+            advice = f"it will not be trained; {self.outside_advice}"
+            advise(f"a parameter is outside {self.name}: {advice}")
 
     def gradients(self) -> dict[Value, LazyTensor]:
         """Return the gradient that `backward` has left for each variable, by its value."""

@@ -26,6 +26,7 @@ from braidflow._compiler.ir.job import (
     Origin,
     ToLayout,
     ToLocal,
+    Update,
     Value,
     op_type,
 )
@@ -231,7 +232,9 @@ class ValueReads:
         if not self._reads:
             return None
         results = [*map(recorder.value, [*outputs, *recorder.gradients().values()]), *recorder.fed]
-        results += [v for op in recorder.ops if isinstance(op.action, HostCall) for v in op.inputs]
+        results += [
+            v for op in recorder.ops if isinstance(op.action, (HostCall, Update)) for v in op.inputs
+        ]
         used = set(ops_behind(recorder.ops, results))
         lookahead = Lookahead(recorder.ops, {read.value for read in self._reads})
         for read in self._reads:

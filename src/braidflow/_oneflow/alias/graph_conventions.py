@@ -42,6 +42,7 @@ class Graph(NativeGraph):
             cuts_by_shard=True,
             writes_callers_tensors=False,
             takes_first_seed=True,
+            finds_modules=False,
             outside_advice="its module is called in a nn.Graph, but not registered into a nn.Graph",
             trainer=_OwnRates,
         )

@@ -78,6 +78,13 @@ class Guards:
             return not any(map(self._fails, self._locations))
         return not (self._copies and any(map(self._fails, self._copies)))
 
+    def owners(self) -> set[int]:
+        """Return the ids of the objects that hold the locations."""
+        return {id(location.owner) for location in self._locations}
+
+    def extended(self, locations: Iterable[Location]) -> Guards:
+        return Guards([*self._locations, *locations], self._by_value)
+
     def failures(self) -> list[str]:
         """Say in words what has changed."""
         return [location.describe_change() for location in self._locations if self._fails(location)]

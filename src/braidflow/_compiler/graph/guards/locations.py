@@ -40,6 +40,10 @@ ABSENT = _Absent()
 """The value of a location that holds nothing, such as a missing attribute."""
 
 
+class StandIn:
+    """Takes an attribute's place while `build` runs, and so is no state to guard."""
+
+
 class AnyTensorLike:
     """In a guard, matches any tensor with this one's shape, dtype and layout."""
 

@@ -48,6 +48,7 @@ from braidflow._compiler.graph.guards.locations import (
     ABSENT,
     CONTAINERS,
     Location,
+    StandIn,
     generator_types,
     is_a,
 )
@@ -62,7 +63,11 @@ from braidflow._compiler.graph.guards.objects import (
 
 _GETTERS, _SETTERS = ("__getattr__", "__getattribute__"), ("__setattr__", "__delattr__")
 _GET_ENVIRONMENT = type(os.environ).__getitem__.__code__
-_IGNORED = ("__torch_dispatch__", "read_values", "rehearse_call", "_find_and_load")
+_LOOP_CALLS = ("step", "zero_grad", "scale", "unscale_", "update")
+_IGNORED = (
+    *("__torch_dispatch__", "read_values", "_find_and_load"),
+    *("rehearse_call", "rehearse_step", "undo_rehearsals"),
+)
 """Nothing within these functions counts: they record an op, compute a value or import a module.
 Nor does what PyTorch does with symbolic sizes, which fills SymPy's caches."""
 _REPLACES = Use.STORE | Use.CLEAR | Use.FILL
@@ -123,6 +128,8 @@ class Watcher:
         self.objects = objects = ObjectGraph(blocks)
         self.unrepeatable: str | None = None
         """Why no guard can tell what another run of `build` would do."""
+        self.on_loop_call: Callable[[object, str], None] | None = None
+        """Is told of each call of a method that optimizers, schedulers or scalers have."""
         self._touches: dict[Location, set[Touch]] = collections.defaultdict(set)
         self._fetched: set[Location] = set()
         """The locations whose old value was really read through a `__getattr__`."""
@@ -183,6 +190,8 @@ class Watcher:
             writes[id(location.owner)] += [t for t in touches if t.use & _REPLACES]
         for location, touches in ran.items():
             owner = id(location.owner)
+            if is_a(location.before, StandIn):
+                continue
             if touches and (
                 owner in preexisting or (owner in of_unknown_age and not location.has_changed())
             ):
@@ -238,6 +247,10 @@ class Watcher:
             return None
         if event == "call":
             name, file = frame.f_code.co_name, source_file(frame)
+            if name in _LOOP_CALLS and self.on_loop_call is not None:
+                for owner in _arguments(frame)[:1]:
+                    if id(owner) not in self.objects.new:
+                        self.on_loop_call(self.objects.add(STACK, owner, "an object"), name)
             if name in _IGNORED or file.startswith(torch_internals.SYMBOLIC_FILES):
                 self._ignored, frame.f_trace_lines = frame, False
             elif name in _GETTERS or name in _SETTERS:

@@ -1,0 +1,1 @@
+"""`Graph.trace` of an ordinary PyTorch step function, which steps its own optimizers."""

@@ -1,0 +1,92 @@
+"""What a traced function does beside tensor ops: its events, and its use of `param.grad`.
+
+Each event leaves a marker among the recorded ops. `parts.py` divides the job at those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from braidflow._base import torch_internals
+from braidflow._compiler.ir.job import Value
+from braidflow._compiler.runtime.executable import VariableTraits, variable_traits
+from braidflow._compiler.runtime.optimizers import Trainer
+from braidflow._tensor.moving import laid_out
+from braidflow._tensor.wrapper import layout_of, local_piece
+
+EVENT, RENEWAL = "event", "optimizer"
+"""The algorithms of the `Update` ops that are markers. An event's reads what the event does. A
+renewal makes new values of the feeds that it has changed, so nothing looks ahead past it."""
+
+
+@dataclass(eq=False)
+class Event:
+    """An optimizer's step, a call of Python code, or the end of the function."""
+
+    subject: object = None
+    """The object that it acts on. The events of one subject keep their order."""
+    trainer: Trainer | None = None
+    """For an optimizer's step."""
+    action: Callable[..., object] | None = None
+    """For a call. It is given the tensors that the event `reads`."""
+    reads: tuple[Value, ...] = ()
+    """A step reads at most one: a flag without which it is skipped. The end reads the outputs."""
+    gradients: Mapping[Value, Value] = field(default_factory=dict)
+    """By variable, those that a step applies, or that the end leaves in `param.grad`."""
+    changes: frozenset[Value] = frozenset()
+    """The feeds whose tensors it changes."""
+
+
+@dataclass
+class GradientUse:
+    """What each call takes from `param.grad` and leaves there, as eager code would."""
+
+    read: list[torch.Tensor] = field(default_factory=list)
+    """The parameters whose gradient from before the call is looked at."""
+    traits: tuple[VariableTraits | None, ...] = ()
+    """What that was like when the function was recorded."""
+    fed: dict[Value, torch.Tensor] = field(default_factory=dict)
+    """The parameter behind each feed that is such a gradient."""
+    dropped: list[torch.Tensor] = field(default_factory=list)
+    """The parameters whose earlier gradient the function has replaced or read."""
+    left: list[torch.Tensor] = field(default_factory=list)
+    """The parameters of the last event's gradients, in order."""
+
+    def fits(self) -> bool:
+        return variable_traits([param.grad for param in self.read]) == self.traits
+
+    def incoming(self, feed: Value) -> torch.Tensor:
+        """Return a feed's gradient, which the first call may have moved with its parameter."""
+        grad = self.fed[feed].grad
+        assert grad is not None
+        return grad if feed.layout is None else laid_out(grad, feed.layout)
+
+    def drop(self) -> None:
+        with torch_internals.no_torch_functions():
+            for param in self.dropped:
+                param.grad = None
+
+    def leave(self, grads: Sequence[torch.Tensor]) -> None:
+        """Put the step's gradients in `param.grad`, or add them to those that are still there."""
+        totals, terms = [], []
+        with torch.no_grad():
+            for param, grad in zip(self.left, grads, strict=True):
+                if (earlier := param.grad) is None:
+                    param.grad = grad
+                elif layout_of(earlier) is layout_of(grad) and not earlier.is_sparse:
+                    totals.append(earlier)
+                    terms.append(grad)
+                else:
+                    param.grad = grad + earlier
+            with torch_internals.no_torch_functions():
+                for total, term in zip(totals, terms, strict=True):
+                    local_piece(total).add_(local_piece(term))
+
+
+@dataclass
+class Script:
+    events: list[Event] = field(default_factory=list)
+    gradients: GradientUse = field(default_factory=GradientUse)

@@ -1,0 +1,58 @@
+"""Traced step functions give one process's numbers in every layout."""
+
+import pytest
+import whole_steps
+from devices import device_type, on_every_device
+from torch.nn import Module
+from training import S, collectives
+from whole_steps import assert_traces_like_eager, batches
+
+from braidflow.parallel import Mesh, lay_out
+
+pytestmark = on_every_device
+SPLITS = {"0.0.*": S(0), "1.weight": S(1)}
+
+
+def compare(name, layout):
+    axis = {"zero": "data", "search": "data"}.get(layout, layout)
+    mesh = Mesh(device_type(), **{axis: 2})
+
+    def configure(graph):
+        graph.config.enable_zero(layout == "zero", stage=3, shard_min_size=1)
+        graph.config.set_gradient_accumulation_steps(2 if layout == "pipeline" else 1)
+        graph.config.enable_auto_parallel(layout == "search")
+
+    graph = assert_traces_like_eager(
+        getattr(whole_steps, name),
+        batches(5, 5, 6),
+        lambda model: lay_out(model, mesh, SPLITS if layout == "tensor" else {}),
+        mesh.batch,
+        configure,
+    )
+    trained = graph.generator if name == "gan" else graph.model
+    weight = trained.to(Module)[1].weight
+    assert weight.grad is None or weight.grad.to_local().shape == weight.to_local().shape
+    return weight.to_local().numel() / weight.numel(), collectives(graph, floating_only=True)
+
+
+CASES = {
+    "data": ["never_clearing", "twice", "on_plateau"],
+    "tensor": ["gan", "scaled", "only_backward"],
+    "zero": ["usual", "gan", "weight_average", "never_clearing", "scaled"],
+    "pipeline": ["usual", "gan", "weight_average", "filling_with_zeros", "scaled"],
+}
+
+
+@pytest.mark.parametrize(("layout", "name"), [(key, name) for key in CASES for name in CASES[key]])
+def test_a_step_in_a_layout(two_ranks, name, layout):
+    shares = [share for share, _ in two_ranks(compare, name, layout)]
+    assert shares == {"data": [1, 1], "pipeline": [0, 1]}.get(layout, [0.5, 0.5])
+
+
+def test_gradients_are_reduced_once(two_ranks):
+    for _, kinds in two_ranks(compare, "usual", "data"):
+        assert kinds == ["all_reduce"] * 2  # The first is for the count of labels.
+
+
+def test_the_layout_search(two_ranks):
+    two_ranks(compare, "usual", "search")
