@@ -6,5 +6,6 @@ OneFlow's interpreter, which is Python 3.10 without PyTorch, so `workloads`, `mo
 `contestants`, `resident` and `worker` import no framework.
 
 To add a layout, name it in `workloads.RANKS`, lay it out in `steps` and give it peers in
-`contestants`.
+`contestants`. A model with `whole_run` is timed through `steps.Loop`, so a library's own loop can
+race too.
 """

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.contestants import DEFAULT_TIER, FUSED
 from benchmarks.results import Ratio, Result
+from benchmarks.workloads import WORKLOADS
 
 # Mid tones on no background, which can be read on white and on black.
 _INK = "#7d8590"
@@ -75,4 +76,5 @@ def _bars(axes: Axes, ratios: dict[float, Ratio], label: str, color: str) -> Non
 
 def _row_label(result: Result) -> str:
     peer = result.fastest_peer
-    return f"{result.work} over {peer.name}" if peer else result.work
+    work = result.work + " (whole run)" * WORKLOADS[result.work].model.whole_run
+    return f"{work} over {peer.name}" if peer else work

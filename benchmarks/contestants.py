@@ -47,10 +47,14 @@ def _compiled(name: str, layout: str) -> Contestant:
         name,
         f"{EAGER[layout]} under torch.compile",
         "pytorch",
-        lambda workload: workload.layout == layout and not workload.model.from_transformers,
+        lambda workload: workload.layout == layout and _is_compiled(workload),
         {"compile_mode": "default"},
         is_peer=True,
     )
+
+
+def _is_compiled(workload: Workload) -> bool:
+    return workload.model.whole_run or not workload.model.from_transformers
 
 
 def _has_large_matmuls(workload: Workload) -> bool:

@@ -17,10 +17,17 @@ from benchmarks.workloads import Model
 # Enough that the small model does not memorize its data: denormal gradients would skew timings.
 _MOST_BATCHES = 64
 _IMAGE = (3, 224, 224)
+_UNLABELLED = -100
+
+Batch = tuple[Any, np.ndarray]
+"""The inputs and the labels. The inputs of padded rows are a dict, with their mask."""
 
 
 def build(library: Any, model: Model) -> Any:
     """Return a module that maps `(inputs, labels)` to the mean cross entropy."""
+    if model.shortest_row:
+        published = importlib.import_module("benchmarks.published")
+        return published.WithOwnLoss(published.llama(model))
     nn = library.nn
 
     class WithLoss(nn.Module):  # type: ignore[name-defined]
@@ -52,9 +59,11 @@ def pipeline_cut(model: Model) -> int:
     return min(range(1, len(work)), key=lambda cut: max(sum(work[:cut]), sum(work[cut:])))
 
 
-def batches(model: Model) -> list[tuple[np.ndarray, np.ndarray]]:
+def batches(model: Model) -> list[Batch]:
     """Whole batches of inputs and labels, to be used in rotation."""
     rng = np.random.RandomState(1)
+    if model.shortest_row:
+        return [_padded_batch(model, rng) for _ in range(model.timed_steps)]
 
     def classes() -> np.ndarray:
         return rng.randint(model.classes, size=model.labels, dtype=np.int64)
@@ -65,6 +74,26 @@ def batches(model: Model) -> list[tuple[np.ndarray, np.ndarray]]:
 
     inputs = classes if len(model.labels) == 2 else rows
     return [(inputs(), classes()) for _ in range(min(model.timed_steps, _MOST_BATCHES))]
+
+
+def shorter_batches(model: Model) -> list[Batch]:
+    """The ends of the first batch, at lengths that no other has. Short steps have little noise."""
+    inputs, labels = batches(model)[0]
+    return [
+        ({name: x[:, -length:].copy() for name, x in inputs.items()}, labels[:, -length:].copy())
+        for length in range(4, model.shortest_row)
+    ]
+
+
+def _padded_batch(model: Model, rng: np.random.RandomState) -> Batch:
+    """Rows are padded to the longest, and the first half of each has no labels."""
+    rows, longest = model.labels
+    lengths = rng.randint(model.shortest_row, longest + 1, size=(rows, 1))
+    positions = np.arange(lengths.max())
+    tokens = rng.randint(model.classes, size=(rows, len(positions)), dtype=np.int64)
+    mask = positions < lengths
+    labels = np.where(mask & (positions >= lengths // 2), tokens, _UNLABELLED)
+    return {"input_ids": tokens, "attention_mask": mask.astype(np.int64)}, labels
 
 
 def _network(library: Any, model: Model) -> Any:

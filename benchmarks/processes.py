@@ -70,6 +70,8 @@ def run(
         first_step_seconds=max(rank["first_step_at"] for rank in ranks) - started,
         peak_bytes=max(sampled_peak, *(rank["peak_bytes"] for rank in ranks)),
         loss=ranks[0]["loss"],
+        losses=ranks[0].get("losses", []),
+        new_length_seconds=ranks[0].get("new_length_seconds"),
     )
 
 

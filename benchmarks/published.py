@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.workloads import Model
+
 _GPT2 = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "use_cache": False}
 
 
@@ -17,6 +19,32 @@ class _Logits(torch.nn.Module):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.model(inputs).logits
+
+
+class WithOwnLoss(torch.nn.Module):
+    """Has the model compute its loss, as a fine-tuning script does."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: dict[str, torch.Tensor], labels: torch.Tensor) -> torch.Tensor:
+        return self.model(**inputs, labels=labels).loss
+
+
+def llama(model: Model) -> torch.nn.Module:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=model.classes,
+        hidden_size=model.width,
+        intermediate_size=model.hidden,
+        num_hidden_layers=model.layers,
+        num_attention_heads=model.heads,
+        num_key_value_heads=model.heads // 2,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return transformers.LlamaForCausalLM(config)
 
 
 def network(name: str) -> torch.nn.Module:

@@ -20,7 +20,7 @@ class Race:
     caches_are_warm: bool = False
     oneflow: str | None = None
     """OneFlow's interpreter."""
-    _eager_losses: dict[Model, float | None] = field(default_factory=dict, init=False)
+    _eager_runs: dict[Model, Run] = field(default_factory=dict, init=False)
 
     def on(self, workload: Workload) -> list[Entry]:
         """Alternate the contestants, so that a slow spell of the machine falls on all of them."""
@@ -43,8 +43,9 @@ class Race:
             result = self._run(workload, entry.name, timed)
             if cold:
                 entry.cold_first_step_seconds = result.first_step_seconds
+                entry.cold_run_seconds = result.step_seconds if workload.model.whole_run else None
             if timed:
-                entry.add(result, self._eager_loss(workload.model), workload.model.loss_tolerance)
+                entry.add(result, self._eager_run(workload.model), workload.model.loss_tolerance)
         except RunError as error:
             entry.failure = str(error)
 
@@ -52,7 +53,7 @@ class Race:
         python = self.oneflow if self.oneflow and name == ONEFLOW else sys.executable
         result = run(workload, CONTESTANTS[name], python, self._cache(workload, name), timed)
         if name == EAGER["1"]:
-            self._eager_losses.setdefault(workload.model, result.loss)
+            self._eager_runs.setdefault(workload.model, result)
         return result
 
     def _cache(self, workload: Workload, name: str) -> Path:
@@ -64,10 +65,8 @@ class Race:
             / (contestant.steps if contestant.compiles else "uncompiled")
         )
 
-    def _eager_loss(self, model: Model) -> float:
+    def _eager_run(self, model: Model) -> Run:
         """Every layout answers to eager PyTorch in one process."""
-        if model not in self._eager_losses:
+        if model not in self._eager_runs:
             self._run(Workload(model, "1"), EAGER["1"], timed=False)
-        loss = self._eager_losses[model]
-        assert loss is not None
-        return loss
+        return self._eager_runs[model]

@@ -15,7 +15,8 @@ from benchmarks.results import Entry, Result
 from benchmarks.workloads import WORKLOADS
 
 _LEGEND = """\
-- A ratio is the fastest peer's median step over ours, with its range over the rounds.
+- A ratio is the fastest peer's median step over ours, with its range over the rounds. Where
+  a time is in seconds, it is that of a whole run, compiling included, with warm caches.
 - The fused tier has two targets: for a CPU on which PyTorch's matmul backend is fast, and for one
   on which it is slow. The one in bold counts in the verdict.
 - The first step counts from the start of the process, with warm caches. Eager is the layout's
@@ -37,7 +38,8 @@ def machine() -> str:
 
 def details(result: Result) -> str:
     """Every contestant and every target of one workload."""
-    header = ["contestant", "step (ms)", "ratio", "first step (s)", "memory (MB)", "loss"]
+    figure = "whole run (s)" if _is_whole_run(result) else "step (ms)"
+    header = ["contestant", figure, "ratio", "first step (s)", "memory (MB)", "loss"]
     rows = [_contestant_row(result, entry) for entry in result.entries if not entry.failure]
     lines = [f"### {result.work}", "", _table(header, rows), ""]
     lines += [f"- {verdict}" for verdict in targets.verdicts(result)]
@@ -77,6 +79,10 @@ def summary(results: list[Result]) -> str:
     return "\n\n".join([_table(header, list(map(_workload_row, results))), _LEGEND, *where])
 
 
+def _is_whole_run(result: Result) -> bool:
+    return WORKLOADS[result.work].model.whole_run
+
+
 def _backends(rates: dict[str, float]) -> str:
     each = ", ".join(f"{backend} {rate:.0f}" for backend, rate in rates.items())
     return (
@@ -89,9 +95,10 @@ def _backends(rates: dict[str, float]) -> str:
 def _workload_row(result: Result) -> list[str]:
     peer, tiers = result.fastest_peer, [result.counted(DEFAULT_TIER), result.counted(FUSED)]
     eager = result.counted(EAGER[WORKLOADS[result.work].layout])
+    scale, unit = (1, "s") if _is_whole_run(result) else (1000, "ms")
     return [
         f"`{result.work}`",
-        f"{peer.name}, {1000 * peer.step_seconds:.4g} ms" if peer else _NONE,
+        f"{peer.name}, {scale * peer.step_seconds:.4g} {unit}" if peer else _NONE,
         *(str(result.ratio(name) or _NONE) for name in (DEFAULT_TIER, FUSED, FUSED_ATEN)),
         _goals(result),
         ", ".join(f"{e.first_step_seconds:.1f}" if e else _NONE for e in (*tiers, eager)),
@@ -118,16 +125,21 @@ def _verdict(result: Result) -> str:
 
 
 def _contestant_row(result: Result, entry: Entry) -> list[str]:
-    times = [1000 * run.step_seconds for run in entry.runs]
-    cold, loss = entry.cold_first_step_seconds, entry.runs[0].loss
+    scale = 1 if _is_whole_run(result) else 1000
+    times = [scale * run.step_seconds for run in entry.runs]
+    spread, loss = f"({min(times):.4g} to {max(times):.4g})", entry.runs[0].loss
     return [
         entry.name,
-        f"{1000 * entry.step_seconds:.4g} ({min(times):.4g} to {max(times):.4g})",
+        f"{scale * entry.step_seconds:.4g} {spread}{_cold(entry.cold_run_seconds)}",
         str(result.ratio(entry.name) or _NONE),
-        f"{entry.first_step_seconds:.1f}" + ("" if cold is None else f" (cold: {cold:.0f})"),
+        f"{entry.first_step_seconds:.1f}{_cold(entry.cold_first_step_seconds)}",
         f"{entry.peak_bytes / 1e6:.0f}",
         _NONE if loss is None else f"{loss:.5f}",
     ]
+
+
+def _cold(seconds: float | None) -> str:
+    return "" if seconds is None else f" (cold: {seconds:.0f})"
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

@@ -19,11 +19,16 @@ class Run:
     """One run's figures. Times and memory are those of the worst rank."""
 
     step_seconds: float
+    """The median warm step, or the whole run where that is the figure."""
     first_step_seconds: float
     """From the start of the process, so imports are included."""
     peak_bytes: int
     loss: float | None
     """After three updates; None for the matmuls alone."""
+    losses: list[float] = field(default_factory=list)
+    """Of every step, in a whole run."""
+    new_length_seconds: float | None = None
+    """How much longer a step takes when its length is new."""
 
 
 @dataclass
@@ -36,6 +41,8 @@ class Entry:
     """Why it does not count."""
     cold_first_step_seconds: float | None = None
     """Known if it has run with an empty cache."""
+    cold_run_seconds: float | None = None
+    """The same, where the figure is a whole run."""
 
     @property
     def step_seconds(self) -> float:
@@ -49,10 +56,14 @@ class Entry:
     def peak_bytes(self) -> float:
         return statistics.median(each.peak_bytes for each in self.runs)
 
-    def add(self, run: Run, eager_loss: float, tolerance: float) -> None:
+    def add(self, run: Run, eager: Run, tolerance: float) -> None:
         self.runs.append(run)
-        if run.loss is not None and not math.isclose(run.loss, eager_loss, rel_tol=tolerance):
-            self.failure = f"loss after three steps is {run.loss:.6f}; eager's is {eager_loss:.6f}"
+        every = zip(run.losses, eager.losses, strict=True)
+        checks = [(f"of step {n}", *pair) for n, pair in enumerate(every, 1)]
+        for when, loss, expected in checks or [("after three steps", run.loss, eager.loss)]:
+            if loss is not None and not math.isclose(loss, expected, rel_tol=tolerance):
+                self.failure = f"loss {when} is {loss:.6f}; eager's is {expected:.6f}"
+                return
 
 
 class Ratio(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ SLOW_BACKEND_FROM = 1.5  # Midway between the two columns' premises: a tie, and 
 _GPU_SPEEDUP = 1.15
 _MOST_OVER_MATMULS = 1.25
 _FIRST_STEP_DELAY_SECONDS = 5
+_NEW_LENGTH_SECONDS = 0.01
 _TIERS = {"default": DEFAULT_TIER, "fused": FUSED}
 
 _Judge = Callable[[Entry, Entry], tuple[bool, str]]
@@ -82,7 +84,9 @@ def _cpu_verdicts(result: Result) -> Iterator[Verdict]:
         outcome = _compare(result, FUSED, fastest, _at_least(goal))
         applies = name == column(result.rates)
         yield Verdict("speed", f"{goal}x the fastest peer ({name})", *outcome, applies)
-    if workload.model.from_transformers:
+    if workload.model.whole_run:
+        yield from _whole_run_verdicts(result)
+    elif workload.model.from_transformers:
         for tier, name in _TIERS.items():
             outcome = _compare(result, name, eager, _at_least(1))
             yield Verdict(f"{tier} speed", "no slower than eager", *outcome)
@@ -98,6 +102,23 @@ def _cpu_verdicts(result: Result) -> Iterator[Verdict]:
     for tier, name in _TIERS.items():
         target = f"at most {_FIRST_STEP_DELAY_SECONDS} s after eager's"
         yield Verdict(f"{tier} first step", target, *_compare(result, name, eager, _as_prompt))
+
+
+def _whole_run_verdicts(result: Result) -> Iterator[Verdict]:
+    fastest = result.fastest_peer
+    for tier, name in _TIERS.items():
+        outcome = _compare(result, name, fastest, _ahead)
+        yield Verdict(f"{tier} speed", "ahead of every peer", *outcome)
+    fused = result.counted(FUSED)
+    if fused and fused.cold_run_seconds is None:
+        outcome = "not measured", "the cache was not empty: give --caches a new folder"
+    else:
+        outcome = _compare(result, FUSED, fastest, _ahead_when_cold)
+    yield Verdict("fused cold speed", "ahead of every peer with an empty cache", *outcome)
+    for tier, name in _TIERS.items():
+        target = f"under {1000 * _NEW_LENGTH_SECONDS:.0f} ms more than a known one"
+        outcome = _compare(result, name, result.counted(name), _binds_quickly)
+        yield Verdict(f"{tier} new length", target, *outcome)
 
 
 def _compare(result: Result, name: str, other: Entry | None, judge: _Judge) -> tuple[str, str]:
@@ -121,6 +142,17 @@ def _at_least(goal: float) -> _Judge:
 def _ahead(ours: Entry, peer: Entry) -> tuple[bool, str]:
     ratio = speedup(ours, peer)
     return ratio.median > 1, f"{ratio} over {peer.name}"
+
+
+def _ahead_when_cold(ours: Entry, peer: Entry) -> tuple[bool, str]:
+    assert ours.cold_run_seconds is not None
+    ratio = peer.step_seconds / ours.cold_run_seconds
+    return ratio > 1, f"{ratio:.2f}x over {peer.name}, in one run"
+
+
+def _binds_quickly(ours: Entry, _: Entry) -> tuple[bool, str]:
+    extra = statistics.median(run.new_length_seconds for run in ours.runs)
+    return extra < _NEW_LENGTH_SECONDS, f"{1000 * extra:.1f} ms"
 
 
 def _near_matmuls(ours: Entry, matmuls: Entry) -> tuple[bool, str]:

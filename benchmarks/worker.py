@@ -14,15 +14,14 @@ from typing import Any
 
 from benchmarks import models, resident
 from benchmarks.contestants import CONTESTANTS, Contestant
-from benchmarks.steps import Trainer
+from benchmarks.steps import Loop, Trainer
 from benchmarks.workloads import WORKLOADS, Workload
 
 _CHECKED_UPDATES = 3
 
 
 def measure(workload: Workload, contestant: Contestant, timed: bool) -> dict[str, Any]:
-    steps = importlib.import_module(f"benchmarks.steps.{contestant.steps}")
-    trainer: Trainer = steps.prepare(workload, **contestant.options)
+    trainer: Trainer = _prepared(workload, contestant)
     step = _synchronized(trainer.step) if workload.on_gpu else trainer.step
     batches = [tuple(map(trainer.place, batch)) for batch in models.batches(workload.model)]
 
@@ -46,6 +45,39 @@ def measure(workload: Workload, contestant: Contestant, timed: bool) -> dict[str
     return result
 
 
+def measure_whole_run(workload: Workload, contestant: Contestant) -> dict[str, Any]:
+    """The clock starts once PyTorch and the model's library are imported, which all need."""
+    model = workload.model
+    models.build(importlib.import_module("torch"), model)
+    batches, count = models.batches(model), model.timed_steps
+    if not contestant.is_peer:  # After the run, to see what a new length costs.
+        batches += [batch for batch in models.shorter_batches(model) for _ in range(2)]
+    losses, ends = [], []
+
+    def after_step(loss: float | None) -> None:
+        losses.append(loss)
+        ends.append(time.perf_counter())
+
+    started_at, started = time.time(), time.perf_counter()
+    loop: Loop = _prepared(workload, contestant)
+    loop.run(batches, after_step)
+    later = [ends[n] - ends[n - 1] for n in range(count, len(batches))]
+    extra = [later[n] - later[n + 1] for n in range(0, len(later), 2)]
+    return {
+        "first_step_at": started_at + ends[0] - started,
+        "loss": losses[_CHECKED_UPDATES],
+        "losses": losses[:count],
+        "step_seconds": ends[count - 1] - started,
+        "new_length_seconds": statistics.median(extra) if extra else None,
+        "peak_bytes": resident.own_peak(),
+    }
+
+
+def _prepared(workload: Workload, contestant: Contestant) -> Any:
+    steps = importlib.import_module(f"benchmarks.steps.{contestant.steps}")
+    return steps.prepare(workload, **contestant.options)
+
+
 def _synchronized(step: Any) -> Any:
     cuda = importlib.import_module("torch.cuda")
 
@@ -58,9 +90,13 @@ def _synchronized(step: Any) -> Any:
 
 
 def main() -> None:
-    workload, contestant, mode = sys.argv[1:]
+    work, name, mode = sys.argv[1:]
+    workload, contestant = WORKLOADS[work], CONTESTANTS[name]
     rank = os.environ.get("RANK", "0")  # read first: importing OneFlow rewrites it
-    result = measure(WORKLOADS[workload], CONTESTANTS[contestant], timed=mode == "time")
+    if workload.model.whole_run:
+        result = measure_whole_run(workload, contestant)
+    else:
+        result = measure(workload, contestant, timed=mode == "time")
     Path(os.environ["BENCHMARK_FOLDER"], f"{rank}.json").write_text(json.dumps(result))
     gc.freeze()  # Collecting PyTorch's modules at exit would take a second in every run.
 

@@ -26,7 +26,11 @@ class Model:
     hidden: int = 0
     heads: int = 0
     from_transformers: bool = False
-    """If so, `published` builds it, and layers, width, hidden and heads are not used."""
+    """If so, `published` builds it. Only a Llama uses layers, width, hidden and heads."""
+    whole_run: bool = False
+    """If so, the figure is the time of all `timed_steps` together, compiling included."""
+    shortest_row: int = 0
+    """If set, rows have from this many tokens to the length in `labels`, and are padded."""
     learning_rate: float = ADAMW["lr"]
     device: str = "cpu"
     bfloat16: bool = False
@@ -53,6 +57,20 @@ MODELS = {
         Model("mlp", 64, (32,), 100, 5000, layers=2, width=64, hidden=64),
         Model("ffn", 512, (512,), 2, 7, layers=4, width=512, hidden=2048),
         Model("gpt", 8192, (8, 128), 2, 9, layers=4, width=256, hidden=1024, heads=4),
+        Model(
+            "sft",
+            16384,
+            (4, 159),
+            0,
+            60,
+            layers=8,
+            width=256,
+            hidden=704,
+            heads=4,
+            from_transformers=True,
+            whole_run=True,
+            shortest_row=24,
+        ),
         _published("distilgpt2", 50257, (2, 64)),
         _published("resnet50", 1000, (2,)),
         Model(
@@ -102,4 +120,5 @@ DEFAULT_WORKLOADS = (
     "ffn-tp",
     "distilgpt2-1",
     "resnet50-1",
+    "sft-1",
 )

@@ -1,17 +1,27 @@
-"""Step functions. Each module but `shared` has `prepare(workload, **options) -> Trainer`."""
+"""Step functions. Each module but `shared` has `prepare(workload, **options) -> Trainer`.
+
+For a whole run, it may return any other `Loop`, such as one that a library drives.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+
+from benchmarks.models import Batch
+
+
+class Loop(Protocol):
+    def run(self, batches: Sequence[Batch], after_step: Callable[[float | None], None]) -> None:
+        """Train on each batch in turn, and report the whole batch's loss after each update."""
 
 
 @dataclass(frozen=True)
 class Trainer:
-    """One rank's side of a training loop. Only `step` is timed."""
+    """One rank's side of a training loop. Only `step` is timed, except in a whole run."""
 
     place: Callable[[np.ndarray], Any]
     """Turn an array of the whole batch into this rank's input."""
@@ -20,3 +30,10 @@ class Trainer:
     read: Callable[[Any], float | None]
     """Turn what `step` returned into the whole batch's loss. Every rank calls it."""
     close: Callable[[], None] | None = None
+
+    def run(self, batches: Sequence[Batch], after_step: Callable[[float | None], None]) -> None:
+        for inputs, labels in batches:
+            placed = {name: self.place(array) for name, array in inputs.items()}
+            after_step(self.read(self.step(placed, self.place(labels))))
+        if self.close is not None:
+            self.close()

@@ -68,7 +68,8 @@ def _optimizer(module: Any, model: Model) -> torch.optim.Optimizer:
 
 def _step(module: Any, model: Model, compile_mode: str | None) -> Any:
     optimizer = _optimizer(module, model)
-    forward = torch.compile(module, dynamic=False, mode=compile_mode) if compile_mode else module
+    dynamic = None if model.shortest_row else False  # None frees a size once it has varied.
+    forward = torch.compile(module, dynamic=dynamic, mode=compile_mode) if compile_mode else module
     if model.bfloat16:
         forward = torch.autocast(model.device, torch.bfloat16)(forward)
 

@@ -4,6 +4,7 @@ import dataclasses
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks import backends, models, race, resident  # noqa: E402
+from benchmarks import backends, models, race, resident, worker  # noqa: E402
+from benchmarks.contestants import CONTESTANTS  # noqa: E402
 from benchmarks.results import Run  # noqa: E402
 from benchmarks.workloads import MODELS, WORKLOADS  # noqa: E402
 
@@ -62,6 +64,42 @@ def test_compilers_warm_up_untimed_and_only_an_empty_cache_is_cold(tmp_path, mon
     turns.clear()
     race.Race(names, 2, tmp_path, caches_are_warm=True).on(workload)
     assert turns == rounds
+
+
+def test_padded_rows_vary_in_length_and_are_labelled_in_their_second_halves():
+    batches = models.batches(MODELS["sft"])
+    assert len(batches) == 60 and len({labels.shape for _, labels in batches}) > 30
+    for inputs, labels in batches:
+        lengths = inputs["attention_mask"].sum(1)
+        assert 24 <= min(lengths) <= max(lengths) == labels.shape[1] <= 159
+        for tokens, row, n in zip(inputs["input_ids"], labels, lengths, strict=True):
+            assert list(row) == [-100] * (n // 2) + list(tokens[n // 2 : n]) + [-100] * (
+                len(row) - n
+            )
+
+
+def test_a_whole_run_counts_preparing_and_not_the_batches_after_it(monkeypatch):
+    now, seen = [0.0], set()
+
+    def run(batches, after_step):
+        for _, labels in batches:
+            now[0] += 1 if labels.shape in seen else 1.25
+            seen.add(labels.shape)
+            after_step(float(labels.shape[1]))
+
+    def prepared(workload, contestant):
+        now[0] += 100
+        return SimpleNamespace(run=run)
+
+    clock = SimpleNamespace(time=lambda: 1000 + now[0], perf_counter=lambda: now[0])
+    monkeypatch.setattr(worker, "time", clock)
+    monkeypatch.setattr(worker, "_prepared", prepared)
+    monkeypatch.setattr(models, "build", lambda library, model: None)
+    found = worker.measure_whole_run(WORKLOADS["sft-1"], CONTESTANTS["braidflow"])
+    lengths = [labels.shape[1] for _, labels in models.batches(MODELS["sft"])]
+    assert found["losses"] == lengths and found["first_step_at"] == 1101.25
+    assert found["step_seconds"] == 100 + 60 + len(set(lengths)) / 4
+    assert found["new_length_seconds"] == 0.25
 
 
 @pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="needs Linux's /proc")

@@ -18,10 +18,11 @@ TIED = {"ATen": 60, "NumPy": 66, "oneDNN": 58}
 SLOW = {"ATen": 80, "NumPy": 120, "oneDNN": 160}
 
 
-def entry(name, *seconds, loss=2.0, first_step=4.0, megabytes=100):
-    made = Entry(name)
+def entry(name, *seconds, loss=2.0, first_step=4.0, megabytes=100, losses=(), new_length=None):
+    made, eager = Entry(name), Run(1, 1, 1, 2.0, [2.0] * len(losses))
     for each in seconds:
-        made.add(Run(each, first_step, megabytes * 10**6, loss), eager_loss=2.0, tolerance=1e-3)
+        run = Run(each, first_step, megabytes * 10**6, loss, list(losses), new_length)
+        made.add(run, eager, tolerance=1e-3)
     return made
 
 
@@ -79,6 +80,27 @@ def test_pretrained_models_must_lose_no_speed_in_either_tier():
     assert (found["default speed"], found["fused speed"]) == ("met", "MISSED")
 
 
+def test_a_whole_run_is_judged_warm_and_cold_and_by_what_a_new_length_costs():
+    default, fused = (
+        entry("braidflow", 40, new_length=0.012),
+        entry("braidflow-fused", 30, new_length=0.002),
+    )
+    entries = entry("eager", 50), entry("compile", 70), default, fused
+    found = outcomes("sft-1", *entries)
+    assert (found["default speed"], found["fused speed"]) == ("met", "met")
+    assert (found["default new length"], found["fused new length"]) == ("MISSED", "met")
+    assert found["fused cold speed"] == "not measured"
+    fused.cold_run_seconds = 120
+    assert outcomes("sft-1", *entries)["fused cold speed"] == "MISSED"
+    assert "30 (30 to 30) (cold: 120)" in report.details(result("sft-1", *entries))
+    assert "eager, 50 s" in report.summary([result("sft-1", *entries)])
+
+
+def test_every_loss_of_a_whole_run_is_checked():
+    assert entry("braidflow", 1, losses=[2.0] * 6).failure is None
+    assert "loss of step 6 is 2.1" in entry("braidflow", 1, losses=[2.0] * 5 + [2.1]).failure
+
+
 def test_the_gpu_target_is_against_cuda_graphs():
     fused, eager = entry("braidflow-fused", 1), entry("eager", 2)
     assert outcomes("gpt2-cuda", fused, eager) == {"speed": "not measured"}
@@ -95,7 +117,7 @@ def test_redrawing_takes_each_workload_from_its_last_file(tmp_path, capsys, monk
     pytest.importorskip("matplotlib")
     whole, rerun, chart = tmp_path / "whole.json", tmp_path / "rerun.json", tmp_path / "speed.svg"
     monkeypatch.setattr(command, "_README_CHART", chart)
-    ours = entry("braidflow", 2), entry("braidflow-fused", 1)
+    ours = entry("braidflow", 2, new_length=0), entry("braidflow-fused", 1, new_length=0)
     results.save(
         [result(workload, *ours, entry("eager", 3)) for workload in DEFAULT_WORKLOADS], whole
     )
