@@ -128,6 +128,18 @@ def test_one_compiled_kernel_takes_all_lengths_and_the_first_shape_keeps_its_own
     assert loads == [0, 1] and calls == [0, 1, 1, 1, 1, 1, 0]
 
 
+@cpu_only
+def test_equal_regions_keep_their_own_sizes_and_dtypes():
+    def function(*tensors):
+        return [(x.exp() * x.shape[0]).cumsum(0) for x in tensors]
+
+    fuse(graph := flow.nn.Graph.trace(function))
+    with fused_tier.interpreted_kernels():
+        for n, m in (3, 4), (5, 7), (9, 2), (6, 6):
+            tensors = torch.randn(n), torch.randn(m), torch.randn(m).double(), torch.randn(n, 2)
+            assert_close(graph(*tensors), function(*tensors))
+
+
 def train_on_many_sizes(parallel):
     torch.manual_seed(1)
     sizes = (6, 3), (7, 4), (5, 9), (9, 2), (3, 5), (2, 4), (1, 6), (12, 1), (11, 8), (6, 3)
@@ -159,6 +171,7 @@ def test_training_on_uneven_and_empty_shards_of_many_sizes(two_ranks):
 SIZED = {
     "sizes of 0 and 1 inside": lambda x: (x[:, 2:] * 2 + x[:, :1]).exp(),
     "a clamped slice": lambda x: x[:, :6].tanh() + x[:, -6:].sin(),
+    "padding": lambda x: F.pad(x, (0, 0, 0, 1), value=-1)[:, 1:].exp(),
     "halves": lambda x: torch.cat([x[:, x.shape[1] // 2 :] * 2, x[:, : x.shape[1] // 2]], 1),
     "sizes that must fit": lambda x: x[:, : x.shape[1] // 2 * 2].reshape(3, -1, 8).exp() + 1,
     "a float of the size": lambda x: (x * x.shape[1] ** -0.5).exp() + 1,

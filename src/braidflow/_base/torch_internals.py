@@ -761,6 +761,8 @@ def _exact_casts() -> Iterator[None]:
 
 
 def _traced(function: Callable[..., object], examples: list[torch.Tensor]) -> torch.fx.GraphModule:
+    from torch._dispatch.python import enable_python_dispatcher
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    return make_fx(function, tracing_mode="fake")(*examples)
+    with enable_python_dispatcher():  # Some of ATen's own shape functions would fix every size.
+        return make_fx(function, tracing_mode="fake")(*examples)

@@ -27,8 +27,7 @@ from braidflow._compiler.runtime.codegen import (
     unroll,
 )
 from braidflow._compiler.runtime.fusion.cuda_graphs import Replay, with_cuda_graph
-from braidflow._compiler.runtime.fusion.fused_regions import FusedRegion, fuser
-from braidflow._compiler.runtime.fusion.inductor import Progress
+from braidflow._compiler.runtime.fusion.fused_regions import FusedRegions, fuser
 from braidflow._compiler.runtime.memory import keep_freed_memory, overlap
 from braidflow._compiler.runtime.rewrites import rewrite
 from braidflow._tensor.comm import world
@@ -67,7 +66,7 @@ class Program:
         self.job, self.source, self._wrap = job, "", wrap
         self._origins: dict[int, list[Origin]] = {}
         """For each generated function, by the id of its code, the origins of its lines."""
-        self._tag, self._progress = TransferTag(shared_text(agreed or job)), Progress(job.name)
+        self._tag, self._regions = TransferTag(shared_text(agreed or job)), FusedRegions(job.name)
 
         plan = lower(job, world.get_rank())
         feeds = plan.feeds[: len(job.feeds)]
@@ -136,7 +135,7 @@ class Program:
 
     def _bind_subplan(self, subplan: Subplan) -> Function:
         if isinstance(subplan, FusedPlan):
-            return FusedRegion(subplan.plan, self._progress).for_any_sizes()
+            return self._regions.function(subplan.plan)
         if isinstance(subplan, CudaGraphPlan):
             return Replay(self.job.name, self._generate(subplan.plan, "recorded"), subplan)
         return self._generate(subplan.plan, subplan.plan.name)

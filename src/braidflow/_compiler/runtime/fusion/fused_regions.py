@@ -214,6 +214,17 @@ def _has_plain_tensors(instruction: Instruction) -> bool:
     return len({spec.device for spec in specs if spec}) == 1
 
 
+class FusedRegions:
+    """Makes the functions that run one job's regions."""
+
+    def __init__(self, job: str) -> None:
+        self._progress = inductor.Progress(job)
+        self._symbolic: dict[str, PerSize] = {}
+
+    def function(self, plan: Plan) -> Any:
+        return FusedRegion(plan, self._progress).for_any_sizes(self._symbolic)
+
+
 class FusedRegion:
     """Runs a `FusedPlan` as one kernel, compiled at its first call for the strides it then gets."""
 
@@ -235,9 +246,18 @@ class FusedRegion:
         self._text = self._described()
         self._on_aten = functools.cache(functools.partial(_on_aten, plan))
 
-    def for_any_sizes(self) -> Any:
-        """Return the region, or if it has symbolic sizes, what makes it for their values."""
-        return PerSize(self._with_sizes, self._symbols, "fused") if self._symbols else self
+    def for_any_sizes(self, made: dict[str, PerSize]) -> Any:
+        """Return the region, or if it has symbolic sizes, what makes it for their values.
+
+        Equal regions share an entry in `made`, so a new size finds its kernel once for all layers.
+        """
+        if not self._symbols:
+            return self
+        specs = [
+            (self._sizes.shapes[r], spec_of(r).dtype, spec_of(r).device) for r in self._operands
+        ]
+        key = f"{self._text} {self._sizes.sources} {specs}"
+        return made.setdefault(key, PerSize(self._with_sizes, self._symbols, self.__name__))
 
     def _with_sizes(self, known: Substitution) -> FusedRegion:
         region, symbols = copy.copy(self), self._symbols

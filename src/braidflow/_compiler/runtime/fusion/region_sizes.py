@@ -33,7 +33,8 @@ class RegionSizes:
         """The formulas for the sizes among the arguments."""
         formulas = {formula for shape in self.shapes.values() for formula in shape}
         self._lengths = [formula for formula in formulas if not formula.isdigit()]
-        self._sources = list(map(torch_internals.python_source, self._variables))
+        self.sources = list(map(torch_internals.python_source, self._variables))
+        """What each variable is, in terms of the free sizes."""
 
     @property
     def count(self) -> int:
@@ -42,7 +43,7 @@ class RegionSizes:
 
     def values(self, free_sizes: dict[str, int]) -> list[int] | None:
         """Return the variables' values, or None if a size is 0 or 1, which Inductor rules out."""
-        values = _function(", ".join(free_sizes), *self._sources)(*free_sizes.values())
+        values = _function(", ".join(free_sizes), *self.sources)(*free_sizes.values())
         return values if all(n > 1 for n in values + self.evaluate(self._lengths, values)) else None
 
     def evaluate(self, formulas: Sequence[str], values: Sequence[Any]) -> list[Any]:
