@@ -1,5 +1,7 @@
 """A count that `build` reads, once it has varied, is a free size of one plan."""
 
+from unittest import mock
+
 import pytest
 import torch
 from graph_helpers import graph_of, mlp
@@ -107,6 +109,14 @@ def test_ops_whose_shapes_depend_on_values(function):
     for classes in (2, 1, 4):
         x = torch.randint(classes, (7, 2))
         assert_close(graph(x), function(x))
+
+
+def test_an_index_beside_a_free_count_is_not_tried_as_a_symbol():
+    graph = graph_of(lambda x: x[x > 0] * [1, 2, 3][(x > -1).all() * 2])
+    with mock.patch.object(graph._debug, "say") as say:
+        for count in (3, 4, 5):
+            assert graph(torch.ones(6).where(torch.arange(6) < count, 0)).tolist() == [3] * count
+    assert plans(graph) == 2 and "fixed sizes" not in str(say.mock_calls)
 
 
 def test_bincount_refuses_a_negative_number():

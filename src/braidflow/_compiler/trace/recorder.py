@@ -38,6 +38,8 @@ from braidflow._tensor.relayout import boxed_spec
 from braidflow._tensor.wrapper import common_placement, layout_of, mixed_error, spec_of
 
 aten = torch.ops.aten
+ReadKind = Literal["size", "number", "fixed"]
+"""Whether a read gives an op's shape, or a number that may be symbolic, or one that may not."""
 OUTSIDE_ADVICE = "assign its module to the graph"
 _NEED_SUITABLE_STRIDES = (*RESHAPES, aten.view.dtype, aten.view_as_complex.default)
 
@@ -85,7 +87,7 @@ class Recorder:
         """Whatever opened this recorder, for code that has only the recorder to find it by."""
         self.supplies: object = None
         """The job's `Supplies`, if its front end lets objects in it read their own inputs."""
-        self.reader: Callable[[torch.Tensor, str, bool], Any] | None = None
+        self.reader: Callable[[torch.Tensor, str, ReadKind], Any] | None = None
         """Gives a tensor's values, if the front end guards its steps on them."""
         self.float_reader: Callable[[torch.Tensor], Any] | None = None
         """Gives what stands for a tensor's floats, or None if `reader` is to give them."""
@@ -325,10 +327,10 @@ class Recorder:
         function = value_ops.VALUES.get(op) or value_ops.SHAPES.get(op)
         if function is None or reader is None:
             raise _unrecordable(unknown) from None
-        what, is_size = _described(op), op in value_ops.SHAPES
+        kind: ReadKind = "size" if op in value_ops.SHAPES else "fixed"
         try:
             with torch.no_grad(), torch_internals.no_autocast():
-                return function(lambda x: reader(x, what, is_size), *args, **kwargs)
+                return function(lambda x: reader(x, _described(op), kind), *args, **kwargs)
         except Exception as error:
             raise error from error.__cause__  # And not from `unknown`.
 
@@ -339,10 +341,10 @@ class Recorder:
         if not as_condition:
             if self.float_reader and (floats := self.float_reader(tensor)) is not None:
                 return floats
-            return torch_internals.tree_map(seen, self.reader(tensor, what, False))
+            return torch_internals.tree_map(seen, self.reader(tensor, what, "number"))
         if tensor.numel() != 1:
             raise RuntimeError("Boolean value of Tensor without exactly one value is ambiguous")
-        return self.reader(tensor.detach().reshape(()) != 0, what, False)
+        return self.reader(tensor.detach().reshape(()) != 0, what, "fixed")
 
     def rewind_generator(self) -> None:
         """Give the generator the state with which the first step will start."""

@@ -33,7 +33,7 @@ from braidflow._compiler.ir.job import (
 from braidflow._compiler.trace.lazy_floats import Floats
 from braidflow._compiler.trace.lazy_tensor import WAYS_OUT, values_needed
 from braidflow._compiler.trace.lookahead import Lookahead, apart, ops_behind
-from braidflow._compiler.trace.recorder import Recorder
+from braidflow._compiler.trace.recorder import ReadKind, Recorder
 from braidflow._tensor.comm import groups
 from braidflow._tensor.global_tensor import GlobalTensor
 
@@ -172,9 +172,9 @@ class ValueReads:
     def _read_floats(self, tensor: torch.Tensor) -> Any:
         if self._recorder is not active_recorder():
             raise values_needed("a float that `build` has got from item()")
-        return self.read_values(tensor, "a float from item(), used as a plain number,", False)
+        return self.read_values(tensor, "a float from item(), used as a plain number,", "fixed")
 
-    def read_values(self, tensor: torch.Tensor, what: str, is_size: bool) -> Any:
+    def read_values(self, tensor: torch.Tensor, what: str, kind: ReadKind) -> Any:
         """Return what `tensor.tolist()` gives at this call."""
         value, recorder = self._snapshot(tensor), self._recorder
         lookahead, origin = Lookahead(recorder.ops, [value]), recorder.next_origin()
@@ -185,10 +185,11 @@ class ValueReads:
                 f"{cause}. {WAYS_OUT}"
             )
         recipe = hash((origin.source, *(op.call and op.call.op for op in lookahead.ops)))
-        read = _Read(value, origin, frozenset(lookahead.draws), is_size, recipe)
+        read = _Read(value, origin, frozenset(lookahead.draws), kind == "size", recipe)
         with self._computed(lookahead) as (found,):
             answer = _answer(read, found, self._is_shared())
-        self._reads.append(read := read._replace(answer=answer, sizes=self._freed(answer, origin)))
+        sizes = {} if kind == "fixed" else self._freed(answer, origin)
+        self._reads.append(read := read._replace(answer=answer, sizes=sizes))
         return torch_internals.tree_map_only(Size, Size.bare, read.with_sizes(answer))
 
     def _freed(self, answer: Any, origin: Origin) -> dict[int, Size]:
