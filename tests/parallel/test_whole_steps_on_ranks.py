@@ -36,7 +36,7 @@ def compare(name, layout):
 
 
 CASES = {
-    "data": ["never_clearing", "twice", "on_plateau"],
+    "data": ["only_backward", "never_clearing", "twice", "on_plateau"],
     "tensor": ["gan", "scaled", "only_backward"],
     "zero": ["usual", "gan", "weight_average", "never_clearing", "scaled"],
     "pipeline": ["usual", "gan", "weight_average", "filling_with_zeros", "scaled"],

@@ -411,10 +411,13 @@ def keep_small_buckets(plan: Plan) -> Plan:
     """Make small buckets in the setup: making one and its parts takes longer than filling it."""
     kept: set[Register] = set()
     setup, step = list(plan.setup), []
+    # A gradient that the step hands out must outlive the next step.
+    handed_out = {register.root for register in plan.outputs if register is not None}
     for each in plan.instructions:
         # In a repeated section, several micro-batches may each have a bucket in use.
         runs_once = not (plan.order and each.origin.is_repeated)
-        if runs_once and each.op is Builtin.NEW_BUCKET and _is_small(each.args[0]):
+        is_own_bucket = each.op is Builtin.NEW_BUCKET and handed_out.isdisjoint(each.outputs)
+        if runs_once and is_own_bucket and _is_small(each.args[0]):
             kept.update(each.outputs)
             shape, _, _, dtype, device = each.args[0]
             options = {"dtype": dtype, "device": device}
