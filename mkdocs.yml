@@ -55,6 +55,7 @@ nav:
       - Coming from PyTorch: from-pytorch.md
       - Hugging Face's models: models.md
   - Guides:
+      - Your own training loop: loop.md
       - Parallel training: parallel.md
       - Accumulation: accumulation.md
       - Automatic layouts: auto-parallel.md

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -160,6 +161,30 @@ def test_autocast_and_dropout():
             assert model.training and model[0].training
         results.append(plain([losses, model]))
     assert_close(*results)
+
+
+def test_counters_and_logs_are_kept_up():
+    def maker(place):
+        model, steps, rows, state = net(), 0, 0, {"total": 0.0, "losses": []}
+        optimizer = SGD(model.parameters(), lr=0.1)
+
+        def step(x, y):
+            nonlocal steps, rows
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            steps += 1
+            rows += x.shape[0]
+            state["total"] += loss.detach()
+            state["latest"] = {"loss": loss.detach()}
+            state["losses"].append(loss.detach())
+
+        return step, [model, state, SimpleNamespace(state_dict=lambda: [steps, rows])]
+
+    with pytest.warns(UserWarning, match="runs `build` again"):  # Once, as the total is a tensor.
+        graph = assert_traces_like_eager(maker, batches(3, 3, 4, 5, 6, 7, 8))
+    assert len(graph._called) == 3
 
 
 def step_of_arguments(model, optimizer, scheduler, x, y):

@@ -11,7 +11,7 @@ import copy
 import gc
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,7 @@ from braidflow._compiler.graph.guards.footprint import (
     followed,
     guards_and_effects,
     holds_proxy,
+    is_output,
     keeper_of_size,
     proxies_in,
 )
@@ -70,7 +71,7 @@ def building(top_blocks: Sequence[ModuleBlock], roots: Mapping[str, object]) -> 
         leaves_hooks = any(map(_has_new_hooks, blocks))
         for block, outside, left in zip(blocks, before, run.lazy_attributes(), strict=True):
             refill(vars(block), outside | {"_block_lazy": left})
-        usages = followed(watcher.usages(), run.reads_numbers)
+        usages = followed(watcher.usages(), run.repeated_writes, run.logs)
         needs_numbers = keeper_of_size(usages) or watcher.exact_type_check()
         guards, effects = guards_and_effects(usages, run.carried, run.unused, leaves_hooks)
         seen = watcher.objects
@@ -84,8 +85,8 @@ class BuildRun:
     """The blocks of one run of `build`, and what their modules held before it."""
 
     footprint: Footprint
-    reads_numbers = False
-    """Whether it has taken numbers from tensors. It may log them, so all its writes count."""
+    repeated_writes = 0
+    """The uses of state outside modules that each call repeats, although nothing reads it."""
 
     def __init__(self, blocks: list[ModuleBlock], watcher: Watcher) -> None:
         self._blocks, self.watcher = blocks, watcher
@@ -99,6 +100,8 @@ class BuildRun:
         ]
         self.carried: list[Location] = []
         """The locations that pass a tensor to the next step."""
+        self.logs: dict[Location, _Carrier] = {}
+        """The locations outside modules in which each call leaves tensors for the program."""
         self.unused: set[int] = set()
         """The ids of the tensors that were in the carried locations, and that no op has read."""
 
@@ -110,11 +113,23 @@ class BuildRun:
                 "one in `build`: use isinstance there, or take float(tensor)"
             )
 
+    def find_logs(self, writes: int) -> None:
+        """Find the tensors that `build` has left, by one of these uses, and does not read again."""
+        for usage in (usage for usage in self._outputs if usage.use & writes):
+            at, now = usage.location, usage.location.get()
+            if at.key is None and usage.use == Use.APPEND:
+                owner: Any = at.owner
+                at = Location(owner, None, at.label, now[len(at.before) :].copy, owner.extend)
+            elif at.key is None:
+                continue
+            with contextlib.suppress(JobError):  # An object that a graph cannot return.
+                if holds_proxy(at.get()) and (carrier := _Carrier(at)).lazy_tensors:
+                    self.logs[usage.location] = carrier
+
     def rebound_buffers(self) -> list[Assignment]:
         """List what the step is to assign: buffers, and attributes that the next step reads."""
         found: list[Assignment] = []
-        for location in self.carried:
-            carrier = _Carrier(location)
+        for location, carrier in [*((at, _Carrier(at)) for at in self.carried), *self.logs.items()]:
             found += [
                 Assignment(carrier, location.label, tensor) for tensor in carrier.lazy_tensors
             ]
@@ -152,15 +167,17 @@ class BuildRun:
                 recorder.lazy(old).copy_(new)
         return []
 
-    def find_carried_tensors(
-        self, recorder: Recorder, keeps_writes: bool, keeps_caches: bool
-    ) -> None:
+    def find_carried_tensors(self, recorder: Recorder, keeps_caches: bool) -> None:
         """Find the locations that pass a tensor to the next step, and refuse those that cannot.
 
-        Without `keeps_writes`, `total += x` passes nothing on, just as `total.add_(x)` does not.
-        Without `keeps_caches`, nor does a tensor that is the same at every step.
+        Without `keeps_caches`, a tensor that is the same at every step is not passed on.
         """
-        usages = [u for u in self.watcher.usages() if u.use & Use.READ and u.location.has_changed()]
+        every = self.watcher.usages()
+        for location in (usage.location for usage in every):
+            if _stands_for(location.get(), location.before, recorder):
+                location.put(location.before)  # As after `total += x`, which has written to it.
+        usages = [u for u in every if u.use & Use.READ and u.location.has_changed()]
+        self._outputs = [usage for usage in every if is_output(usage)]
         for location in (usage.location for usage in usages):
             old = location.before
             if isinstance(old, torch.Tensor) and _is_computed_from(location.get(), old, recorder):
@@ -173,8 +190,6 @@ class BuildRun:
         parts = [usage.location for usage in usages if usage.writers & growers]
         grown += [at for at in parts if _is_unrelated(at.get(), at.before, recorder)]
         carried = [*dict.fromkeys(carried + grown)]
-        if not keeps_writes:
-            carried = [at for at in carried if not _stands_for(at.get(), at.before, recorder)]
         whole = {id(location.owner) for location in carried if location.key is None}
         self.carried = [at for at in carried if at.key is None or id(at.owner) not in whole]
         staying = {id(x) for x in _tensors_in([location.get() for location in carried])}

@@ -26,7 +26,8 @@ from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.default_stages import take_default_stages
 from braidflow._compiler.graph.free_sizes import FreeSizes, Shapes
-from braidflow._compiler.graph.guards.footprint import AfterStep, Footprint
+from braidflow._compiler.graph.guards.code import Use
+from braidflow._compiler.graph.guards.footprint import AfterStep, Effect, Footprint
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
 from braidflow._compiler.graph.traced.parts import Parts
 from braidflow._compiler.graph.traced.roster import Roster, RosterChanged
@@ -257,7 +258,10 @@ def record(
         ):
             value = spec.build(*args, **kwargs)
         keeps_writes = config._conventions.writes_callers_tensors
-        build.find_carried_tensors(recorder, keeps_writes, reads_values and batches is None)
+        build.find_carried_tensors(recorder, reads_values and batches is None)
+        trains = stand_ins is not None and stand_ins.trains
+        if keeps_writes and reads_values and batches is None:
+            build.find_logs(Use.WRITE if trains else Use.COUNT)
         assigned = build.write_rebound_buffers(recorder) if batches else build.rebound_buffers()
         outputs: list[torch.Tensor] = []
         result = nest.flatten(value, outputs)
@@ -269,8 +273,11 @@ def record(
         if floats:
             build.refuse_float_check()
             outputs += floats.tensors
-        build.reads_numbers = bool(reads and reads.has_given_numbers())
-        script = stand_ins.end(outputs) if stand_ins else None
+        if build.logs or (reads and reads.has_given_numbers()):  # It takes statistics.
+            build.repeated_writes = Use.WRITE | Use.CLEAR | Use.FILL
+        elif trains:
+            build.repeated_writes = Use.STORE | Use.COUNT
+        script = stand_ins.end(outputs) if stand_ins and trains else None
         value_guards = reads.finish(outputs) if reads else None
         job = capture.finish(outputs)
     if stand_ins:
@@ -438,8 +445,8 @@ class Step:
 
     def run(self, inputs: list[torch.Tensor], variables: list[Any]) -> Any:
         """Repeat what `build` did to Python state, take the step, and return its result."""
-        recording = self._recording
-        return self._run(inputs, variables, self.executable, recording.result, recording.formulas)
+        parts = self.executable, self._recording.result, self._recording.formulas, self._effects
+        return self._run(inputs, variables, *parts)
 
     def _run(
         self,
@@ -448,8 +455,9 @@ class Step:
         executable: Executable | Parts,
         result: nest.Structure,
         formulas: list[Formula],
+        effects: list[Effect],
     ) -> Any:
-        for effect in self._effects:
+        for effect in effects:
             effect()
         tensors = inputs + variables + self._free
         if self._gradients is not None:

@@ -100,10 +100,10 @@ class SymbolicStep(Step):
         """Tell whether this rank's guards hold, which `free` may lack if it is an older step's."""
         return self.guards in self.free.guards or admits([self.guards], self.free.values(shapes))
 
-    def _bind(self, values: tuple[int, ...]) -> tuple[Executable | Parts, Any, Any]:
+    def _bind(self, values: tuple[int, ...]) -> tuple[Executable | Parts, Any, Any, Any]:
         known = self._symbols.substitution(values)
         result, formulas = known((self._recording.result, self._recording.formulas))
-        return self.executable.with_sizes(known), result, formulas
+        return self.executable.with_sizes(known), result, formulas, known(self._effects)
 
     def run(self, inputs: list[torch.Tensor], variables: list[Any]) -> Any:
         return self._run(inputs, variables, *self._bound(self._values))
@@ -114,7 +114,7 @@ class SymbolicStep(Step):
         vars(step).update(vars(self))
         step.executable = self._bound(self._values)[0].concrete(known)
         step.recorded, step.job = known(self.recorded), known(self.job)
-        _, result, formulas = self._bound(self._values)
+        _, result, formulas, step._effects = self._bound(self._values)
         step._recording = self._recording._replace(
             job=step.recorded, result=result, formulas=formulas
         )

@@ -224,6 +224,7 @@ def _parse(tokens: Sequence[_Token], at: int) -> tuple[Access | None, int]:
     begin, first, before = at, tokens[at], tokens[at - 1]
     store = Use.STORE | Use.UPDATE if before.kind == "operator" else Use.STORE
     if first.kind in ("store local", "store global"):
+        store = Use.STORE | Use.COUNT if _is_counting(before) else store
         return Access(first.kind.split()[1], first.value, (), store, first.line), at + 1
     if first.kind == "class pattern":
         return Access(None, "", (), Use.READ | Use.ANY_ATTRIBUTE, first.line), at + 1
@@ -249,6 +250,8 @@ def _parse(tokens: Sequence[_Token], at: int) -> tuple[Access | None, int]:
         case ["constant", "copy", "copy", "item"]:
             links, use = [*links, Link("item", ahead[0].value)], _in_place(tokens[at:])
         case ["constant", "operator", *_] if ahead[1].value in _COUNTING:
+            use = Use.COUNT
+        case _ if not links and _is_counted(first, tokens[at:]):
             use = Use.COUNT
         case ["constant", "operator", *_] if _is_stored_back(tokens[begin:at], tokens[at + 1 :]):
             use, at = Use.COUNT, at + 2 + (at - begin)
@@ -290,6 +293,17 @@ def _is_constant_argument(tokens: Sequence[_Token]) -> bool:
         case ["constant", "call", *_] | ["constant", "constant" | "local" | "global", "call"]:
             return isinstance(tokens[0].value, str)
     return False
+
+
+def _is_counting(token: _Token) -> bool:
+    return token.kind == "operator" and token.value in _COUNTING
+
+
+def _is_counted(variable: _Token, rest: Sequence[_Token]) -> bool:
+    """Tell whether a variable is the target of `+=` or `-=`, which start in its column."""
+    start = variable.line, variable.column
+    later = (token for token in rest if (token.line, token.column) == start)
+    return variable.column is not None and _is_counting(next(later, variable))
 
 
 def _is_stored_back(chain: Sequence[_Token], rest: Sequence[_Token]) -> bool:

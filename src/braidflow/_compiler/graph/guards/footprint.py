@@ -10,7 +10,7 @@ import functools
 import gc
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._base.sizes import SYMBOLIC
+from braidflow._base.sizes import SYMBOLIC, PerSize, Size, interned
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.blocks import Block
 from braidflow._compiler.graph.guards.code import Use
@@ -34,7 +34,8 @@ from braidflow._compiler.graph.guards.watcher import Usage
 from braidflow._compiler.trace.lazy_floats import LazyFloat
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
 
-Effect = Callable[[], object]
+Effect = Any
+"""A function of no arguments, or a `PerSize` that makes one."""
 _OPAQUE = (type, ModuleType, FrameType, torch.Tensor, torch.nn.Module, Block, LazyFloat)
 
 
@@ -139,18 +140,24 @@ def guards_and_effects(
     return Guards(guarded, by_value), effects
 
 
-def followed(usages: Sequence[Usage], all_writes: bool) -> list[Usage]:
+def followed(usages: Sequence[Usage], writes: int, logs: Collection[Location]) -> list[Usage]:
     """Leave out state outside modules that `build` only writes, which is like its prints.
 
-    With `all_writes`, leave out only the lazy tensors there.
+    Keep what has one of the uses in `writes` and holds no lazy tensor, and the `logs`, which do.
     """
+    for usage in usages:
+        usage.is_input |= bool(usage.location in logs and usage.use & Use.COUNT)
     return [
         usage
         for usage in usages
-        if usage.in_module
-        or usage.use & Use.READ
-        or (all_writes and not holds_proxy(usage.location.get()))
+        if not is_output(usage)
+        or usage.location in logs
+        or (usage.use & writes and not holds_proxy(usage.location.get()))
     ]
+
+
+def is_output(usage: Usage) -> bool:
+    return not (usage.in_module or usage.use & Use.READ)
 
 
 def _changes_to_repeat(
@@ -165,8 +172,10 @@ def _changes_to_repeat(
 
 
 def keeper_of_size(usages: Sequence[Usage]) -> str | None:
-    """Name a location in which `build` has left a symbolic size."""
+    """Name a location in which `build` has left a symbolic size, other than by adding it."""
     for usage in usages:
+        if not usage.is_input and _added_size(usage, usage.location.get()) is not None:
+            continue
         location = usage.location
         is_new = location.has_changed(by_value=False)
         if is_new and next(_held(location.get(), SYMBOLIC), None) is not None:
@@ -202,11 +211,22 @@ def _relative_effect(usage: Usage, after: Any) -> Effect | None:
     location, before = usage.location, usage.location.before
     if usage.use == Use.COUNT and _is_finite_number(before) and _is_finite_number(after):
         return functools.partial(_add, location, after - before)
+    if (size := _added_size(usage, after)) is not None:
+        return PerSize(
+            lambda known: functools.partial(_add, location, known(size)), size.symbols, ""
+        )
     if usage.use == Use.COUNT and type(after) is LazyFloat and (add := after._as_sum(before)):
         return AfterStep(lambda: location.put(add(location.get())))
     if usage.use == Use.APPEND and all(map(operator.is_, before, after)):
         owner: Any = location.owner
         return _effect(owner.extend, after[len(before) :])
+    return None
+
+
+def _added_size(usage: Usage, after: Any) -> Any:
+    """Return the symbolic size by which an integer has been counted up, as in `seen += rows`."""
+    if usage.use == Use.COUNT and type(usage.location.before) is int and is_a(after, torch.SymInt):
+        return size if isinstance(size := interned(after) - usage.location.before, Size) else None
     return None
 
 

@@ -374,7 +374,9 @@ class Watcher:
                 self._hold(call, owner, reading if position == len(access.links) - 1 else read)
                 self._add_computed_chain(call, access, access.links[position + 1 :])
                 return
-        is_count = use == Use.COUNT and (value is ABSENT or is_a(value, (int, float)))
+        is_count = use & ~Use.STORE == Use.COUNT and (value is ABSENT or is_a(value, (int, float)))
+        if use == Use.STORE | Use.COUNT:  # The end of `variable += ...`.
+            use = Use.COUNT if is_count else Use.STORE | Use.UPDATE
         if use in (Use.APPEND, Use.CLEAR) and is_a(value, (list, collections.deque)):
             self._touch(locations, touch)
             self._touch([self.objects.contents(value)], read._replace(use=use))

@@ -160,12 +160,14 @@ class StandIns:
             "through its class or a method that was looked up earlier"
         )
 
-    def end(self, outputs: Sequence[torch.Tensor]) -> Script | None:
-        """Add the last event, and return the script, unless the function trains nothing."""
-        use = self.script.gradients
-        if not (self.script.events or self._capture.losses or use.dropped):
-            return None
-        gradients = self._recorder.gradients()
+    @property
+    def trains(self) -> bool:
+        """Whether the function has done anything that needs a script."""
+        return bool(self.script.events or self._capture.losses or self.script.gradients.dropped)
+
+    def end(self, outputs: Sequence[torch.Tensor]) -> Script:
+        """Add the last event, and return the script."""
+        use, gradients = self.script.gradients, self._recorder.gradients()
         use.left = [self._recorder.bound[variable] for variable in gradients]
         self._mark(Event(), outputs, gradients)
         return self.script
