@@ -1,3 +1,4 @@
+import gc
 import os
 
 import fused_tier
@@ -16,6 +17,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(rank_pool.OBJECTS_PER_COLLECTION)
 torch.set_num_threads(1)  # The cores are shared with another worker, and with the ranks.
 
 

@@ -1,5 +1,6 @@
 """Real processes, one per rank, that stay up from test to test."""
 
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -15,6 +16,8 @@ import torch
 from devices import device_type, lack_of_gpus, moved, set_device
 
 SECONDS_PER_CALL = 240
+OBJECTS_PER_COLLECTION = 50_000
+"""With Python's own threshold, the tests spend an eighth of their time collecting garbage."""
 
 
 class RankPool:
@@ -72,6 +75,8 @@ class RankPool:
 
 
 def _serve(rank, size, port, kind, pipe):
+    gc.freeze()  # Or the first collection would copy every page that the ranks share.
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
     os.environ.update(WORLD_SIZE=str(size), RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
