@@ -362,13 +362,13 @@ class Rotary(nn.Module):
         return x + self.table[: len(x), None]
 
 
-def test_a_cache_of_lazy_tensors_is_dropped_together_with_its_size():
+def test_a_cache_is_kept_together_with_its_size():
     model = Rotary()
     graph = Infer(model)
     for (x,) in rows(5, 3, 5, 3):
         assert_close(graph(x), Rotary()(x))
-    # One recording for each length, and one that finds that `len` needs the number.
-    assert (model.length, model.table, graph.builds) == (0, None, 3)
+    # One recording fills it, one is for each length, and one finds that `len` needs the number.
+    assert (model.length, len(model.table), graph.builds) == (5, 5, 4)
 
 
 class Stretched(nn.Module):
@@ -828,3 +828,16 @@ def test_a_misspelt_setting_of_a_block_raises():
         block.to(GraphModule).activation_checkpoint = True
     with pytest.raises(GraphAttributeError, match="GraphTensor has no setting 'stage_id'"):
         block.weight.to(GraphTensor).stage_id = 1
+
+
+def test_a_cache_keeps_what_the_first_batch_has_put_there():
+    class FirstLength(nn.Module):
+        scale = None
+
+        def forward(self, x):
+            if self.scale is None:
+                self.scale = torch.full((), 1 / x.shape[0])
+            return x * self.scale
+
+    graph = Infer(FirstLength())
+    assert [graph(torch.ones(count))[0].item() for count in (2, 4, 5, 2)] == [0.5] * 4

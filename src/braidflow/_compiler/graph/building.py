@@ -381,12 +381,11 @@ def _differs_by_step(value: object, recorder: Recorder) -> bool:
 
 
 def _is_replaced(location: Location, recorder: Recorder) -> bool:
-    """Tell whether a number or a tensor has given way to an unrelated tensor, as in a cache that
-    grows. Later steps may depend on how far it has grown, even with smaller inputs.
+    """Tell whether a tensor has filled a cache, or replaced what was there, as when one grows.
+
+    Later steps may depend on the sizes that it was made for, even with other inputs.
     """
-    old = location.before
-    is_filled = isinstance(old, (int, float, torch.Tensor))
-    return is_filled and _is_unrelated(location.get(), old, recorder)
+    return _is_unrelated(location.get(), location.before, recorder)
 
 
 def _is_unrelated(new: object, old: object, recorder: Recorder) -> bool:
