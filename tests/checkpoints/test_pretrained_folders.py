@@ -169,3 +169,15 @@ def test_convert_refuses_a_folder_for_a_model_with_adapters(tmp_path):
     assert convert_checkpoint(tmp_path / "run", tmp_path / "state.safetensors").exists()
     flow.load_pretrained(model := with_lora(tiny(seed=1)), tmp_path / "state.safetensors")
     assert_same(model, with_lora(tiny()))
+
+
+def load_untied(folder):
+    folder /= str(flow.env.get_rank())
+    (saved := tiny(tie_word_embeddings=False)).save_pretrained(folder)
+    flow.load_pretrained(model := split(deferred()), folder)
+    assert model.lm_head.weight.sbp == (flow.sbp.split(0),)
+    assert_same(model, saved)
+
+
+def test_an_untied_weight_keeps_the_layout(two_ranks, tmp_path):
+    two_ranks(load_untied, tmp_path)

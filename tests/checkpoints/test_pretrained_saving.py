@@ -15,7 +15,7 @@ from training import Train, sgd, train_plain
 import braidflow as flow
 from braidflow._checkpoint import pretrained_saving
 from braidflow._tensor import formulas
-from braidflow.errors import CheckpointError
+from braidflow.errors import CheckpointError, RankError
 
 
 def assert_saves_alike(make, folder, lay_out=split, **options):
@@ -114,6 +114,8 @@ def save_with_options(folder):
         model.save_pretrained(folder / "part", state_dict=part(model), max_shard_size=size)
         assert (folder / "part" / "model.safetensors").exists() == (size == "1GB")
     assert contents(folder / "part") == contents(plain)
+    model.save_pretrained(folder / "tied", state_dict=model.state_dict())
+    assert "lm_head.weight" not in contents(folder / "tied")["model.safetensors"]
 
 
 def test_the_librarys_options_hold(two_ranks, tmp_path):
@@ -172,3 +174,17 @@ def fail_to_save(folder):
 
 def test_a_failed_save_raises_on_all_ranks_and_loses_nothing(two_ranks, tmp_path):
     two_ranks(fail_to_save, tmp_path)
+
+
+def save_alone(folder):
+    model = split(tiny())
+    with pytest.raises(RankError, match="save out of `if rank ==`"):
+        if flow.env.get_rank() == 0:
+            model.save_pretrained(folder)
+        flow.comm.barrier()
+    assert not folder.exists()
+
+
+def test_a_rank_that_saves_alone_is_told_so(two_ranks, tmp_path):
+    two_ranks(save_alone, tmp_path / "tuned")
+    two_ranks.close()  # Ranks that were out of step cannot use their connections again.
