@@ -188,3 +188,8 @@ def save_alone(folder):
 def test_a_rank_that_saves_alone_is_told_so(two_ranks, tmp_path):
     two_ranks(save_alone, tmp_path / "tuned")
     two_ranks.close()  # Ranks that were out of step cannot use their connections again.
+
+
+def test_a_simulated_model_is_not_saved(tmp_path):
+    with flow.parallel.simulate(2), pytest.raises(CheckpointError, match="simulate"):
+        split(tiny()).save_pretrained(tmp_path)

@@ -53,7 +53,7 @@ def adapter_tensors(model: torch.nn.Module) -> set[int]:
     return added
 
 
-def _ids(module: torch.nn.Module) -> set[int]:
+def _ids(module: Any) -> set[int]:
     return {*map(id, module.parameters()), *map(id, module.buffers())}
 
 

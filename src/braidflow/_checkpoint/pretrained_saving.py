@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from braidflow._base import torch_internals
+from braidflow._base import rank_variables, torch_internals
 from braidflow._base.context import this_thread
 from braidflow._base.errors import ArgumentTypeError, CheckpointError, RankError
 from braidflow._checkpoint import files, manifest
@@ -79,6 +79,8 @@ def save_pretrained(
 
     def propose() -> tuple[str, str | None]:
         finish_pending()
+        if rank_variables.is_pretending():
+            raise CheckpointError("under simulate(), the other ranks' weights do not exist")
         if options.get("distributed_checkpoint"):
             raise CheckpointError("for a sharded checkpoint to resume from, use flow.save")
         refuse_stale(Flattened(dict(state)), only_by_graph=True)
@@ -129,7 +131,8 @@ class _Weights:
         for index, tensor in enumerate(self.tensors):
             new = _Fetched(tuple(tensor.shape), tensor.dtype, functools.partial(self._ask, index))
             stand_in = StandIn.of(formulas.setdefault((id(tensor._writes), tensor._spec), new))
-            found[id(tensor)] = stand_in.requires_grad_(tensor.requires_grad)
+            stand_in.requires_grad = tensor.requires_grad
+            found[id(tensor)] = stand_in
         return found
 
     def lend_to(self, reader: int, action: Callable[[], None]) -> None:

@@ -35,7 +35,7 @@ class StandIn(torch.Tensor):
     """A contiguous CPU tensor that holds only a formula. `copy_` gives it another."""
 
     formula: Formula
-    __torch_function__ = torch_internals.disabled_torch_function
+    __torch_function__ = torch_internals.disabled_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def of(formula: Formula) -> StandIn:
@@ -101,7 +101,7 @@ def call_with(
 ) -> _T:
     """Run `action` while the model has stand-ins in place of the tensors with these ids."""
     caller = _Caller(model)
-    swapped = {
+    swapped: dict[str, torch.Tensor] = {
         f"{path}.{name}": stand_ins[id(tensor)]
         for path, module in caller.named_modules()
         for name, tensor in (
@@ -144,7 +144,7 @@ class Permuted(Formula):
     """Another formula, with its axes in another order."""
 
     inner: Formula
-    order: Sequence[int]
+    order: tuple[int, ...]
 
     def compute(self, region: Region, reading: Reading) -> torch.Tensor:
         before = tuple(region[self.order.index(axis)] for axis in range(len(region)))
@@ -158,7 +158,8 @@ class Reshaped(Formula):
     inner: Formula
 
     def compute(self, region: Region, reading: Reading) -> torch.Tensor:
-        cover, picks = list(everything(self.inner.shape)), []
+        cover = list(everything(self.inner.shape))
+        picks: list[tuple[int, torch.Tensor | None]] = []
         for old, new in _axis_groups(self.inner.shape, self.shape):
             if len(old) == len(new) == 1:
                 cover[old[0]] = region[new[0]]
