@@ -1,11 +1,13 @@
 """In every layout, batches of changing sizes share a plan, and give plain PyTorch's numbers."""
 
+import copy
+
 import pytest
 import torch
 from devices import device_type, on_every_device
-from layouts import Settings, token_batches, train_both
+from layouts import Settings, Transformer, token_batches, token_loss, train_both
 from torch.testing import assert_close
-from training import S, whole
+from training import S, Train, assert_same_state, sgd, train_plain, whole
 
 import braidflow as flow
 
@@ -33,6 +35,24 @@ def train_on(settings, shapes):
 def test_one_plan_serves_all_sizes(two_ranks, case):
     for guards in two_ranks(train_on, *CASES[case]):
         assert len(guards) == 2, guards
+
+
+def train_searched(memory_limit):
+    torch.manual_seed(0)
+    model, mesh = Transformer(layers=1), flow.parallel.Mesh(device_type(), data=2)
+    batches = [token_batches(5, 1, length)[0] for length in (4, 9, 7, 3, 12, 11)]
+    reference = copy.deepcopy(model)
+    expected = train_plain(reference, sgd(reference.parameters()), token_loss, batches)
+    graph = Train(flow.parallel.lay_out(model, mesh), sgd(model.parameters()), token_loss)
+    graph.config.enable_auto_parallel(memory_limit=memory_limit)
+    assert_close([whole(graph(*mesh.batch(batch))) for batch in batches], expected)
+    assert_same_state(model, reference)
+    return len(graph._called)
+
+
+def test_a_searched_layout_serves_all_sizes_that_fit(two_ranks):
+    assert two_ranks(train_searched, None) == [2, 2]
+    assert two_ranks(train_searched, 1e9) == [3, 3]  # A length of 12 needs another search.
 
 
 def everyone():

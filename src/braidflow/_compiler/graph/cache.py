@@ -171,9 +171,8 @@ class StepCache:
     ) -> Step:
         """`alike` has this call's steps, none of which fits. `related` may have other sizes."""
         earlier, fixed = [each.free for each in related], set[Axis]()
-        may_free = self._config._automatic is None  # A search is for fixed sizes.
         readers = _value_guards(related)
-        if not may_free or (alike and not _value_guards(alike)):
+        if alike and not _value_guards(alike):
             readers = []  # With no values to compute together, this rank may be recording alone.
         readers = [guards for guards in readers if guards.integers]
         step: Step | None = None
@@ -181,7 +180,7 @@ class StepCache:
             step, _ = self._symbolic(parts, alike[0].free, readers)
             takes, guards = bool(step and step.takes(shapes)), _value_guards(alike)
             step = step if (guards[0].on_all_ranks(takes) if guards else takes) else None
-        elif not alike and may_free:
+        elif not alike:
             while not step and (free := self._variation.free_sizes(shapes, earlier, fixed)):
                 step, failed = self._agreed(free, *self._symbolic(parts, free, readers), related[0])
                 fixed |= failed

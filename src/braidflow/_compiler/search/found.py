@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from braidflow._base.errors import PlanningError
+from braidflow._base.sizes import surely_divides
 from braidflow._compiler.ir.job import Action, Feed, Job, Op, Planned, Value
 from braidflow._compiler.ir.options import Options, Zero
 from braidflow._compiler.ir.scope import ROOT, Scope
@@ -110,16 +111,20 @@ class FoundLayout:
         )
         return msgspec.structs.asdict(file)
 
-    def apply(self, job: Job, whole: Placement, options: Options) -> tuple[Job, Options]:
+    def apply(
+        self, job: Job, whole: Placement, options: Options, example: Job | None = None
+    ) -> tuple[Job, Options]:
         """Mark a prepared job with this layout, on the placement `whole` of all its stages.
 
-        An op that the layout does not name, as with another batch size, is left to the rules.
+        An op that the layout does not name, as with another batch size, is left to the rules. A
+        job with symbolic sizes takes the names of its `example`, which has numbers for them.
         """
         homes = stage_homes(whole, 1 + max(self.stages.values(), default=0))
         if homes[0]._mesh != self.mesh:
             raise PlanningError(f"the layout is for a mesh of {self.mesh}, not {homes[0]._mesh}")
         # A layout from a file may have been found for a job with more ops, or with fewer.
-        keys = node_keys(job, fold=is_folded([*self.variables, *self.ops]))
+        named = node_keys(example or job, fold=is_folded([*self.variables, *self.ops]))
+        keys: dict[Op | Feed, str] = dict(zip((*job.feeds, *job.ops), named.values(), strict=True))
         known = {keys[feed] for feed in job.feeds if feed.kind == "variable"}
         if unknown := self.variables.keys() - known:
             raise PlanningError(f"the layout is for another model: this has no {min(unknown)}")
@@ -192,8 +197,11 @@ def _planned(op: Op, sbps: tuple[Sbps, ...] | None, home: Placement) -> Action:
 
 
 def _suits(shape: tuple[int, ...], sbps: Sbps) -> bool:
+    """A unit that was found for one value of a symbolic size does not suit the others."""
     splits = [sbp for sbp in sbps if isinstance(sbp, Split)]
-    return all(s.dim < len(shape) and shape[s.dim] % (s.outer * s.inner) == 0 for s in splits)
+    return all(
+        s.dim < len(shape) and surely_divides(s.outer * s.inner, shape[s.dim]) for s in splits
+    )
 
 
 def _format_sbps(sbps: Sbps) -> str:

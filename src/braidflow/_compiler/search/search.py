@@ -18,6 +18,7 @@ from typing import NamedTuple
 import msgspec
 
 from braidflow._base.errors import PlanningError
+from braidflow._base.sizes import symbols_in
 from braidflow._checkpoint.together import on_first_rank
 from braidflow._compiler.ir.job import Feed, Job, Op, ToLayout, Value
 from braidflow._compiler.ir.options import Options
@@ -86,12 +87,17 @@ class AutomaticLayout:
             if self.request.memory_limit or self.request.stages > 1 or self._file:
                 raise PlanningError(f"{job.name} has only local tensors: make its model global")
             return job, options
-        job = prepare_for_search(job, self.request)
+        job = example = prepare_for_search(job, self.request)
+        if symbols := symbols_in([value.spec.shape for value in job.values]):
+            example = symbols.substitution(symbols.hints)(job)
+            if self.request.memory_limit or self.request.cluster or whole.type == "cuda":
+                for size in symbols.sizes:  # Larger ones may not fit, and need their own search.
+                    symbols.compare("le", size, size.hint)
         content = on_first_rank(
-            lambda: self._find(job, options, slots, whole).to_json(), PlanningError
+            lambda: self._find(example, options, slots, whole).to_json(), PlanningError
         )
         found = FoundLayout.from_json(content, "the search's result")
-        result = found.apply(job, whole, options)
+        result = found.apply(job, whole, options, example)
         self._found, self._whole = found, whole
         return result
 
