@@ -10,6 +10,7 @@ import logging
 import os
 import platform
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from types import CodeType
@@ -229,6 +230,8 @@ def _fake_mode_class() -> type:
         def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func in like_scores:  # These have no fake kernel.
                 func, args, kwargs = aten.new_empty.default, (args[1], args[1].shape), None
+            if func is aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+                raise unsupported_fake_errors()[0](func)  # Only the real kernel takes the others.
             result: Any = super().dispatch(func, types, args, kwargs or {})
             # Before 2.13, attention's log-sum-exp is taken for float32, even from float64.
             if func is attention and result[0].dtype == torch.float64 != result[1].dtype:
@@ -496,7 +499,15 @@ foreach_neg = torch._foreach_neg
 foreach_sqrt = torch._foreach_sqrt
 foreach_sqrt_ = torch._foreach_sqrt_
 foreach_norm = torch._foreach_norm
+check_and_unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 _own_step_hooks: set[int] = set()
+
+
+def fused_optimizer_ops() -> list[OpOverload]:
+    """Every overload of the ops that `fused=True` calls."""
+    names = ("adam", "adamw", "sgd", "adagrad")
+    packets = [getattr(torch.ops.aten, f"_fused_{name}_") for name in names]
+    return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:
@@ -564,7 +575,7 @@ def first_inner_scheduler(scheduler: object) -> object | None:
     return next(iter(getattr(scheduler, "_schedulers", ())), None)
 
 
-# Caller checks. Each of these three PyTorch functions gives a tensor subclass no hook, and patching
+# Caller checks. Each of these PyTorch functions gives a tensor subclass no hook, and patching
 # it would change PyTorch for every other library. So our method looks at who has called it.
 
 
@@ -585,6 +596,17 @@ def truncated_normal_in_caller() -> tuple[Any, ...] | None:
     if frame.f_code is not torch.nn.init._no_grad_trunc_normal_.__code__:
         return None
     return tuple(frame.f_locals[name] for name in ("mean", "std", "a", "b", "generator"))
+
+
+def is_noise_of_distribution(tensor: torch.Tensor) -> bool:
+    """Whether a running `rsample` of `torch.distributions` has drawn this tensor, or its base."""
+    return any(
+        name.startswith(("eps", "rand")) and (value is tensor or value is tensor._base is not None)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_code.co_name == "rsample"
+        and frame.f_globals["__name__"].startswith("torch.distributions.")
+        for name, value in frame.f_locals.items()
+    )
 
 
 # Devices, process groups and oneDNN.

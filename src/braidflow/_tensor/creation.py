@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from braidflow._base import torch_internals
+from braidflow._base import rank_variables, torch_internals
 from braidflow._base.context import active_recorder, this_thread
 from braidflow._base.errors import LayoutError, MissingLayoutError
 from braidflow._tensor.comm import groups, world
+from braidflow._tensor.comm.transport import TransferTag
 from braidflow._tensor.deferred import deferred_global
 from braidflow._tensor.formulas import Filled
 from braidflow._tensor.layout.calls import Call
@@ -42,6 +43,7 @@ _Factory = Callable[..., torch.Tensor]
 SHUFFLE_ROUNDS = 12
 _MIXERS = (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85)
 
+_CONSTANTS = TransferTag("the checksums of local operands")
 _batch_numbers = itertools.count(1)
 
 
@@ -140,6 +142,17 @@ def _holds_unreadable(data: Sequence[object]) -> bool:
 def number_batch(tensor: torch.Tensor) -> None:
     """Number a tensor that all ranks have made, so a graph can check that all pass the same."""
     vars(tensor)["_batch_number"] = next(_batch_numbers)
+
+
+def are_alike(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether every rank has the same local tensors. All must call, and it takes one message."""
+    if not tensors or world.get_world_size() == 1 or rank_variables.is_pretending():
+        return True
+    digest = zlib.crc32("".join(f"{spec_of(each)}{checksum(each)}" for each in tensors).encode())
+    with torch_internals.real_tensors(), _CONSTANTS:
+        bounds = torch.tensor([digest, -digest], device="cpu")
+        groups.group(range(world.get_world_size())).all_reduce(bounds, "max")()
+        return bounds.tolist() == [digest, -digest]
 
 
 def difference_between_ranks(local: torch.Tensor) -> str | None:

@@ -17,7 +17,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError
 from braidflow._base.torch_internals import OpOverload
-from braidflow._tensor import batch_norm, inference
+from braidflow._tensor import across_stages, batch_norm, inference
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.exchange import converter, dense_in_order
 from braidflow._tensor.decompositions import DECOMPOSITIONS
@@ -42,9 +42,10 @@ from braidflow._tensor.layout.calls import (
     flattened,
 )
 from braidflow._tensor.layout.choice import Choice, choose
-from braidflow._tensor.layout.layout import Layout, broadcast_on
+from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on
 from braidflow._tensor.layout.signatures import ON_NEW_RULE, Kernel, base_name
 from braidflow._tensor.random_ops import is_layout_independent, positional, seeded, shared_seed
+from braidflow._tensor.update_kernels import UPDATE_KERNELS
 from braidflow._tensor.wrapper import common_placement, layout_of, mixed_error
 
 aten = torch.ops.aten
@@ -74,6 +75,7 @@ class _Shortcut(NamedTuple):
     function: Callable[..., torch.Tensor]
     spec: TensorSpec
     layout: Layout
+    is_view: bool = False
 
 
 class _Decision(NamedTuple):
@@ -110,11 +112,18 @@ def run_op(op: OpOverload, args: Sequence[Any], kwargs: dict[str, object] | None
         elif kind in _CONSTANTS:
             parts += kind, argument
             local_args.append(argument)
+        elif kind is list and all(type(item) is int for item in argument):
+            parts.append(tuple(argument))
+            local_args.append(argument)
         else:
             return _run_by_rules(op, args, {})
     if shortcut := _shortcuts.get(key := tuple(parts)):
-        function, spec, layout = shortcut
-        return GlobalTensor._of(function(*local_args).contiguous(), spec, layout)
+        function, spec, layout, is_view = shortcut
+        if not is_view:
+            return GlobalTensor._of(function(*local_args).contiguous(), spec, layout)
+        view = GlobalTensor._of(function(local_args[0]), spec, layout)
+        view._writes = args[0]._writes
+        return view
     result = _run_by_rules(op, args, {})
     if key not in _shortcuts and type(result) is GlobalTensor:
         _remember(key, op, args)
@@ -165,6 +174,8 @@ def _run_by_rules(op: OpOverload, args: Sequence[object], kwargs: dict[str, obje
         call, tensors, needs_values = unknown.call, unknown.tensors, True
     if call.written and not any(layout_of(tensors[index]) for index in call.written):
         return _write_local(call, tensors)
+    if len(tensors) > 1 and across_stages.are_apart(tensors):
+        tensors = across_stages.together(call, tensors)
     operands = _all_global(call, tensors)
     if needs_values:  # Outside the handler, or every failure here would show that exception too.
         return _run_on_whole_values(call, operands)
@@ -200,6 +211,10 @@ def _special_case(op: OpOverload) -> Callable[..., object] | None:
     """Return the function to try before the op's rule, if there is one."""
     if op in DECOMPOSITIONS:
         return DECOMPOSITIONS[op]
+    if op in UPDATE_KERNELS:
+        return UPDATE_KERNELS[op]
+    if op is aten.multinomial.default:
+        return _sample_as_one_process
     if (view := inference.view_behind(op)) is not None:
         return functools.partial(_view_in_place, view)
     if torch.Tag.inplace_view in op.tags:
@@ -240,8 +255,17 @@ def _write_local(call: Call, tensors: list[Any]) -> object:
     layouts = [layout_of(tensor) for tensor in tensors]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise mixed_error(base_name(call.op), call.inputs, layouts)
-    wholes = [t._whole().to(t.device) if a else t for t, a in zip(tensors, layouts, strict=True)]
+    wholes = [t._plain_whole() if a else t for t, a in zip(tensors, layouts, strict=True)]
     return call.op(*filled(call.args, wholes), **filled(call.kwargs, wholes))
+
+
+def _sample_as_one_process(weights: GlobalTensor, *args: Any, **kwargs: Any) -> GlobalTensor:
+    """Pick what one process with rank 0's generator would. All draw, and so stay in step."""
+    picked = aten.multinomial.default(weights._plain_whole(), *args, **kwargs)
+    spec, layout = TensorSpec.of(picked), broadcast_on(weights.placement)
+    first = broadcast_on(Placement(layout.placement.type, [0]))
+    shard = converter(spec, first, layout)(picked if world.get_rank() == 0 else None)
+    return GlobalTensor._of(shard, spec, layout)
 
 
 def _all_global(call: Call, tensors: list[Any]) -> list[GlobalTensor]:
@@ -378,20 +402,37 @@ def _remember(key: tuple[object, ...], op: OpOverload, args: Sequence[object]) -
 
 
 def _find_shortcut(op: OpOverload, args: Sequence[object]) -> _Shortcut | None:
-    if op.is_view or torch_internals.schema(op).is_mutable or _special_case(op) is not None:
+    if torch_internals.schema(op).is_mutable or _special_case(op) is not None:
         return None
     try:
         call, tensors = inference.infer(op, args, {})
     except inference.NeedsValues:
         return None
+    if across_stages.are_apart(tensors):
+        return None
     layouts = tuple(operand._layout for operand in _all_global(call, tensors))
     decision = _decide(call, layouts)
     choice = decision.choice
-    if call.returns != Operand(0) or not decision.inside or decision.kernel != (op, call.args, {}):
+    if call.returns != Operand(0) or choice.inputs != layouts or choice.produced != choice.outputs:
         return None
-    if choice.inputs != layouts or choice.produced != choice.outputs or call.outputs[0].axis_order:
+    if op.is_view:
+        return _view_shortcut(call, decision)
+    if not decision.inside or decision.kernel != (op, call.args, {}) or call.outputs[0].axis_order:
         return None
     name = base_name(op)
     is_plain = name in _PLAIN_BINDINGS and isinstance(args[0], GlobalTensor)
     function = torch_internals.binding(name) if is_plain else torch_internals.direct_call(op)
     return _Shortcut(function, call.outputs[0], choice.outputs[0])
+
+
+def _view_shortcut(call: Call, decision: _Decision) -> _Shortcut | None:
+    if decision.moves_first or decision.addresses_memory or len(call.inputs) > 1:
+        return None
+    kernel = decision.kernel
+
+    def view(shard: torch.Tensor) -> Any:
+        if kernel is None:
+            return None
+        return kernel.function(*filled(kernel.args, [shard]), **kernel.kwargs)
+
+    return _Shortcut(view, call.outputs[0], decision.choice.outputs[0], is_view=True)

@@ -133,12 +133,11 @@ class GlobalTensor(WrapperTensor):
         assert whole is not None
         return tag(whole.detach())
 
-    @property
-    def data(self) -> torch.Tensor:
-        return torch_internals.get_data(self)
+    def _plain_whole(self) -> torch.Tensor:
+        """Give every rank the whole value as a `torch.Tensor`, on this one's device."""
+        return self._whole().as_subclass(torch.Tensor).to(self._spec.device)
 
-    @data.setter
-    def data(self, other: torch.Tensor) -> None:
+    def _take_data(self, other: torch.Tensor) -> None:
         if not isinstance(other, GlobalTensor):
             tensors = [self, other]
             raise mixed_error("data", map(spec_of, tensors), [*map(layout_of, tensors)])
@@ -208,6 +207,10 @@ class MovedFrom(NamedTuple):
     """Where the variable was, or None if it was local."""
     is_blend: bool = False
     """Whether a tensor that is still on the mesh went into this one too."""
+    is_weight: bool = True
+    """False for what is computed from a batch too."""
+    transfers: int = 0
+    """How often the data behind this tensor has passed between placements."""
 
 
 class GradientAligner:

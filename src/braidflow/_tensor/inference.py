@@ -154,6 +154,8 @@ def _shape_error(call: Call, cause: str, fix: str) -> ShapeError:
 
 def _fake(spec: TensorSpec, symbols: object) -> torch.Tensor:
     """Make a fake tensor in the mode that is on, which is that of `symbols`."""
+    if symbols is None and not spec.offset and spec.numel:  # One op costs half as much as two.
+        return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)
     storage = torch.empty(spec.reach, dtype=spec.dtype, device=spec.device)
     return storage.as_strided(spec.shape, spec.stride, spec.offset)
 

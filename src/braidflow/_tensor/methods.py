@@ -14,23 +14,24 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.context import this_thread
-from braidflow._base.errors import ShapeError
+from braidflow._base.errors import LayoutError, ShapeError
 from braidflow._base.source_lines import user_globals
 from braidflow._base.torch_internals import OpOverload
-from braidflow._tensor import conversion, first_use, moving
-from braidflow._tensor.creation import create, difference_between_ranks, read_data
+from braidflow._tensor import conversion, first_use, moving, successors
+from braidflow._tensor.creation import are_alike, create, difference_between_ranks, read_data
 from braidflow._tensor.dispatch import run_binary_directly, run_op
 from braidflow._tensor.first_use import WAITING
 from braidflow._tensor.global_tensor import GlobalTensor
-from braidflow._tensor.layout.layout import B, Placement
+from braidflow._tensor.layout.layout import B, Placement, broadcast_on
 from braidflow._tensor.local import SbpArgument, Tensor, attach_to, overwriting_leaf
-from braidflow._tensor.relayout import align_gradient
+from braidflow._tensor.relayout import align_gradient, from_pieces
 from braidflow._tensor.wrapper import layout_of, mixed_error, spec_of
 
 # These read only the dtype, device or shape of their other tensor.
 _MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
 NEVER_MIXES: list[Callable[[dict[str, object]], bool]] = []
 """Each tells by a module's globals that its code expects an error for any local operand."""
+_ASSIGNMENTS = frozenset({"__setitem__", "copy_"})
 _NUMBERS = frozenset({int, float, bool})
 
 
@@ -156,7 +157,15 @@ class _OneFlowMethods(Tensor):
 
 @attach_to(GlobalTensor)
 class _GlobalDispatch(GlobalTensor):
-    """The two hooks through which PyTorch hands a global tensor's ops to us."""
+    """The two hooks through which PyTorch hands a global tensor's ops to us, and `.data`."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return torch_internals.get_data(self)
+
+    @data.setter
+    def data(self, other: torch.Tensor) -> None:
+        self._take_data(successors.as_data_of(self, other))
 
     @classmethod
     def __torch_function__(
@@ -218,6 +227,7 @@ def _check_operands(func: object, arguments: Sequence[object]) -> None:
     """Refuse local tensors among the arguments, and prepare the global leaves for backward."""
     operands: list[torch.Tensor] = []
     _collect_tensors(arguments, operands)
+    local = []
     for operand in operands:
         if isinstance(operand, GlobalTensor):
             if not operand._aligns_gradient and operand.requires_grad:
@@ -227,23 +237,39 @@ def _check_operands(func: object, arguments: Sequence[object]) -> None:
             or getattr(operand, "is_lazy", False)
             or moving.is_local_average(operand, operands)
         ):
-            _require_broadcast(operand, getattr(func, "__name__", "op"), operands)
+            local.append(operand)
+    name = getattr(func, "__name__", "op")
+    if local:
+        _require_broadcast(local, name, operands)
+    if name in _ASSIGNMENTS:
+        successors.note_filled(operands[0])
 
 
-def _require_broadcast(local: torch.Tensor, name: str, operands: list[torch.Tensor]) -> None:
-    """Refuse a local operand, unless it is alike on all ranks, and so counts as broadcast.
+def _require_broadcast(local: list[torch.Tensor], name: str, operands: list[torch.Tensor]) -> None:
+    """Refuse local operands, unless they are alike on all ranks, and so count as broadcast.
 
-    A copy is left out, since weights are loaded in other ways, and a weight never counts.
+    A copy to or from a parameter is left out, since weights are loaded in other ways, and a weight
+    never counts. A tensor that is only assigned to stays local, so it may hold anything.
     """
-    more = ""
-    is_number = type(local) is torch.Tensor and not local.ndim
-    is_strict = name == "copy_" or any(refuses(user_globals()) for refuses in NEVER_MIXES)
-    may_mix = is_number or this_thread.global_mode is not None or not is_strict
-    if may_mix and not local.requires_grad:
-        if (difference := difference_between_ranks(local)) is None:
-            return
-        more = f". This one cannot count as broadcast, since {difference}"
-    raise mixed_error(name, map(spec_of, operands), [*map(layout_of, operands)], more)
+
+    def refusal(more: str = "") -> LayoutError:
+        return mixed_error(name, map(spec_of, operands), [*map(layout_of, operands)], more)
+
+    only_numbers = all(type(each) is torch.Tensor and not each.ndim for each in local)
+    if not only_numbers and this_thread.global_mode is None:
+        loads = name == "copy_" and any(isinstance(each, torch.nn.Parameter) for each in operands)
+        if loads or any(refuses(user_globals()) for refuses in NEVER_MIXES):
+            raise refusal()
+    if name in _ASSIGNMENTS and local[0] is operands[0]:
+        local = local[1:]
+    if any(each.requires_grad for each in local):
+        raise refusal()
+    for each in () if are_alike(local) else local:
+        if (difference := difference_between_ranks(each)) is None:
+            continue
+        if not torch_internals.is_noise_of_distribution(each):
+            raise refusal(f". This one cannot count as broadcast, since {difference}")
+        each.copy_(from_pieces(each, broadcast_on(Placement.all("cpu"))).to_local())
 
 
 def _collect_tensors(arguments: Iterable[object], found: list[torch.Tensor]) -> None:

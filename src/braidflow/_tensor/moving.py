@@ -17,13 +17,13 @@ from torch.nn import Parameter
 from braidflow._base import torch_internals
 from braidflow._base.context import this_thread
 from braidflow._base.torch_internals import OpOverload
-from braidflow._tensor import inference
+from braidflow._tensor import across_stages, inference
 from braidflow._tensor.conversion import detached, replace_contents, to_global
 from braidflow._tensor.deferred import never_deferring
 from braidflow._tensor.dispatch import run_op
 from braidflow._tensor.global_tensor import CopiedView, GlobalTensor, MovedFrom
-from braidflow._tensor.layout.calls import Call, TensorSpec
-from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on, moved
+from braidflow._tensor.layout.calls import Call, TensorSpec, flattened
+from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on
 from braidflow._tensor.relayout import relayout
 from braidflow._tensor.wrapper import layout_of, local_piece
 
@@ -90,9 +90,7 @@ def is_local_average(local: torch.Tensor, operands: Sequence[torch.Tensor]) -> b
     if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
         return False
     others = [each for each in operands if isinstance(each, GlobalTensor)]
-    were_local = all(
-        each._moved_from is not None and each._moved_from.mesh is None for each in others
-    )
+    were_local = all(map(_was_local, others)) and all(map(across_stages.is_weight, others))
     fits = any(each.shape == local.shape for each in others)
     return were_local and fits and this_thread.global_mode is None
 
@@ -100,27 +98,14 @@ def is_local_average(local: torch.Tensor, operands: Sequence[torch.Tensor]) -> b
 def run_beside_stages(
     op: OpOverload, args: Sequence[object], kwargs: dict[str, object] | None
 ) -> object:
-    """Run an eager op, in which a tensor on a mesh may meet one that has left it for a stage."""
-    operands = _global_tensors((args, kwargs))
-    staged = [
-        (each._moved_from, each.placement) for each in operands if each._moved_from is not None
-    ]
-    if not staged or "_foreach_" in op.name():  # Those come back here pair by pair.
-        return run_op(op, args, kwargs)
-    (mesh, _), stage = staged[0]
-    if mesh is None and _is_local_work(op, args, kwargs or {}):
-        args, kwargs = torch_internals.tree_map_only(GlobalTensor, _as_local, (args, kwargs or {}))
+    """Run an eager op whose operands may come from variables that a graph has moved."""
+    operands = flattened((*args, *kwargs.values()) if kwargs else args)
+    if any(map(_was_local, operands)) and _is_local_work(op, operands):
+        given = args, kwargs or {}
+        args, kwargs = torch_internals.tree_map_only(GlobalTensor, GlobalTensor._plain_whole, given)
         return op(*args, **kwargs)
-    is_blend = any(moved_from.is_blend for moved_from, _ in staged)
-    # A plain copy, as in `load_state_dict`, leaves its target where it is.
-    meets_mesh = any(each.placement == mesh for each in operands)
-    if mesh is not None and meets_mesh and (is_blend or op != aten.copy_.default):
-        args, kwargs = _on_one_placement(op, args, kwargs or {}, mesh, stage)
-        is_blend = True
     result = run_op(op, args, kwargs)
-    for each in _global_tensors(result):
-        if each._layout.placement == stage and not any(each is given for given in operands):
-            each._moved_from = MovedFrom(mesh, is_blend)
+    across_stages.mark_results(op, operands, result)
     return result
 
 
@@ -149,7 +134,9 @@ class _Move:
             return
         variable._moved_from = self._moved_from
         if before != variable.placement and before.type == variable.placement.type:
-            variable._moved_from, has_moved_variables = MovedFrom(before), True
+            mesh = (self._moved_from and self._moved_from.mesh) or before
+            variable._moved_from = None if mesh == variable.placement else MovedFrom(mesh)
+            has_moved_variables = True
         for view in self._views:
             if view._copied is None and (call := self._view_call(view._spec)):
                 view._copied = CopiedView(variable, call, 0)
@@ -169,55 +156,13 @@ class _Move:
         return None
 
 
-def _is_local_work(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> bool:
-    """Whether an op writes a local tensor, or makes a new one from a variable's local average."""
-    if torch_internals.schema(op).is_mutable:
-        call, tensors = inference.infer(op, args, kwargs)
-        return not _global_tensors([tensors[at] for at in call.written])
-    tensors = [
-        t for t in torch_internals.tree_flatten((args, kwargs))[0] if isinstance(t, torch.Tensor)
-    ]
+def _was_local(tensor: torch.Tensor) -> bool:
+    mark = getattr(tensor, "_moved_from", None)
+    return mark is not None and mark.mesh is None
+
+
+def _is_local_work(op: OpOverload, tensors: list[torch.Tensor]) -> bool:
+    """Whether an op makes a new local tensor from a variable's local average."""
+    if "_foreach_" in op.name() or torch_internals.schema(op).is_mutable:
+        return False  # The first come back pair by pair, and a local target stays local anyway.
     return any(not isinstance(t, GlobalTensor) and is_local_average(t, tensors) for t in tensors)
-
-
-def _as_local(each: GlobalTensor) -> torch.Tensor:
-    return each._whole().as_subclass(torch.Tensor).to(each.device)
-
-
-def _on_one_placement(
-    op: OpOverload,
-    args: Sequence[object],
-    kwargs: dict[str, object],
-    mesh: Placement,
-    stage: Placement,
-) -> tuple[Sequence[object], dict[str, object]]:
-    """Return the arguments on the stage; or on the mesh, if what is written cannot leave that."""
-    written: list[GlobalTensor] = []
-    if torch_internals.schema(op).is_mutable:
-        call, tensors = inference.infer(op, args, kwargs)
-        written = [
-            t for t in _global_tensors([tensors[at] for at in call.written]) if t.placement == mesh
-        ]
-    groups = [[each, *(view for view in each._views() if view is not each)] for each in written]
-    can_move = all(t._spec == g[0]._spec and t._copied is None for g in groups for t in g)
-    source, target = (mesh, stage) if can_move else (stage, mesh)
-
-    def brought(each: GlobalTensor) -> GlobalTensor:
-        if each._layout.placement != source:
-            return each
-        layout = moved(each._layout.reduced(), target)
-        spec, shard = each._spec.resized(each._spec.shape), each._shard(layout)
-        return GlobalTensor._of(shard, spec, layout)
-
-    for group in groups if can_move else ():
-        new = brought(group[0])
-        for each in group:
-            each._local, each._formula = new._local, None
-            each._take_layout(new._layout)
-    return torch_internals.tree_map_only(GlobalTensor, brought, (args, kwargs))
-
-
-def _global_tensors(nest: object) -> list[GlobalTensor]:
-    return [
-        leaf for leaf in torch_internals.tree_flatten(nest)[0] if isinstance(leaf, GlobalTensor)
-    ]

@@ -93,7 +93,10 @@ class _Relayout(torch.autograd.Function):
         shard = x._shard(layout)
         if shard is x._local:
             shard = dense_in_order(shard.clone(), spec.axis_order)
-        return GlobalTensor._of(shard, spec, layout)
+        result = GlobalTensor._of(shard, spec, layout)
+        if x._moved_from is not None and x._moved_from.mesh not in (None, layout.placement):
+            result._moved_from = x._moved_from
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

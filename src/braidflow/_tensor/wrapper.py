@@ -123,8 +123,8 @@ def common_placement(call: Call, layouts: Sequence[Layout | None]) -> Placement 
     if len(placements) > 1:
         raise LayoutError(
             f"{base_name(call.op)}: operands {_describe_operands(call.inputs, layouts)} are on "
-            "different placements; move one with to_global(placement=...). A model that is cut "
-            "into a pipeline runs only in a graph that sets its stages"
+            "different placements; move one with to_global(placement=...). Tensors pass between "
+            "the stages of a pipeline by themselves only if a graph has set those stages"
         )
     return placements[0] if placements else None
 

@@ -103,7 +103,7 @@ def _with_tables(data: Any, values: list[object]) -> object:
                 values.append(data)
                 return data
     if isinstance(data, (list, tuple)):
-        entries = [_with_tables(entry, values) for entry in data]
+        entries: list[Any] = [_with_tables(entry, values) for entry in data]
         return type(data)(*entries) if hasattr(data, "_fields") else type(data)(entries)
     if isinstance(data, (numbers.Number, str)):
         values.append(data)
