@@ -170,7 +170,7 @@ class StepCache:
         self, parts: _StepParts, shapes: Shapes, alike: list[Step], related: list[Step]
     ) -> Step:
         """`alike` has this call's steps, none of which fits. `related` may have other sizes."""
-        earlier, fixed = [each.free for each in related], set[Axis]()
+        earlier, fixed = [each.free for each in related] or self._foreseen(shapes), set[Axis]()
         readers = _value_guards(related)
         if alike and not _value_guards(alike):
             readers = []  # With no values to compute together, this rank may be recording alone.
@@ -182,7 +182,7 @@ class StepCache:
             step = step if (guards[0].on_all_ranks(takes) if guards else takes) else None
         elif not alike:
             while not step and (free := self._variation.free_sizes(shapes, earlier, fixed)):
-                step, failed = self._agreed(free, *self._symbolic(parts, free, readers), related[0])
+                step, failed = self._agreed(free, *self._symbolic(parts, free, readers), related)
                 fixed |= failed
         if not step and readers:
             step, _ = self._symbolic(parts, FreeSizes(shapes, ()), readers)
@@ -190,6 +190,12 @@ class StepCache:
         step = step or Step(*parts)
         self._variation.note_fixed(fixed, earlier)
         return step
+
+    def _foreseen(self, shapes: Shapes) -> list[FreeSizes]:
+        """Return the sizes of the calls that are to follow the first, as if they had been made."""
+        coming = [] if self.latest else self._config._coming_shapes
+        axes = list(map(len, shapes))
+        return [FreeSizes(each, ()) for each in coming if list(map(len, each)) == axes]
 
     def _load(self, step: Step, alike: list[Step], change: str, state: str) -> None:
         if rank_variables.is_pretending():
@@ -271,10 +277,11 @@ class StepCache:
             return None, free.axes, counts.places if counts else ()
 
     def _agreed(
-        self, free: FreeSizes, step: SymbolicStep | None, failed: set[Axis], earlier: Step
+        self, free: FreeSizes, step: SymbolicStep | None, failed: set[Axis], related: list[Step]
     ) -> tuple[Step | None, set[Axis]]:
         """Give a new step the guards of all ranks, or drop it if any rank could not make it."""
-        told = _from_ranks_of(earlier, (step and step.guards, sorted(failed)))
+        own = step and step.guards, sorted(failed)
+        told = _from_ranks_of(related[0], own) if related else _from_all_ranks(own)
         free.guards = tuple({guards for guards, _ in told if guards})
         failed = {(position, axis) for _, axes in told for position, axis in axes}
         return None if failed else step, failed
@@ -351,6 +358,11 @@ def _twin(step: Step, alike: list[Step]) -> Step | None:
 
 def _value_guards(steps: list[Step]) -> list[ValueGuards]:
     return [step.value_guards for step in steps if step.value_guards is not None]
+
+
+def _from_all_ranks(value: object) -> list[Any]:
+    with AGREEMENT:
+        return list(groups.gather_values(value).values())
 
 
 def _from_ranks_of(step: Step, own: Any) -> list[Any]:

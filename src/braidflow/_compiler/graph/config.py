@@ -68,6 +68,9 @@ class GraphConfig(FixedAttributes):
         self._search_settings: dict[str, Any] = {}
         self._amp_dtype: torch.dtype | None = None
         self._job_name = ""
+        self._coming_shapes: list[tuple[tuple[int, ...], ...]] = []
+        """The inputs' shapes in calls that follow the first, if all ranks know them. Sizes that
+        differ are free from the start, which saves a compilation."""
 
     @property
     def _is_exact(self) -> bool:
