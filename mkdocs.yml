@@ -56,6 +56,7 @@ nav:
       - Hugging Face's models: models.md
   - Guides:
       - Your own training loop: loop.md
+      - Hugging Face's Trainer: trainer.md
       - Parallel training: parallel.md
       - Accumulation: accumulation.md
       - Automatic layouts: auto-parallel.md

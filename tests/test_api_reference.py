@@ -20,7 +20,7 @@ LATE = {
     "braidflow.env": late_names.ENV,
     "braidflow.nn": late_names.NN,
 }
-LOADED_LATE = ("one_embedding", "saved_model", "serving", "testing")
+LOADED_LATE = ("hf", "one_embedding", "saved_model", "serving", "testing")
 DOCUMENTED_ELSEWHERE = {
     "flow._C": "eager.md",
     "flow.boxing": "global-tensors.md",

@@ -25,6 +25,7 @@ LAYERS = (
     "_compiler.mesh",
     "_oneflow",
     "_tools",
+    "_hf",
 )
 """From the bottom up. The public modules are above them all."""
 PUBLIC = len(LAYERS)

@@ -83,6 +83,7 @@ __all__ = [
 _LATE = {
     "_C": "braidflow._C",
     "distributed": "braidflow.distributed",
+    "hf": "braidflow.hf",
     "one_embedding": "braidflow.one_embedding",
     "saved_model": "braidflow.saved_model",
     "serving": "braidflow.serving",

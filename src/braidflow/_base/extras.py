@@ -10,7 +10,7 @@ from importlib.machinery import PathFinder
 from braidflow._base.errors import MissingExtraError
 
 PACKAGES = {
-    "hf": ("transformers",),
+    "hf": ("transformers", "accelerate"),
     "images": ("cv2",),
     "onnx": ("onnx", "onnxruntime", "onnxscript"),
     "search": ("scipy",),
