@@ -24,6 +24,7 @@ _SPEEDUPS = {
 }
 SLOW_BACKEND_FROM = 1.5  # Midway between the two columns' premises: a tie, and half the rate.
 _GPU_SPEEDUP = 1.15
+_TRAINER_SPEEDUP = 1.3
 _MOST_OVER_MATMULS = 1.25
 _FIRST_STEP_DELAY_SECONDS = 5
 _NEW_LENGTH_SECONDS = 0.01
@@ -84,7 +85,11 @@ def _cpu_verdicts(result: Result) -> Iterator[Verdict]:
         outcome = _compare(result, FUSED, fastest, _at_least(goal))
         applies = name == column(result.rates)
         yield Verdict("speed", f"{goal}x the fastest peer ({name})", *outcome, applies)
-    if workload.model.whole_run:
+    if workload.model.through_trainer:
+        for tier, name in _TIERS.items():
+            outcome = _compare(result, name, fastest, _at_least(_TRAINER_SPEEDUP))
+            yield Verdict(f"{tier} speed", f"{_TRAINER_SPEEDUP}x transformers' Trainer", *outcome)
+    elif workload.model.whole_run:
         yield from _whole_run_verdicts(result)
     elif workload.model.from_transformers:
         for tier, name in _TIERS.items():

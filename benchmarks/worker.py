@@ -49,8 +49,10 @@ def measure_whole_run(workload: Workload, contestant: Contestant) -> dict[str, A
     """The clock starts once PyTorch and the model's library are imported, which all need."""
     model = workload.model
     models.build(importlib.import_module("torch"), model)
+    if model.through_trainer:
+        importlib.import_module("transformers.trainer")
     batches, count = models.batches(model), model.timed_steps
-    if not contestant.is_peer:  # After the run, to see what a new length costs.
+    if not (contestant.is_peer or model.through_trainer):  # To see what a new length costs.
         batches += [batch for batch in models.shorter_batches(model) for _ in range(2)]
     losses, ends = [], []
 
@@ -74,6 +76,9 @@ def measure_whole_run(workload: Workload, contestant: Contestant) -> dict[str, A
 
 
 def _prepared(workload: Workload, contestant: Contestant) -> Any:
+    if workload.model.through_trainer:
+        steps = importlib.import_module("benchmarks.steps.hf_trainer")
+        return steps.TrainerLoop(workload, contestant.steps == "graph", contestant.compiles)
     steps = importlib.import_module(f"benchmarks.steps.{contestant.steps}")
     return steps.prepare(workload, **contestant.options)
 

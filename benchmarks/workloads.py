@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ADAMW = {"lr": 1e-3, "weight_decay": 0.01}
 RANKS = {"1": 1, "dp": 2, "zero": 2, "tp": 2, "pp": 2}
@@ -31,6 +31,8 @@ class Model:
     """If so, the figure is the time of all `timed_steps` together, compiling included."""
     shortest_row: int = 0
     """If set, rows have from this many tokens to the length in `labels`, and are padded."""
+    through_trainer: bool = False
+    """If so, a Hugging Face `Trainer` takes each batch in two micro-batches, and clips."""
     learning_rate: float = ADAMW["lr"]
     device: str = "cpu"
     bfloat16: bool = False
@@ -51,26 +53,28 @@ def _published(name: str, classes: int, labels: tuple[int, ...]) -> Model:
     )
 
 
+_SFT = Model(
+    "sft",
+    16384,
+    (4, 159),
+    0,
+    60,
+    layers=8,
+    width=256,
+    hidden=704,
+    heads=4,
+    from_transformers=True,
+    whole_run=True,
+    shortest_row=24,
+)
 MODELS = {
     model.name: model
     for model in (
         Model("mlp", 64, (32,), 100, 5000, layers=2, width=64, hidden=64),
         Model("ffn", 512, (512,), 2, 7, layers=4, width=512, hidden=2048),
         Model("gpt", 8192, (8, 128), 2, 9, layers=4, width=256, hidden=1024, heads=4),
-        Model(
-            "sft",
-            16384,
-            (4, 159),
-            0,
-            60,
-            layers=8,
-            width=256,
-            hidden=704,
-            heads=4,
-            from_transformers=True,
-            whole_run=True,
-            shortest_row=24,
-        ),
+        _SFT,
+        replace(_SFT, name="trainer", through_trainer=True),
         _published("distilgpt2", 50257, (2, 64)),
         _published("resnet50", 1000, (2,)),
         Model(
@@ -100,7 +104,7 @@ class Workload:
 
 def _layouts(model: Model) -> list[str]:
     if model.from_transformers:
-        return ["1"]
+        return ["1", "dp"] if model.through_trainer else ["1"]
     return [layout for layout in RANKS if not (layout == "tp" and model.heads)]
 
 
@@ -121,4 +125,5 @@ DEFAULT_WORKLOADS = (
     "distilgpt2-1",
     "resnet50-1",
     "sft-1",
+    "trainer-dp",
 )

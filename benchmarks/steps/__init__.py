@@ -1,6 +1,6 @@
 """Step functions. Each module but `shared` has `prepare(workload, **options) -> Trainer`.
 
-For a whole run, it may return any other `Loop`, such as one that a library drives.
+For a whole run, it may return any other `Loop`. `hf_trainer` is one for all contestants.
 """
 
 from __future__ import annotations
