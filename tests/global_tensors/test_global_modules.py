@@ -192,3 +192,20 @@ def placed_by_function():
 
 def test_sbp_by_function_and_a_global_out(two_ranks):
     two_ranks(placed_by_function)
+
+
+def take_views_in_inference_mode():
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(3, 5)
+    model = flow.parallel.lay_out(
+        copy.deepcopy(plain), flow.parallel.Mesh(device_type(), tensor=2), {"*": S(0)}
+    )
+    with torch.inference_mode():
+        assert_same_state(model, plain)
+        for each in (model, plain):
+            each.weight.t()[1:].reshape(2, 5)[0].mul_(2)
+        assert_same_state(model, plain)
+
+
+def test_views_of_weights_in_inference_mode(two_ranks):
+    two_ranks(take_views_in_inference_mode)

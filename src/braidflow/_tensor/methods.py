@@ -203,9 +203,15 @@ class _GlobalDispatch(GlobalTensor):
         """Run an ATen op, below autograd."""
         with torch_internals.no_subclass_functions():
             run = moving.run_beside_stages if moving.has_moved_variables else run_op
-            result = run(op, args, kwargs)
-            if op.is_view and type(base := args[0]) is GlobalTensor:
-                base._note_views(result)
+            if not (op.is_view and type(base := args[0]) is GlobalTensor):
+                return run(op, args, kwargs)
+            if torch.is_inference_mode_enabled() and not base.is_inference():
+                # A view shares its base's count of writes, which an inference tensor cannot have.
+                with torch.inference_mode(False), torch.no_grad(), torch_internals.below_autograd():
+                    result = run(op, args, kwargs)
+            else:
+                result = run(op, args, kwargs)
+            base._note_views(result)
             return result
 
 
