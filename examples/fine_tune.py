@@ -1,12 +1,12 @@
 """Fine-tune a chat model on its answers alone. Kill it at any time, and it goes on when rerun.
 
-braidflow run --ranks 2 examples/fine_tune.py run
+braidflow run --ranks 2 examples/fine_tune.py [FOLDER [MODEL]]
 
-The result is in `run/tuned`, for `from_pretrained`. This needs the `hf` extra.
+The result is in `run/tuned`, or in FOLDER's `tuned`, for `from_pretrained`. MODEL is one whose
+chats are in ChatML. This needs the `hf` extra.
 """
 
 import itertools
-import subprocess
 import sys
 from pathlib import Path
 
@@ -40,8 +40,8 @@ def make_loader(tokenizer):
     return torch.utils.data.DataLoader(examples, BATCH, shuffle=True, generator=order)
 
 
-def load_model():
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+def load_model(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
 
 
 def make_optimizer(model):
@@ -67,10 +67,10 @@ class Train(flow.nn.Graph):
         return loss, torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
 
 
-def main(folder):
+def main(folder="run", name=MODEL):
     mesh = flow.parallel.Mesh("cpu", data=-1)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = flow.parallel.lay_out(load_model(), mesh)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = flow.parallel.lay_out(load_model(name), mesh)
     train, batches = Train(model), mesh.batches(make_loader(tokenizer))
     manager = flow.CheckpointManager(folder, {"train": train, "data": batches}, every=2, keep=1)
     for step, batch in zip(manager.steps(STEPS), endless(batches), strict=False):
@@ -78,14 +78,11 @@ def main(folder):
         if flow.env.get_rank() == 0:
             print(f"step {step}: loss {loss:.6f}, gradient norm {norm:.4f}", flush=True)
 
-    tuned = folder / "tuned"
-    if flow.env.get_rank() == 0 and not tuned.exists():
-        model.config.save_pretrained(folder / "original")
-        convert = ["checkpoint", "convert", folder / f"step-{STEPS}", tuned]
-        convert += ["--config", folder / "original" / "config.json"]
-        subprocess.run([sys.executable, "-m", "braidflow", *convert], check=True)
+    tuned = Path(folder, "tuned")
+    model.save_pretrained(tuned)  # Every rank calls this.
+    if flow.env.get_rank() == 0:
         tokenizer.save_pretrained(tuned)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "run"))
+    main(*sys.argv[1:])
