@@ -50,6 +50,7 @@ nav:
       - Overview: index.md
       - Install: install.md
       - Tutorial: tutorial.md
+      - Fine-tuning on your file: fine-tuning.md
       - Coming from OneFlow: from-oneflow.md
       - OneFlow's projects: oneflow-projects.md
       - Coming from PyTorch: from-pytorch.md

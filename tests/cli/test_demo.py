@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from braidflow._tools.cli import app
 from braidflow._tools.cli.app import default_ranks, demo
-from braidflow.demo.options import parse_options, read_text
+from braidflow.demo.options import parse_options
+from braidflow.demo.text import read_text
 from braidflow.demo.training import run
 from braidflow.errors import LaunchError, MissingExtraError
 
@@ -44,6 +46,15 @@ def empty_folder(monkeypatch, tmp_path):
         ("--ranks 2", "--ranks 2 goes before -m"),
         ("--max-restarts 2", "--max-restarts goes before -m"),
         ("--model ./no/such/model", "cannot load the model ./no/such/model"),
+        ("--chat short.txt", "--chat needs --model"),
+        ("--lora", "--lora needs --model"),
+        ("--model ./m --chat short.txt --text short.txt", "not allowed with"),
+        ("--model ./m --learning-rate nan", "must be positive"),
+        ("--model ./m --max-length 1", "at least 2"),
+        ("--model ./m --output .", "--output . exists"),
+        ("--model ./m --output short.txt", "--output short.txt exists"),
+        ("--model ./m --output short.txt/new", "short.txt is no folder"),
+        ("--model ./m --output new --checkpoint new/run", "must be outside --output"),
     ],
 )
 def test_bad_input_gets_one_line(line, complaint):
@@ -89,8 +100,16 @@ def test_other_encodings_are_named_and_never_guessed(encoding, text):
     assert read_text(Path("text.txt"), encoding) == text.rstrip()
 
 
+@pytest.mark.parametrize("flag", ["--chat", "--text"])
+def test_a_bad_line_is_found_before_ranks_start(flag, monkeypatch):
+    monkeypatch.setattr(app, "run", lambda *_, **__: pytest.fail("ranks were started"))
+    Path("chats.jsonl").write_text('{"text": "a"}\n{"text": "b"')
+    with pytest.raises(LaunchError, match=r"chats\.jsonl, line 2: not valid JSON"):
+        demo(SimpleNamespace(args=["--model", "./m", flag, "chats.jsonl"]))
+
+
 def test_two_ranks_complain_once(shell):
-    result = shell.python("-m", "braidflow", "demo", "--ranks", 2, "--text", "missing.txt")
+    result = shell.run("--ranks", 2, "-m", "braidflow.demo", "--text", "missing.txt")
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr == "braidflow: cannot read missing.txt: No such file or directory\n"
 

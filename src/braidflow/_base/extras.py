@@ -12,6 +12,7 @@ from braidflow._base.errors import MissingExtraError
 PACKAGES = {
     "hf": ("transformers", "accelerate"),
     "images": ("cv2",),
+    "lora": ("peft",),
     "onnx": ("onnx", "onnxruntime", "onnxscript"),
     "search": ("scipy",),
     "serve": ("starlette", "uvicorn"),

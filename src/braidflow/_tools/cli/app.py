@@ -32,6 +32,7 @@ from braidflow._tools.launcher.processes import say
 from braidflow._tools.launcher.program import PythonProgram
 from braidflow._tools.launcher.rank import run_alone, run_program
 from braidflow._tools.launcher.rendezvous import Address, Topology
+from braidflow.demo.files import checked_records
 from braidflow.demo.options import parse_options
 
 _USAGE_STATUS = 2
@@ -150,10 +151,13 @@ def _point_out_late_ranks(program: PythonProgram) -> None:
 
 
 def demo(context: typer.Context) -> None:
-    """Train a small GPT in parallel, and print what it writes."""
+    """Train a small GPT in parallel, or fine-tune a Hugging Face model."""
     options = parse_options(context.args)
     if options.model:
         require_extra("hf", "--model")
+    if options.lora:
+        require_extra("lora", "--lora")
+    checked_records(options)
     ranks = options.ranks or default_ranks(options.tensor * options.pipeline)
     # As a script, since -m would let files in the working directory shadow its imports.
     script = Path(braidflow.demo.__file__).with_name("__main__.py")
