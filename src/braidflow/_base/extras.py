@@ -10,7 +10,7 @@ from importlib.machinery import PathFinder
 from braidflow._base.errors import MissingExtraError
 
 PACKAGES = {
-    "hf": ("transformers", "accelerate"),
+    "hf": ("accelerate", "transformers"),
     "images": ("cv2",),
     "lora": ("peft",),
     "onnx": ("onnx", "onnxruntime", "onnxscript"),
