@@ -17,8 +17,10 @@ import sys
 
 import pytest
 import typer
+from chat_model import save_chat_model
 from manual import PAGES, ROOT, Script, blocks, examples
 from rank_pool import RankPool
+from transformers import AutoModelForCausalLM
 
 import braidflow as flow
 from braidflow._compiler.passes.driver import compile_job
@@ -34,6 +36,7 @@ NOT_RUN = {
     *("python", "pytest", "mkdocs"),  # Benchmarks, and CI's own steps.
     "curl",  # It has a test of its own.
 }
+OWN_TESTS = ("README.md", "serving.md")
 NAME_WHAT_IS_ABSENT = ("from-oneflow.md", "errors.md")
 
 
@@ -81,9 +84,18 @@ def run_page(page, folder):
             assert done.returncode == 0, (done.stdout + done.stderr).decode()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if runnable(p) and p != "serving.md"])
+@pytest.mark.parametrize("page", [p for p in PAGES if runnable(p) and p not in OWN_TESTS])
 def test_page_runs(page, tmp_path):
     run_page(page, tmp_path)
+
+
+def test_the_readme_fine_tunes_a_model(tmp_path):
+    """A tiny model lies in a folder that has the name of the one on the hub."""
+    original = save_chat_model(tmp_path / re.search('name = "(.*)"', PAGES["README.md"])[1])
+    (tmp_path / "notes.txt").write_text("Count up to three\n\none two three\n\ntwo one")
+    run_page("README.md", tmp_path)
+    before, after = map(AutoModelForCausalLM.from_pretrained, (original, tmp_path / "tuned"))
+    assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 1e-3
 
 
 def test_the_serving_page_runs_and_its_request_gets_the_answer_shown(tmp_path):
