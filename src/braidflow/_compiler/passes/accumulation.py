@@ -95,7 +95,8 @@ def cut_batch(
     writes = _with_batches_counted(rows)
     job = replace(_with_entries(rows, kinds, options.micro_batches), writes=writes)
     job, sweeps = in_sweeps(rows, job, _shards(job, rows, options))
-    return without_plain_gradient_ops(prune(job)), replace(options, sweeps=sweeps)
+    job = with_gradient_ops(prune(job), is_total=True)  # For those that `zero_()` has replaced.
+    return without_plain_gradient_ops(job), replace(options, sweeps=sweeps)
 
 
 def _best_cut(job: Job, options: Options) -> _Cut:

@@ -104,11 +104,13 @@ def _gradient_terms(job: Job) -> set[Value]:
     return terms - analysis.trace_back(job.ops, read_otherwise, passed_on)
 
 
-def with_gradient_ops(job: Job) -> Job:
+def with_gradient_ops(job: Job, is_total: bool = False) -> Job:
     """Append a `Gradient` op for each gradient that the program has not read itself."""
     whole, names = from_whole_gradients(job), {feed.value: feed.name for feed in job.feeds}
     added = {
-        variable: Op(Gradient(names[variable]), (term,), (replace(term),), UPDATE)
+        variable: Op(
+            Gradient(names[variable], is_total=is_total), (term,), (replace(term),), UPDATE
+        )
         for variable, term in job.gradients.items()
         if term not in whole
     }

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from braidflow._base import torch_internals
+from braidflow._base.errors import JobError
 from braidflow._compiler.ir import analysis
 from braidflow._compiler.ir.analysis import only_rearranges
 from braidflow._compiler.ir.job import (
@@ -281,8 +282,14 @@ class _SweepWriter:
                     whole = sum(parts[1:], parts[0]).to(value.spec.dtype)
                 elif isinstance(sbp, Partial):
                     whole = _cat(parts).amax(0) if sbp.reduction == "max" else _cat(parts).amin(0)
+                elif sbp is EACH:
+                    raise JobError(
+                        self._producers[value].origin.with_line(
+                            "with accumulation, batch norm's forward and backward passes cannot "
+                            "have an optimizer's step between them: call the model again after it"
+                        )
+                    )
                 else:
-                    assert sbp is not EACH
                     whole = parts[0][0]
             self._wholes[value] = recorder.value(whole)
         return self._wholes[value]
