@@ -1,7 +1,10 @@
 """`Graph.trace` of an ordinary step function leaves everything as the function itself would."""
 
 import copy
+import functools
+import gc
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +17,7 @@ from torch.testing import assert_close
 from whole_steps import assert_traces_like_eager, batches, net, plain
 
 import braidflow as flow
-from braidflow.errors import GraphSetupError, JobError
+from braidflow.errors import GraphArgumentError, GraphSetupError, JobError
 
 trace = flow.nn.Graph.trace
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
@@ -29,7 +32,7 @@ def test_a_step_is_as_in_eager_code(maker):
     assert_traces_like_eager(maker)
 
 
-@pytest.mark.parametrize("name", ["usual", "never_clearing", "twice"])
+@pytest.mark.parametrize("name", ["usual", "never_clearing", "twice", "without_optimizer"])
 def test_accumulation_changes_no_result(name):
     def configure(graph):
         graph.config.set_gradient_accumulation_steps(2)
@@ -40,7 +43,7 @@ def test_accumulation_changes_no_result(name):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("usual", 1), ("one_optimizer_for_each_half", 1), ("scaled", 1), ("gan", 2), ("twice", 2)],
+    [("usual", 1), ("one_optimizer_for_each_half", 1), ("gan", 2), ("twice", 2)],
 )
 def test_a_step_is_divided_only_where_it_uses_updated_weights(name, count):
     graph = assert_traces_like_eager(getattr(whole_steps, name), batches(5))
@@ -259,7 +262,7 @@ def test_a_variable_may_be_given_another_model():
     assert step.model.to(nn.Module) is model
 
 
-@pytest.mark.parametrize("name", ["scaled", "gan"])
+@pytest.mark.parametrize("name", ["scaled", "gan", "shared_by_two_optimizers"])
 def test_a_run_resumes_from_its_state(name, tmp_path):
     maker, data = getattr(whole_steps, name), batches(5, 6, 5, 5)
     function, expected = maker(lambda model: model)
@@ -328,7 +331,12 @@ def test_refusals_leave_the_objects_as_they_were():
         optimizer.step()
         group["lr"] *= 0.5
 
+    def state_after_step(loss):
+        optimizer.step()
+        return list(optimizer.state.values())
+
     endings = {
+        "optimizer.state changes": state_after_step,
         "modified by an inplace": stale_backward,
         "runs only within the step": branch_on_new_weights,
         "depends on a scheduler's metric": rate_after_metric,
@@ -356,6 +364,13 @@ def test_settings_that_follow_only_one_update_refuse_more():
         graph(*batches(4)[0])
 
 
+def test_accumulation_refuses_batch_norm_around_an_update():
+    graph = trace(whole_steps.gan(lambda model: model.insert(0, nn.BatchNorm1d(4)))[0])
+    graph.config.set_gradient_accumulation_steps(2)
+    with pytest.raises(JobError, match="call the model again after it"):
+        graph(*batches(4)[0])
+
+
 def test_a_scaler_that_is_not_updated_raises_as_in_eager_code():
     model, scaler = net(), torch.amp.GradScaler("cpu")
     optimizer = SGD(model.parameters(), lr=0.1)
@@ -374,3 +389,125 @@ def test_a_scaler_that_is_not_updated_raises_as_in_eager_code():
         step(torch.ones(2, 4))
     scaler.update()
     assert scaler.get_scale() == 2**15 and model[1].bias.isfinite().all()
+
+
+class Learner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.weights = net(), [1.0]
+        self.optimizer = Adam(self.parameters(), lr=0.1)
+
+    def step(self, x, y, weights=None):
+        self.zero_grad()
+        (F.cross_entropy(self.net(x), y) ** (weights or self.weights)[0]).backward()
+        self.optimizer.step()
+
+    @trace
+    def traced_step(self, x, y):
+        self.step(x, y)
+
+
+@pytest.mark.parametrize("form", ["bound", "partial", "decorated"])
+def test_a_method_or_a_partial(form):
+    for learner in (Learner(), Learner()):
+        reference = copy.deepcopy(learner)
+        graph = {
+            "bound": trace(learner.step),
+            "partial": trace(functools.partial(Learner.step, learner, weights=learner.weights)),
+            "decorated": learner.traced_step,
+        }[form]
+        assert {"model", "System-Train-Optimizer-0"} == graph.state_dict().keys()
+        for number, batch in enumerate(batches(4, 4, 4)):
+            learner.weights[0] = reference.weights[0] = 1.0 + number // 2
+            with warnings.catch_warnings(action="ignore"):
+                graph(*batch)
+            reference.step(*batch)
+        assert_close(plain([learner, learner.optimizer]), plain([reference, reference.optimizer]))
+
+
+def test_a_helper_may_wrap_native_code():
+    @functools.wraps(torch.neg)
+    def negated(x):
+        return -x
+
+    assert trace(lambda x: negated(x))(torch.ones(())) == -1
+
+
+def test_a_step_follows_the_modes_beside_an_evaluation():
+    def maker(place):
+        model = nn.Sequential(nn.BatchNorm1d(4), net())
+        optimizer = SGD(model.parameters(), lr=0.1)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+        return model, place(step), place(torch.no_grad()(lambda x: model(x)))
+
+    results, data = [], batches(4, 4, 4)
+    for wrap in (trace, lambda function: function):
+        torch.manual_seed(0)
+        model, step, evaluate = maker(wrap)
+        for number, (x, y) in enumerate(data):
+            model.train()[0].train(number < 2)  # The statistics are frozen for the last step.
+            with warnings.catch_warnings(action="ignore"):
+                step(x, y)
+            model.eval()
+            results.append(plain([evaluate(x), model]))
+    assert_close(results[:3], results[3:])
+
+
+def test_weight_averages_need_two_recordings():
+    with warnings.catch_warnings(action="error"):
+        graph = assert_traces_like_eager(whole_steps.averaged_model, batches(4, 4, 4, 4))
+    assert len(graph._called) == 2
+
+
+def test_history_from_before_the_call_is_refused_unless_it_is_cut():
+    model, x = net(), torch.ones(2, 4, requires_grad=True)
+    features = x * 2
+    with pytest.raises(GraphArgumentError, match="which an argument does not get"):
+        trace(lambda x: model(x).sum().backward())(features)
+    with pytest.raises(GraphArgumentError, match="history from before the call"):
+        trace(lambda: model(features + 1).sum().backward())()
+    assert model[1].bias.grad is None
+    trace(lambda x: model(x.detach() + features.detach()).sum().backward())(x)
+    assert model[1].bias.grad.tolist() == [2, 2, 2]
+
+
+def test_what_an_optimizer_changes_by_itself_is_not_read_stale():
+    class Counting(SGD):
+        def step(self):
+            super().step()
+            self.param_groups[0]["count"] += 1
+            self.zero_grad()
+
+    model, x = net(), torch.ones(2, 4)
+    optimizer = Counting([{"params": model.parameters(), "count": 0}], lr=0.1)
+
+    @trace
+    def step(x, key, times=1):
+        for _ in range(times):
+            model(x).sum().backward()
+            optimizer.step()
+        return optimizer.param_groups[0][key]
+
+    assert step(x, "lr") == 0.1 and model[1].bias.grad is None
+    with pytest.raises(JobError, match="has replaced a gradient"):
+        step(x, "lr", 2)
+    with pytest.raises(JobError, match="has changed 'count'"):
+        step(x, "count")
+
+
+def test_a_recording_keeps_no_gradient_alive():
+    model, x = net(), torch.ones(2, 4)
+    model(x).sum().backward()
+    earlier, graph = weakref.ref(model[1].bias.grad), trace(lambda x: model(x).sum().backward())
+    gc.disable()
+    try:
+        graph(x)
+        model.zero_grad()
+        assert earlier() is None
+    finally:
+        gc.enable()

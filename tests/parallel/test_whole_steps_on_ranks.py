@@ -1,12 +1,15 @@
 """Traced step functions give one process's numbers in every layout."""
 
 import pytest
+import torch
 import whole_steps
 from devices import device_type, on_every_device
 from torch.nn import Module
-from training import S, collectives
-from whole_steps import assert_traces_like_eager, batches
+from torch.testing import assert_close
+from training import S, collectives, whole
+from whole_steps import assert_traces_like_eager, batches, net
 
+import braidflow as flow
 from braidflow.parallel import Mesh, lay_out
 
 pytestmark = on_every_device
@@ -56,3 +59,15 @@ def test_gradients_are_reduced_once(two_ranks):
 
 def test_the_layout_search(two_ranks):
     two_ranks(compare, "usual", "search")
+
+
+def evaluate_an_argument():
+    torch.manual_seed(0)
+    mesh, model, x = Mesh(device_type(), pipeline=2), net(), torch.randn(5, 4)
+    expected = model(x)
+    evaluate = flow.nn.Graph.trace(torch.no_grad()(lambda model, x: model(x)))
+    assert_close(whole(evaluate(lay_out(model, mesh), mesh.batch(x))), expected)
+
+
+def test_a_pipeline_may_be_an_argument_of_an_evaluation(two_ranks):
+    two_ranks(evaluate_an_argument)

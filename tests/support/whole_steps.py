@@ -5,11 +5,12 @@ is compared after every call.
 """
 
 import copy
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, lr_scheduler
+from torch.optim import SGD, Adam, AdamW, lr_scheduler, swa_utils
 from torch.testing import assert_close
 from training import whole
 
@@ -79,6 +80,19 @@ def filling_with_zeros(place):
 def only_backward(place):
     model = place(net())
     return lambda x, y: F.cross_entropy(model(x), y).backward(), [model]
+
+
+def without_optimizer(place):
+    model = place(net())
+
+    def step(x, y):
+        F.cross_entropy(model(x), y).backward()
+        with torch.no_grad():
+            for param in model.parameters():
+                param -= 0.1 * param.grad
+                param.grad.zero_()
+
+    return step, [model]
 
 
 def gan(place):
@@ -168,6 +182,7 @@ def scaled(place):
         scaler.update()
         scheduler.step()
         optimizer.zero_grad()
+        return scaler.get_scale()
 
     return step, [model, optimizer, scheduler, scaler]
 
@@ -189,7 +204,96 @@ def on_plateau(place):
     return step, [model, optimizer, scheduler]
 
 
+def gradient_penalty(place):
+    generator, critic = place(net(4)), place(net(1))
+    first, second = Adam(critic.parameters(), lr=0.05), SGD(generator.parameters(), lr=0.3)
+
+    def step(x, y):
+        for param in critic.parameters():
+            param.requires_grad = True
+        critic.zero_grad()
+        mixed = (0.3 * x + 0.7 * generator(x).detach()).requires_grad_()
+        (slope,) = torch.autograd.grad(critic(mixed).sum(), mixed, create_graph=True)
+        ((slope.norm(dim=1) - 1).square().mean() - critic(x).mean()).backward()
+        first.step()
+
+        critic.requires_grad_(False)
+        generator.zero_grad()
+        loss = -critic(generator(x)).mean()
+        loss.backward()
+        second.step()
+        return loss.item()
+
+    flags = SimpleNamespace(state_dict=lambda: [p.requires_grad for p in critic.parameters()])
+    return step, [generator, critic, flags]
+
+
+def average_in_a_hook(place):
+    model = net()
+    average = place(copy.deepcopy(model).requires_grad_(False))
+    optimizer = AdamW(place(model).parameters(), lr=0.05)
+
+    @torch.no_grad()
+    def hook(*_):
+        for mean, param in zip(average.parameters(), model.parameters(), strict=True):
+            mean.lerp_(param, 0.5)
+        optimizer.zero_grad()
+
+    optimizer.register_step_post_hook(hook)
+
+    def step(x, y):
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        return average(x)
+
+    return step, [model, average]
+
+
+def averaged_model(place):
+    model = net()
+    average = swa_utils.AveragedModel(model)
+    place(average.module)
+    optimizer = SGD(place(model).parameters(), lr=0.5)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        average.update_parameters(model)
+
+    return step, [model, average]
+
+
+def options_that_the_step_computes(place):
+    model = place(net())
+    optimizer = Adam(model.parameters(), lr=torch.tensor(0.1))
+
+    def step(x, y):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        for group in optimizer.param_groups:
+            group["lr"].mul_(0.5)
+            group["betas"] = (x.sigmoid().mean().item(), 0.9)
+
+    return step, [model, optimizer]
+
+
+def shared_by_two_optimizers(place):
+    model = place(net())
+    optimizers = [Adam(model[1].parameters(), lr=0.05), Adam(model.parameters(), lr=0.02)]
+
+    def step(x, y):
+        for optimizer in optimizers:
+            model.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    return step, [model, *optimizers]
+
+
 MAKERS = [
+    *(gradient_penalty, average_in_a_hook, averaged_model, options_that_the_step_computes),
     *(usual, clearing_last, never_clearing, filling_with_zeros, only_backward, gan),
     *(weight_average, twice, one_optimizer_for_each_half, scaled, on_plateau),
 ]

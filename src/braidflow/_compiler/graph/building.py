@@ -232,6 +232,8 @@ class Modes:
         """As `_first`, but with any mode that was set on the graph's own blocks."""
         self._kept: Mapping[torch.nn.Module, bool] = {}
         """Empty while the graph follows `train()` and `eval()`."""
+        self.always_follows = False
+        """True for a traced training step, whose loop switches the modes as for eager code."""
 
     def of(self, modules: Iterable[torch.nn.Module]) -> list[bool]:
         kept = self._kept
@@ -250,7 +252,7 @@ class Modes:
             gc.collect()  # Or a dropped graph might still count on some ranks, and not on others.
         conflicting = self._conflicting()
         for graph in (self, *conflicting) if conflicting or keep else ():
-            graph._kept = graph._first
+            graph._kept = {} if graph.always_follows else graph._first
         _all_modes.add(self)
 
     @contextlib.contextmanager

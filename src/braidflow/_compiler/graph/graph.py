@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import collections
+import functools
 import inspect
 import itertools
 import os
+import sys
+import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -35,6 +38,7 @@ from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.step import GraphSpec, Step
 from braidflow._compiler.graph.traced.roster import Roster, RosterChanged
+from braidflow._compiler.graph.traced.scan import unbound
 from braidflow._compiler.ir.job import Job, Value, op_type
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer, checked_trainer
 from braidflow._compiler.trace.supplies import Sources, owners_in
@@ -266,15 +270,28 @@ class Graph:
 
     @classmethod
     def trace(cls, func: Callable[..., object]) -> Graph:
-        """Make a graph of a plain function, such as the whole step of a PyTorch training loop."""
-        if not inspect.isfunction(func):
-            raise ArgumentError(f"Graph.trace takes a plain function, not {type(func).__name__}")
+        """Make a graph of a function, such as the whole step of a PyTorch training loop.
+
+        It may be a bound method or a `partial`. A decorated method is one graph for each object.
+        """
+        if not inspect.isfunction(inner := unbound(func)[0]):
+            raise ArgumentError(
+                f"Graph.trace takes a function or a method, not {type(inner).__name__}"
+            )
+        in_class_body = "__qualname__" in sys._getframe(1).f_locals
+        if in_class_body and next(iter(inspect.signature(func).parameters), None) == "self":
+            method: Any = functools.cached_property(lambda x: cls.trace(types.MethodType(func, x)))
+            return method
         base = next(kind for kind in cls.__mro__ if kind.__module__.startswith("braidflow."))
         members = {"build": staticmethod(func), "__getattr__": Graph._reached}
-        graph: Graph = type(f"{func.__name__}_graph", (base,), members)()
+        graph: Graph = type(
+            f"{getattr(func, '__name__', inner.__name__)}_graph", (base,), members
+        )()
         if graph.config._conventions.finds_modules:
             parts = graph._blocks, graph._trainers, graph.config
             graph._roster = Roster(func, *parts, is_reserved=set(dir(graph)).__contains__)
+        elif not inspect.isfunction(func):
+            raise ArgumentError(f"Graph.trace takes a plain function, not {type(func).__name__}")
         return graph
 
     def _reached(self, name: str) -> object:

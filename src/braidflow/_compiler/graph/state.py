@@ -65,7 +65,8 @@ def state_dict(
     if not trainers:
         return state
     names = _names(modules)
-    require_own_parameters(trainers, names, "the graph")
+    for trainer in trainers:  # Those of a traced function may share parameters.
+        require_own_parameters([trainer], names, "the graph")
     for pending in filter(None, (PendingGroups.of(trainer.optimizer) for trainer in trainers)):
         pending.complete(is_stepping=False)
     frozen = [name for name, param in _parameters(modules).items() if not param.requires_grad]
@@ -143,7 +144,8 @@ def plan_load(
     unlisted = {k: v for k, v in state.items() if k not in listed and k != _TRAIN_STEP}
     for index, trainer in enumerate(trainers):
         groups = [[names.get(id(p)) for p in g["params"]] for g in trainer.optimizer.param_groups]
-        if entry := _suitable_entry(entries, trainer, groups, params, plan.strict):
+        own_first = entries[index : index + 1] + entries
+        if entry := _suitable_entry(own_first, trainer, groups, params, plan.strict):
             _plan_entry(plan, trainer, entry, groups, params, state)
             _plan_flat_slots(plan, trainer, params, unlisted)
         else:

@@ -29,10 +29,11 @@ from braidflow._compiler.graph.free_sizes import FreeSizes, Shapes
 from braidflow._compiler.graph.guards.code import Use
 from braidflow._compiler.graph.guards.footprint import AfterStep, Effect, Footprint
 from braidflow._compiler.graph.lockstep import Calls, Lockstep
+from braidflow._compiler.graph.traced.overriding import calling_blocks
 from braidflow._compiler.graph.traced.parts import Parts
 from braidflow._compiler.graph.traced.roster import Roster, RosterChanged
 from braidflow._compiler.graph.traced.script import Script
-from braidflow._compiler.graph.traced.stand_ins import StandIns, calling_blocks
+from braidflow._compiler.graph.traced.stand_ins import StandIns
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Feed, Job, Value
 from braidflow._compiler.ir.options import Options
@@ -211,9 +212,6 @@ def record(
     config, roster, stand_ins = spec.config, spec.roster, None
     if roster is not None and roster.scan() | roster.add_arguments(roots or {}):
         raise RosterChanged
-    if roster is not None and roster.takes_steps:
-        is_cut = spec.micro_batches > 1 and not spec.compiler_cuts_batch
-        stand_ins = StandIns(roster, spec.blocks, is_cut)
     has_global_inputs = any(map(layout_of, inputs.values()))
     if config._automatic is None:
         take_default_stages([block for root in spec.blocks for block in blocks_in(root)])
@@ -227,6 +225,9 @@ def record(
         source=spec.debug.source,
         keeps_batch_norm=spec.compiler_cuts_batch,
     )
+    if roster is not None and roster.takes_steps:
+        is_cut = spec.micro_batches > 1 and not spec.compiler_cuts_batch
+        stand_ins = StandIns(roster, spec.blocks, recorder, is_cut)
     recorder.takes_first_seed = config._conventions.takes_first_seed
     recorder.takes_constants = True
     recorder.outside_advice = "" if stand_ins else config._conventions.outside_advice
@@ -362,6 +363,7 @@ class Step:
         paths = [path for path, leaf in leaves if leaf is nest.TENSOR]
         roots = {path: leaf.value for path, leaf in leaves if leaf is not nest.TENSOR}
         roots |= {spec.name: getattr(spec.build, "__self__", None), "build": spec.build}
+        roots |= spec.roster.bound if spec.roster else {}
         with modes.applied(), spec.debug.phase("record"):
             named = dict(zip(paths, inputs, strict=True))
             recording = record(spec, arguments, named, names, roots, shapes, True, freer)
@@ -541,6 +543,7 @@ class Step:
         """Tell the graph's `Modes` which modules its first step has reached."""
         spec = self._spec
         blocks = (block for root in spec.blocks for block in blocks_in(root))
+        self._modes.always_follows = self._recording.script is not None
         self._modes.note_first_call(
             self._footprint.modules, blocks, spec.config._conventions.freezes_modes
         )

@@ -103,6 +103,9 @@ class Trainer:
     def end_call(self) -> None:
         """Undo `begin_call`, whether or not the call has made an update."""
 
+    def step_eagerly(self) -> None:
+        self.optimizer.step()
+
     def after_update(self) -> None:
         self._updates.value += 1
         self.steps += 1
@@ -222,7 +225,7 @@ class Updates:
             given = {id(param): next(grads) for param in params}
             # An `item()` in there reaches ranks outside the plan too, which lack its transfer tag.
             with _grads_replaced(trainer.optimizer, given), untagged():
-                trainer.optimizer.step()
+                trainer.step_eagerly()
         for trainer in self._trainers:
             trainer.after_update()
 

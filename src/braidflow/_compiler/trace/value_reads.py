@@ -167,6 +167,7 @@ class ValueReads:
         )
         with torch_internals.no_torch_functions():
             varies = any(feed not in bound or bound[feed].requires_grad for feed in lookahead.feeds)
+        varies |= any(isinstance(op.action, Update) for op in lookahead.ops)
         return self.floats.of(tensor) if varies or lookahead.draws else None
 
     def _read_floats(self, tensor: torch.Tensor) -> Any:

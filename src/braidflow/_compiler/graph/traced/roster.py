@@ -1,7 +1,7 @@
 """The modules, optimizers, schedulers and loss scalers that a traced function reaches.
 
-They are looked for in its closure, globals and arguments, without running it. What that misses is
-added when a recording meets it, and the recording then starts again.
+`scan.py` finds most of them without running it. What that misses is added when a recording meets
+it, and the recording then starts again.
 """
 
 from __future__ import annotations
@@ -10,42 +10,54 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
-from braidflow._base import torch_internals
 from braidflow._base.errors import GraphSetupError
 from braidflow._checkpoint.plain_state import scheduler_state
 from braidflow._checkpoint.restoring import LoadPlan, resume_scheduler
 from braidflow._compiler.graph.blocks import ModuleBlock, block_for
 from braidflow._compiler.graph.config import GraphConfig
-from braidflow._compiler.graph.guards.code import accesses
-from braidflow._compiler.graph.guards.locations import ABSENT, is_a, slot_location
-from braidflow._compiler.graph.guards.objects import UNKNOWN, ObjectGraph
+from braidflow._compiler.graph.traced.scan import (
+    Scan,
+    is_optimizer,
+    is_stepped,
+    is_wanted,
+    name_in,
+    unbound,
+)
 from braidflow._compiler.runtime.optimizers import Trainer, checked_trainer
+from braidflow._tensor.wrapper import layout_of
 
 _LOOSE = "loose_parameters"
 """The name of the module that holds the parameters which are in no other."""
 _OTHER_STATE = "System-Train-State-"
-_MOST_ITEMS = 64
-"""A longer list or dict is taken for data, and is not searched before the function runs."""
+_MOST_NAMESAKES = 64
 
 
 class RosterChanged(BaseException):
     """Ends a recording, which must start again. The program's `except Exception` lets it pass."""
 
 
-class _SteppedByFunction(Trainer):
+class SteppedByFunction(Trainer):
     """The function steps the scheduler itself, which is here only for its state."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(optimizer, None)
+        self.replaced: dict[int, torch.Tensor | None] = {}
+        """By parameter id, what the latest step has put in the place of a gradient."""
 
     @property
     def _steps_scheduler(self) -> bool:
         return False
+
+    def step_eagerly(self) -> None:
+        given = [(p, p.grad) for group in self.optimizer.param_groups for p in group["params"]]
+        super().step_eagerly()
+        self.replaced = {id(p): p.grad for p, old in given if old is not None and p.grad is not old}
 
 
 class Roster:
@@ -53,13 +65,16 @@ class Roster:
 
     def __init__(
         self,
-        function: FunctionType,
+        function: Callable[..., object],
         blocks: dict[str, ModuleBlock],
         trainers: list[Trainer],
         config: GraphConfig,
         is_reserved: Callable[[str], bool],
     ) -> None:
         self.function, self._is_reserved = function, is_reserved
+        inner, arguments = unbound(function)
+        self.bound = {inner.__name__: inner, **arguments}
+        """The function within a method or a `partial`, and the arguments that those give it."""
         self._blocks, self._trainers, self._config = blocks, trainers, config
         self.others: dict[str, Any] = {}
         """The optimizers, schedulers and scalers, by name."""
@@ -80,26 +95,29 @@ class Roster:
     def scan(self) -> bool:
         """Add what the function names. An object replaces the one that had its name before."""
         found: dict[str, Any] = {}
-        for name, value in _Scan(self.function).found:
+        for name, value in Scan(self.function).found:
             if not any(value is other for other in found.values()):
                 found[self._unused(name, found)] = value
         return self._add_all(found.items(), is_scanned=True)
 
     def add_arguments(self, leaves: Mapping[str, object]) -> bool:
-        """Add a call's arguments, given by their paths. Modules count only if something trains."""
-        code = inspect.unwrap(self.function).__code__
-        named = dict(enumerate(code.co_varnames[: code.co_argcount]))
+        """Add a call's arguments, given by their paths.
+
+        Modules count only if something trains, or if one is cut into stages.
+        """
+        parameters = inspect.signature(self.function).parameters.values()
+        named = dict(enumerate(p.name for p in parameters if p.kind < p.VAR_POSITIONAL))
         found = [
             (re.sub(r"^args\[(\d+)\]", lambda at: named.get(int(at[1]), at[0]), path), value)
             for path, value in leaves.items()
-            if _is_wanted(value)
+            if is_wanted(value)
         ]
-        trains = self._config.training or any(_is_optimizer(value) for _, value in found)
-        return trains and self.add(found)
+        trains = self._config.training or any(is_optimizer(value) for _, value in found)
+        return (trains or any(_has_stages(value) for _, value in found)) and self.add(found)
 
     def add(self, found: Iterable[tuple[str, Any]]) -> bool:
         """Add objects, each with an expression that gives it. Tell whether any is new."""
-        return self._add_all([(_name_in(text), value) for text, value in found], is_scanned=False)
+        return self._add_all([(name_in(text), value) for text, value in found], is_scanned=False)
 
     def assign(self, name: str, value: object) -> bool:
         """Take an attribute of the graph, if it is an optimizer, a scheduler or a scaler."""
@@ -141,7 +159,7 @@ class Roster:
         self._met.append(name)
         base = name.rstrip("0123456789_")
         namesakes = [other for other in self._met if other.rstrip("0123456789_") == base]
-        if len(namesakes) > _MOST_ITEMS:
+        if len(namesakes) > _MOST_NAMESAKES:
             self._met.remove(namesakes[0])
             self._remove(namesakes[0])
 
@@ -179,10 +197,8 @@ class Roster:
     def _match_trainers(self) -> None:
         """Have one trainer for each optimizer, with the first of its schedulers."""
         known = {id(trainer.optimizer): trainer for trainer in self._trainers}
-        optimizers = [each for each in self.others.values() if _is_optimizer(each)]
-        self._trainers[:] = [
-            known.get(id(each)) or _SteppedByFunction(each, None) for each in optimizers
-        ]
+        optimizers = [each for each in self.others.values() if is_optimizer(each)]
+        self._trainers[:] = [known.get(id(each)) or SteppedByFunction(each) for each in optimizers]
         self._config._training |= bool(optimizers)
         for trainer in self._trainers:
             own = (s for s in self.of_kind(LRScheduler) if s.optimizer is trainer.optimizer)
@@ -191,9 +207,10 @@ class Roster:
     def of_kind(self, kind: type) -> list[Any]:
         return [each for each in self.others.values() if isinstance(each, kind)]
 
-    def trainer_of(self, optimizer: torch.optim.Optimizer) -> Trainer:
+    def trainer_of(self, optimizer: torch.optim.Optimizer) -> SteppedByFunction:
         checked_trainer(optimizer, None)
-        return next(trainer for trainer in self._trainers if trainer.optimizer is optimizer)
+        own = (trainer for trainer in self._trainers if isinstance(trainer, SteppedByFunction))
+        return next(trainer for trainer in own if trainer.optimizer is optimizer)
 
     # The state that the trainers leave out: that of scalers, and of further schedulers.
 
@@ -221,87 +238,6 @@ class Roster:
                 )
 
 
-def is_stepped(value: object) -> bool:
-    """Tell whether a value is an optimizer, a scheduler, or a scaler that is turned on."""
-    if isinstance(value, GradScaler):
-        return value.is_enabled()
-    return _is_optimizer(value) or is_a(value, LRScheduler)
-
-
-def _is_optimizer(value: object) -> bool:
-    """One that only wraps another is recorded like any code, up to the other's `step`."""
-    return is_a(value, torch.optim.Optimizer) and torch_internals.is_set_up(value)
-
-
-def _is_wanted(value: Any) -> bool:
-    if is_a(value, torch.Tensor):
-        return isinstance(value, torch.nn.Parameter) and value.requires_grad
-    if is_a(value, torch.nn.Module):
-        tensors = [*value.parameters(), *value.buffers()]
-        return bool(tensors) and not any(map(torch.nn.parameter.is_lazy, tensors))
-    return is_a(value, (torch.optim.Optimizer, LRScheduler, GradScaler)) and is_stepped(value)
-
-
-def _name_in(expression: str) -> str:
-    """Return `model` for `self.model`, and `nets_0` for `nets[0]`."""
-    return "_".join(re.findall(r"\w+", expression.rpartition(".")[2])) or "module"
-
-
-class _Scan:
-    """Follows the chains in a function's code, and in that of the helpers in its file."""
-
-    def __init__(self, function: FunctionType) -> None:
-        self.found: list[tuple[str, Any]] = []
-        self._objects, self._seen = ObjectGraph([]), set[tuple[int, int]]()
-        self._file = inspect.unwrap(function).__code__.co_filename
-        self._visit(function, "", None)
-
-    def _visit(self, value: Any, text: str, owner: object) -> bool:
-        """Look at a value, and tell whether a chain should go on from it."""
-        if is_a(value, ModuleBlock):
-            value = value._block_origin
-        if _is_wanted(value):
-            self.found.append((_name_in(text), value))
-            return False
-        if is_a(value, FunctionType) and (key := (id(value), id(owner))) not in self._seen:
-            self._seen.add(key)
-            if (function := inspect.unwrap(value)).__code__.co_filename == self._file:
-                self._enter(function, owner)
-        elif inspect.ismethod(value):
-            self._visit(value.__func__, text, value.__self__)
-        return value is not ABSENT and value is not UNKNOWN
-
-    def _enter(self, function: FunctionType, owner: object) -> None:
-        code, local = function.__code__, dict[str, object]()
-        names = code.co_varnames[: code.co_argcount]
-        local.update(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            local[name] = slot_location(cell, "cell_contents", name).before
-        if owner is not None and names:
-            local[names[0]] = owner
-        starts = {"local": local, "global": function.__globals__}
-        for access in (each for part in _with_inner(code) for each in accesses(part)):
-            text, holder = access.name, None
-            value: Any = starts.get(access.start or "", {}).get(text, ABSENT)
-            for link in access.links:
-                if not self._visit(value, text, holder):
-                    break
-                text += f"[{link.key}]" if link.kind in ("item", "get") else f".{link.key}"
-                is_instance = not is_a(value, type) and not inspect.ismodule(value)
-                holder = value if is_instance and link.kind == "attribute" else None
-                value = self._objects.follow(self._objects.add(None, value, text), link)[1]
-            else:
-                self._visit(value, text, holder)
-                self._visit_items(value, text)
-
-    def _visit_items(self, value: Any, text: str) -> None:
-        if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
-            for key, item in value.items() if type(value) is dict else enumerate(value):
-                self._visit(item, f"{text}[{key}]", None)
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+def _has_stages(value: object) -> bool:
+    layouts = map(layout_of, value.parameters()) if isinstance(value, torch.nn.Module) else ()
+    return len({layout.placement for layout in layouts if layout}) > 1

@@ -54,6 +54,8 @@ class GradientUse:
     """The parameters whose earlier gradient the function has replaced or read."""
     left: list[torch.Tensor] = field(default_factory=list)
     """The parameters of the last event's gradients, in order."""
+    replaced: dict[int, torch.Tensor | None] = field(default_factory=dict)
+    """Within a call, what an optimizer's own code has put in the place of those, by id."""
 
     def fits(self) -> bool:
         return variable_traits([param.grad for param in self.read]) == self.traits
@@ -65,6 +67,7 @@ class GradientUse:
         return grad if feed.layout is None else laid_out(grad, feed.layout)
 
     def drop(self) -> None:
+        self.replaced.clear()
         with torch_internals.no_torch_functions():
             for param in self.dropped:
                 param.grad = None
@@ -74,7 +77,9 @@ class GradientUse:
         totals, terms = [], []
         with torch.no_grad():
             for param, grad in zip(self.left, grads, strict=True):
-                if (earlier := param.grad) is None:
+                if id(param) in self.replaced:
+                    param.grad = self.replaced.pop(id(param))
+                elif (earlier := param.grad) is None:
                     param.grad = grad
                 elif layout_of(earlier) is layout_of(grad) and not earlier.is_sparse:
                     totals.append(earlier)
