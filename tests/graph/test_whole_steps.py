@@ -511,3 +511,8 @@ def test_a_recording_keeps_no_gradient_alive():
         assert earlier() is None
     finally:
         gc.enable()
+
+
+def test_a_function_may_copy_its_model():
+    model, x = net(), torch.ones(2, 4)
+    assert_close(trace(lambda x: copy.deepcopy(model)(x))(x), model(x))

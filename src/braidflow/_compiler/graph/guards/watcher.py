@@ -288,7 +288,7 @@ class Watcher:
         call = _Call(id(code), self._lines[id(code)], code.co_names, computed_chains)
         self._calls[frame] = call
         first = [objects.add(STACK, x, code.co_varnames[0]) for x in _arguments(frame)[:1]]
-        if code.co_name == "__init__":
+        if code.co_name in ("__init__", "__setstate__"):
             objects.new.update(map(id, first))
         # `super()` and comprehensions get their objects in ways that no chain shows.
         inherited = [*caller.held.values()] if code.co_name.startswith("<") else []

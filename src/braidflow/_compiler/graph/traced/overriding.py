@@ -40,20 +40,27 @@ def calling_blocks(roots: Sequence[ModuleBlock]) -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         for block in reversed([block for root in roots for block in blocks_in(root)]):
-            methods = {torch_internals.CALL_OVERRIDE: _call, "register_buffer": _register_buffer}
-            bound = {name: Method(method, block) for name, method in methods.items()}
-            stack.enter_context(attributes(block._block_origin, **bound))
+            methods = {
+                torch_internals.CALL_OVERRIDE: Method(_call, block),
+                "register_buffer": Method(_register_buffer, block),
+            }
+            stack.enter_context(attributes(block._block_origin, **methods))
         yield
 
 
-def _call(block: ModuleBlock, /, *args: object, **kwargs: object) -> object:
-    if active_recorder() is None:
-        return torch_internals.call_module(block._block_origin, args, kwargs)
-    return block(*args, **kwargs)
+def _call(block: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
+    if isinstance(owner := _in_charge(block), ModuleBlock):
+        return owner(*args, **kwargs)
+    return torch_internals.call_module(owner, args, kwargs)
 
 
 def _register_buffer(
-    block: ModuleBlock, name: str, tensor: torch.Tensor | None, persistent: bool = True
+    block: torch.nn.Module, name: str, tensor: torch.Tensor | None, persistent: bool = True
 ) -> None:
-    owner: Any = block._block_origin if active_recorder() is None else block
+    owner = _in_charge(block)
     type(owner).register_buffer(owner, name, tensor, persistent)
+
+
+def _in_charge(block: Any) -> Any:
+    """Return the block, or its module in eager code. A deep copy has itself for a block."""
+    return block if active_recorder() else getattr(block, "_block_origin", block)
