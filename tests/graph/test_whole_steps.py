@@ -309,6 +309,17 @@ def test_add_optimizer_leaves_the_step_to_the_graph():
     assert model[1].bias.grad is None
 
 
+def test_a_state_may_lack_a_module_that_the_graph_has_only_found():
+    model, teacher, other = net(), net(), net()
+    graph = trace(lambda x: (model(x) - teacher(x).detach()).sum().backward())
+    graph.model = model
+    graph.add_optimizer(SGD(model.parameters(), lr=0.1))
+    graph.load_state_dict({"model": other.state_dict()})
+    assert_close(model.state_dict(), other.state_dict())
+    with pytest.raises(GraphSetupError, match="lacks the graph's modules"):
+        graph.load_state_dict({"teacher": other.state_dict()})
+
+
 def test_refusals_leave_the_objects_as_they_were():
     model, (batch,) = net(), batches(4)
     optimizer = SGD(model.parameters(), lr=0.1)

@@ -198,7 +198,9 @@ class Graph:
         plan.apply()
 
     def _plan_load(self, plan: LoadPlan, saved: Mapping[str, Any]) -> None:
-        state.plan_load(plan, self._origins(), self._trainers, saved)
+        modules, spare = self._origins(), self._roster.spare_modules() if self._roster else ()
+        modules = {name: x for name, x in modules.items() if name in saved or name not in spare}
+        state.plan_load(plan, modules, self._trainers, saved)
         if self._roster is not None:
             self._roster.plan_load(plan, saved)
         if self._scale is not None:

@@ -134,6 +134,10 @@ class Roster:
             if any(self._blocks[other]._block_origin is part for part in module.modules()):
                 self._remove(other)
 
+    def spare_modules(self) -> set[str]:
+        """Name the modules that a state may lack: found ones, unless the function trains them."""
+        return set() if self.takes_steps and self._config.training else {*self._scanned, _LOOSE}
+
     def _add_all(self, found: Iterable[tuple[str, Any]], is_scanned: bool) -> bool:
         def wholes_first(entry: tuple[str, Any]) -> int:
             return -len([*entry[1].modules()]) if isinstance(entry[1], torch.nn.Module) else 0
