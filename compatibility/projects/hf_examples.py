@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import random
 from collections.abc import Iterable
 from pathlib import Path
@@ -39,7 +40,8 @@ SCRIPTS = {
 }
 # `evaluate.load("accuracy")` takes a folder of that name before it asks the hub.
 METRIC = """
-import datasets, evaluate
+import datasets
+import evaluate
 
 class Accuracy(evaluate.Metric):
     def _info(self):
@@ -124,6 +126,7 @@ def check(harness: Harness) -> Iterable[Row]:
             sizes = f"--per_device_train_batch_size {rows} --per_device_eval_batch_size {rows}"
             arguments = [*command, *f"{OPTIONS} {options} {sizes} --output_dir {name}".split()]
             variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / f"cache-{name}")}
+            variables["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
             outcome = harness.run(f"{script}-{name}", arguments, folder, variables=variables)
             failure = failure or outcome.failure
         failures[script] = failure or _difference(folder / "ours", folder / "theirs")
