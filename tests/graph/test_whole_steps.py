@@ -527,3 +527,29 @@ def test_a_recording_keeps_no_gradient_alive():
 def test_a_function_may_copy_its_model():
     model, x = net(), torch.ones(2, 4)
     assert_close(trace(lambda x: copy.deepcopy(model)(x))(x), model(x))
+
+
+def test_switches_and_hooks_that_the_step_sets_on_a_module_take_effect():
+    """PEFT's `disable_adapter` works so."""
+
+    class Switched(torch.nn.Linear):
+        is_off = False
+
+        def forward(self, x):
+            return x if self.is_off else super().forward(x)
+
+    model = torch.nn.Sequential(Switched(2, 2))
+
+    def step(x):
+        on = model(x)
+        model[0].is_off = True
+        off = model(x)
+        model[0].is_off = False
+        with model[0].register_forward_hook(lambda module, inputs, output: output * 2):
+            doubled = model(x)
+        (on * off * doubled).sum().backward()
+        return on.detach(), off.detach(), doubled.detach(), model(x).detach()
+
+    graph = flow.nn.Graph.trace(step)
+    for x in torch.randn(3, 2):
+        torch.testing.assert_close(graph(x), step(x))

@@ -123,6 +123,9 @@ class ModuleBlock(Block):
         if active_recorder() is None:
             return self._block_origin(*args, **kwargs)
         settings = self._block_settings
+        is_nested = settings._parent is not None and settings._parent._is_executing_forward
+        for block in (self,) if is_nested else blocks_in(self):
+            follow_origin(block)  # `build` may have changed the module itself.
         with settings.scope_context():
             if (placement := settings.stage_placement) is not None:
                 args, kwargs = map_tensors(lambda x: _moved_to(placement, x), (args, kwargs))
@@ -388,6 +391,25 @@ def refresh(block: ModuleBlock) -> None:
             name: None if tensor is None else TensorBlock(tensor, GraphTensor(settings, name, role))
             for name, tensor in getattr(origin, table).items()
         }
+
+
+def follow_origin(block: ModuleBlock) -> None:
+    """While building, copy the module's hooks, and the attributes that its class would hide."""
+    own, kind = vars(block), type(block)
+    copied = own.setdefault("_block_copied_hooks", {})
+    for name, value in (vars(block._block_origin) | block._block_assigned).items():
+        if name not in torch_internals.MODULE_HOOKS:
+            if hasattr(kind, name):
+                own[name] = block._bound_to_block(value)
+        elif name not in copied:
+            own[name], copied[name] = copy.copy(value), list(value)
+        elif copied[name] != list(value):
+            # Some models add hooks to themselves in `forward`. Those stay with the block.
+            added = {key: hook for key, hook in own[name].items() if key not in copied[name]}
+            own[name].clear()
+            own[name].update(value | added)
+            copied[name] = list(value)
+    own[torch_internals.CALL_OVERRIDE] = None
 
 
 def blocks_in(block: ModuleBlock) -> Iterator[ModuleBlock]:

@@ -18,7 +18,13 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import GraphArgumentError, JobError
 from braidflow._compiler.graph import nest
-from braidflow._compiler.graph.blocks import ModuleBlock, TensorTable, blocks_in, refresh
+from braidflow._compiler.graph.blocks import (
+    ModuleBlock,
+    TensorTable,
+    blocks_in,
+    follow_origin,
+    refresh,
+)
 from braidflow._compiler.graph.guards.code import Use
 from braidflow._compiler.graph.guards.footprint import (
     Footprint,
@@ -68,6 +74,8 @@ def building(top_blocks: Sequence[ModuleBlock], roots: Mapping[str, object]) -> 
         with in_modes(), watcher.watching():
             yield run
     finally:
+        for block in blocks:
+            follow_origin(block)
         leaves_hooks = any(map(_has_new_hooks, blocks))
         for block, outside, left in zip(blocks, before, run.lazy_attributes(), strict=True):
             refill(vars(block), outside | {"_block_lazy": left})
@@ -327,12 +335,7 @@ def _flatten_new(location: Location, tensors: list[torch.Tensor]) -> nest.Struct
 def _prepare(block: ModuleBlock) -> None:
     """Give a block the hooks and the tables of tensors that it has while `build` runs."""
     own, origin = vars(block), block._block_origin
-    for name, value in (vars(origin) | block._block_assigned).items():
-        if name in torch_internals.MODULE_HOOKS:
-            own[name] = copy.copy(value)  # Some models add hooks to themselves in `forward`.
-        elif hasattr(type(block), name):
-            own[name] = block._bound_to_block(value)  # The class's default would hide it.
-    own["_compiled_call_impl"] = None
+    follow_origin(block)
     # The buffers' table is the module's own, so that a rebinding is seen through both.
     own["_parameters"] = TensorTable(dict(origin._parameters), own["_parameters"])
     own["_buffers"] = TensorTable(origin._buffers, own["_buffers"])
