@@ -78,6 +78,7 @@ def _serve(rank, size, port, kind, pipe):
     gc.freeze()  # Or the first collection would copy every page that the ranks share.
     gc.set_threshold(OBJECTS_PER_COLLECTION)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(WORLD_SIZE=str(size), RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     if kind == "cuda":

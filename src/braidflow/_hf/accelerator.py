@@ -35,6 +35,10 @@ class MeshAccelerator(Accelerator):
         super().__init__(**options)
 
     @property
+    def device(self) -> torch.device:
+        return self.layouts.device
+
+    @property
     def process_index(self) -> int:
         return world.get_rank()
 

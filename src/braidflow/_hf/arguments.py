@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from accelerate import DistributedType, PartialState
 from transformers import TrainingArguments
 
@@ -100,6 +101,8 @@ def adopt(args: TrainingArguments) -> None:
         process_index=world.get_rank(),
         local_process_index=world.get_local_rank(),
     )
+    if args.device.type == "cpu":  # Accelerate calls it "cpu:0", which on rank 1 is another's.
+        state.device = args._setup_devices = torch.device("cpu")
     args.distributed_state = state
     if args.n_gpu > 1:
         advise(f"a process uses one GPU: start with `braidflow run --ranks {args.n_gpu}` for all")

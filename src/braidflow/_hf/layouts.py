@@ -45,7 +45,7 @@ class Layouts:
     """Applies the settings. In a run of one process, models and batches stay local."""
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
-        self._settings, self._device = settings, device
+        self._settings, self.device = settings, device
         self.mesh = _mesh(settings.mesh, device.type)
         self.data_size = self.mesh.sizes.get(DATA, 1)
 
@@ -55,7 +55,7 @@ class Layouts:
             raise UnsupportedError("a graph cannot record a model with a quantization_config")
         layouts = [layout_of(param) for param in model.parameters()]
         if world.get_world_size() == 1 and not any(layouts):
-            model.to(self._device)
+            model.to(self.device)
             return
         stages = range(self.mesh.sizes.get(PIPELINE, 0))
         own = {self.mesh.placement, *map(self.mesh.stage, stages)}
@@ -73,7 +73,7 @@ class Layouts:
 
         def gathered(tensor: torch.Tensor) -> torch.Tensor:
             whole = tensor._whole() if isinstance(tensor, GlobalTensor) else tensor
-            return whole.as_subclass(torch.Tensor).to(self._device)
+            return whole.as_subclass(torch.Tensor).to(self.device)
 
         return recursively_apply(gathered, values)
 

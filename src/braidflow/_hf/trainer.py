@@ -68,13 +68,13 @@ class Trainer(CheckpointingTrainer):
         return self._steps.graphs.get("training_step")
 
     def create_accelerator_and_postprocess(self) -> None:
+        adopt(self.args)
         self._layouts = Layouts(self._settings, self.args.device)
         refuse_unsupported(self.args, self._layouts.data_size)
         if getattr(self.model, "is_distributed_loading_by_transformers", False):
             raise UnsupportedError("load the model without tp_plan or distributed_config")
         if len(set(getattr(self.model, "hf_device_map", {}).values())) > 1:
             raise UnsupportedError("load the model without device_map, and pass mesh= or zero=")
-        adopt(self.args)
         super().create_accelerator_and_postprocess()
         self.accelerator = MeshAccelerator(self._layouts, **self._accelerator_options)
         self.gather_function = self.accelerator.gather_for_metrics
