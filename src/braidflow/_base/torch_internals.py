@@ -312,6 +312,10 @@ def new_shape_env(on_fixed: Callable[[], None]) -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     class Telling(ShapeEnv):
+        def _get_stack_summary(self, is_debug: bool = False, framework_loc: Any = None) -> Any:
+            # To find the caller's line for its logs, PyTorch would import all of `torch.export`.
+            return super()._get_stack_summary(is_debug, framework_loc or "braidflow")
+
         def _set_replacement(self, symbol: Any, value: Any, *args: Any) -> None:
             if value.is_number:
                 on_fixed()
