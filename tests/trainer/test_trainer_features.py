@@ -41,7 +41,6 @@ def adapters(folder, layout):
         activation_checkpointing=True,
         label_smoothing_factor=0.1,
         max_grad_norm=0,
-        optim="adafactor",
         eval_strategy="steps",
         save_strategy="steps",
         save_steps=1,
@@ -157,7 +156,7 @@ class Unsettle(transformers.TrainerCallback):
 LOADING = {
     "shuffled": {"data_seed": 5},
     "dropping": {"dataloader_drop_last": True, "optim": "sgd", "gradient_accumulation_steps": 2},
-    "grouped": {"train_sampling_strategy": "group_by_length"},
+    "grouped": {"train_sampling_strategy": "group_by_length", "optim": "adafactor"},
     "stream": {"max_steps": 5},
     "whole_batches": {"accelerator_config": {"split_batches": True}},
 }
