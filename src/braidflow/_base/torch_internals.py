@@ -80,19 +80,16 @@ def is_held_elsewhere(tensor: torch.Tensor) -> bool:
 
 
 def set_geometry(
-    wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offset: int, reach: int
+    wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offset: int
 ) -> None:
     """Change the sizes that a wrapper tensor reports."""
     before = torch._C._meta_in_tls_dispatch_include()
     with torch._C._DisableTorchDispatch(), no_torch_functions():
         torch._C._set_meta_in_tls_dispatch_include(True)
         try:
-            if isinstance(reach, torch.SymInt):
-                move = torch.ops.aten.set_.source_Storage_storage_offset
-                move(wrapper, wrapper.untyped_storage(), offset, shape, stride)
-            else:
-                torch.ops.aten.resize_(wrapper, [reach])
-                torch.ops.aten.as_strided_(wrapper, shape, stride, offset)
+            # This grows the storage if need be. Meta's `resize_` would refuse a CUDA tensor.
+            move = torch.ops.aten.set_.source_Storage_storage_offset
+            move(wrapper, TensorBase.untyped_storage(wrapper), offset, shape, stride)
         finally:
             torch._C._set_meta_in_tls_dispatch_include(before)
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from braidflow._base import torch_internals
 from braidflow._base.errors import ShapeError
 from braidflow._base.torch_internals import OpOverload
+from braidflow._tensor.cuda_ops import PORTABLE_FORMS
 from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION, reduced_axes
 from braidflow._tensor.layout.rules.layers import (
     ELEMENT_LOSS_GRADIENTS,
@@ -39,7 +40,7 @@ _Dims = int | list[int] | None
 _Result = Tensor | NotImplementedType
 _Results = tuple[Tensor | None, ...] | NotImplementedType
 
-DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = dict(PORTABLE_FORMS)
 
 _FOREACH_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max"}
 """The single-tensor ops whose multi-tensor form has another name."""

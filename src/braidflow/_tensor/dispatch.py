@@ -17,7 +17,7 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError
 from braidflow._base.torch_internals import OpOverload
-from braidflow._tensor import across_stages, batch_norm, inference
+from braidflow._tensor import across_stages, attention_masks, batch_norm, inference
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.exchange import converter, dense_in_order
 from braidflow._tensor.decompositions import DECOMPOSITIONS
@@ -158,6 +158,8 @@ def rank_kernel(call: Call, choice: Choice) -> Kernel | None:
     if not layout.holds(rank):
         return Kernel(seeded(call.op, call, layout), (), {}) if call.is_random else None
     kernel = choices.kernel(call, choice, rank)
+    if kernel.function is call.op and call.op in attention_masks.KERNELS:
+        kernel = kernel._replace(function=attention_masks.KERNELS[call.op])
     return _random_kernel(call, layout, kernel) if call.is_random else kernel
 
 

@@ -41,7 +41,7 @@ class WrapperTensor(Tensor):
 
     def _reshape_in_place(self, spec: TensorSpec) -> None:
         self._spec = spec
-        torch_internals.set_geometry(self, spec.shape, spec.stride, spec.offset, spec.reach)
+        torch_internals.set_geometry(self, spec.shape, spec.stride, spec.offset)
 
     def _lend_memory(self) -> None:
         """Get real memory, or refuse: an ordinary tensor is about to take this one as `.data`."""

@@ -35,7 +35,7 @@ from braidflow._compiler.ir.plan import (
 )
 from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.codegen import Function, last_uses
-from braidflow._tensor import batch_norm
+from braidflow._tensor import attention_masks, batch_norm
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.exchange import async_converter, converter, copied, dense_in_order
 from braidflow._tensor.dispatch import rank_kernel
@@ -174,6 +174,8 @@ def _aten_function(op: OpOverload, instruction: Instruction, overwrites: bool) -
         return getattr(library, base_name(op))
     if op is batch_norm.BACKWARD:
         return batch_norm.backward
+    if op in attention_masks.KERNELS:
+        return attention_masks.KERNELS[op]
     if op in RESHAPES:
         # A pure job cannot tell a view from a copy, and `reshape` copes with any strides.
         return torch.reshape

@@ -18,6 +18,7 @@ from braidflow._base.errors import JobError
 from braidflow._compiler.ir.analysis import from_whole_gradients
 from braidflow._compiler.ir.job import Feed, Gradient, Job, Op, Origin, Value
 from braidflow._compiler.ir.scope import current_scope
+from braidflow._compiler.trace import ctc_loss
 from braidflow._compiler.trace.lazy_floats import LazyFloat
 from braidflow._compiler.trace.lazy_tensor import LazyTensor, values_needed
 from braidflow._compiler.trace.recorder import Recorder, map_tensors, require_dense
@@ -238,6 +239,8 @@ class _Functions(TorchFunctionMode):
             return recorder.read(args[0].reshape(()), "item()")
         if func in _FROM_DATA and any(map(_is_list_of_tensors, args)):
             return _from_list(*args, **kwargs)
+        if func in ctc_loss.FUNCTIONS:
+            args, kwargs = ctc_loss.with_lengths_beside_scores(args, kwargs)
         if capture.before_grad is not None and func in (_GET_GRAD, _SET_GRAD):
             capture.before_grad(args[0], func == _SET_GRAD)
         if func == _SET_DATA:

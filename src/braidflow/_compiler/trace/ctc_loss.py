@@ -13,6 +13,20 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
+FUNCTIONS = (torch.ctc_loss, torch.nn.functional.ctc_loss)
+_OPERANDS = ("log_probs", "targets", "input_lengths", "target_lengths")
+
+
+def with_lengths_beside_scores(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Turn the lengths in a call of `FUNCTIONS` into tensors on the device of the scores.
+
+    Only those can be recorded. Eagerly, PyTorch also takes numbers, and tensors on the CPU.
+    """
+    given = dict(zip(_OPERANDS, args, strict=False)) | kwargs
+    scores, targets, *lengths = (given.pop(name) for name in _OPERANDS)
+    lengths = [x if isinstance(x, Tensor) else torch.tensor(x, device="cpu") for x in lengths]
+    lengths = [x if x.device == scores.device else x.to(scores.device) for x in lengths]
+    return (scores, targets, *lengths, *args[len(_OPERANDS) :]), given
 
 
 def forward(x: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, *options: Any) -> Any:
