@@ -54,7 +54,7 @@ def _compiled(name: str, layout: str) -> Contestant:
 
 
 def _is_compiled(workload: Workload) -> bool:
-    return workload.model.whole_run or not workload.model.from_transformers
+    return workload.on_gpu or workload.model.whole_run or not workload.model.from_transformers
 
 
 def _has_large_matmuls(workload: Workload) -> bool:

@@ -98,7 +98,7 @@ def _padded_batch(model: Model, rng: np.random.RandomState) -> Batch:
 
 def _network(library: Any, model: Model) -> Any:
     if model.from_transformers:
-        return importlib.import_module("benchmarks.published").network(model.name)
+        return importlib.import_module("benchmarks.published").network(model)
     return _gpt(library, model) if model.heads else _feed_forward(library.nn, model)
 
 

@@ -27,9 +27,15 @@ class RunError(Exception):
 
 
 def run(
-    workload: Workload, contestant: Contestant, python: str, cache: Path, timed: bool = True
+    workload: Workload,
+    contestant: Contestant,
+    python: str,
+    cache: Path,
+    timed: bool = True,
+    seconds: float = _LIMIT_SECONDS,
+    log: Path | None = None,
 ) -> Run:
-    """`cache` is the folder for its compiled kernels."""
+    """`cache` is the folder for its compiled kernels. What it prints is added to `log`."""
     mode = "time" if timed else "check"
     command = [python, "-m", "benchmarks.worker", workload.name, contestant.name, mode]
     with contextlib.ExitStack() as stack:
@@ -40,7 +46,12 @@ def run(
             "BRAIDFLOW_CACHE_DIR": str(cache / "braidflow"),
             "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         }
-        if not workload.on_gpu:
+        if log is not None:
+            stack.callback(_keep_output, folder, log, f"{workload.name} {contestant.name}")
+        if workload.on_gpu:  # `scripts/gpu` installs nothing, so the path may hold any package.
+            inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+            shared["PYTHONPATH"] = os.pathsep.join([str(_ROOT), *map(os.path.abspath, inherited)])
+        else:
             shared["CUDA_VISIBLE_DEVICES"] = ""
         if contestant.name == ONEFLOW:
             shared["LD_LIBRARY_PATH"] = cuda_libraries(python)
@@ -54,14 +65,14 @@ def run(
         for rank in range(workload.ranks):
             values = map(str, ("127.0.0.1", port, workload.ranks, rank, rank))
             own = dict(zip(_RANK_VARIABLES, values, strict=True)) if workload.ranks > 1 else {}
-            with open(folder / f"{rank}.log", "w") as log:
+            with open(folder / f"{rank}.log", "w") as output:
                 process = subprocess.Popen(
-                    command, cwd=folder, env=shared | own, stdout=log, stderr=log
+                    command, cwd=folder, env=shared | own, stdout=output, stderr=output
                 )
             stack.callback(process.wait)
             stack.callback(process.kill)
             processes.append(process)
-        sampled_peak = _watch(processes, folder)
+        sampled_peak = _watch(processes, folder, seconds, samples=not workload.on_gpu)
         ranks = [
             json.loads((folder / f"{rank}.json").read_text()) for rank in range(workload.ranks)
         ]
@@ -99,9 +110,17 @@ def cuda_libraries(python: str) -> str:
     return os.pathsep.join(filter(None, [*map(str, found), os.environ.get("LD_LIBRARY_PATH")]))
 
 
-def _watch(processes: list[subprocess.Popen[bytes]], folder: Path) -> int:
+def _keep_output(folder: Path, log: Path, title: str) -> None:
+    with log.open("ab") as file:
+        for path in sorted(folder.glob("*.log")):
+            file.write(f"==== {title}\n".encode() + path.read_bytes())
+
+
+def _watch(
+    processes: list[subprocess.Popen[bytes]], folder: Path, seconds: float, samples: bool
+) -> int:
     """Return the most memory seen in a rank once all have succeeded; raise as soon as one fails."""
-    deadline, peak = time.monotonic() + _LIMIT_SECONDS, 0
+    deadline, peak = time.monotonic() + seconds, 0
     while time.monotonic() < deadline:
         codes = [process.poll() for process in processes]
         for rank, code in enumerate(codes):
@@ -109,12 +128,12 @@ def _watch(processes: list[subprocess.Popen[bytes]], folder: Path) -> int:
             if code or (code == 0 and not reported):
                 lines = (folder / f"{rank}.log").read_text(errors="replace").splitlines()
                 raise RunError("\n".join([f"rank {rank} failed (exit code {code})", *lines[-15:]]))
-            if code is None and not reported:
+            if samples and code is None and not reported:
                 peak = max(peak, resident.family_peak(processes[rank].pid))
         if None not in codes:
             return peak
         time.sleep(0.2)
-    raise RunError(f"no result within {_LIMIT_SECONDS} s")
+    raise RunError(f"no result within {seconds:.0f} s")
 
 
 def _free_port() -> int:

@@ -32,7 +32,7 @@ class WithOwnLoss(torch.nn.Module):
         return self.model(**inputs, labels=labels).loss
 
 
-def llama(model: Model) -> torch.nn.Module:
+def llama(model: Model, **settings: Any) -> torch.nn.Module:
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=model.classes,
@@ -40,22 +40,44 @@ def llama(model: Model) -> torch.nn.Module:
         intermediate_size=model.hidden,
         num_hidden_layers=model.layers,
         num_attention_heads=model.heads,
-        num_key_value_heads=model.heads // 2,
+        num_key_value_heads=model.key_heads,
         tie_word_embeddings=True,
         use_cache=False,
+        **settings,
     )
     return transformers.LlamaForCausalLM(config)
 
 
-def network(name: str) -> torch.nn.Module:
-    if name == "distilgpt2":
-        model = _pretrained(transformers.GPT2LMHeadModel, "distilbert/distilgpt2", **_GPT2)
-    elif name == "resnet50":
-        model = _pretrained(transformers.ResNetForImageClassification, "microsoft/resnet-50")
-    else:  # GPT-2 small with seeded weights, so that it needs no download.
-        torch.manual_seed(0)
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**_GPT2))
-    return _Logits(model).train()
+def gpt2(model: Model, **settings: Any) -> torch.nn.Module:
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=model.classes,
+        n_embd=model.width,
+        n_inner=model.hidden,
+        n_layer=model.layers,
+        n_head=model.heads,
+        activation_function="gelu_pytorch_tanh",  # GPT-2's own function, as one kernel.
+        **_GPT2,
+        **settings,
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def network(model: Model) -> torch.nn.Module:
+    if model.name == "distilgpt2":
+        module = _pretrained(transformers.GPT2LMHeadModel, "distilbert/distilgpt2", **_GPT2)
+    elif model.name == "resnet50":
+        module = _pretrained(transformers.ResNetForImageClassification, "microsoft/resnet-50")
+    else:
+        # Under a compiler, "sdpa" builds a mask, which rules out flash attention. Under any other
+        # name the same function gets none, and asks for causal attention.
+        transformers.AttentionInterface.register(
+            "causal", transformers.AttentionInterface()["sdpa"]
+        )
+        with torch.device(model.device):  # A CPU takes long to draw a billion weights.
+            build = {"gpt2": gpt2, "llama": llama}[model.family]
+            module = build(model, attn_implementation="causal")
+    return _Logits(module).train()
 
 
 def _pretrained(kind: Any, source: str, **settings: Any) -> Any:

@@ -41,7 +41,7 @@ def details(result: Result) -> str:
     figure = "whole run (s)" if _is_whole_run(result) else "step (ms)"
     header = ["contestant", figure, "ratio", "first step (s)", "memory (MB)", "loss"]
     rows = [_contestant_row(result, entry) for entry in result.entries if not entry.failure]
-    lines = [f"### {result.work}", "", _table(header, rows), ""]
+    lines = [f"### {result.work}", "", table(header, rows), ""]
     lines += [f"- {verdict}" for verdict in targets.verdicts(result)]
     if absent := targets.absent_peers(result):
         lines.append(f"- no result from {', '.join(absent)}")
@@ -76,7 +76,7 @@ def summary(results: list[Result]) -> str:
         setting if len(settings) == 1 else f"{', '.join(workloads)}: {setting}"
         for setting, workloads in settings.items()
     ]
-    return "\n\n".join([_table(header, list(map(_workload_row, results))), _LEGEND, *where])
+    return "\n\n".join([table(header, list(map(_workload_row, results))), _LEGEND, *where])
 
 
 def _is_whole_run(result: Result) -> bool:
@@ -142,7 +142,7 @@ def _cold(seconds: float | None) -> str:
     return "" if seconds is None else f" (cold: {seconds:.0f})"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

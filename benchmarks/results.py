@@ -19,10 +19,11 @@ class Run:
     """One run's figures. Times and memory are those of the worst rank."""
 
     step_seconds: float
-    """The median warm step, or the whole run where that is the figure."""
+    """The median warm step (on a GPU, the mean), or the whole run where that is the figure."""
     first_step_seconds: float
     """From the start of the process, so imports are included."""
     peak_bytes: int
+    """Resident, or on a GPU what PyTorch has reserved there."""
     loss: float | None
     """After three updates; None for the matmuls alone."""
     losses: list[float] = field(default_factory=list)

@@ -74,8 +74,10 @@ def absent_peers(result: Result) -> list[str]:
 
 
 def _gpu_verdicts(result: Result) -> Iterator[Verdict]:
-    outcome = _compare(result, FUSED, result.counted("reduce-overhead"), _at_least(_GPU_SPEEDUP))
-    yield Verdict("speed", f"{_GPU_SPEEDUP}x torch.compile with CUDA graphs", *outcome)
+    outcome, evidence = _compare(result, FUSED, result.fastest_peer, _at_least(_GPU_SPEEDUP))
+    if outcome == "met" and (absent := absent_peers(result)):
+        outcome, evidence = "not measured", f"{evidence}, but no result from {', '.join(absent)}"
+    yield Verdict("speed", f"{_GPU_SPEEDUP}x the fastest peer", outcome, evidence)
 
 
 def _cpu_verdicts(result: Result) -> Iterator[Verdict]:

@@ -22,7 +22,7 @@ _CHECKED_UPDATES = 3
 
 def measure(workload: Workload, contestant: Contestant, timed: bool) -> dict[str, Any]:
     trainer: Trainer = _prepared(workload, contestant)
-    step = _synchronized(trainer.step) if workload.on_gpu else trainer.step
+    cuda = importlib.import_module("torch.cuda") if workload.on_gpu else None
     batches = [tuple(map(trainer.place, batch)) for batch in models.batches(workload.model)]
 
     result: dict[str, Any] = {}
@@ -32,14 +32,19 @@ def measure(workload: Workload, contestant: Contestant, timed: bool) -> dict[str
         # One batch at first: on fresh random labels the loss would hardly depend on the updates.
         inputs, labels = batches[max(0, number - _CHECKED_UPDATES) % len(batches)]
         start = time.perf_counter()
-        loss = step(inputs, labels)
+        loss = trainer.step(inputs, labels)
+        # Between these steps the host runs ahead of the GPU, as it does in real training.
+        if cuda and number in (0, warm - 1, warm + timed_steps - 1):
+            cuda.synchronize()
         seconds.append(time.perf_counter() - start)
         if number == 0:
             result["first_step_at"] = time.time()
         if number == _CHECKED_UPDATES:
             result["loss"] = trainer.read(loss)
-    result["step_seconds"] = statistics.median(seconds[warm:]) if timed else 0.0
-    result["peak_bytes"] = resident.own_peak()
+    average = statistics.mean if cuda else statistics.median
+    result["step_seconds"] = average(seconds[warm:]) if timed else 0.0
+    # What is allocated would leave out the pools of CUDA graphs.
+    result["peak_bytes"] = cuda.max_memory_reserved() if cuda else resident.own_peak()
     if trainer.close is not None:
         trainer.close()
     return result
@@ -81,17 +86,6 @@ def _prepared(workload: Workload, contestant: Contestant) -> Any:
         return steps.TrainerLoop(workload, contestant.steps == "graph", contestant.compiles)
     steps = importlib.import_module(f"benchmarks.steps.{contestant.steps}")
     return steps.prepare(workload, **contestant.options)
-
-
-def _synchronized(step: Any) -> Any:
-    cuda = importlib.import_module("torch.cuda")
-
-    def whole_step(inputs: Any, labels: Any) -> Any:
-        loss = step(inputs, labels)
-        cuda.synchronize()
-        return loss
-
-    return whole_step
 
 
 def main() -> None:

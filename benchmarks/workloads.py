@@ -25,8 +25,12 @@ class Model:
     width: int = 0
     hidden: int = 0
     heads: int = 0
+    key_heads: int = 0
+    """Of a Llama."""
     from_transformers: bool = False
-    """If so, `published` builds it. Only a Llama uses layers, width, hidden and heads."""
+    """If so, `published` builds it."""
+    family: str | None = None
+    """If `gpt2` or `llama`, it is transformers' model of these sizes, with seeded weights."""
     whole_run: bool = False
     """If so, the figure is the time of all `timed_steps` together, compiling included."""
     shortest_row: int = 0
@@ -63,10 +67,32 @@ _SFT = Model(
     width=256,
     hidden=704,
     heads=4,
+    key_heads=2,
     from_transformers=True,
+    family="llama",
     whole_run=True,
     shortest_row=24,
 )
+_ON_GPU = {"from_transformers": True, "device": "cuda", "bfloat16": True}
+_GPT2_SMALL = Model(
+    "gpt2", 50257, (8, 1024), 10, 40, 12, 768, 3072, heads=12, family="gpt2", **_ON_GPU
+)
+_LLAMA_1B = Model(  # The sizes of Llama 3.2 1B.
+    "llama",
+    128256,
+    (4, 2048),
+    6,
+    12,
+    layers=16,
+    width=2048,
+    hidden=8192,
+    heads=32,
+    key_heads=8,
+    family="llama",
+    learning_rate=1e-4,
+    **_ON_GPU,
+)
+_TINY = {"classes": 96, "labels": (2, 16), "layers": 2, "width": 64, "hidden": 128, "heads": 4}
 MODELS = {
     model.name: model
     for model in (
@@ -77,9 +103,10 @@ MODELS = {
         replace(_SFT, name="trainer", through_trainer=True),
         _published("distilgpt2", 50257, (2, 64)),
         _published("resnet50", 1000, (2,)),
-        Model(
-            "gpt2", 50257, (8, 1024), 10, 40, from_transformers=True, device="cuda", bfloat16=True
-        ),
+        _GPT2_SMALL,
+        _LLAMA_1B,
+        replace(_GPT2_SMALL, name="tiny-gpt2", **_TINY),
+        replace(_LLAMA_1B, name="tiny-llama", key_heads=2, learning_rate=ADAMW["lr"], **_TINY),
     )
 }
 

@@ -101,11 +101,14 @@ def test_every_loss_of_a_whole_run_is_checked():
     assert "loss of step 6 is 2.1" in entry("braidflow", 1, losses=[2.0] * 5 + [2.1]).failure
 
 
-def test_the_gpu_target_is_against_cuda_graphs():
+def test_the_gpu_target_is_met_only_against_every_peer():
     fused, eager = entry("braidflow-fused", 1), entry("eager", 2)
     assert outcomes("gpt2-cuda", fused, eager) == {"speed": "not measured"}
     assert outcomes("gpt2-cuda", fused, eager, entry("reduce-overhead", 1.1)) == {"speed": "MISSED"}
-    assert outcomes("gpt2-cuda", fused, eager, entry("reduce-overhead", 1.2)) == {"speed": "met"}
+    peers = eager, entry("reduce-overhead", 1.2)
+    assert outcomes("gpt2-cuda", fused, *peers) == {"speed": "not measured"}
+    assert outcomes("gpt2-cuda", fused, *peers, entry("compile", 1.1)) == {"speed": "MISSED"}
+    assert outcomes("gpt2-cuda", fused, *peers, entry("compile", 1.3)) == {"speed": "met"}
 
 
 def test_a_wrong_loss_misses_at_any_speed_and_an_absent_tier_meets_nothing():
