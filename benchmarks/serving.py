@@ -1,17 +1,21 @@
-"""Saved models at work: `python -m benchmarks.serving latency`, or `load`.
+"""Saved models at work: `python -m benchmarks.serving latency`, `load` or `large`.
 
 `latency` times a session, eager PyTorch and onnxruntime in turns on pretrained models.
 `load` sends a server many concurrent requests, checks every answer and watches its memory.
+`large` sends it large JSON requests, and watches its memory, CPU time and health checks.
 """
 
 import argparse
+import contextlib
 import http.client
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -100,33 +104,72 @@ def ask(address: str, rows: np.ndarray, expected: np.ndarray) -> list[tuple[str,
     return outcomes
 
 
+@contextlib.contextmanager
+def serving(model: Path) -> Iterator[tuple[subprocess.Popen, str]]:
+    command = [sys.executable, "-m", "braidflow", "serve", model, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            line = next(line for line in server.stdout if "http://" in line)
+            yield server, line.split("//")[1].strip()
+        finally:
+            server.terminate()
+
+
+def status_of(address: str, path: str, body: bytes | None = None) -> int:
+    with contextlib.closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("POST" if body else "GET", path, body)
+        with connection.getresponse() as response:
+            while response.read(1 << 20):
+                pass
+            return response.status
+
+
+def usage(pid: int) -> tuple[float, float]:
+    """Return a Linux process's peak memory in MB, and its CPU seconds."""
+    peak = Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return int(peak) * 1024 / 1e6, sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+
+def large(clients: int, home: Path) -> None:
+    """Each request has 38 MB of short numbers, and gets as many values back."""
+    rows, width, path = 950, 10_000, "/v2/models/net/infer"
+    flow.saved_model.save(Predict(torch.nn.ReLU()), home / "net", torch.ones(2, width))
+    form = b'{"inputs":[{"name":"input","datatype":"FP32","shape":[%d,%d],"data":[%b0.1]}]}'
+    small, body = (form % (n, width, b"0.1," * (n * width - 1)) for n in (1, rows))
+    with serving(home / "net") as (server, address), ThreadPoolExecutor(clients) as pool:
+        status_of(address, path, small)
+        before, waits = usage(server.pid), []
+        calls = [pool.submit(status_of, address, path, body) for _ in range(clients)]
+        while not all(call.done() for call in calls):
+            started = time.perf_counter()
+            status_of(address, "/v2/health/ready")
+            waits.append(time.perf_counter() - started)
+            time.sleep(0.05)
+        memory, seconds = np.subtract(usage(server.pid), before)
+    print(f"{clients} of {len(body) / 1e6:.0f} MB:", *sorted(call.result() for call in calls))
+    print(f"{memory:.0f} MB more at the peak, {seconds:.1f} s of CPU")
+    print(f"the longest of {len(waits)} health checks took {max(waits) * 1e3:.0f} ms")
+
+
 def load(clients: int, requests: int, home: Path) -> bool:
     model = torch.nn.Sequential(torch.nn.Linear(32, 256), torch.nn.GELU(), torch.nn.Linear(256, 10))
     flow.saved_model.save(Predict(model), home / "net", torch.ones(1, 32))
     rows = torch.randn(requests, 32)
     expected = model(rows).detach().numpy()
-    command = [sys.executable, "-m", "braidflow", "serve", home / "net", "--port", "0"]
     outcomes, memory = [], []
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            address = (
-                next(line for line in server.stdout if "http://" in line).split("//")[1].strip()
-            )
-            started = time.perf_counter()
-            with ThreadPoolExecutor(clients) as pool:
-                for fifth in np.array_split(np.arange(requests), 5):
-                    shares = np.array_split(fifth, clients)
-                    calls = [
-                        pool.submit(ask, address, rows[s].numpy(), expected[s]) for s in shares
-                    ]
-                    outcomes += [outcome for call in calls for outcome in call.result()]
-                    memory.append(resident_megabytes(server.pid))
-            elapsed = time.perf_counter() - started
-            connection = http.client.HTTPConnection(address)
-            connection.request("GET", "/v2/models/net/stats")
-            batches = json.load(connection.getresponse())["model_stats"][0]["execution_count"]
-        finally:
-            server.terminate()
+    with serving(home / "net") as (server, address):
+        started = time.perf_counter()
+        with ThreadPoolExecutor(clients) as pool:
+            for fifth in np.array_split(np.arange(requests), 5):
+                shares = np.array_split(fifth, clients)
+                calls = [pool.submit(ask, address, rows[s].numpy(), expected[s]) for s in shares]
+                outcomes += [outcome for call in calls for outcome in call.result()]
+                memory.append(resident_megabytes(server.pid))
+        elapsed = time.perf_counter() - started
+        connection = http.client.HTTPConnection(address)
+        connection.request("GET", "/v2/models/net/stats")
+        batches = json.load(connection.getresponse())["model_stats"][0]["execution_count"]
     verdicts, seconds = zip(*outcomes, strict=True)
     print(*(f"{verdicts.count(kind)} {kind}" for kind in ("right", "wrong", "lost")), sep=", ")
     print(f"{requests / elapsed:.0f} requests/s from {clients} clients, in {batches} batches")
@@ -144,11 +187,14 @@ def main() -> None:
     latency.add_argument("--rounds", type=int, default=6)
     loaded.add_argument("--clients", type=int, default=64)
     loaded.add_argument("--requests", type=int, default=10_000)
+    tests.add_parser("large").add_argument("--clients", type=int, default=1)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as home:
         if arguments.test == "load":
             sys.exit(not load(arguments.clients, arguments.requests, Path(home)))
+        if arguments.test == "large":
+            return large(arguments.clients, Path(home))
         print("| model | batch | eager | session ÷ eager | onnxruntime ÷ eager |")
         print("| --- " * 5 + "|")
         for name in arguments.models:

@@ -157,7 +157,7 @@ def test_a_fused_session_serves_several_threads(path):
         session.launch()
         found = list(pool.map(answers, [session] * 12, batches))
     assert_close(found, [[model(x)] for x in batches])
-    assert "fused" in session._models["net"]._plans((2,)).program.source
+    assert "fused" in session._models["net"]._plans((2,))._step.program.source
 
 
 def test_asynchronous_calls_are_waited_for(path):

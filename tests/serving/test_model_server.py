@@ -21,7 +21,7 @@ from braidflow._tools.cli.app import serve
 from braidflow._tools.serving.batching import Batcher, rows_are_independent
 from braidflow._tools.serving.model import Model
 from braidflow._tools.serving.server import load_repository
-from braidflow.errors import LaunchError
+from braidflow.errors import InferenceInputError, LaunchError
 
 LIMIT = 100_000
 ROW = {"name": "input", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}
@@ -35,6 +35,7 @@ def models(tmp_path_factory):
     table = nn.Embedding.from_pretrained(torch.arange(10.0)[:, None])
     saved(table, root / "table", torch.zeros(2, dtype=torch.int64), name="table")
     saved(lambda input: input - input.mean(0), root / "mixing", torch.ones(2, 4), name="mixing")
+    saved(lambda input: input.repeat(1, 2), root / "wide", torch.ones(2, 20), name="wide")
     return root
 
 
@@ -91,6 +92,21 @@ def test_inference_with_each_encoding_and_version(client, binary, compression):
         assert ("data" in result.get_output("output")) != binary
 
 
+@pytest.mark.parametrize("binary", [False, True])
+def test_a_client_sends_and_reads_numbers_that_json_lacks(client, binary):
+    x = np.float32([[np.nan, np.inf, -np.inf, 0]])
+    outputs = [triton.InferRequestedOutput("output", binary)]
+    result = client.infer("net", inputs(x, binary=False), "1", outputs)
+    np.testing.assert_array_equal(result.as_numpy("output"), np.tanh(x))
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_a_large_answer_arrives_whole(client, binary):
+    x, outputs = torch.randn(1000, 20), [triton.InferRequestedOutput("output", binary)]
+    result = client.infer("wide", inputs(x.numpy()), outputs=outputs)
+    assert_close(torch.tensor(result.as_numpy("output")), x.repeat(1, 2), rtol=0, atol=0)
+
+
 def test_concurrent_requests_get_their_own_answers(client):
     rows = [np.float32([[n] * 4, [3 * n] * 4]) for n in range(32)]
     calls = [client.async_infer("mixing", inputs(x)) for x in rows]
@@ -113,7 +129,7 @@ def test_waiting_requests_share_a_batch_that_a_bad_one_does_not_fail(models):
         return await asyncio.gather(*calls, return_exceptions=True)
 
     first, bad, third, fourth = asyncio.run(main([1, 2], [99], [3, 4, 5], [6]))
-    assert (batcher.requests, batcher.batches) == (4, 2) and isinstance(bad, IndexError)
+    assert (batcher.requests, batcher.batches) == (4, 2) and isinstance(bad, InferenceInputError)
     assert [y[0].ravel().tolist() for y in (first, third, fourth)] == [[1, 2], [3, 4, 5], [6]]
 
 
@@ -188,6 +204,10 @@ def test_bad_and_large_bodies_are_refused(server):
     assert post(server, None, {"Content-Length": str(LIMIT + 1)})[0] == 413
     assert post(server, iter([b" " * (LIMIT + 1)]))[0] == 413
     assert post(server, gzip.compress(b" " * 50 * LIMIT), {"Content-Encoding": "gzip"})[0] == 413
+    zipped = gzip.compress(json.dumps({"inputs": [ROW]}).encode())
+    for damaged in (zipped[:-4], zipped + b"{}"):
+        assert post(server, damaged, {"Content-Encoding": "gzip"})[0] == 400
+    assert post(server, b" " * 100 * LIMIT, {"Connection": "close"})[0] == 413
     assert post(server, {"inputs": [ROW | {"data": [[1, 2, 3, 4]]}]})[0] == 200
 
 

@@ -241,8 +241,11 @@ def serve(
     max_batch: Annotated[int, typer.Option(min=1, help="Rows to join into one batch.")] = 32,
     max_queue: Annotated[int, typer.Option(min=1, help="Requests in progress at once.")] = 256,
     max_request_bytes: Annotated[int, typer.Option(min=1, help="The largest body.")] = 64 << 20,
+    max_bytes_in_flight: Annotated[
+        int, typer.Option(min=1, help="Bytes that all requests in progress may hold.")
+    ] = 256 << 20,
     timeout: Annotated[
-        int, typer.Option(min=1, help="Seconds for a body to arrive, and for draining.")
+        int, typer.Option(min=1, help="Seconds for a body to arrive or leave, and for draining.")
     ] = 60,
     assume_independent_rows: Annotated[
         bool,
@@ -284,7 +287,8 @@ def serve(
     # Connections inherit this. Without it, a response's body waits 40 ms behind its header.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener:
-        server.serve(repository, listener, server.Limits(max_queue, max_request_bytes, timeout))
+        limits = server.Limits(max_queue, max_request_bytes, timeout, max_bytes_in_flight)
+        server.serve(repository, listener, limits)
 
 
 # In the order of the help text. The demo has a parser of its own, which its ranks use too.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import concurrent.futures
+import traceback
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from braidflow._compiler.ir.job import Job, Op, Value, op_type
 from braidflow._tensor.layout.choice import choose, kernel
 from braidflow._tensor.layout.layout import B, Layout, Placement, Split
 from braidflow._tensor.layout.signatures import base_name
+from braidflow._tools.serving.failures import device_fault
 from braidflow._tools.serving.model import Model
 from braidflow._tools.serving.size_rules import Sizes
 
@@ -41,6 +43,8 @@ class Batcher:
         self.model, self.largest_batch = model, largest_batch
         self._batched = model.batched
         self.requests = self.batches = 0
+        self.fault: str | None = None
+        """The error that has left the device unusable, if any has."""
         self._waiting: collections.deque[_Request] = collections.deque()
         self._worker: asyncio.Task[None] | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "braidflow-serve")
@@ -87,27 +91,34 @@ class Batcher:
         return all(first.arrays[n].tobytes() == request.arrays[n].tobytes() for n in shared)
 
     def _outcomes(self, batch: list[_Request]) -> list[Outcome]:
+        if self.fault is not None:
+            return [RuntimeError(self.fault) for _ in batch]
         try:
-            if len(batch) == 1:
-                return [self.model.run(batch[0].arrays)]
-            joined = {
-                name: np.concatenate([request.arrays[name] for request in batch])
-                if name in self._batched
-                else batch[0].arrays[name]
-                for name in self.model.inputs
-            }
-            ends = np.cumsum([request.rows for request in batch])
-            outputs = self.model.run(joined)
-            if any(output.shape[:1] != (ends[-1],) for output in outputs):
-                raise ValueError("an output does not have one row for each row of the inputs")
-            parts = [np.split(output, ends[:-1]) for output in outputs]
-            return [list(each) for each in zip(*parts, strict=True)]
+            return self._run(batch)
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the step's tensors.
+            self.fault = device_fault(error, self.model.device)
             if len(batch) == 1:
                 return [error]
-        # Values such as an index out of range fail only here. Halving finds whose they are.
+        # Halving finds whose index is out of range, or a batch for which there is memory.
         half = len(batch) // 2
         return self._outcomes(batch[:half]) + self._outcomes(batch[half:])
+
+    def _run(self, batch: list[_Request]) -> list[Outcome]:
+        if len(batch) == 1:
+            return [self.model.run(batch[0].arrays)]
+        joined = {
+            name: np.concatenate([request.arrays[name] for request in batch])
+            if name in self._batched
+            else batch[0].arrays[name]
+            for name in self.model.inputs
+        }
+        ends = np.cumsum([request.rows for request in batch])
+        outputs = self.model.run(joined)
+        if any(output.shape[:1] != (ends[-1],) for output in outputs):
+            raise ValueError("an output does not have one row for each row of the inputs")
+        parts = [np.split(output, ends[:-1]) for output in outputs]
+        return [list(each) for each in zip(*parts, strict=True)]
 
 
 def rows_are_independent(model: Model) -> bool:

@@ -16,7 +16,6 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import InferenceInputError, SavedModelError
 from braidflow._compiler.ir.job import Feed, Job
 from braidflow._compiler.ir.options import Options
-from braidflow._compiler.runtime.executable import Executable
 from braidflow._oneflow.proto import messages
 from braidflow._oneflow.proto.messages import as_message
 from braidflow._tensor.layout.calls import TensorSpec
@@ -25,6 +24,7 @@ from braidflow._tools.serving.equivalence import general_case
 from braidflow._tools.serving.net import CPU, Net, inferring, replay
 from braidflow._tools.serving.resizing import ResizedArguments
 from braidflow._tools.serving.size_rules import BATCH, Axis, Case, Region, Sizes
+from braidflow._tools.serving.value_checks import CheckedExecutable
 
 KEPT_PLANS = 64
 _UNLIMITED = range(1, 1 << 62)
@@ -267,23 +267,18 @@ class Model:
 
     def run(self, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         executable = self._plans(self.sizes_of(arrays))
-        weights = [tensor for tensor in executable.bound if tensor is not None]
         with self._turn, torch_internals.no_torch_functions():
-            fed = [
-                torch.from_numpy(np.require(arrays[feed.name], None, ("C", "A", "W", "E"))).to(
-                    self.device, feed.value.spec.dtype
-                )
+            inputs = [
+                torch.from_numpy(np.require(arrays[feed.name], None, ("C", "A", "W", "E")))
                 for feed in self._inputs
             ]
-            return [_array(result) for result in executable.run(fed + weights)]
+            return [_array(result) for result in executable.run(inputs)]
 
-    def _compiled(self, sizes: Sizes) -> Executable:
+    def _compiled(self, sizes: Sizes) -> CheckedExecutable:
         with inferring:
             job = self.job(sizes)
             bound = [None if f.kind == "input" else self._tensors[f.name] for f in job.feeds]
-            executable = Executable(job, bound, self._options)
-            executable.load(is_frozen=True)
-            return executable
+            return CheckedExecutable(job, bound, self._options)
 
     def _resized(self, sizes: Sizes) -> Job:
         case = next(case for case in self._jobs if case.admits(sizes))

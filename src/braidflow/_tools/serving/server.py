@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
+import functools
+import itertools
 import json
+import logging
 import signal
 import socket
-import zlib
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -17,17 +20,20 @@ import torch
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from braidflow._base.errors import InferenceInputError, SavedModelError
-from braidflow._tools.serving import files, protocol
+from braidflow._tools.serving import failures, files, protocol
 from braidflow._tools.serving.batching import Batcher, rows_are_independent
 from braidflow._tools.serving.model import Model
 from braidflow._tools.serving.protocol import tensor_metadata
+from braidflow._tools.serving.traffic import Exchange, Limits, Traffic, busy
 
 _T = TypeVar("_T")
+_log = logging.getLogger("uvicorn.error")
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_ERROR_CHARACTERS = 2000
 # For fewer bytes, going to a thread and back takes longer than the work.
@@ -81,26 +87,18 @@ def _tensors(model: Model) -> dict[str, object]:
     return {"inputs": tensor_metadata(model.inputs), "outputs": tensor_metadata(outputs)}
 
 
-@dataclass(frozen=True)
-class Limits:
-    queue: int
-    request_bytes: int
-    seconds: int
-    """For a request's body to arrive, and for the requests in progress to end after SIGTERM."""
-
-
 def application(repository: Repository, limits: Limits) -> Starlette:
     api = _Api(repository, limits)
     routes = [Route("/v2", _server_metadata)]
-    routes += [Route(f"/v2/health/{state}", _health(state)) for state in ("live", "ready")]
+    routes += [Route(f"/v2/health/{state}", api.health(state)) for state in ("live", "ready")]
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         routes += [
             Route(model, api.metadata),
             Route(f"{model}/ready", api.ready),
             Route(f"{model}/stats", api.statistics),
-            Route(f"{model}/infer", api.infer, methods=["POST"]),
+            Route(f"{model}/infer", api, methods=["POST"]),
         ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _error, Exception: _error})
+    return Starlette(routes=routes, exception_handlers={HTTPException: _handle, Exception: _handle})
 
 
 def serve(repository: Repository, listener: socket.socket, limits: Limits) -> None:
@@ -122,9 +120,20 @@ def serve(repository: Repository, listener: socket.socket, limits: Limits) -> No
 
 
 class _Api:
+    """The endpoints. That of inference is the object itself, as an ASGI application."""
+
     def __init__(self, repository: Repository, limits: Limits) -> None:
         self._repository, self._limits = repository, limits
-        self._admitted = 0
+        self._traffic = Traffic(limits)
+        self._batchers = [s.batcher for versions in repository.values() for s in versions.values()]
+        # More threads would only take the interpreter from the event loop, and memory.
+        self._coder = concurrent.futures.ThreadPoolExecutor(1, "braidflow-json")
+
+    def health(self, state: str) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            return self._state({}, state)  # Every model is loaded before the first request is read.
+
+        return answer
 
     async def metadata(self, request: Request) -> Response:
         name, _, served = self._find(request)
@@ -132,69 +141,95 @@ class _Api:
         return _json(about | served.tensors)
 
     async def ready(self, request: Request) -> Response:
-        return _json({"name": self._find(request)[0], "ready": True})
+        return self._state({"name": self._find(request)[0]}, "ready")
 
     async def statistics(self, request: Request) -> Response:
         name, version, (batcher, _) = self._find(request)
         counts = {"inference_count": batcher.requests, "execution_count": batcher.batches}
         return _json({"model_stats": [{"name": name, "version": version, **counts}]})
 
-    async def infer(self, request: Request) -> Response:
-        name, version, (batcher, _) = self._find(request)
-        # Counted before the body is read, so that the two limits together bound the memory.
-        if self._admitted >= self._limits.queue:
-            full = f"the queue is full, with {self._limits.queue} requests"
-            raise HTTPException(503, full, {"Retry-After": "1"})
-        self._admitted += 1
-        try:
-            body, model = await self._body(request), batcher.model
-            length = _length(request, _JSON_LENGTH, len(body))
-            if length > len(body):
-                raise InferenceInputError(f"{_JSON_LENGTH} is more than the body's length")
-            inference = await _off_loop_if_large(len(body), protocol.decode, body, length, model)
-            outputs = await batcher.run(inference.arrays)
-        except ClientDisconnect:
-            raise HTTPException(400, "the request is cut short") from None
-        except (InferenceInputError, IndexError, RuntimeError) as error:
-            # The model has been checked, so a kernel can only object to the request's values.
-            raise HTTPException(400, str(error)) from None
-        finally:
-            self._admitted -= 1
-        results = dict(zip(model.output_names, outputs, strict=True))
-        heading = {"model_name": name, "model_version": version}
-        size = sum(y.nbytes for y in outputs)
-        content, json_length = await _off_loop_if_large(
-            size, protocol.encode, heading, inference, results
-        )
-        if json_length is None:
-            return Response(content, media_type="application/json")
-        return Response(content, 200, {_JSON_LENGTH: str(json_length)}, "application/octet-stream")
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(Request(scope, receive), send, self._traffic)
+        if (refusal := await self._answer(exchange)) is not None:
+            await exchange.refuse(refusal)
 
-    async def _body(self, request: Request) -> bytes:
-        limit, body = self._limits.request_bytes, bytearray()
-        too_large = HTTPException(413, f"a request may have {limit} bytes at most")
-        if _length(request, "Content-Length", 0) > limit:
-            raise too_large
+    async def _answer(self, exchange: Exchange) -> Response | None:
+        """Send the model's answer, or else return the error to send."""
         try:
-            async with asyncio.timeout(self._limits.seconds):
-                async for chunk in request.stream():
-                    body += chunk
-                    if len(body) > limit:
-                        raise too_large
-        except TimeoutError:
-            raise HTTPException(408, f"the body took over {self._limits.seconds} s") from None
-        if (encoding := request.headers.get("Content-Encoding", "identity")) == "identity":
-            return bytes(body)
-        if encoding not in ("gzip", "deflate"):
-            raise HTTPException(415, "Content-Encoding must be gzip or deflate")
+            with exchange:
+                await exchange.answer(*await self._infer(exchange))
+                return None
+        except Exception as error:
+            if exchange.is_answered:
+                raise
+            return _error(self._refusal(error))
+
+    async def _infer(self, exchange: Exchange) -> tuple[dict[str, str], Iterable[bytes]]:
+        """Return the answer's headers, and the parts of its body."""
+        name, version, (batcher, _) = self._find(exchange.request)
+        if fault := self._fault():
+            raise HTTPException(503, fault)
+        inference = await self._decoded(exchange, batcher.model)
+        id_bytes = sys.getsizeof(inference.id)
+        exchange.hold(id_bytes + sum(x.nbytes for x in inference.arrays.values()))
         try:
-            inflate = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress
-            inflated = await asyncio.to_thread(inflate, body, limit + 1)
-        except zlib.error as error:
-            raise HTTPException(400, f"the body is not valid {encoding}: {error}") from None
-        if len(inflated) > limit:
-            raise too_large
-        return inflated
+            outputs = await batcher.run(inference.arrays)
+        except Exception:
+            inference.arrays.clear()  # The error refers to them until the next garbage collection.
+            raise
+        inference.arrays.clear()
+        exchange.hold(size := id_bytes + sum(y.nbytes for y in outputs))
+        results = dict(zip(batcher.model.output_names, outputs, strict=True))
+        heading: dict[str, object] = {"model_name": name, "model_version": version}
+        text = functools.partial(protocol.json_parts, heading, inference, results)
+        binary = [results[key] for key, is_binary in inference.outputs.items() if is_binary]
+        headers = {"content-type": "application/octet-stream" if binary else "application/json"}
+        if size >= _WORTH_A_THREAD and not binary:
+            return headers, text()
+        parts: Iterable[bytes]
+        if size < _WORTH_A_THREAD:
+            length = len(whole := b"".join(text()))
+            parts = [b"".join([whole, *protocol.binary_parts(binary)])]
+        else:
+            length = await self._off_loop(lambda: sum(map(len, text())))
+            parts = itertools.chain(text(), protocol.binary_parts(binary))
+        headers["content-length"] = str(length + sum(y.nbytes for y in binary))
+        return headers | ({_JSON_LENGTH.lower(): str(length)} if binary else {}), parts
+
+    async def _decoded(self, exchange: Exchange, model: Model) -> protocol.Inference:
+        body = await exchange.body()
+        if (length := exchange.length(_JSON_LENGTH, len(body))) > len(body):
+            raise InferenceInputError(f"{_JSON_LENGTH} is more than the body's length")
+        if len(body) < _WORTH_A_THREAD:
+            return protocol.decode(body, length, model)
+        return await self._off_loop(protocol.decode, body, length, model)
+
+    async def _off_loop(self, function: Callable[..., _T], *args: object) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self._coder, function, *args)
+
+    def _refusal(self, error: Exception) -> Exception:
+        if isinstance(error, HTTPException):
+            return error
+        if failures.is_about_values(error):
+            return HTTPException(400, str(error))
+        _log.error("a request has failed", exc_info=error)
+        if fault := self._fault():
+            return HTTPException(503, fault)
+        if failures.is_out_of_memory(error):
+            return busy("the server is out of memory: try again, or send fewer rows")
+        return error
+
+    def _fault(self) -> str | None:
+        """All models share one device, and so its failure."""
+        for batcher in self._batchers:
+            if batcher.fault is not None:
+                return f"the device has failed, and the server needs a restart: {batcher.fault}"
+        return None
+
+    def _state(self, about: dict[str, object], state: str) -> Response:
+        if fault := self._fault():
+            return _json(about | {state: False, "error": fault}, 503)
+        return _json(about | {state: True})
 
     def _find(self, request: Request) -> tuple[str, str, Served]:
         if (versions := self._repository.get(name := request.path_params["name"])) is None:
@@ -206,32 +241,16 @@ class _Api:
         return name, version, versions[version]
 
 
-async def _off_loop_if_large(size: int, function: Callable[..., _T], *args: object) -> _T:
-    """Call the function in a thread if it has many bytes to go through, and else here."""
-    return function(*args) if size < _WORTH_A_THREAD else await asyncio.to_thread(function, *args)
-
-
-def _length(request: Request, header: str, default: int) -> int:
-    if (text := request.headers.get(header)) is None:
-        return default
-    if not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise InferenceInputError(f"{header} must be a number of bytes")
-    return int(text)
-
-
 async def _server_metadata(request: Request) -> Response:
     version = metadata.version("braidflow")
     return _json({"name": "braidflow", "version": version, "extensions": ["binary_tensor_data"]})
 
 
-def _health(state: str) -> Callable[[Request], Awaitable[Response]]:
-    async def answer(request: Request) -> Response:
-        return _json({state: True})  # Every model is loaded before the first request is read.
-
-    return answer
+async def _handle(request: Request, error: Exception) -> Response:
+    return _error(error)
 
 
-async def _error(request: Request, error: Exception) -> Response:
+def _error(error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return _json({"error": "the server failed; its log has the cause"}, 500)
     return _json({"error": error.detail[:_MAX_ERROR_CHARACTERS]}, error.status_code, error.headers)
