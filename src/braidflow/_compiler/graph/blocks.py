@@ -397,7 +397,8 @@ def follow_origin(block: ModuleBlock) -> None:
     """While building, copy the module's hooks, and the attributes that its class would hide."""
     own, kind = vars(block), type(block)
     copied = own.setdefault("_block_copied_hooks", {})
-    for name, value in (vars(block._block_origin) | block._block_assigned).items():
+    attributes: dict[str, Any] = vars(block._block_origin) | block._block_assigned
+    for name, value in attributes.items():
         if name not in torch_internals.MODULE_HOOKS:
             if hasattr(kind, name):
                 own[name] = block._bound_to_block(value)
