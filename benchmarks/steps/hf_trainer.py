@@ -32,7 +32,8 @@ class TrainerLoop:
             self.workload.ranks,
             os.environ["BENCHMARK_FOLDER"],
         )
-        if ranks > 1:  # A file, because PyTorch's TCP store listens on every interface.
+        has_group = ranks > 1 and not self.is_braidflow
+        if has_group:  # A file, because PyTorch's TCP store listens on every interface.
             rank = int(os.environ["RANK"])
             dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
         for_ddp = {"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
@@ -48,7 +49,8 @@ class TrainerLoop:
             logging_steps=1,
             save_strategy="no",
             disable_tqdm=True,
-            use_cpu=True,
+            use_cpu=not self.is_braidflow,  # It would start a group that braidflow has no use for.
+            dataloader_pin_memory=False,
             torch_compile=self.compiles,
             **({} if self.is_braidflow else for_ddp),
         )
@@ -61,7 +63,7 @@ class TrainerLoop:
         library = importlib.import_module("braidflow.hf") if self.is_braidflow else transformers
         rows = [row for batch in batches for row in _rows(batch)]
         library.Trainer(published.llama(model), args, _padded, rows, callbacks=[Report()]).train()
-        if ranks > 1:
+        if has_group:
             dist.destroy_process_group()
 
 
