@@ -227,9 +227,10 @@ def test_what_only_running_the_function_reveals():
             def __call__(self, name):
                 return held[name]
 
-        get = Holder()
+        get, counts = Holder(), {"steps": 0}
 
         def step(x, y):
+            counts["steps"] += 1  # The recording starts again for each object that it meets.
             loss = F.cross_entropy(get("model")(x) / get("temperature"), y)
             get("scaler").scale(loss).backward()
             get("scaler").step(get("optimizer"))
@@ -237,7 +238,7 @@ def test_what_only_running_the_function_reveals():
             get("scheduler").step()
             get("optimizer").zero_grad()
 
-        return step, held
+        return step, [held, counts]
 
     assert_traces_like_eager(maker, batches(4, 4, 4))
 

@@ -73,13 +73,18 @@ def building(top_blocks: Sequence[ModuleBlock], roots: Mapping[str, object]) -> 
     try:
         with in_modes(), watcher.watching():
             yield run
+    except BaseException:
+        run.has_failed = True
+        raise
     finally:
         for block in blocks:
             follow_origin(block)
         leaves_hooks = any(map(_has_new_hooks, blocks))
         for block, outside, left in zip(blocks, before, run.lazy_attributes(), strict=True):
             refill(vars(block), outside | {"_block_lazy": left})
-        usages = followed(watcher.usages(), run.repeated_writes, run.logs)
+        usages = watcher.usages()
+        # Another try may follow a failure, and would write a second time.
+        usages = usages if run.has_failed else followed(usages, run.repeated_writes, run.logs)
         needs_numbers = keeper_of_size(usages) or watcher.exact_type_check()
         guards, effects = guards_and_effects(usages, run.carried, run.unused, leaves_hooks)
         seen = watcher.objects
@@ -93,6 +98,7 @@ class BuildRun:
     """The blocks of one run of `build`, and what their modules held before it."""
 
     footprint: Footprint
+    has_failed = False
     repeated_writes = 0
     """The uses of state outside modules that each call repeats, although nothing reads it."""
 
