@@ -346,6 +346,10 @@ def _remembering_node() -> Any:
                 node.__class__, node.results = cls, {}
             return found
 
+        def maybe_as_int(self) -> int | None:
+            """C++ asks this of every size. PyTorch's answer walks the whole expression."""
+            return int(self._expr) if self._expr.is_Number else None
+
     def remember(name: str, uses_arguments: bool) -> None:
         compute = getattr(SymNode, name)
 

@@ -16,6 +16,7 @@ from braidflow._base.source_lines import advise
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.building import Modes
 from braidflow._compiler.graph.free_sizes import Axis, FreeCounts, FreeSizes, Shapes, Variation
+from braidflow._compiler.graph.guards.watcher import collector_paused
 from braidflow._compiler.graph.lockstep import Calls
 from braidflow._compiler.graph.step import GraphSpec, Step, Variables, first_positions
 from braidflow._compiler.graph.symbolic_step import FixedSizes, SymbolicStep
@@ -116,7 +117,7 @@ class StepCache:
             step = next((s for s in alike if s.serves(shapes, inputs, variables, answers)), None)
         if step is None:
             change, state = self._cause(signature, alike)
-            with self.spec.debug.compiling(self.spec.name, change):
+            with self.spec.debug.compiling(self.spec.name, change), collector_paused():
                 parts = self.spec, arguments, inputs, variables, self._variables.names, self.modes
                 step = self._compile(parts, shapes, alike, related)
                 self._load(step, alike, change, state)

@@ -162,19 +162,17 @@ class Watcher:
         self._sees_lines = sys.gettrace() is None or sys.getprofile() is not None
         get = sys.gettrace if self._sees_lines else sys.getprofile
         put: Callable[[Any], None] = sys.settrace if self._sees_lines else sys.setprofile
-        outer, hook, collects = get(), self._event, gc.isenabled()
-        gc.disable()  # The collector's callbacks and finalizers would look like part of `build`.
-        put(hook)
-        try:
-            yield
-        finally:
-            if get() is hook:
-                put(outer)
-            else:
-                self.unrepeatable = "a debugger has interrupted `build`"
-            self._calls.clear()
-            if collects:
-                gc.enable()
+        outer, hook = get(), self._event
+        with collector_paused():
+            put(hook)
+            try:
+                yield
+            finally:
+                if get() is hook:
+                    put(outer)
+                else:
+                    self.unrepeatable = "a debugger has interrupted `build`"
+                self._calls.clear()
 
     def usages(self) -> list[Usage]:
         """List the locations that were there before `build`, and that it has used so far."""
@@ -439,6 +437,18 @@ class Watcher:
     def _touch(self, locations: Iterable[Location], touch: Touch) -> None:
         for location in locations:
             self._touches[location].add(touch)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Finalizers would look like part of `build`, and compiling makes many objects that last."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _goes_through_block(owner: object, name: object) -> bool:
