@@ -74,8 +74,7 @@ def launcher_has_store() -> bool:
 @functools.cache
 def store() -> dist.Store:
     """Return the key-value store through which groups find their members."""
-    # PyTorch's own default group, if there is one, already serves the port.
-    if get_rank() != 0 or launcher_has_store() or dist.is_initialized():
+    if get_rank() != 0 or launcher_has_store() or _default_group_has_store():
         wait_for_store().close()  # The store would retry by itself, with C++ warnings each time.
         return connect()
     listener = None
@@ -84,6 +83,17 @@ def store() -> dist.Store:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         listener = socket.create_server((address, _endpoint()[1]), family=family).detach()
     return connect(is_master=True, master_listen_fd=listener)
+
+
+def _default_group_has_store() -> bool:
+    """Tell whether PyTorch's own default group serves the port, and not a file."""
+    if not dist.is_initialized():
+        return False
+    try:
+        socket.create_connection(_endpoint(), timeout=5).close()
+    except ConnectionRefusedError:
+        return False
+    return True
 
 
 def connect(is_master: bool = False, master_listen_fd: int | None = None) -> dist.Store:
