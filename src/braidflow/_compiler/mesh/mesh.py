@@ -17,7 +17,6 @@ from braidflow._base.errors import ArgumentError, GraphSetupError, LayoutError
 from braidflow._base.missing_names import FixedAttributes
 from braidflow._base.source_lines import advise
 from braidflow._checkpoint.adapter_loading import unwrapped
-from braidflow._checkpoint.pretrained_saving import redirect_save_pretrained
 from braidflow._compiler.graph.blocks import ModuleBlock
 from braidflow._compiler.graph.config import GraphModule
 from braidflow._compiler.graph.default_stages import DEFAULT_STAGES, DefaultStage
@@ -159,7 +158,10 @@ def lay_out(model: Model, mesh: Mesh, patterns: str | Mapping[str, _Rule] | None
     replicated = checked_layout(mesh.placement, mesh.sbp())
     for key, variable in {id(variable): variable for _, variable in named}.items():
         move_in_place(variable, layouts.get(key, replicated), is_by_graph=False)
-    redirect_save_pretrained(model)
+    if any(hasattr(module, "save_pretrained") for module in model.modules()):
+        from braidflow._checkpoint.pretrained_saving import redirect_save_pretrained
+
+        redirect_save_pretrained(model)
     for module in model.modules() if DEFAULT_STAGES else ():
         DEFAULT_STAGES.pop(module, None)
     if (count := mesh.sizes.get(PIPELINE, 1)) > 1 and (names := layer_names(model, count)):

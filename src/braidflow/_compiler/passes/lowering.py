@@ -60,7 +60,10 @@ class _Lowering:
         out.registers |= {value: fed for value, fed in self._feeds.items() if out.holds(value)}
         self._carried: dict[Register, Register] = {}
         self._totals: dict[Register, Register] = {}
-        self._gradients = {v for op in job.ops if op.origin.scope is OPTIMIZER for v in op.outputs}
+        shapes = {feed.value.spec.shape for feed in job.feeds if feed.kind == "variable"} - {()}
+        completed = (v for op in job.ops if op.origin.scope is OPTIMIZER for v in op.outputs)
+        self._gradients = {value for value in completed if value.spec.shape in shapes}
+        """Those that are handed out stay in their buckets."""
 
     def plan(self) -> Plan:
         job, out, transfers = self._job, self._out, self._transfers
