@@ -158,3 +158,16 @@ def test_a_float_that_is_left_beside_a_lazy_tensor_has_no_value():
     graph_of(lambda x: left.append((largest(x), x)))(torch.ones(2))
     with pytest.raises(RuntimeError, match="has got from item"):
         float(left[0][0])
+
+
+def test_a_total_in_a_variable_needs_one_plan():
+    total = 0.0
+
+    @flow.nn.Graph.trace
+    def add_up(x):
+        nonlocal total
+        total += x.sum().item()
+
+    for number in range(4):
+        add_up(torch.full((2,), float(number)))
+    assert (total, len(add_up._called)) == (12.0, 1)
