@@ -163,7 +163,7 @@ def test_a_float_that_is_left_beside_a_lazy_tensor_has_no_value():
 def test_a_total_in_a_variable_needs_one_plan():
     total = 0.0
 
-    @flow.nn.Graph.trace
+    @graph_of
     def add_up(x):
         nonlocal total
         total += x.sum().item()

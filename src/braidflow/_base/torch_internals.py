@@ -336,6 +336,8 @@ def _remembering_node() -> Any:
     from torch.fx.experimental.sym_node import SymNode
 
     class Remembering(SymNode):
+        _expr: Any
+
         @classmethod
         def of(cls, node: Any) -> Any:
             """Return the one node with this node's expression."""
