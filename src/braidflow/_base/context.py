@@ -75,3 +75,17 @@ def active_recorder() -> OpenRecorder | None:
     """Return the recorder that takes this thread's ops: the open one, unless it is paused."""
     recorder = this_thread.recorder
     return None if recorder is None or recorder.is_paused else recorder
+
+
+@contextlib.contextmanager
+def replaced(owner: object, **values: object) -> Iterator[None]:
+    """Give an object other attributes for a `with` block."""
+    own = vars(owner)
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            own.pop(name, None)
+        own.update(before)

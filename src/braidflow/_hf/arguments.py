@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -109,17 +107,3 @@ def adopt(args: TrainingArguments) -> None:
         args._n_gpu = 1
     if args.ddp_timeout != TrainingArguments.ddp_timeout:
         os.environ[world.TIMEOUT_VARIABLE] = str(args.ddp_timeout)
-
-
-@contextlib.contextmanager
-def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    """Give an object other attributes while a method of transformers reads them."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes.keys() & own.keys()}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes.keys() - before.keys():
-            del own[name]
-        own.update(before)

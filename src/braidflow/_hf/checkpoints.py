@@ -10,13 +10,13 @@ import torch
 import transformers
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from braidflow._base.context import replaced
 from braidflow._base.errors import NoCheckpointError
 from braidflow._checkpoint.loading import load
 from braidflow._checkpoint.pretrained import load_pretrained
 from braidflow._checkpoint.restoring import optimizer_state
 from braidflow._checkpoint.saving import save
 from braidflow._eager.collectives import barrier
-from braidflow._hf.arguments import replaced
 from braidflow._hf.layouts import is_laid_out
 from braidflow._tensor.comm import world
 

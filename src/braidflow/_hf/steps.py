@@ -9,10 +9,9 @@ import torch
 from accelerate.utils import recursively_apply
 from accelerate.utils.memory import clear_device_cache
 
-from braidflow._base.context import active_recorder
+from braidflow._base.context import active_recorder, replaced
 from braidflow._compiler.graph.free_sizes import Shapes
 from braidflow._compiler.graph.graph import Graph
-from braidflow._hf.arguments import replaced
 from braidflow._hf.layouts import Layouts
 from braidflow._hf.trl_adapter import TrlAdapter
 

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import transformers
 
+from braidflow._base.context import replaced
 from braidflow._base.errors import UnsupportedError
 from braidflow._compiler.graph.graph import Graph
 from braidflow._compiler.mesh.mesh import Mesh
 from braidflow._hf.accelerator import MeshAccelerator
-from braidflow._hf.arguments import adopt, refuse_unsupported, replaced
+from braidflow._hf.arguments import adopt, refuse_unsupported
 from braidflow._hf.checkpoints import CheckpointingTrainer
 from braidflow._hf.layouts import Layouts, Settings
 from braidflow._hf.loaders import SharedLoader

@@ -14,8 +14,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from braidflow._base.context import replaced
 from braidflow._base.sizes import SYMBOLIC
-from braidflow._hf.arguments import replaced
 
 _Metrics = dict[str, dict[str, list[float]]]
 Gathered = tuple[_Metrics, int]

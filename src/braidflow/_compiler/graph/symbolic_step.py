@@ -112,9 +112,9 @@ class SymbolicStep(Step):
         known = self._symbols.substitution(self._values)
         step = Step.__new__(Step)
         vars(step).update(vars(self))
-        step.executable = self._bound(self._values)[0].concrete(known)
+        executable, result, formulas, step._effects = self._bound(self._values)
+        step.executable = executable.concrete(known)
         step.recorded, step.job = known(self.recorded), known(self.job)
-        _, result, formulas, step._effects = self._bound(self._values)
         step._recording = self._recording._replace(
             job=step.recorded, result=result, formulas=formulas
         )

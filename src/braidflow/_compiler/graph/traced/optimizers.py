@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from braidflow._base import torch_internals
+from braidflow._base.context import replaced
 from braidflow._base.errors import JobError
 from braidflow._compiler.graph.guards.code import is_library_object
 from braidflow._compiler.graph.guards.locations import (
@@ -22,7 +23,7 @@ from braidflow._compiler.graph.guards.locations import (
     is_equivalent,
 )
 from braidflow._compiler.graph.traced.gradients import Gradients
-from braidflow._compiler.graph.traced.overriding import Method, attributes
+from braidflow._compiler.graph.traced.overriding import Method
 from braidflow._compiler.graph.traced.roster import Roster, SteppedByFunction
 from braidflow._compiler.graph.traced.script import Event, Script
 from braidflow._compiler.graph.traced.writer import Writer, is_lazy
@@ -48,7 +49,7 @@ class OptimizerStandIn:
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         step, zero_grad = Method(self.take_step), Method(self._clear)
-        with attributes(self.optimizer, param_groups=self.groups, step=step, zero_grad=zero_grad):
+        with replaced(self.optimizer, param_groups=self.groups, step=step, zero_grad=zero_grad):
             yield
 
     def with_gradients(self) -> list[LazyTensor]:

@@ -1,4 +1,4 @@
-"""Give objects other attributes while a traced function is recorded."""
+"""Have blocks take the calls of their modules while a traced function is recorded."""
 
 from __future__ import annotations
 
@@ -10,26 +10,13 @@ from typing import Any
 import torch
 
 from braidflow._base import torch_internals
-from braidflow._base.context import active_recorder
+from braidflow._base.context import active_recorder, replaced
 from braidflow._compiler.graph.blocks import ModuleBlock, blocks_in
 from braidflow._compiler.graph.guards.locations import StandIn
 
 
 class Method(StandIn, functools.partial[Any]):
     pass
-
-
-@contextlib.contextmanager
-def attributes(owner: object, **values: object) -> Iterator[None]:
-    own = vars(owner)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            own.pop(name, None)
-        own.update(before)
 
 
 @contextlib.contextmanager
@@ -44,7 +31,7 @@ def calling_blocks(roots: Sequence[ModuleBlock]) -> Iterator[None]:
                 torch_internals.CALL_OVERRIDE: Method(_call, block),
                 "register_buffer": Method(_register_buffer, block),
             }
-            stack.enter_context(attributes(block._block_origin, **methods))
+            stack.enter_context(replaced(block._block_origin, **methods))
         yield
 
 

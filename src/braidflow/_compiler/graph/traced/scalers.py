@@ -11,8 +11,9 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from braidflow._base import torch_internals
+from braidflow._base.context import replaced
 from braidflow._compiler.graph.traced.optimizers import OptimizerStandIn
-from braidflow._compiler.graph.traced.overriding import Method, attributes
+from braidflow._compiler.graph.traced.overriding import Method
 from braidflow._compiler.graph.traced.writer import Writer
 from braidflow._compiler.passes.gradients import all_finite
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
@@ -28,7 +29,7 @@ class ScalerStandIn:
         """For each optimizer since the latest `update`, whether its gradients are all finite."""
 
     def in_place(self) -> contextlib.AbstractContextManager[None]:
-        return attributes(
+        return replaced(
             self._scaler,
             scale=Method(self._scale),
             unscale_=Method(self._unscale),

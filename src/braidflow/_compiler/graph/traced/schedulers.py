@@ -14,10 +14,10 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from braidflow._base import torch_internals
+from braidflow._base.context import replaced
 from braidflow._base.errors import JobError
 from braidflow._checkpoint.plain_state import load_scheduler, scheduler_state
 from braidflow._compiler.graph.traced.optimizers import Group, OptimizerStandIn
-from braidflow._compiler.graph.traced.overriding import attributes
 from braidflow._compiler.graph.traced.roster import Roster, RosterChanged
 from braidflow._compiler.graph.traced.scan import is_stepped
 from braidflow._compiler.graph.traced.writer import as_number, is_lazy
@@ -83,7 +83,7 @@ class Schedulers:
         self._is_rehearsing = True
         try:
             with (
-                attributes(owner.optimizer, param_groups=[group.copy for group in owner.groups]),
+                replaced(owner.optimizer, param_groups=[group.copy for group in owner.groups]),
                 warnings.catch_warnings(action="ignore"),
             ):
                 yield

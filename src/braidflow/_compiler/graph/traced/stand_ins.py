@@ -17,13 +17,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from braidflow._base import torch_internals
+from braidflow._base.context import replaced
 from braidflow._base.errors import GraphSetupError, JobError
 from braidflow._compiler.graph.blocks import ModuleBlock
 from braidflow._compiler.graph.guards.footprint import Effect, Footprint
 from braidflow._compiler.graph.guards.watcher import Watcher
 from braidflow._compiler.graph.traced.gradients import Gradients
 from braidflow._compiler.graph.traced.optimizers import OptimizerStandIn
-from braidflow._compiler.graph.traced.overriding import Method, attributes
+from braidflow._compiler.graph.traced.overriding import Method
 from braidflow._compiler.graph.traced.roster import Roster, RosterChanged
 from braidflow._compiler.graph.traced.scalers import ScalerStandIn
 from braidflow._compiler.graph.traced.scan import is_stepped
@@ -61,7 +62,7 @@ class StandIns:
                 stack.enter_context(optimizer.in_place())
             for scheduler in self._roster.of_kind(LRScheduler):
                 step = Method(self._schedulers.take_step, scheduler)
-                stack.enter_context(attributes(scheduler, step=step))
+                stack.enter_context(replaced(scheduler, step=step))
             for scaler in self._roster.of_kind(GradScaler):
                 stack.enter_context(ScalerStandIn(scaler, self._writer, self._find).in_place())
             yield
