@@ -4,6 +4,7 @@ import os
 import fused_tier
 import pytest
 import rank_pool
+import stand_in
 import torch
 from devices import needs_gpus, using_device
 from hypothesis import HealthCheck, settings
@@ -45,6 +46,18 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     """CUDA's tests go last, since a pool restarts whenever the device changes."""
     items.sort(key=lambda item: item.get_closest_marker("cuda") is not None)
+
+
+def pytest_runtest_setup(item):
+    gap = item.get_closest_marker("stand_in_lacks")
+    if gap and stand_in.is_active() and item.get_closest_marker("cuda"):
+        pytest.skip(f"the stand-in lacks {gap.args[0]}")
+
+
+@pytest.fixture
+def cuda_by_default():
+    with using_device("cuda"):
+        yield
 
 
 @pytest.fixture

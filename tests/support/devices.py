@@ -7,12 +7,24 @@ Tensors and placements made on import stay on the CPU, except on the ranks of a 
 import contextlib
 
 import pytest
+import stand_in
 import torch
 from torch.utils._pytree import tree_map_only
 
 on_every_device = pytest.mark.usefixtures("device")
 cpu_only = pytest.mark.cpu_only
 """Exempts one test of a file that is marked `on_every_device`."""
+on_stand_in = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not stand_in.is_active(), reason="reads the stand-in's counters"),
+    pytest.mark.usefixtures("cuda_by_default"),
+]
+"""The marks of a file whose tests run only on the stand-in for GPUs."""
+
+
+def stand_in_lacks(gap):
+    """Skips a test's CUDA variant on the stand-in."""
+    return pytest.mark.stand_in_lacks(gap)
 
 
 def device_type():
