@@ -23,7 +23,7 @@ from braidflow._compiler.graph.default_stages import DEFAULT_STAGES, DefaultStag
 from braidflow._compiler.mesh.adapters import adapters_in
 from braidflow._compiler.mesh.batches import Batches
 from braidflow._compiler.mesh.contents import global_batch
-from braidflow._compiler.mesh.model_plans import layer_names, planned_splits
+from braidflow._compiler.mesh.model_plans import expert_splits, layer_names, planned_splits
 from braidflow._tensor.comm import world
 from braidflow._tensor.deferred import deferred
 from braidflow._tensor.layout.layout import (
@@ -39,7 +39,7 @@ from braidflow._tensor.layout.layout import (
 from braidflow._tensor.layout.regions import balanced
 from braidflow._tensor.moving import move_in_place
 
-DATA, TENSOR, PIPELINE = "data", "tensor", "pipeline"
+DATA, EXPERT, TENSOR, PIPELINE = "data", "expert", "tensor", "pipeline"
 Model = TypeVar("Model", bound=torch.nn.Module)
 MOST_RANKS = 1 << 16
 _Rule = Sbp | Mapping[str, Sbp]
@@ -98,8 +98,8 @@ class Mesh(FixedAttributes):
         """Make a global tensor, with its rows split along `data`, of what every rank passes.
 
         It takes what `batches` does: any nest of tensors, arrays and other values. It also reads
-        a list of numbers, or of equally long such lists, as a tensor. A mesh without a `data` axis
-        may have only `tensor` and `pipeline`, and splits no rows.
+        a list of numbers, or of equally long such lists, as a tensor. Rows are split along `expert`
+        too. A mesh with neither axis may have only `tensor` and `pipeline`, and splits no rows.
         """
         return global_batch(data, checked_layout(self._placement, self._batch_sbp()))
 
@@ -113,8 +113,8 @@ class Mesh(FixedAttributes):
         return Batches(loader, checked_layout(self._placement, self._batch_sbp()))
 
     def _batch_sbp(self) -> tuple[Sbp, ...]:
-        if DATA in self._sizes:
-            return self.sbp(data=Split(0))
+        if rows := {axis: Split(0) for axis in (DATA, EXPERT) if axis in self._sizes}:
+            return self.sbp(**rows)
         if others := [name for name in self._sizes if name not in (TENSOR, PIPELINE)]:
             raise LayoutError(
                 f"batches are split along the axis {DATA!r}, which {self} lacks: rename "
@@ -143,6 +143,7 @@ def lay_out(model: Model, mesh: Mesh, patterns: str | Mapping[str, _Rule] | None
     `patterns` maps names with wildcards to an SBP along the `tensor` axis, or to `{axis: sbp}`.
     The first match counts, LoRA adapters follow their base weights, and the rest is broadcast.
     A string is a preset's name. Without patterns, the splits are those of the model's `tp_plan`.
+    Along an `expert` axis, the model's experts are split, unless a pattern names that axis.
     Along a `pipeline` axis, a graph that names no stages divides the model's layers evenly.
     """
     named = [
@@ -154,7 +155,10 @@ def lay_out(model: Model, mesh: Mesh, patterns: str | Mapping[str, _Rule] | None
     else:
         given = _preset(patterns, model, named) if isinstance(patterns, str) else patterns
         rules = _matched_rules(given, model, named)
-    layouts = _chosen_layouts(rules, model, mesh, named)
+    has_only_experts = EXPERT in mesh.sizes and TENSOR not in mesh.sizes
+    axis = EXPERT if has_only_experts and not isinstance(patterns, str) else TENSOR
+    by_axis = {n: rule if isinstance(rule, Mapping) else {axis: rule} for n, rule in rules.items()}
+    layouts = _chosen_layouts(_with_experts(by_axis, model, mesh), model, mesh, named)
     replicated = checked_layout(mesh.placement, mesh.sbp())
     for key, variable in {id(variable): variable for _, variable in named}.items():
         move_in_place(variable, layouts.get(key, replicated), is_by_graph=False)
@@ -222,12 +226,33 @@ def _found_layers(model: torch.nn.Module, stages: int) -> list[str]:
 def _planned_rules(model: torch.nn.Module, mesh: Mesh) -> Mapping[str, _Rule]:
     if (ranks := mesh.sizes.get(TENSOR, 1)) == 1:
         return {}
-    if not (splits := planned_splits(model, ranks)) and hasattr(model, "tp_plan"):
+    splits = planned_splits(model, ranks)
+    # A tp_plan may leave the experts to the ep_plan.
+    experts = expert_splits(model) if getattr(model, "ep_plan", None) else {}
+    fewest = min((len(model.get_parameter(name)) for name in experts), default=0)
+    if splits.keys().isdisjoint(experts) and fewest >= ranks * mesh.sizes.get(EXPERT, 1):
+        splits |= experts
+    if not splits and hasattr(model, "tp_plan"):
         advise(
             f"{type(model).__name__} has no tp_plan that splits a weight among {ranks} ranks, so "
             f"each holds all of it: give lay_out patterns, or one of the presets {list(_PRESETS)}"
         )
     return splits
+
+
+def _with_experts(
+    rules: Mapping[str, Mapping[str, Sbp]], model: torch.nn.Module, mesh: Mesh
+) -> Mapping[str, Mapping[str, Sbp]]:
+    """Add the splits along the `expert` axis, unless the rules give some."""
+    if mesh.sizes.get(EXPERT, 1) == 1 or any(EXPERT in rule for rule in rules.values()):
+        return rules
+    if not (splits := expert_splits(model)):
+        raise LayoutError(
+            f"{mesh} has an axis for experts, but {type(model).__name__} has no ep_plan, and no "
+            f"weights named as experts: rename the axis to {DATA!r}, or name the experts' weights, "
+            'as in lay_out(model, mesh, {"*.w1": {"expert": flow.sbp.split(0)}})'
+        )
+    return {**rules, **{name: {**rules.get(name, {}), EXPERT: s} for name, s in splits.items()}}
 
 
 def _matched_rules(
@@ -252,7 +277,7 @@ def _matched_rules(
 
 
 def _chosen_layouts(
-    rules: Mapping[str, _Rule], model: torch.nn.Module, mesh: Mesh, named: _NamedTensors
+    rules: Mapping[str, Mapping[str, Sbp]], model: torch.nn.Module, mesh: Mesh, named: _NamedTensors
 ) -> dict[int, Layout]:
     """Return the layouts that the rules give, and those of adapters, by the id of the tensor."""
     chosen: dict[int, tuple[str, Layout]] = {}
@@ -290,12 +315,19 @@ def _is_named(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(unwrapped(name), pattern)
 
 
-def _checked_layout_of(name: str, tensor: torch.Tensor, mesh: Mesh, rule: _Rule) -> Layout:
-    sbp, shape = mesh.sbp(**(rule if isinstance(rule, Mapping) else {TENSOR: rule})), tensor.shape
+def _checked_layout_of(
+    name: str, tensor: torch.Tensor, mesh: Mesh, rule: Mapping[str, Sbp]
+) -> Layout:
+    sbp, shape = mesh.sbp(**rule), tensor.shape
     try:
         layout = checked_layout(mesh.placement, sbp, tuple(shape))
     except LayoutError as error:
         raise LayoutError(f"{name}: {error}") from None
+    if rule.get(EXPERT) == Split(0) and len(shape) == 3 and shape[0] < mesh.sizes[EXPERT]:
+        raise LayoutError(
+            f"{name} has {shape[0]} experts, too few for the {mesh.sizes[EXPERT]} ranks along "
+            f"{EXPERT!r}: make that axis at most {shape[0]}, and give the other ranks to {DATA!r}"
+        )
     for each in layout.sbp:
         if each == P:
             raise LayoutError(f"{name} cannot be a partial sum; make it broadcast or split")

@@ -1,4 +1,4 @@
-"""Read the `tp_plan` and `pp_plan` with which a Hugging Face model says how to divide it."""
+"""Read the `tp_plan`, `ep_plan` and `pp_plan` that say how to divide a Hugging Face model."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from braidflow._tensor.layout.layout import Split
 
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
 """The names under which an attention module keeps the size of a head."""
+_MIXTURE = re.compile(r"(?i:expert|mixture)|MoE|MOE|Moe|(?<![a-z])moe")
+"""Is found in the name, or the class's name, of a module that has experts."""
 
 
 class _Planned(NamedTuple):
@@ -45,6 +47,45 @@ def planned_splits(model: nn.Module, ranks: int) -> dict[str, Split]:
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if name in splits
     }
+
+
+def expert_splits(model: nn.Module) -> dict[str, Split]:
+    """Return the split of each of the experts' parameters, by name.
+
+    They are those of an `ep_plan`, or else those that their names and shapes suggest. A wrong
+    guess would cost time, but no layout changes the numbers.
+    """
+    planned = {
+        _joined(path, name): Split(0)
+        for path, module in model.named_modules(remove_duplicate=False)
+        for key, style in _plan_of(module, "ep_plan").items()
+        if style == "grouped_gemm"
+        for name, _ in module.named_parameters(remove_duplicate=False)
+        if _pattern(key).fullmatch(unwrapped(f".{name}")[1:])
+    }
+    return planned or dict(_named_as_experts(model))
+
+
+def _named_as_experts(model: nn.Module) -> Iterator[tuple[str, Split]]:
+    for path, module in model.named_modules(remove_duplicate=False):
+        own = dict(module.named_parameters(recurse=False))
+        has_only_experts = "experts" in f"{path.rpartition('.')[2]} {type(module).__name__}".lower()
+        if has_only_experts and isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+            # Each expert has weights of its own, and every rank takes a part of each.
+            for name, weight in module.named_parameters(path, remove_duplicate=False):
+                if weight.ndim == 2:
+                    yield name, Split(int(weight.shape[1] > weight.shape[0]))
+        elif not hasattr(module, "kernel_size"):
+            about = f"{path} {type(module).__name__}"
+            counts = {
+                name: len(weight)
+                for name, weight in own.items()
+                if weight.ndim == 3 and len(weight) > 1 and _MIXTURE.search(f"{about} {name}")
+            }
+            for name, weight in own.items():
+                is_bias = has_only_experts and weight.ndim == 2 and len(weight) in counts.values()
+                if name in counts or is_bias:
+                    yield _joined(path, name), Split(0)
 
 
 def layer_names(model: nn.Module, stages: int) -> list[str]:
@@ -81,12 +122,13 @@ def _plan_of(module: nn.Module, kind: str) -> Mapping[str, object]:
     return plan if isinstance(plan, Mapping) else {}
 
 
+def _pattern(key: str) -> re.Pattern[str]:
+    return re.compile(re.escape(key).replace(r"\*", "[^.]+") + r"(\.weight|\.bias)?")
+
+
 def _planned_parameters(module: nn.Module, path: str) -> Iterator[tuple[str, _Planned]]:
     """Yield what the outermost plans split, each with the path of the module around its layer."""
-    styles = [
-        (re.compile(re.escape(key).replace(r"\*", "[^.]+") + r"(\.weight|\.bias)?"), str(style))
-        for key, style in _plan_of(module, "tp_plan").items()
-    ]
+    styles = [(_pattern(key), str(style)) for key, style in _plan_of(module, "tp_plan").items()]
     has_match = False
     for name, parameter in module.named_parameters(remove_duplicate=False) if styles else ():
         plain = unwrapped(f".{name}")[1:]
