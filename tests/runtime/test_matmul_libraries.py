@@ -1,5 +1,6 @@
 """No CPU, setting or operand lets a matrix library end the process."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -73,6 +74,25 @@ def test_operands_that_a_library_cannot_take_go_to_aten(monkeypatch, name):
     for bad in (b[1:], b.double(), b[None]):
         with pytest.raises(RuntimeError):
             library.into(torch.empty(3, 5), a, bad)
+
+
+@pytest.mark.parametrize("free", list(itertools.product([False, True], repeat=3)))
+def test_padding_any_sizes_leaves_the_product(monkeypatch, free):
+    chosen(monkeypatch, "onednn")
+    library, a, b = matmul._padded_onednn(free), torch.randn(19, 5), torch.randn(5, 33)
+    bias = torch.randn(33)
+    for left, right in itertools.product((a, a.t().contiguous().t()), (b, b.t().contiguous().t())):
+        assert_close(library.mm(left, right), a @ b, check_stride=True)
+        assert_close(library.addmm(bias, left, right), a @ b + bias, check_stride=True)
+        assert_close(library.into(torch.full((19, 33), torch.nan), left, right, 2), 2 * a @ b)
+        assert_close(library.into(torch.ones(19, 33), left, right, 2, 1), 2 * a @ b + 1)
+
+
+def test_a_padded_size_is_one_of_few_and_at_most_an_eighth_larger():
+    padded = {size: matmul.ONEDNN.usual_size(size) for size in range(128, 4097)}
+    assert all(size <= usual <= size * 9 / 8 for size, usual in padded.items())
+    assert all(padded[usual] == usual for usual in padded.values())
+    assert len(set(padded.values())) == 5 * 8 + 1
 
 
 @pytest.mark.parametrize("beta", [0, 1])

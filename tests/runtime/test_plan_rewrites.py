@@ -99,6 +99,36 @@ def test_a_batch_without_labels_has_no_loss_and_no_gradient(chunk):
         assert_trains_like_pytorch(Head("bias"), token_loss, batches(4, share=1), equal_nan=True)
 
 
+@cpu_only
+@pytest.mark.parametrize("library", ["aten", "onednn"])
+def test_rows_without_a_label_are_not_projected(library, monkeypatch):
+    monkeypatch.setenv("BRAIDFLOW_MATMUL", library)
+    data = batches(30, share=0.9)
+    with (
+        at_any_size(rows=40),
+        mock.patch.object(kernels, "_loss_in_chunks", wraps=kernels._loss_in_chunks) as chunks,
+    ):
+        assert_trains_like_pytorch(Head("bias"), token_loss, data)
+    labelled = [int((labels != -100).sum()) for _, labels in data]
+    rows = [len(call.args[3]) for call in chunks.call_args_list]
+    assert rows == (labelled if library == "aten" else [16] * len(data))
+
+
+@cpu_only
+@pytest.mark.parametrize("kind", ["bias", "tied", "columns"])
+def test_onednn_sees_few_shapes_of_a_size_that_varies(kind, monkeypatch):
+    monkeypatch.setenv("BRAIDFLOW_MATMUL", "onednn")
+    layers = [Head(kind), nn.Linear(WORDS, WORDS), nn.Tanh(), nn.Linear(WORDS, WORDS)]
+    data = [batches(rows, share=rows % 3 / 4)[0] for rows in (3, 4, 5, 7, 8, 9, 10)]
+    with (
+        at_any_size(rows=20),
+        mock.patch.object(matmul, "_is_safe", wraps=matmul._is_safe) as products,
+    ):
+        assert_trains_like_pytorch(nn.Sequential(*layers), token_loss, data)
+    sizes = {size for call in products.call_args_list for size in call.args[1].shape}
+    assert sizes - {6, WORDS, 3 * 3} == {16, 32}  # The first batch has a plan of its own.
+
+
 def with_penalty(model, tokens, labels):
     logits = model(tokens)
     return F.cross_entropy(logits, labels.flatten()) + logits.square().mean()
@@ -398,6 +428,17 @@ def test_repeated_work_is_done_once_but_results_stay_apart(view):
 
 
 @cpu_only
+def test_ops_that_only_copy_are_dropped_unless_their_result_is_returned():
+    def function(x):
+        return (x.pow(1) * 1 / 1.0).sin(), x * 1, (x.long() * 1.0).cos(), torch.div(1, x)
+
+    graph, x = flow.nn.Graph.trace(function), torch.randn(3) * 4
+    results = graph(x)
+    assert_close(list(map(whole, results)), list(function(x)))
+    assert [op_types(graph).count(name) for name in ("pow", "mul", "div")] == [0, 2, 1]
+    assert results[1].data_ptr() != x.data_ptr()
+
+
 def test_frozen_weights_are_packed_once_for_all_batch_sizes():
     skip_without("onednn")
     model, other = nn.Linear(24, 40), torch.randn(40, 9)

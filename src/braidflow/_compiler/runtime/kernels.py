@@ -25,6 +25,39 @@ _packed = WeakTensorKeyDictionary()
 
 def projected_loss(
     library: Library,
+    most_rows: int,
+    wanted: Sequence[str],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ignored: int,
+) -> list[Tensor]:
+    """Take the cross entropy of `x @ weight + bias`, with the logits of a few rows at a time.
+
+    Returns the summed loss, the number of labels, and the sum's gradient for each name in
+    `wanted`: "x", "weight", "weight.T" or "bias". The CPU leaves out the rows that have no label,
+    which a GPU could find only by stopping the host.
+    """
+    if x.is_cpu:
+        (live,) = (target != ignored).nonzero(as_tuple=True)
+        chunks = max(1, -(-len(live) // most_rows))
+        rows = library.usual_size(max(1, -(-len(live) // chunks)))
+    if not x.is_cpu or (chunks * rows >= len(x) > 0 and not library.has_free_sizes):
+        rows = -(-len(x) // max(1, -(-len(x) // most_rows)))
+        return _loss_in_chunks(library, rows, wanted, x, weight, bias, target, ignored)
+    spare = chunks * rows - len(live)
+    part = torch.constant_pad_nd(x.index_select(0, live), (0, 0, 0, spare))
+    labels = torch.constant_pad_nd(target.index_select(0, live).long(), (0, spare), ignored)
+    results = _loss_in_chunks(library, rows, wanted, part, weight, bias, labels, ignored)
+    if "x" in wanted:
+        at = 2 + wanted.index("x")
+        results[at] = x.new_zeros(x.shape).index_copy_(0, live, results[at][: len(live)])
+    return results
+
+
+def _loss_in_chunks(
+    library: Library,
     rows: int,
     wanted: Sequence[str],
     x: Tensor,
@@ -33,11 +66,6 @@ def projected_loss(
     target: Tensor,
     ignored: int,
 ) -> list[Tensor]:
-    """Take the cross entropy of `x @ weight + bias`, holding the logits of `rows` rows at a time.
-
-    Returns the summed loss, the number of labels, and the sum's gradient for each name in
-    `wanted`: "x", "weight", "weight.T" or "bias".
-    """
     width, classes = weight.shape
     shapes = {"x": x.shape, "weight": (width, classes), "weight.T": (classes, width)}
     grads = {name: x.new_empty(shapes.get(name, (classes,))) for name in wanted}

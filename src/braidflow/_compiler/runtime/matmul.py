@@ -11,22 +11,30 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError
-from braidflow._base.sizes import estimate
-from braidflow._compiler.ir.plan import Instruction
+from braidflow._base.sizes import estimate, symbols_in
+from braidflow._compiler.ir.plan import Instruction, spec_of
 from braidflow._compiler.runtime import openblas
 
 aten = torch.ops.aten
 MATMULS = (aten.mm.default, aten.addmm.default)
 # Below this many multiplications, calling another library costs more than its kernels save.
 SMALLEST_MATMUL = 1 << 22
+_SMALLEST_STEP, _SIZES_TO_A_DOUBLING = 16, 8
 _linear = torch_internals.onednn_linear()
 
 
 class Library:
     """ATen, which takes any matmul. Its subclasses take large float32 ones on the CPU."""
 
+    has_free_sizes = False
+    """Whether it is for a matmul whose sizes vary between steps."""
+
     def __repr__(self) -> str:
         return type(self).__name__
+
+    def usual_size(self, size: int) -> int:
+        """Return the size to which a varying one should be padded."""
+        return size
 
     def mm(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.mm(a, b)
@@ -55,6 +63,11 @@ class _OpenBlas(Library):
 class _OneDnn(Library):
     """Its `mm` and `into` also take batches."""
 
+    def usual_size(self, size: int) -> int:
+        """oneDNN generates and keeps 0.5 MB of kernels for each shape, so few sizes may occur."""
+        step = max(_SMALLEST_STEP, (1 << size.bit_length()) // (2 * _SIZES_TO_A_DOUBLING))
+        return -(-size // step) * step
+
     def mm(self, a: Tensor, b: Tensor) -> Tensor:
         return self.into(a.new_empty((*a.shape[:-1], b.shape[-1])), a, b)
 
@@ -76,6 +89,49 @@ class _OneDnn(Library):
         return out
 
 
+class _PaddedOneDnn(_OneDnn):
+    """Pads the sizes that vary: any of the rows, the summed axis and the columns."""
+
+    has_free_sizes = True
+
+    def __init__(self, free: tuple[bool, ...]) -> None:
+        self._free = free
+
+    def mm(self, a: Tensor, b: Tensor) -> Tensor:
+        return _cut(ONEDNN.mm(*self._padded(a, b)), len(a), b.shape[1])
+
+    def addmm(self, bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        left, right = self._padded(a, b)
+        (bias,) = _with_zeros(bias[None], 1, right.shape[1])
+        return _cut(ONEDNN.addmm(bias, left, right), len(a), b.shape[1])
+
+    def into(self, out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, beta: int = 0) -> Tensor:
+        left, right = self._padded(a, b)
+        if out.shape == (len(left), right.shape[1]):
+            return ONEDNN.into(out, left, right, alpha, beta)
+        result = ONEDNN.mm(left, right)[: len(a), : b.shape[1]]
+        return out.add_(result, alpha=alpha) if beta else torch.mul(result, alpha, out=out)
+
+    def _padded(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        sizes = zip((*a.shape, b.shape[1]), self._free, strict=True)
+        rows, inner, columns = (self.usual_size(n) if is_free else n for n, is_free in sizes)
+        return _with_zeros(a, rows, inner), _with_zeros(b, inner, columns)
+
+
+def _with_zeros(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """Enlarge a matrix, and keep it transposed if it is."""
+    height, width = matrix.shape
+    if (height, width) == (rows, columns):
+        return matrix
+    if matrix.stride(0) == 1 and not matrix.is_contiguous():
+        return _with_zeros(matrix.t(), columns, rows).t()
+    return torch.constant_pad_nd(matrix, (0, columns - width, 0, rows - height))
+
+
+def _cut(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    return matrix[:rows] if matrix.shape[1] == columns else matrix[:rows, :columns].contiguous()
+
+
 def _is_safe(out: Tensor, a: Tensor, b: Tensor) -> bool:
     """Tell whether a matmul may go through ctypes, where a bad operand would end the process."""
     return (
@@ -94,6 +150,7 @@ def _dense(matrix: Tensor) -> Tensor:
 
 
 ATEN, ONEDNN = Library(), _OneDnn()
+_padded_onednn = functools.cache(_PaddedOneDnn)
 _LIBRARIES = {"aten": ATEN, "onednn": ONEDNN, "openblas": _OpenBlas()}
 
 
@@ -110,7 +167,11 @@ def library() -> Library:
 
 
 def library_for(instruction: Instruction) -> Library:
-    return library() if is_large_on_cpu(instruction) else ATEN
+    if not is_large_on_cpu(instruction):
+        return ATEN
+    a, b = map(spec_of, instruction.inputs[-2:])
+    free = tuple(bool(symbols_in(size)) for size in (*a.shape, b.shape[1]))
+    return _padded_onednn(free) if library() is ONEDNN and any(free) else library()
 
 
 def is_large_on_cpu(instruction: Instruction) -> bool:

@@ -183,10 +183,10 @@ def _loss_in_chunks(loss: _Loss, flow: Dataflow) -> Changes:
     *bias, x, weight = projection.inputs
     (count, classes), budget = spec.shape, CHUNK_BYTES.get(spec.device.type, estimate(spec.nbytes))
     most_rows = max(FEWEST_CHUNK_ROWS, budget // estimate(classes * spec.dtype.itemsize))
-    chunks = (count + most_rows - 1) // most_rows
+    is_one_chunk = not symbols_in(count) and count <= most_rows
     last = loss.softmax_backward
     uses = _projection_gradients(last.outputs[0], projection, flow) if last else {}
-    if surely_equal(chunks, 1) or uses is None or any(spec_of(b).shape != (classes,) for b in bias):
+    if is_one_chunk or uses is None or any(spec_of(b).shape != (classes,) for b in bias):
         return {}
     _, target, _, reduction, ignored = loss.forward.arguments
     mean, labels = loss.forward.outputs
@@ -194,7 +194,7 @@ def _loss_in_chunks(loss: _Loss, flow: Dataflow) -> Changes:
     grads = {name: Register(spec_of(use.outputs[0])) for name, use in uses.items()}
     if "bias" in grads:
         grads["bias"] = Register(TensorSpec.dense([classes], spec.dtype, spec.device))
-    arguments = [matmul.library_for(projection), (count + chunks - 1) // chunks, tuple(grads)]
+    arguments = [matmul.library_for(projection), most_rows, tuple(grads)]
     arguments += [x, weight, next(iter(bias), None), target, ignored]
     outputs, origin = [total, labels, *grads.values()], loss.forward.origin
     forward = [Instruction.calling(kernels.projected_loss, arguments, outputs, origin)]
