@@ -17,12 +17,19 @@ from braidflow._compiler.ir.options import Options
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.inference import is_batch_norm
-from braidflow._tensor.layout.calls import Call, filled, flattened
+from braidflow._tensor.layout.calls import Call, Operand, filled, flattened
 
 aten = torch.ops.aten
 _ALIASES = (aten.alias.default, aten.detach.default, aten.lift_fresh.default)
 _REARRANGEMENTS = (*RESHAPES, aten.t.default, aten.transpose.int, aten.permute.default)
 _NARROWINGS = (aten.expand.default, aten.slice.Tensor)
+_BY_ONE = (
+    aten.mul.Tensor,
+    aten.mul.Scalar,
+    aten.div.Tensor,
+    aten.div.Scalar,
+    aten.pow.Tensor_Scalar,
+)
 
 
 def normalize(job: Job) -> Job:
@@ -117,6 +124,8 @@ def simplify(job: Job) -> Job:
             )
         elif (same := _same_as(op, producers)) is not None:
             renamed[op.outputs[0]] = same
+        elif shareable and _changes_nothing(op):
+            renamed[op.outputs[0]] = op.inputs[0]
         else:
             ops.append(op)
             producers.update(dict.fromkeys(op.outputs, op))
@@ -171,6 +180,15 @@ def _same_as(op: Op, producers: dict[Value, Op]) -> Value | None:
         value = earlier.inputs[0]
     overlapping = any(n > 1 and not s for n, s in zip(*value.spec[:2], strict=True))
     return None if overlapping and value is not op.inputs[0] else value
+
+
+def _changes_nothing(op: Op) -> bool:
+    """Tell whether an op copies its one operand, as many in autograd's formulas do."""
+    if op.call is None or len(op.inputs) != 1 or op.call.args[:1] != (Operand(0),):
+        return False
+    is_by_one = op.call.op in _BY_ONE and surely_equal(op.call.args[1], 1)
+    is_copy = is_by_one or op.call.op is aten.slice_backward.default
+    return is_copy and surely_equal(op.inputs[0].spec, op.outputs[0].spec)
 
 
 def number_draws(job: Job, options: Options) -> Job:
