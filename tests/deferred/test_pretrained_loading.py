@@ -149,6 +149,20 @@ def test_a_plain_module_refuses_further_layers_but_not_a_head(extra, tmp_path):
     assert_close(dict(model.state_dict()), state)
 
 
+@pytest.mark.parametrize(
+    "name", ["float8_e8m0fnu", "float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn_x2"]
+)
+def test_an_unused_tensor_may_have_a_rare_dtype(name, tmp_path):
+    model, state, path = pair(), pair().state_dict(), tmp_path / "model.safetensors"
+    bits = torch.arange(6, dtype=torch.uint8, device="cpu").view(2, 3)
+    save_file(state | {"head.weight": bits.view(getattr(torch, name))}, path)
+    with pytest.warns(UserWarning, match="left out head.weight"):
+        flow.load_pretrained(model, path)
+    assert_close(model.state_dict(), state)
+    rare = flow.load(path)["head.weight"]
+    assert rare.dtype == getattr(torch, name) and rare.view(torch.uint8).tolist() == bits.tolist()
+
+
 def pair():
     return torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.Linear(5, 3))
 

@@ -32,10 +32,12 @@ DTYPES = {
     "I16": torch.int16, "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64,
     "I64": torch.int64, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2,
     "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
-    "C64": torch.complex64,
+    "C64": torch.complex64, "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz, "F8_E8M0": torch.float8_e8m0fnu,
 }  # fmt: skip
 LONGEST_HEADER = 100_000_000  # The format's own limit.
 CHECKED_BLOCK = 1 << 20  # Bytes that one checksum covers.
+_READABLE = DTYPES | {"F4": torch.float4_e2m1fn_x2}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _WRITE_BACK_EVERY = 1 << 24
 
@@ -92,18 +94,20 @@ class TensorFile:
         self.metadata = dict(header.pop("__metadata__", None) or {})
         entries, total = {}, 0
         for key, entry in header.items():
-            if entry["dtype"] not in DTYPES:
-                raise ValueError(f"{key} has the unsupported dtype {entry['dtype']}")
+            if (dtype := _READABLE.get(name := entry["dtype"])) is None:
+                raise CheckpointError(f"{self.path}: {key} has the unsupported dtype {name}")
             shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
             if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
                 raise ValueError(f"{key} has a malformed shape or offset")
-            if stop - start != math.prod(shape) * DTYPES[entry["dtype"]].itemsize:
+            if name == "F4" and shape:  # PyTorch counts pairs.
+                shape = (*shape[:-1], shape[-1] // 2)
+            if stop - start != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"the bytes of {key} do not match its shape")
             if 8 + length + stop > size:
                 raise ValueError(f"it ends before {key} does")
             if (total := total + stop - start) > size or math.prod(filter(None, shape)) >= 2**60:
                 raise ValueError(f"{key} claims more bytes than the file has")
-            entries[key] = shape, DTYPES[entry["dtype"]], 8 + length + start
+            entries[key] = shape, dtype, 8 + length + start
         return entries
 
 
