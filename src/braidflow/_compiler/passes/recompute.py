@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from braidflow._compiler.ir.job import Job, Op, Value
 from braidflow._compiler.passes.normalize import prune
+from braidflow._tensor.layout.calls import Call, Operand
+
+aten = torch.ops.aten
 
 
 def recompute(job: Job) -> Job:
@@ -13,14 +18,15 @@ def recompute(job: Job) -> Job:
     inner = _inner_values(job)
     if not inner:
         return job
-    positions = {op: position for position, op in enumerate(job.ops)}
+    positions = {value: position for position, op in enumerate(job.ops) for value in op.outputs}
     recomputed: dict[Value, Value] = {}
     ops: list[Op] = []
     for op in job.ops:
         if op.origin.phase != "backward":
             ops.append(op)
             continue
-        for original in sorted(_missing(op, inner, recomputed), key=positions.__getitem__):
+        missing = _missing(op, inner, recomputed)
+        for original in sorted(missing, key=lambda each: positions[each.outputs[0]]):
             outputs = tuple(replace(value) for value in original.outputs)
             origin = replace(original.origin, phase="backward")
             ops.append(replace(original.reading(recomputed), outputs=outputs, origin=origin))
@@ -43,11 +49,26 @@ def _inner_values(job: Job) -> dict[Value, Op]:
         for value in op.inputs:
             if value in inner and inner[value].origin.scope.checkpointed_block is not block:
                 del inner[value]
-        if block is not None and not op.has_effect and op.is_per_micro_batch:
-            inner.update(dict.fromkeys(op.outputs, op))
+        if block is not None and op.is_per_micro_batch and (again := _repetition(op)):
+            inner.update(dict.fromkeys(again.outputs, again))
     for value in job.results:
         inner.pop(value, None)
     return inner
+
+
+def _repetition(op: Op) -> Op | None:
+    """Return an op that gives the same results again, if there is one."""
+    if not op.has_effect:
+        return op
+    if (call := op.call) is None or call.op is not aten.native_dropout.default:
+        return None
+    # CUDA's dropout draws its mask and applies it in one op. Only the mask has to be kept.
+    (x,), (result, mask), keep = op.inputs, op.outputs, 1 - call["p"]
+    args, specs = (Operand(0), Operand(1), 1 / keep if keep else 0.0), (x.spec, mask.spec)
+    masking = Call(
+        aten.native_dropout_backward.default, args, {}, specs, (result.spec,), Operand(0)
+    )
+    return Op(masking, (x, mask), (result,), replace(op.origin, draw=None))
 
 
 def _missing(op: Op, inner: dict[Value, Op], recomputed: dict[Value, Value]) -> set[Op]:
