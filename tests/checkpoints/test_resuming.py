@@ -137,9 +137,9 @@ def test_any_scheduler_and_options_set_by_hand_resume_and_roll_back(tmp_path, na
             by_hand(step, group)
             graph(X)
     assert_same_state(model, reference)
-    scale = graph._scale.tensor.item()
+    scale = graph._scale.value
     graph.load_state_dict(start)
-    assert not optimizer.state and (scale, graph._scale.tensor.item()) == (32, 4)
+    assert not optimizer.state and (scale, graph._scale.value) == (32, 4)
     for step in range(6):
         by_hand(step, group)
         graph(X)

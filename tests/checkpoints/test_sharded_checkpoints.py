@@ -82,7 +82,7 @@ def through_one_rank(folder):
     state = {"weight": flow.nn.Parameter(spread(GRID, S(1))), "step": rank}
     flow.save(state, path, consistent_dst_rank=1)
     loaded = flow.load(path, global_src_rank=1)
-    assert loaded["step"] == 1 and loaded["weight"].placement == flow.placement(device_type(), [1])
+    assert loaded["step"] == 1 and loaded["weight"].placement == flow.placement("cpu", [1])
     assert_same(loaded["weight"], torch.nn.Parameter(GRID))
     for loaded in (flow.load(path, 1, everyone()), flow.load(folder / "whole", None, everyone())):
         assert torch.equal(loaded["weight"].to_local(), GRID)

@@ -125,8 +125,8 @@ def test_cross_entropies_agree():
 def test_cross_entropies_are_float32_under_autocast():
     logits, labels = flow.randn(4, 3).half(), flow.tensor([0, 2, 1, 2])
     chances = logits.softmax()
-    with flow.autocast("cpu", flow.float16):
-        expected = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    with flow.autocast(logits.device.type, flow.float16):
+        expected = torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")
         assert_close(F.sparse_softmax_cross_entropy(labels, logits), expected)
         assert_close(_C.softmax_cross_entropy(logits, F.one_hot(labels).half()), expected)
         expected = torch.nn.functional.nll_loss(chances.float().log(), labels, reduction="none")

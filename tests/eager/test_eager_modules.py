@@ -68,7 +68,7 @@ def test_state_dicts_hold_the_parameters_and_load_arrays():
     net = nn.Sequential(nn.BatchNorm1d(2), torch.nn.Linear(2, 1))
     state = net.state_dict()
     assert state["0.weight"] is net[0].weight and state["1.bias"] is net[1].bias
-    arrays = {key: value.detach().numpy() * 0 + 3 for key, value in state.items()}
+    arrays = {key: value.detach().cpu().numpy() * 0 + 3 for key, value in state.items()}
     net.load_state_dict(arrays)
     assert all((value == 3).all() for value in state.values())
     assert isinstance(arrays["0.weight"], np.ndarray)

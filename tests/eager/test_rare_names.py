@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from devices import needs_gpus
+from devices import needs_gpus, stand_in_lacks
 from training import B, S, everyone, spread, whole
 
 import braidflow as flow
@@ -88,6 +88,7 @@ def test_offloading_a_cpu_tensor_only_warns():
 @pytest.mark.cuda
 @needs_gpus(1)
 @pytest.mark.parametrize("is_global", [False, True])
+@stand_in_lacks("memory statistics")
 def test_offloading_frees_the_gpu(is_global):
     layout = (
         {"placement": flow.placement.all("cuda"), "sbp": B} if is_global else {"device": "cuda"}

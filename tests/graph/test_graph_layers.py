@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from devices import on_every_device
+from devices import on_every_device, stand_in_lacks
 from graph_helpers import assert_runs_like_pytorch, squared
 from torch import nn
 from training import assert_trains_like_pytorch
@@ -103,6 +103,7 @@ def test_channels_last():
     assert_trains_like_pytorch(model, squared, [(batch,)] * 2)
 
 
+@stand_in_lacks("sparse tensors")
 def test_a_sparse_gradient_is_refused():
     with pytest.raises(RuntimeError, match="sparse=False"):
         assert_trains_like_pytorch(

@@ -134,6 +134,7 @@ def test_weights_can_be_swapped_through_data_and_back():
     ("data", "what"), [(torch.ones(1), "shape"), (torch.ones(4).int(), "dtype")]
 )
 def test_data_of_another_kind_is_refused(data, what):
+    data = data.to(torch.get_default_device())
     with pytest.raises(RuntimeError, match=what):
         Infer(Stateful(lambda self, x: setattr(self.a, "data", data)))(torch.ones(1, 4))
 

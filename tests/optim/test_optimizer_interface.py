@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from devices import on_every_device
+from devices import on_every_device, stand_in_lacks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -75,6 +75,7 @@ def test_step_runs_the_closure_first():
     assert param.item() == -2
 
 
+@stand_in_lacks("sparse tensors")
 def test_sparse_gradients():
     table = torch.nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
     group = {"params": table.parameters(), "clip_grad_max_norm": 1, "clip_grad_norm_type": 2}

@@ -53,6 +53,7 @@ def attention_kernels(x):
 LAYERS = {
     "lstm": (lambda: nn.LSTMCell(8, 3), ROWS),
     "gru": (lambda: nn.GRUCell(8, 3), ROWS),
+    "whole lstm": (lambda: nn.LSTM(8, 3, 2, dropout=0.1, proj_size=2), SEQUENCE),
     "transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 4, activation="gelu"), SEQUENCE),
     "attention": (lambda: attention_kernels, (3, 2, 8, 8)),
     "convolution": (lambda: nn.Sequential(nn.Conv2d(8, 8, 3, groups=8), nn.MaxPool2d(2)), IMAGE),
@@ -65,20 +66,22 @@ LAYERS = {
 }
 # Autograd, `contiguous` and a few fake kernels ask CUDA for its stream or its current device.
 ON_GPU = [pytest.mark.cuda, needs_gpus(1)]
-CASES = [(name, "forward") for name in LAYERS if name not in ("transformer", "batch norm")]
-CASES += [pytest.param(name, "backward", marks=ON_GPU) for name in LAYERS]
+NEED_GPU = ("whole lstm", "transformer", "batch norm")
+CASES = [(name, "forward") for name in LAYERS if name not in NEED_GPU]
+CASES += [pytest.param(name, last, marks=ON_GPU) for name in LAYERS for last in ("backward", "amp")]
 
 
 @pytest.mark.parametrize(("name", "last_pass"), CASES)
 def test_every_op_of_a_usual_layer_has_a_fake_kernel_and_a_rule(name, last_pass):
     make, shape = LAYERS[name]
-    layer, trains = make(), last_pass == "backward"
+    layer, trains = make(), last_pass != "forward"
     state = layer.state_dict(keep_vars=True) if isinstance(layer, nn.Module) else {}
     specs = {key: (t.shape, t.dtype, t.requires_grad and trains) for key, t in state.items()}
     with recording_on_cuda() as recorder:
         x = on_cuda(*shape, requires_grad=trains)
         state = {key: on_cuda(*s, dtype=d, requires_grad=g) for key, (s, d, g) in specs.items()}
-        results = torch.func.functional_call(layer, state, x) if state else layer(x)
+        with torch.autocast("cuda") if last_pass == "amp" else contextlib.nullcontext():
+            results = torch.func.functional_call(layer, state, x) if state else layer(x)
         if trains:
             sum(result.sum() for result in tree_leaves(results)).backward()
     calls = [op.call for op in recorder.ops if op.call and op.call.inputs]

@@ -8,6 +8,7 @@ import contextlib
 import os
 from unittest import mock
 
+import stand_in
 import torch
 
 VARIABLE = "TEST_FUSED_TIER"
@@ -15,6 +16,9 @@ _for_this_process = contextlib.ExitStack()
 
 
 def apply():
+    if stand_in.is_active():  # It has no Triton, so a GPU's kernels are always interpreted.
+        name = "braidflow._base.torch_internals.inductor_kernel"
+        _for_this_process.enter_context(mock.patch(name, traced))
     if mode := os.environ.get(VARIABLE):
         _for_this_process.enter_context(everywhere(mode))
 
@@ -44,14 +48,15 @@ def interpreted_kernels():
     return mock.patch.multiple(inductor, _load=interpreted, _kernels={}, is_usable=lambda: True)
 
 
-def interpreted(description, compiled, device):
+def traced(function, examples):
     """A function of symbolic sizes is traced, so that its guards and formulas are tested too."""
     from braidflow._base import torch_internals
 
-    def traced(function, examples):
-        is_symbolic = any(type(example) is not torch.Tensor for example in examples)
-        return torch_internals._traced(function, examples) if is_symbolic else function
+    is_symbolic = any(type(example) is not torch.Tensor for example in examples)
+    return torch_internals._traced(function, examples) if is_symbolic else function
 
+
+def interpreted(description, compiled, device):
     function, guards = compiled(traced)
     return lambda tensors: function(*tensors), guards
 

@@ -54,6 +54,8 @@ class ThreadContext(threading.local):
     and not refer to other files, or only to find the tensors that a load will fill."""
     transfer_tag = 0
     """A number for what the transfers that start now are for. Both ends must give the same."""
+    replica_generators: dict[tuple[int, ...], torch.Generator] | None = None
+    """During a step, a copy of the first replica's generator for each group of replicas."""
     hyperparameters_compared = False
     """Whether a graph has already compared its optimizers' options between the ranks."""
 

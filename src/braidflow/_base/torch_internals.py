@@ -263,10 +263,21 @@ def compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
-def enable_kernel_libraries(cudnn: bool, onednn: Any) -> None:
-    """Switch cuDNN and oneDNN. The public flags are frozen by PyTorch's test utilities."""
-    torch._C._set_cudnn_enabled(cudnn)
-    torch._C._set_mkldnn_enabled(onednn)
+@contextlib.contextmanager
+def portable_kernels() -> Iterator[None]:
+    """Avoid cuDNN's and oneDNN's own ops for batch norm and RNNs, whose state no rule describes.
+
+    A recorded convolution chooses its library when it runs, and is not affected.
+    """
+    # The public flags are frozen by PyTorch's test utilities.
+    cudnn, onednn = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(cudnn)
+        torch._C._set_mkldnn_enabled(onednn)
 
 
 @contextlib.contextmanager
@@ -632,6 +643,12 @@ def hub_dir(folder: str) -> Iterator[None]:
 def when_cuda_starts(callback: Callable[[], object]) -> None:
     """Call back when CUDA is first used, or now if it has been."""
     torch.cuda._lazy_call(callback)
+
+
+def stop_allocating_to_pool(pool: Any) -> None:
+    """Before PyTorch 2.13, the allocator goes on with a CUDA graph whose capture has failed."""
+    with contextlib.suppress(RuntimeError):  # It has stopped already.
+        torch.cuda.memory._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
 def process_group(

@@ -28,6 +28,7 @@ from braidflow._tensor.relayout import align_gradient, from_pieces
 from braidflow._tensor.wrapper import layout_of, mixed_error, spec_of
 
 # These read only the dtype, device or shape of their other tensor.
+_RECURRENT_LAYERS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
 NEVER_MIXES: list[Callable[[dict[str, object]], bool]] = []
 """Each tells by a module's globals that its code expects an error for any local operand."""
@@ -190,6 +191,9 @@ class _GlobalDispatch(GlobalTensor):
                         break
                 elif not argument._aligns_gradient and argument.requires_grad:
                     align_gradient(argument)
+            if func in _RECURRENT_LAYERS:
+                with torch_internals.portable_kernels():
+                    return func(*args, **(kwargs or {}))
             return func(*args, **kwargs) if kwargs else func(*args)
 
     @classmethod

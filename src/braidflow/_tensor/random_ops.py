@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from braidflow._base.context import this_thread
 from braidflow._base.errors import LayoutError
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.exchange import dense_in_order
@@ -59,7 +60,7 @@ def seeded(function: Callable[..., object], call: Call, layout: Layout) -> Calla
         return function
     rank, own = world.get_rank(), call.get("generator")
     if not layout.holds(rank):
-        return lambda: draw_seed(own)
+        return lambda: _seed_of_first((), own)
     replicas = layout.peers(
         rank, tuple(axis for axis, sbp in enumerate(layout.sbp) if not isinstance(sbp, Split))
     )
@@ -67,14 +68,37 @@ def seeded(function: Callable[..., object], call: Call, layout: Layout) -> Calla
     device = world.device_for(layout.placement.type)
 
     def draw(*args: object, **kwargs: object) -> object:
-        seed = draw_seed(own)
-        if len(replicas) > 1:
-            seed *= rank == replicas[0]
-            groups.group(replicas).all_reduce(seed)()
+        seed = _seed_of_first(tuple(replicas), own)
         with _reseeded(int(seed) + stream * _GOLDEN_RATIO, own, device):
             return function(*args, **kwargs)
 
     return draw
+
+
+def seeds_shared_once() -> contextlib.AbstractContextManager[None]:
+    """Have replicas communicate only at their first random op. They draw the same numbers.
+
+    In the `with` block, only `seeded` may draw from the CPU's default generator.
+    """
+    return this_thread.using(replica_generators={})
+
+
+def _seed_of_first(replicas: tuple[int, ...], own: torch.Generator | None) -> torch.Tensor:
+    """Draw a seed, and return the one that the first of the replicas has drawn."""
+    if (copies := this_thread.replica_generators) is None:
+        return _of_first(draw_seed(own), replicas)
+    if len(replicas) > 1 and replicas not in copies:
+        state = _of_first(torch.default_generator.get_state(), replicas)
+        copies[replicas] = torch.Generator("cpu").set_state(state)
+    seeds = {group: draw_seed(generator) for group, generator in copies.items()}
+    return seeds.get(replicas, draw_seed(own))
+
+
+def _of_first(numbers: torch.Tensor, ranks: Sequence[int]) -> torch.Tensor:
+    """Overwrite integers with those of the first of `ranks`, which include this one."""
+    if len(ranks) > 1:
+        groups.group(ranks).all_reduce(numbers.mul_(world.get_rank() == ranks[0]))()
+    return numbers
 
 
 def positional(
@@ -194,11 +218,8 @@ def standard_normal(uniform: torch.Tensor) -> torch.Tensor:
 
 def shared_seed(ranks: Sequence[int], generator: torch.Generator | None = None) -> int:
     """Return one seed for all of `ranks`. Every rank draws, so that the generators stay in step."""
-    seed, rank = draw_seed(generator), world.get_rank()
-    if len(ranks) > 1 and rank in ranks:
-        seed *= rank == min(ranks)
-        groups.group(ranks).all_reduce(seed)()
-    return int(seed)
+    seed = draw_seed(generator)
+    return int(_of_first(seed, sorted(ranks)) if world.get_rank() in ranks else seed)
 
 
 def draw_seed(generator: torch.Generator | None) -> torch.Tensor:

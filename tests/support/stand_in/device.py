@@ -1,11 +1,13 @@
 """The Python half of the stand-in's devices: `torch.cuda`, and the count of host syncs."""
 
+import contextlib
 import types
+import warnings
 
 import torch
 import torch.distributed as dist
 
-from stand_in import kernels, nccl
+from stand_in import graphs, kernels, nccl
 
 GPUS = 8
 library = None
@@ -16,6 +18,16 @@ def host_syncs():
     return library.sync_count()
 
 
+@contextlib.contextmanager
+def claiming_cudnn():
+    """Have PyTorch choose cuDNN's ops where it would on a GPU. They have no kernels here."""
+    library.set_cudnn(True)
+    try:
+        yield
+    finally:
+        library.set_cudnn(False)
+
+
 def install(loaded):
     global library
     library = loaded
@@ -24,6 +36,7 @@ def install(loaded):
         library.run_on_cpu(op.encode())
     _patch_module(GPUS)
     kernels.register()
+    graphs.install(host_syncs)
     dist.ProcessGroupNCCL = nccl.Nccl
 
 
@@ -52,7 +65,6 @@ def _patch_module(count):
         "_exchange_device": exchange,
         "_maybe_exchange_device": exchange,
         "is_bf16_supported": lambda *_, **__: True,
-        "is_current_stream_capturing": lambda: False,
         "get_device_capability": lambda *_: (8, 0),
         "get_device_properties": lambda *_: properties,
         "default_generators": (generator,) * count,
@@ -62,6 +74,7 @@ def _patch_module(count):
             {k: v for k, v in changes.items() if module is cuda or k in vars(module)}
         )
     cuda._initialized = True
+    warnings.filterwarnings("ignore", "PyTorch was compiled without cuDNN")
 
     def clone(storage):  # A CPU build refuses UntypedStorage(device="cuda").
         with torch._C.DisableTorchFunction():

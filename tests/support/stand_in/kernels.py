@@ -40,6 +40,24 @@ def register():
     registry.impl("_thnn_fused_lstm_cell_backward_impl", _lstm_backward, "CUDA")
     registry.impl("_thnn_fused_gru_cell", _gru, "CUDA")
     registry.impl("_thnn_fused_gru_cell_backward", _gru_backward, "CUDA")
+    registry.impl("_fused_sgd_", _fused_sgd, "CUDA")
+    for library in ("cudnn", "miopen"):
+        if hasattr(torch.ops.aten, question := f"_use_{library}_ctc_loss"):
+            for overload in (question, f"{question}.Tensor"):
+                registry.impl(overload, lambda *_: False, "CUDA")
+
+
+def _widened(x):
+    return x.to("cpu", torch.promote_types(x.dtype, torch.float32), non_blocking=True)
+
+
+def _fused_sgd(params, grads, buffers, **options):
+    """CUDA's takes half precision, which the CPU's gets wrong."""
+    lists = params, grads, buffers
+    wide = [[_widened(x) for x in each] for each in lists]
+    torch._fused_sgd_(*wide, **options)
+    for tensor, value in zip((*params, *buffers), (*wide[0], *wide[2]), strict=True):
+        tensor.copy_(value, non_blocking=True)
 
 
 def _lstm(a, b, cell, bias_a=None, bias_b=None):

@@ -240,7 +240,7 @@ def record(
         building(spec.blocks, roots or {}) as build,
         entered(config._job_scope()),
         this_thread.using(lazy_mode=True),
-        Capture(recorder, spec.scale.tensor if spec.scale else None) as capture,
+        Capture(recorder, spec.scale.on if spec.scale else None) as capture,
         torch.enable_grad(),
     ):
         fed = list(map(capture.feed_input, inputs, inputs.values(), shapes or repeat(None)))

@@ -199,7 +199,8 @@ class _Collector:
                     if op.action.variable in trained:
                         checked.append(whole)
                     if options.loss_scale is not None:
-                        whole = whole / recorder.tensor(self._named[options.loss_scale])
+                        scale = recorder.tensor(self._named[options.loss_scale])
+                        whole = whole / scale.to(whole.device)
                 self._renamed[op.outputs[0]] = recorder.value(whole)
                 final.add((self._named[op.action.variable], recorder.value(whole)))
             flags = []

@@ -52,6 +52,18 @@ UpdateFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """Updates one parameter group, given its variables' shards and their gradients."""
 
 
+class StepUpdates(list[UpdateFunction]):
+    """The updates of one step, by the number of their group."""
+
+    _is_finite: bool | None = None
+
+    def is_finite(self, flag: Tensor) -> bool:
+        """Read the step's flag only once, since on a GPU each read is a host sync."""
+        if self._is_finite is None:
+            self._is_finite = bool(flag)
+        return self._is_finite
+
+
 def _aten_ops(names: str) -> set[OpOverload]:
     parts = [(*name.split("."), "default") for name in names.split()]
     return {getattr(getattr(aten, name), overload) for name, overload, *_ in parts}
@@ -251,10 +263,8 @@ def _read_region(window: Window, axis_order: Sequence[int] | None, shard: Tensor
     return dense_in_order(window.read(shard), axis_order)
 
 
-def _update(
-    updates: Sequence[UpdateFunction], number: int, flag: Tensor | None, *tensors: Tensor
-) -> None:
-    if flag is None or flag.item():
+def _update(updates: StepUpdates, number: int, flag: Tensor | None, *tensors: Tensor) -> None:
+    if flag is None or updates.is_finite(flag):
         half = len(tensors) // 2
         updates[number](tensors[:half], tensors[half:])
 

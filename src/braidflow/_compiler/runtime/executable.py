@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from operator import attrgetter
 
@@ -17,7 +18,7 @@ from braidflow._base import torch_internals
 from braidflow._base.sizes import Substitution, Symbols, symbols_in
 from braidflow._base.source_lines import advise
 from braidflow._compiler.ir.analysis import ranks_of
-from braidflow._compiler.ir.job import Job
+from braidflow._compiler.ir.job import HostCall, Job
 from braidflow._compiler.ir.options import Group, Options
 from braidflow._compiler.passes.driver import Observer, compile_job
 from braidflow._compiler.runtime.agreement import require_agreement
@@ -78,6 +79,7 @@ class Executable:
         self.options = options
         self.job = compile_job(job, options, observe)
         """The job after the passes."""
+        self._draws_only_seeds = _draws_only_seeds(self.job)
         self.example, self._symbolic = self.job, None
         """The job as the ranks compare it: with the hints for any symbolic sizes."""
         inputs = [feed.value for feed in recorded.feeds if feed.kind == "input"]
@@ -136,12 +138,13 @@ class Executable:
         `before_update` gets them earlier: before eager optimizers, hooks and schedulers step.
         """
         functions = self.updates.begin()
-        with torch_internals.no_torch_functions():
+        seeds = random_ops.seeds_shared_once() if self._draws_only_seeds else nullcontext()
+        with torch_internals.no_torch_functions(), seeds:
             results = self.program.run(feeds, functions)
         count = len(self.recorded.outputs)  # What the optimizers need comes after those.
         if before_update is not None:
             before_update(results[:count])
-        self.updates.finish(iter(results[count:]))
+        self.updates.finish(functions, iter(results[count:]))
         return results[:count] + results[len(results) - self._handed_out :]
 
     def warn_of_unused_zero(self) -> None:
@@ -151,6 +154,18 @@ class Executable:
                 "rank trains a copy of its own. Call flow.parallel.lay_out(model, mesh), and pass "
                 "mesh.batch(data)"
             )
+
+
+def _draws_only_seeds(job: Job) -> bool:
+    """Tell whether a job has random ops, and takes only their seeds from the host's generator."""
+    draws = [(op, call) for op in job.ops if (call := op.call) and call.is_random]
+    if not draws or any(isinstance(op.action, HostCall) for op in job.ops):
+        return False
+    return all(
+        call.get("generator") is None and (value.layout or value.spec.device.type != "cpu")
+        for op, call in draws
+        for value in op.outputs
+    )
 
 
 # An executable is right only while its tensors keep these traits, which its front end checks.

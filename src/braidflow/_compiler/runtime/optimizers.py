@@ -14,12 +14,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, GraphSetupError
 from braidflow._checkpoint.restoring import LoadPlan
 from braidflow._compiler.ir.options import Group
+from braidflow._compiler.runtime.binding import StepUpdates
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._eager.optim.optimizer import clip_settings, refuse_misspelt_options
 from braidflow._eager.optim.slots import follow_parameters
@@ -198,7 +200,7 @@ class Updates:
             else:
                 self._planned.append((stepper, planned))
 
-    def begin(self) -> list[Callable[..., None]]:
+    def begin(self) -> StepUpdates:
         """Make sure that every slot exists, and return the functions that the plan calls."""
         for trainer in self._trainers:
             trainer.refuse_extra_scheduler_steps()
@@ -208,11 +210,11 @@ class Updates:
                 group.prepare(stepper.next_step)
         for trainer, _ in self._eager:
             follow_parameters(trainer.optimizer, adopts_local=not trainer.steps)
-        return self.functions
+        return StepUpdates(self.functions)
 
-    def finish(self, grads: Iterator[torch.Tensor]) -> None:
+    def finish(self, step: StepUpdates, grads: Iterator[torch.Tensor]) -> None:
         """Count the step, and take it for the optimizers that the plan does not hold."""
-        was_finite = not self.may_skip or bool(local_piece(next(grads)))
+        was_finite = not self.may_skip or step.is_finite(local_piece(next(grads)))
         if self._scale is not None:
             self._scale.after_step(was_finite)
         if not was_finite:
@@ -322,8 +324,8 @@ class LossScale:
     def __init__(self, settings: GradScaler | StaticGradScaler, graph: str) -> None:
         self._dynamic = settings if isinstance(settings, GradScaler) else None
         start = settings.init_scale if isinstance(settings, GradScaler) else settings.scale_factor
-        self.tensor = torch.tensor(float(start), dtype=torch.float32, device="cpu")
-        """Plans read it at each step."""
+        self._tensors: dict[torch.device, torch.Tensor] = {}
+        self._set(start)
         self._good_steps = 0
         self._prefix = f"System-Train-DynamicLossScale-{graph}"
 
@@ -331,21 +333,37 @@ class LossScale:
     def is_dynamic(self) -> bool:
         return self._dynamic is not None
 
+    def on(self, device: torch.device) -> torch.Tensor:
+        """Return the tensor from which plans read the factor. The host never reads it back."""
+        if device not in self._tensors:
+            with torch_internals.real_tensors(), torch.inference_mode(False):
+                self._tensors[device] = torch.full(
+                    (), self.value, dtype=torch.float32, device=device
+                )
+        return self._tensors[device]
+
+    def _set(self, value: float) -> None:
+        self.value = float(np.float32(value))
+        for tensor in self._tensors.values():
+            tensor.fill_(self.value)
+
     def after_step(self, was_finite: bool) -> None:
         assert self._dynamic is not None
-        factor, scale = self._dynamic.growth_factor, self.tensor.item()
+        factor, scale = self._dynamic.growth_factor, self.value
         self._good_steps = self._good_steps + 1 if was_finite else 0
         if not was_finite:
-            self.tensor.fill_(max(scale / factor, 1))
+            self._set(max(scale / factor, 1))
         elif self._good_steps >= self._dynamic.growth_interval:
             self._good_steps = 0
-            self.tensor.fill_(min(scale * factor, torch.finfo(torch.float32).max))
+            self._set(min(scale * factor, torch.finfo(torch.float32).max))
 
     def state(self) -> dict[str, torch.Tensor]:
         if not self.is_dynamic:
             return {}
         return {
-            f"{self._prefix}-LossScale": self.tensor.reshape(1).clone(),
+            f"{self._prefix}-LossScale": torch.tensor(
+                [self.value], dtype=torch.float32, device="cpu"
+            ),
             f"{self._prefix}-GoodStepCounter": torch.tensor([self._good_steps]),
         }
 
@@ -354,6 +372,6 @@ class LossScale:
         for key, value in state.items():
             if self.is_dynamic and key.startswith("System-Train-DynamicLossScale-"):
                 if key.endswith("-LossScale"):
-                    plan.call(functools.partial(self.tensor.fill_, value.item()))
+                    plan.call(functools.partial(self._set, value.item()))
                 elif key.endswith("-GoodStepCounter"):
                     plan.call(functools.partial(setattr, self, "_good_steps", int(value.item())))

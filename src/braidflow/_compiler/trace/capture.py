@@ -49,9 +49,10 @@ class Capture:
     def __init__(
         self,
         recorder: Recorder,
-        loss_scale: torch.Tensor | None = None,
+        loss_scale: Callable[[torch.device], torch.Tensor] | None = None,
         declares_variables: bool = False,
     ) -> None:
+        """`loss_scale` gives the factor of the loss, as a real tensor on the loss's device."""
         self.recorder = recorder
         self.losses: list[Value] = []
         """What the program has called `backward` on."""
@@ -65,6 +66,7 @@ class Capture:
         self.before_grad: Callable[[torch.Tensor, bool], None] | None = None
         """Is given a tensor whose `grad` the program is about to use, and whether to assign it."""
         self._loss_scale = loss_scale
+        self._factor: torch.Tensor | None = None
         self._autocast_devices: list[str] = []
         self._unread: dict[Value, Op] = {}
         """The `Gradient` ops of the latest `backward`, which the program may never read."""
@@ -75,7 +77,7 @@ class Capture:
             contexts.enter_context(self.recorder)
             contexts.enter_context(_Functions(self))
             contexts.enter_context(torch_internals.compiling())
-            contexts.enter_context(_portable_kernels())
+            contexts.enter_context(torch_internals.portable_kernels())
             contexts.callback(torch.clear_autocast_cache)
             self._contexts = contexts.pop_all()
         return self
@@ -113,7 +115,7 @@ class Capture:
     @property
     def loss_scale_feed(self) -> str | None:
         """The name of the feed by which `backward` has multiplied the loss."""
-        bound, scale = self.recorder.bound, self._loss_scale
+        bound, scale = self.recorder.bound, self._factor
         feeds = (f for f in self.recorder.feeds if f.value in bound and bound[f.value] is scale)
         return next((feed.name for feed in feeds), None)
 
@@ -191,8 +193,10 @@ class Capture:
     def _scaled(self, x: torch.Tensor) -> torch.Tensor:
         if self._loss_scale is None:
             return x
+        if self._factor is None:
+            self._factor = self._loss_scale(x.device)
         with torch_internals.no_autocast():
-            return x * self.recorder.capture(self._loss_scale, "constant")
+            return x * self.recorder.capture(self._factor, "constant").to(x.device)
 
     def _write_assigned_data(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """Turn each `fed.data = x` into a last write. Return copies of `outputs` from before it."""
@@ -304,15 +308,3 @@ def _is_list_of_tensors(data: object) -> bool:
     return isinstance(data, (list, tuple)) and any(
         isinstance(item, torch.Tensor) or _is_list_of_tensors(item) for item in data
     )
-
-
-@contextlib.contextmanager
-def _portable_kernels() -> Iterator[None]:
-    # cuDNN's and oneDNN's own ops for batch norm and RNNs keep state that a job cannot describe.
-    # Convolutions choose their library when they run, and are not affected.
-    before = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
-    torch_internals.enable_kernel_libraries(False, False)
-    try:
-        yield
-    finally:
-        torch_internals.enable_kernel_libraries(*before)

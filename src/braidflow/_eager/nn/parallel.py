@@ -198,7 +198,10 @@ class _Bucket:
             for p in self.parameters
         ]
         # The tail tells whether any rank has each gradient: if none does, it stays None.
-        present = first.new_tensor([size * (p.grad is not None) for p in self.parameters])
+        marks = [size * (p.grad is not None) for p in self.parameters]
+        self._has_all = all(marks)
+        present = torch.tensor(marks, dtype=first.dtype, device="cpu")
+        present = present.to(first.device, non_blocking=True)
         self._flat = torch.cat([*terms, present]).div_(size)
         buffer = torch.view_as_real(self._flat) if first.is_complex() else self._flat
         self.wait = groups.group(range(size), first.device.type).all_reduce(buffer)
@@ -207,7 +210,9 @@ class _Bucket:
         self.wait()
         sizes = [p.numel() for p in self.parameters]
         *means, present = self._flat.split([*sizes, len(sizes)])
-        for parameter, mean, used in zip(self.parameters, means, present.tolist(), strict=True):
+        # On a GPU, reading the tail is a host sync.
+        are_used = [True] * len(sizes) if self._has_all else present.tolist()
+        for parameter, mean, used in zip(self.parameters, means, are_used, strict=True):
             if not used:
                 continue
             if parameter.grad is None:

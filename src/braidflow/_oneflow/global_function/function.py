@@ -18,6 +18,7 @@ import torch
 from braidflow._base.context import this_thread
 from braidflow._base.errors import ArgumentError, FunctionError
 from braidflow._compiler.ir.scope import entered
+from braidflow._compiler.passes.gradients import all_finite
 from braidflow._compiler.runtime.optimizers import LossScale, Trainer
 from braidflow._oneflow.global_function import (
     devices,
@@ -214,7 +215,7 @@ class MirroredStep:
     def _update(self) -> None:
         gradients = {name: self._average(name) for name in self._with_gradients}
         if self._scale is not None and self._scale.is_dynamic:
-            is_finite = all(devices.whole(each.sum()).isfinite() for each in gradients.values())
+            is_finite = bool(devices.whole(all_finite(list(gradients.values()))))
             self._scale.after_step(is_finite)
             if not is_finite:
                 return

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from braidflow._base import torch_internals
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.plan import Builtin, CudaGraphPlan, Instruction, Plan, Register
 from braidflow._compiler.runtime import kernels
@@ -109,8 +110,18 @@ class Replay:
 def _recorded(job: str, call: Callable[[], list[Tensor]]) -> Recording:
     """Record a call without running it. A job's plans never run at once, so they share a pool."""
     graph, other = torch.cuda.CUDAGraph(), _latest_graphs.get(job)
-    pool = None if other is None else other.pool()
-    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-        results = call()
+    pool = torch.cuda.graph_pool_handle() if other is None else other.pool()
+    stream = torch.cuda.current_stream()
+    try:
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            results = call()
+    except BaseException:
+        # If ending the capture raises, PyTorch skips its own cleanup.
+        torch.cuda.set_stream(stream)
+        torch_internals.stop_allocating_to_pool(pool)
+        # The generator of PyTorch 2.11 refuses to draw until some capture has ended well.
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            torch.zeros(1, device=stream.device)
+        raise
     _latest_graphs[job] = graph
     return graph.replay, results

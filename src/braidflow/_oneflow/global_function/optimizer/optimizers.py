@@ -89,9 +89,10 @@ class Optimizer(FixedAttributes):
         blobs = [current.fed_variables[name] for name in names]
         total = reduce(torch.add, [_mean(each) for each in losses])
         hooks = []
-        if (scale := self._loss_scale(current)) is not None:
-            total = total * scale
-            hooks = [blob.register_hook(lambda gradient: gradient / scale) for blob in blobs]
+        if self._policy is not None:
+            total = total * self._loss_scale(current, total.device)
+            scales = {blob.device: self._loss_scale(current, blob.device) for blob in blobs}
+            hooks = [blob.register_hook(lambda grad: grad / scales[grad.device]) for blob in blobs]
         if blobs and total.requires_grad:
             total.backward(retain_graph=True, inputs=blobs)
         for hook in hooks:
@@ -129,16 +130,17 @@ class Optimizer(FixedAttributes):
             raise VariableError(f"two optimizers would update {taken}: give variables=")
         return names
 
-    def _loss_scale(self, current: Body) -> torch.Tensor | float | None:
+    def _loss_scale(self, current: Body, device: torch.device) -> torch.Tensor | float:
         """Return the factor on the loss, which is a tensor in the job if it is dynamic."""
         if not isinstance(self._policy, GradScaler):
-            return None if self._policy is None else self._policy.scale_factor
+            return 1.0 if self._policy is None else self._policy.scale_factor
         if current.loss_scale is None:
-            with lazy_mode.guard(False):
-                current.loss_scale = LossScale(self._policy, current.name)
+            current.loss_scale = LossScale(self._policy, current.name)
         elif current.loss_scale._dynamic != self._policy:
             raise FunctionError("a function has only one dynamic loss scale")
-        return current.recorder.capture(current.loss_scale.tensor, "constant")
+        with lazy_mode.guard(False):
+            factor = current.loss_scale.on(device)
+        return current.recorder.capture(factor, "constant")
 
     def _build(
         self, names: list[str], tables: Collection[str], in_job: bool
