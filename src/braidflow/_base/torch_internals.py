@@ -674,6 +674,16 @@ def process_group(
     return dist.ProcessGroupGloo(store, rank, size, gloo)
 
 
+def all_gather_flat(backend: Any, result: torch.Tensor, part: torch.Tensor) -> Any:
+    """Start a process group's all-gather into one flat tensor."""
+    return backend._allgather_base(result, part)
+
+
+def reduce_scatter_flat(backend: Any, result: torch.Tensor, terms: torch.Tensor) -> Any:
+    """Start a process group's summing reduce-scatter of one flat tensor."""
+    return backend._reduce_scatter_base(result, terms)
+
+
 def onednn_linear() -> Callable[..., torch.Tensor] | None:
     """oneDNN's `x @ weight.T + bias`, if this build of PyTorch has it."""
     if not torch.backends.mkldnn.is_available():
