@@ -1,4 +1,4 @@
-"""ZeRO: store parameters sharded over the data axis, and gather them for the ops that read them.
+"""ZeRO: store parameters sharded over the data axes, and gather them for the ops that read them.
 
 Gradients and optimizer state take their parameter's layout, so they are sharded as well.
 """
@@ -6,6 +6,7 @@ Gradients and optimizer state take their parameter's layout, so they are sharded
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
 
 from braidflow._compiler.ir.analysis import data_axes, only_rearranges
@@ -41,15 +42,15 @@ def shard_variables(job: Job, options: Options) -> Job:
 
 
 def _sharded_layout(variable: Value, data: set[int], zero: Zero) -> Layout:
-    """Split a variable along one of the `data` mesh axes, or return its layout if none suits."""
+    """Split a variable along the `data` mesh axes, or return its layout if none suits."""
     layout, shape = variable.layout, variable.spec.shape
     assert layout is not None
     axes = [a for a, sbp in enumerate(layout.sbp) if sbp == B and layout.mesh[a] > 1]
-    axis = next((a for a in axes if a in data), None) if data else next(iter(axes), None)
-    if axis is None or not shape:
-        return layout
-    ranks = layout.mesh[axis]
-    if variable.spec.numel < zero.smallest_shard * ranks:
+    axes = [axis for axis in axes if axis in data] if data else axes[:1]
+    most = variable.spec.numel // zero.smallest_shard
+    while axes and (ranks := math.prod(layout.mesh[axis] for axis in axes)) > most:
+        axes.pop()
+    if not axes or not shape:
         return layout
     # Best is an axis that is not split yet, that divides evenly, and whose parts are contiguous.
     dim = min(
@@ -61,7 +62,7 @@ def _sharded_layout(variable: Value, data: set[int], zero: Zero) -> Layout:
             d,
         ),
     )
-    return layout.changed({axis: Split(dim)})
+    return layout.changed(dict.fromkeys(axes, Split(dim)))
 
 
 class _Gatherer:

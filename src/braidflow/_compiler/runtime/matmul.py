@@ -170,7 +170,11 @@ def library_for(instruction: Instruction) -> Library:
     if not is_large_on_cpu(instruction):
         return ATEN
     a, b = map(spec_of, instruction.inputs[-2:])
-    free = tuple(bool(symbols_in(size)) for size in (*a.shape, b.shape[1]))
+    return library_with(tuple(bool(symbols_in(size)) for size in (*a.shape, b.shape[1])))
+
+
+def library_with(free: tuple[bool, ...]) -> Library:
+    """Return the library for a matmul whose rows, summed axis or columns may vary."""
     return _padded_onednn(free) if library() is ONEDNN and any(free) else library()
 
 
