@@ -14,6 +14,7 @@ import whole_steps
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.testing import assert_close
+from training import at_any_size
 from whole_steps import assert_traces_like_eager, batches, net, plain
 
 import braidflow as flow
@@ -73,6 +74,30 @@ def test_accumulation_by_hand():
     ends = [False, False, True, False, False, True, True]
     calls = [(*batch, end) for batch, end in zip(batches(*[4] * 7), ends, strict=True)]
     assert len(assert_traces_like_eager(maker, calls)._called) == 3
+
+
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+def test_a_gradient_is_computed_onto_the_earlier_one():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 7))
+    model[3].weight, tokens = model[0].weight, torch.tensor([1, 5, 1])
+    reference = copy.deepcopy(model)
+
+    def backward(model, tokens, scale):
+        (model(tokens).square().sum() * scale.sum()).backward()
+
+    graph = trace(functools.partial(backward, model))
+    with at_any_size():
+        for turn in range(5):
+            for each, step in ((model, graph), (reference, functools.partial(backward, reference))):
+                if turn == 3:  # The plan cannot add to a transposed gradient.
+                    each[1].weight.grad = each[1].weight.grad.t().contiguous().t()
+                kept = each[1].bias.grad
+                step(tokens, kept if turn == 4 else torch.ones(4))
+                assert turn == 0 or each[1].bias.grad is kept
+            for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+                assert_close(plain(ours.grad), theirs.grad)
+    assert "add_to_total" in graph._latest.executable.parts[0].program.source
 
 
 def test_two_functions_share_the_gradients():

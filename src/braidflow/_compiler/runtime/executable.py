@@ -86,7 +86,7 @@ class Executable:
         if symbols := symbols or symbols_in(inputs):
             # Lowering adds guards too, and the front end needs them all before it loads.
             self.example = symbols.substitution(symbols.hints)(self.job)
-            self._symbolic = Program(self.job, fused=options.fused, agreed=self.example)
+            self._symbolic = self._new_program(agreed=self.example)
 
     @property
     def parts(self) -> list[Executable]:
@@ -114,7 +114,12 @@ class Executable:
             if feed.kind == "variable" and tensor is not None and feed.value.layout is not None:
                 move_in_place(tensor, feed.value.layout, feed.whole)  # To its stage and shards.
         frozen = [tensor for tensor in self.bound if is_frozen and tensor is not None]
-        self.program = self._symbolic or Program(self.job, fused=self.options.fused, frozen=frozen)
+        self.program = self._symbolic or self._new_program(frozen)
+
+    def _new_program(
+        self, frozen: Sequence[torch.Tensor] = (), agreed: Job | None = None
+    ) -> Program:
+        return Program(self.job, None, self.options.fused, frozen, agreed, self._handed_out)
 
     def with_sizes(self, known: Substitution) -> Executable:
         """Return a loaded executable that runs with one value for each symbolic size."""
@@ -132,15 +137,17 @@ class Executable:
         self,
         feeds: list[torch.Tensor],
         before_update: Callable[[list[torch.Tensor]], None] | None = None,
+        earlier: Sequence[torch.Tensor | None] = (),
     ) -> list[torch.Tensor]:
         """Take one step on a real tensor for each feed, and return the job's outputs.
 
         `before_update` gets them earlier: before eager optimizers, hooks and schedulers step.
+        `earlier` is that of `Program.run`.
         """
         functions = self.updates.begin()
         seeds = random_ops.seeds_shared_once() if self._draws_only_seeds else nullcontext()
         with torch_internals.no_torch_functions(), seeds:
-            results = self.program.run(feeds, functions)
+            results = self.program.run(feeds, functions, earlier)
         count = len(self.recorded.outputs)  # What the optimizers need comes after those.
         if before_update is not None:
             before_update(results[:count])

@@ -202,6 +202,10 @@ def add_to_total(
     return write(total, *operands, weight, 1)
 
 
+def added_to(earlier: Tensor | None, term: Tensor) -> Tensor:
+    return term if earlier is None else earlier.add_(term)
+
+
 def packed_weight(weight: Tensor, is_linear: bool) -> Tensor:
     """Return a weight in oneDNN's blocks. The plans for all batch sizes share this one copy.
 

@@ -29,7 +29,7 @@ from braidflow._compiler.runtime.codegen import (
 from braidflow._compiler.runtime.fusion.cuda_graphs import Replay, with_cuda_graph
 from braidflow._compiler.runtime.fusion.fused_regions import FusedRegions, fuser
 from braidflow._compiler.runtime.memory import keep_freed_memory, overlap
-from braidflow._compiler.runtime.rewrites import rewrite
+from braidflow._compiler.runtime.rewrites import add_to_earlier, rewrite
 from braidflow._tensor.comm import world
 from braidflow._tensor.comm.exchange import dense_in_order
 from braidflow._tensor.comm.health import explain_lines
@@ -48,6 +48,8 @@ class Program:
     job: Job
     plan: Plan
     """What this rank runs, after all rewrites."""
+    accumulated: list[int]
+    """Which of the gradients that it hands out it can add to earlier ones, in place."""
     source: str
     """The generated Python: a function for each section, if there are any, and then `step`."""
 
@@ -58,10 +60,12 @@ class Program:
         fused: bool = False,
         frozen: Sequence[Tensor] = (),
         agreed: Job | None = None,
+        gradients: int = 0,
     ) -> None:
         """`frozen` has the tensors of the last feeds, if it is known that they never change.
 
-        For a job with symbolic sizes, `agreed` is the form of it that the ranks compare.
+        For a job with symbolic sizes, `agreed` is the form of it that the ranks compare. The last
+        `gradients` outputs are gradients that are handed out.
         """
         self.job, self.source, self._wrap = job, "", wrap
         self._origins: dict[int, list[Origin]] = {}
@@ -71,7 +75,10 @@ class Program:
         plan = lower(job, world.get_rank())
         feeds = plan.feeds[: len(job.feeds)]
         tensors = dict(zip(reversed(feeds), reversed(frozen), strict=False))
-        plan, self._constants = run_setup(rewrite(plan, tensors.keys()), tensors)
+        may_replay = fused and any(value.spec.device.type == "cuda" for value in job.outputs)
+        plan = rewrite(plan, tensors.keys())
+        plan, self.accumulated = add_to_earlier(plan, 0 if may_replay else gradients)
+        plan, self._constants = run_setup(plan, tensors)
         fuse = fuser(job) if fused else _unchanged
         if plan.order:
             plan = unroll(plan, fuse)
@@ -98,8 +105,16 @@ class Program:
         program._outputs = [_output_maker(known(value)) for value in self.job.outputs]
         return program
 
-    def run(self, feeds: list[Any], updates: Sequence[UpdateFunction] = ()) -> list[Tensor]:
-        """Run one step on a real tensor for each feed. Call with torch functions disabled."""
+    def run(
+        self,
+        feeds: list[Any],
+        updates: Sequence[UpdateFunction] = (),
+        earlier: Sequence[Tensor | None] = (),
+    ) -> list[Tensor]:
+        """Run one step on a real tensor for each feed. Call with torch functions disabled.
+
+        `earlier` has a contiguous shard, or None, for each of the gradients that are `accumulated`.
+        """
         prepare_feeds(feeds)
         shards = list(feeds)
         for position in self._global:
@@ -108,7 +123,7 @@ class Program:
             self._refuse_shared_writes(shards)
         try:
             with torch_internals.below_autograd(), torch_internals.no_autocast(), self._tag:
-                results = self._step([*shards, updates])
+                results = self._step([*shards, updates, *earlier])
         except Exception as error:
             self._add_location(error)
             raise

@@ -407,6 +407,41 @@ def _writer(producer: Instruction) -> tuple[Callable[..., Tensor], list[object]]
     return kernels.embedding_gradient, [grad, indices, padding]
 
 
+def add_to_earlier(plan: Plan, count: int) -> tuple[Plan, list[int]]:
+    """Add gradients that are handed out to earlier ones at once, so that both never all exist.
+
+    The last `count` outputs are such gradients. Returns the indices among those of the large ones
+    that no transfer delivers. For each, the plan has a further feed: a tensor to add to, or None.
+    """
+    flow, changes, feeds, taken = Dataflow(plan), Changes(), list(plan.feeds), []
+    outputs, first = list(plan.outputs), len(plan.outputs) - count
+    for index, grad in enumerate(() if plan.order else plan.outputs[first:]):
+        if grad is None or estimate(spec_of(grad).nbytes) < SMALLEST_GRADIENT_BYTES:
+            continue
+        owner = flow.producers.get(grad.root)
+        is_shared = flow.readers[grad] or plan.outputs.count(grad) > 1
+        if is_shared or owner is None or isinstance(owner.op, Builtin):
+            continue
+        if (producer := flow.producers[grad]) in changes:
+            continue
+        spec, origin, earlier = spec_of(grad), producer.origin, Register()
+        can_write = producer.op in (aten.mm.default, _EMBEDDING_BACKWARD) and _can_take(spec, grad)
+        if can_write and (found := _writer(producer)):
+            total, (write, operands) = Register(spec), found
+            arguments = [write, spec, 1, None, earlier, *operands]
+            changes[producer] = [
+                Instruction.calling(kernels.add_to_total, arguments, [total], origin)
+            ]
+        else:
+            total = Register(spec, grad)
+            adding = Instruction.calling(kernels.added_to, [earlier, grad], [total], origin)
+            changes[producer] = [producer, adding]
+        outputs[first + index] = total
+        feeds.append(earlier)
+        taken.append(index)
+    return with_changes(replace(plan, feeds=tuple(feeds), outputs=tuple(outputs)), changes), taken
+
+
 def keep_small_buckets(plan: Plan) -> Plan:
     """Make small buckets in the setup: making one and its parts takes longer than filling it."""
     kept: set[Register] = set()

@@ -322,15 +322,17 @@ class Parts:
         before_update: Callable[[list[torch.Tensor]], None] | None = None,
     ) -> list[torch.Tensor]:
         tensors = dict(zip(self._tensors, feeds, strict=True))
-        self._script.gradients.drop()
+        (use := self._script.gradients).drop()
         for part, executable, sources in zip(self._parts, self.parts, self._sources, strict=True):
             for event in part.early:
                 _call(event, [])
-            results = iter(executable.run([tensors[value] for value in sources]))
+            own = [tensors[value] for value in sources]
+            totals = use.totals(executable.program.accumulated, executable.job.outputs, own)
+            results = iter(executable.run(own, earlier=[*totals.values()]))
             for event in part.events:
                 _call(event, outputs := [next(results) for _ in event.reads])
             tensors |= zip(part.gives, results, strict=False)
-        self._script.gradients.leave([*results])
+        use.leave([*results], totals)
         if before_update is not None:
             before_update(outputs)
         return outputs

@@ -72,13 +72,35 @@ class GradientUse:
             for param in self.dropped:
                 param.grad = None
 
-    def leave(self, grads: Sequence[torch.Tensor]) -> None:
-        """Put the step's gradients in `param.grad`, or add them to those that are still there."""
+    def totals(
+        self, indices: Sequence[int], outputs: Sequence[Value], feeds: Sequence[torch.Tensor]
+    ) -> dict[int, torch.Tensor | None]:
+        """For some of `left`, by index, return the shard that a plan may add to, if there is one.
+
+        The last `outputs` are the gradients. The plan must still read its `feeds` as they were.
+        """
+        found: dict[int, torch.Tensor | None] = dict.fromkeys(indices)
+        with torch_internals.no_torch_functions():
+            earlier = {i: grad for i in indices if (grad := self.left[i].grad) is not None}
+            read = set(map(_memory, feeds)) if earlier else ()
+            for index, grad in earlier.items():
+                is_alike = layout_of(grad) is outputs[index - len(self.left)].layout
+                if is_alike and not grad.is_sparse and _memory(grad) not in read:
+                    found[index] = shard if (shard := local_piece(grad)).is_contiguous() else None
+        return found
+
+    def leave(self, grads: Sequence[torch.Tensor], added: Mapping[int, object]) -> None:
+        """Put the step's gradients in `param.grad`, or add them to those that are still there.
+
+        `added` is what `totals` gave.
+        """
         totals, terms = [], []
         with torch.no_grad():
-            for param, grad in zip(self.left, grads, strict=True):
+            for index, (param, grad) in enumerate(zip(self.left, grads, strict=True)):
                 if id(param) in self.replaced:
                     param.grad = self.replaced.pop(id(param))
+                elif added.get(index) is not None:
+                    continue
                 elif (earlier := param.grad) is None:
                     param.grad = grad
                 elif layout_of(earlier) is layout_of(grad) and not earlier.is_sparse:
@@ -89,6 +111,10 @@ class GradientUse:
             with torch_internals.no_torch_functions():
                 for total, term in zip(totals, terms, strict=True):
                     local_piece(total).add_(local_piece(term))
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return local_piece(tensor).untyped_storage().data_ptr()
 
 
 @dataclass
