@@ -588,6 +588,20 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def muon_direction(matrix: torch.Tensor, options: Any) -> torch.Tensor:
+    """Orthogonalize a matrix as `torch.optim.Muon` does. This may write over it."""
+    from torch.optim._muon import _zeropower_via_newtonschulz
+
+    settings = options["ns_coefficients"], options["ns_steps"], options["eps"]
+    return _zeropower_via_newtonschulz(matrix, *settings)
+
+
+def muon_rate(lr: float, rule: str | None, shape: torch.Size) -> float:
+    from torch.optim._muon import _adjust_lr
+
+    return _adjust_lr(lr, rule, shape)
+
+
 def first_inner_scheduler(scheduler: object) -> object | None:
     """The first part of PyTorch's `SequentialLR` or `ChainedScheduler`."""
     return next(iter(getattr(scheduler, "_schedulers", ())), None)

@@ -28,6 +28,7 @@ from braidflow._checkpoint.plain_state import (
 )
 from braidflow._checkpoint.tensor_files import SavedTensor
 from braidflow._checkpoint.together import Divider
+from braidflow._eager.optim.offload import OFFLOADING, slot_home
 from braidflow._eager.optim.optimizer import Optimizer, PendingGroups
 from braidflow._eager.optim.slots import SCALAR_SLOTS, has_known_slots, laid_out_slot, slot_layout
 from braidflow._tensor.deferred import DeferredTensor, deferred_global, overwrite
@@ -231,13 +232,14 @@ class LoadPlan:
         def make() -> torch.Tensor:
             # A program's own optimizer may keep float32 slots for a bfloat16 parameter.
             dtype = param.dtype if is_known and saved.is_floating_point() and not is_local else None
+            home = slot_home(optimizer, param)
             if layout is not None and (formula := _formula(saved)) is not None:
                 cast = Cast(formula.shape, dtype or saved.dtype, formula)
-                return deferred_global(cast, slot_layout(saved, param))
+                return deferred_global(cast, slot_layout(saved, home))
             if is_local:
                 return _materialized(_gathered(saved)).detach().clone().as_subclass(torch.Tensor)
             return laid_out_slot(
-                _materialized(saved).detach().to(dtype or saved.dtype, copy=True), param
+                _materialized(saved).detach().to(dtype or saved.dtype, copy=True), home
             )
 
         return make
@@ -349,6 +351,7 @@ def _load_optimizer(
             }
             for index, each in slots.items()
             if not isinstance(optimizer, Optimizer)  # Ours would read deferred slots.
+            if optimizer not in OFFLOADING  # PyTorch's would move them to the GPU.
         }
     optimizer.load_state_dict({**saved, "state": {**saved["state"], **passed}})
     for index, each in {} if is_own else slots.items():

@@ -12,6 +12,7 @@ from braidflow._eager.optim.standard import (
     Adam,
     AdamW,
     RMSprop,
+    offload_state,
 )
 from braidflow.optim import lr_scheduler
 
@@ -27,6 +28,7 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "lr_scheduler",
+    "offload_state",
 ]
 
 # The file in which OneFlow defines them.

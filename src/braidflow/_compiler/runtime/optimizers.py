@@ -22,7 +22,9 @@ from braidflow._base.errors import ArgumentError, GraphSetupError
 from braidflow._checkpoint.restoring import LoadPlan
 from braidflow._compiler.ir.options import Group
 from braidflow._compiler.runtime.binding import StepUpdates
+from braidflow._eager.optim import muon
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
+from braidflow._eager.optim.offload import OFFLOADING
 from braidflow._eager.optim.optimizer import clip_settings, refuse_misspelt_options
 from braidflow._eager.optim.slots import follow_parameters
 from braidflow._eager.optim.standard import Stepper, stepper_for
@@ -106,7 +108,10 @@ class Trainer:
         """Undo `begin_call`, whether or not the call has made an update."""
 
     def step_eagerly(self) -> None:
-        self.optimizer.step()
+        if muon.can_share_step(self.optimizer):
+            muon.share_step(self.optimizer)
+        else:
+            self.optimizer.step()
 
     def after_update(self) -> None:
         self._updates.value += 1
@@ -173,7 +178,7 @@ class Updates:
         self.may_skip = may_skip or self._scale is not None
         self.groups: list[Group] = []
         self.slots: dict[str, int] = {}
-        """How many tensors of its own size the optimizer keeps for each variable."""
+        """How many tensors of its own size the optimizer keeps beside each variable."""
         self._trainers = trainers
         self._planned: list[tuple[Stepper, list[_PlannedGroup]]] = []
         self._eager: list[tuple[Trainer, list[torch.Tensor]]] = []
@@ -189,7 +194,9 @@ class Updates:
                 names = tuple(trained[id(p)] for p in params)
                 algorithm = None if stepper is None else stepper.algorithm.name
                 self.groups.append(Group(names, algorithm, clip_settings(group)))
-                self.slots |= dict.fromkeys(names, _count_slots(optimizer, stepper, group))
+                count = _count_slots(optimizer, stepper, group)
+                for name, param in zip(names, params, strict=True):
+                    self.slots[name] = count if param.is_cpu or optimizer not in OFFLOADING else 0
                 if stepper is None:
                     eager += params
                 else:
@@ -271,6 +278,8 @@ class _PlannedGroup(GroupUpdate):
 def _count_slots(optimizer: torch.optim.Optimizer, stepper: Stepper | None, group: Any) -> int:
     if algorithm := stepper.algorithm if stepper else getattr(optimizer, "_algorithm", None):
         return len(algorithm.slots(group).keys() - {"step"})
+    if isinstance(optimizer, torch.optim.Muon):
+        return 1
     return bool(group["momentum"]) if isinstance(optimizer, torch.optim.SGD) else 2  # A guess.
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError, OptimizerError
+from braidflow._eager.optim.offload import slot_home
 from braidflow._eager.optim.updates import Algorithm, Options, Slots
 from braidflow._tensor.conversion import to_global
 from braidflow._tensor.global_tensor import GlobalTensor
@@ -34,14 +35,14 @@ def ensure_slots(
         for param in params:
             if (layout := layout_of(param)) is not None and P in layout.sbp:
                 raise LayoutError("a parameter cannot be a partial sum; make it broadcast or split")
-            state = optimizer.state[param]
+            state, home = optimizer.state[param], slot_home(optimizer, param)
             for name, fill in fills.items():
                 if name == "step":
                     state[name] = _step_counter(state.get(name, fill), param, group)
                 elif name in state:
-                    state[name] = laid_out_like(state[name], param)
+                    state[name] = laid_out_like(state[name], home)
                 else:
-                    state[name] = torch.full_like(param, fill)
+                    state[name] = torch.full_like(home, fill)
                 slots[name].append(state[name])
     return slots
 
@@ -91,8 +92,8 @@ def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> N
 
     with torch.no_grad():
         for param in (param for group in optimizer.param_groups for param in group["params"]):
-            slots = optimizer.state.get(param, {})
-            slots.update({slot: follow(value, param, slot) for slot, value in slots.items()})
+            slots, home = optimizer.state.get(param, {}), slot_home(optimizer, param)
+            slots.update({slot: follow(value, home, slot) for slot, value in slots.items()})
 
 
 def laid_out_slot(slot: Tensor, param: Tensor) -> Tensor:

@@ -6,16 +6,18 @@ Their update rules are in `updates.py`.
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import is_, methodcaller
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, OptimizerError
+from braidflow._eager.optim.offload import OFFLOADING, for_slots_of, slot_home
 from braidflow._eager.optim.optimizer import Optimizer, Parameters, ParamGroup
 from braidflow._eager.optim.slots import ensure_slots, laid_out_like
 from braidflow._eager.optim.updates import ALGORITHMS, Algorithm, Options, Slots
@@ -33,6 +35,9 @@ _NON_NEGATIVE_OPTIONS = (
 )
 
 _values = methodcaller("values")
+_AnyOptimizer = TypeVar("_AnyOptimizer", bound=torch.optim.Optimizer)
+_compiled_with: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+"""The optimizers whose slots a plan may hold on to."""
 
 
 class StandardOptimizer(Optimizer):
@@ -60,7 +65,8 @@ class StandardOptimizer(Optimizer):
             self._algorithm.kernel(params, grads, slots, group, step)
             return
         shards = {name: _shards(column) for name, column in slots.items()}
-        self._algorithm.kernel(_shards(params), _shards(grads), shards, group, step)
+        kernel = for_slots_of(self, self._algorithm).kernel
+        kernel(_shards(params), _shards(grads), shards, group, step)
         # Autograd's check for overwritten values sees neither fused kernels nor writes to shards.
         torch.autograd.graph.increment_version(params)
 
@@ -78,8 +84,9 @@ class StandardOptimizer(Optimizer):
 
     def _load_slots(self, slots: dict[str, Any], param: Tensor) -> dict[str, object]:
         # Every slot here has its parameter's shape, so a wrong shape can be refused at once.
-        fitted = {name: laid_out_like(slot, param) for name, slot in slots.items()}
-        return super()._load_slots(fitted, param)
+        home = slot_home(self, param)
+        fitted = {name: laid_out_like(slot, home) for name, slot in slots.items()}
+        return super()._load_slots(fitted, home)
 
 
 def _dense_grad(param: Tensor) -> Tensor:
@@ -270,7 +277,7 @@ class Stepper:
     """What a graph needs to do the work of `optimizer.step()` itself."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, algorithm: Algorithm) -> None:
-        self.algorithm = algorithm
+        self.algorithm = for_slots_of(optimizer, algorithm)
         self._optimizer = optimizer
         self._state: list[object] = []
         # The slots' names, the parameters' shards and the slots' shards, by first parameter.
@@ -286,6 +293,7 @@ class Stepper:
         names, shards = self.algorithm.slots(group), [*map(local_piece, params)]
         cached = self._cached.get(id(params[0]))
         if cached is None or cached[0] != names or not _same(cached[1], shards):
+            _compiled_with.add(self._optimizer)
             whole = ensure_slots(self._optimizer, self.algorithm, group, params)
             slots = {name: list(map(local_piece, column)) for name, column in whole.items()}
             cached = self._cached[id(params[0])] = names, shards, slots
@@ -316,19 +324,45 @@ def stepper_for(optimizer: torch.optim.Optimizer) -> Stepper | None:
     """Return a stepper for the optimizer, or None if only its own `step()` can do its work."""
     if torch_internals.has_step_hooks(optimizer):
         return None
-    if isinstance(optimizer, StandardOptimizer) and _inherits_step(optimizer, StandardOptimizer):
+    if isinstance(optimizer, StandardOptimizer) and inherits_step(optimizer, StandardOptimizer):
         algorithm = optimizer._algorithm
         return Stepper(optimizer, algorithm) if algorithm.elementwise else None
     if (
         isinstance(optimizer, torch.optim.Adam)
-        and _inherits_step(optimizer, torch.optim.Adam)
+        and inherits_step(optimizer, torch.optim.Adam)
         and all(map(_is_plain_adam_group, optimizer.param_groups))
     ):
         return Stepper(optimizer, ALGORITHMS["torch_adam"])
     return None
 
 
-def _inherits_step(optimizer: torch.optim.Optimizer, base: type[torch.optim.Optimizer]) -> bool:
+def offload_state(optimizer: _AnyOptimizer) -> _AnyOptimizer:
+    """Keep an optimizer's state in host memory although its parameters are on a GPU. Return it.
+
+    Call this before a graph compiles with the optimizer. Each update copies the state both ways.
+    """
+    if not isinstance(optimizer, torch.optim.Optimizer) or stepper_for(optimizer) is None:
+        raise OptimizerError(
+            f"the state of this {type(optimizer).__name__} cannot be offloaded: use Adam or AdamW "
+            "of torch.optim, or one of flow.optim but LAMB, LARS and LBFGS, with no step hooks"
+        )
+    if optimizer in _compiled_with and optimizer not in OFFLOADING:
+        raise OptimizerError("call offload_state before the first call of a graph or Trainer")
+    if not isinstance(optimizer, StandardOptimizer) and optimizer not in OFFLOADING:
+        torch_internals.add_own_step_hook(_refuse_own_step, optimizer)
+    OFFLOADING.add(optimizer)
+    return optimizer
+
+
+def _refuse_own_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if any(not p.is_cpu for group in optimizer.param_groups for p in group["params"]):
+        raise OptimizerError(
+            f"{type(optimizer).__name__}.step() cannot use offloaded state: step it in a graph or "
+            "a Trainer, with no step hooks, or take the optimizer from flow.optim"
+        )
+
+
+def inherits_step(optimizer: torch.optim.Optimizer, base: type[torch.optim.Optimizer]) -> bool:
     # PyTorch wraps `step` on each class that it instantiates.
     return inspect.unwrap(type(optimizer).step) is inspect.unwrap(base.step)
 
