@@ -66,6 +66,7 @@ each(
 )
 sample("geometric", lambda x: x.detach().geometric_(0.5), (3, 2))
 each("new_empty new_zeros new_ones", lambda op, x: op(x, [3, 5]), (3, 2))
+sample("factories", lambda: (torch.empty(3, 2), torch.zeros(3), torch.ones(3), torch.full([3], 2)))
 sample("new", lambda x: (x.new_full((4, 2), 7), x.new_empty_strided((3, 2), (1, 3))), (3, 2))
 sample(
     "bucketize", lambda x, y: torch.bucketize(x.detach(), y.detach().sort().values), (3, 4), (4,)

@@ -85,6 +85,11 @@ def check_signatures(call, tensors, pairs=4):
     return signatures
 
 
+def check_on_mesh(call, tensors, mesh, chosen):
+    """Check one signature for each axis of a mesh."""
+    _check(call, tensors, _run(call, call.op, call.args, call.kwargs, tensors), mesh, chosen)
+
+
 def _check(call, tensors, expected, mesh, chosen):
     placement = _placement(mesh)
     inputs, outputs = (

@@ -11,7 +11,7 @@ from accelerate.utils import recursively_apply
 
 from braidflow._base.errors import ArgumentError, ArgumentTypeError, LayoutError, UnsupportedError
 from braidflow._compiler.graph.graph import Graph
-from braidflow._compiler.mesh.mesh import DATA, EXPERT, PIPELINE, TENSOR, Mesh, lay_out
+from braidflow._compiler.mesh.mesh import CONTEXT, DATA, EXPERT, PIPELINE, TENSOR, Mesh, lay_out
 from braidflow._tensor.comm import world
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.wrapper import layout_of
@@ -99,7 +99,7 @@ def is_laid_out(model: torch.nn.Module) -> bool:
 def _mesh(given: Mesh | Mapping[str, int] | None, device_type: str) -> Mesh:
     if not isinstance(given, Mesh):
         sizes = {DATA: 1 if -1 in (given or {}).values() else -1, **(given or {})}
-        if unknown := sizes.keys() - (axes := (PIPELINE, DATA, EXPERT, TENSOR)):
+        if unknown := sizes.keys() - (axes := (PIPELINE, DATA, EXPERT, CONTEXT, TENSOR)):
             raise LayoutError(f"the axes of a mesh are {', '.join(axes)}, not {min(unknown)!r}")
         return Mesh(device_type, None, **{axis: sizes[axis] for axis in axes if axis in sizes})
     if given.placement.type != device_type:

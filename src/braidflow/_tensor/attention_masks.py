@@ -10,28 +10,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.torch_internals import OpOverload
+from braidflow._tensor.layout.rules.attention import aligned_mask
 
 aten = torch.ops.aten
-_ALIGNMENT = 8  # In elements.
-
-
-def _aligned(mask: Tensor) -> Tensor:
-    *outer, last = mask.stride()
-    if last == 1 and not any(step % _ALIGNMENT for step in (*outer, mask.storage_offset())):
-        return mask
-    *rows, length = mask.shape
-    return mask.new_zeros(*rows, length + -length % _ALIGNMENT)[..., :length].copy_(mask)
 
 
 def _with_aligned_mask(op: OpOverload) -> Callable[..., Any]:
     at = [argument.name for argument in torch_internals.schema(op).arguments].index("attn_bias")
 
     def attend(*args: Any, **kwargs: Any) -> Any:
-        mask = None if args[at] is None else _aligned(args[at])
+        mask = None if args[at] is None else aligned_mask(args[at])
         return op(*args[:at], mask, *args[at + 1 :], **kwargs)
 
     attend.__name__ = op.overloadpacket.__name__

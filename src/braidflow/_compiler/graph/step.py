@@ -23,6 +23,7 @@ from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.blocks import ModuleBlock, blocks_in
 from braidflow._compiler.graph.building import Modes, building
 from braidflow._compiler.graph.config import GraphConfig
+from braidflow._compiler.graph.context_axes import context_of
 from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.default_stages import take_default_stages
 from braidflow._compiler.graph.free_sizes import FreeSizes, Shapes
@@ -49,6 +50,7 @@ from braidflow._compiler.runtime.optimizers import (
     require_own_parameters,
     steps_refused,
 )
+from braidflow._compiler.trace import causal_masks
 from braidflow._compiler.trace.capture import Capture
 from braidflow._compiler.trace.lazy_floats import Floats, Formula
 from braidflow._compiler.trace.lazy_tensor import summary
@@ -58,7 +60,7 @@ from braidflow._compiler.trace.supplies import Sources, Supplier, Supplies, owne
 from braidflow._compiler.trace.value_reads import Answers, Freer, ValueGuards, ValueReads
 from braidflow._tensor.comm import groups
 from braidflow._tensor.creation import checksum
-from braidflow._tensor.layout.layout import Placement
+from braidflow._tensor.layout.layout import Layout, Placement
 from braidflow._tensor.wrapper import layout_of, spec_of
 
 if TYPE_CHECKING:
@@ -90,6 +92,11 @@ class GraphSpec:
     def micro_batches(self) -> int:
         trains = self.config.training if self.takes_own_steps else self.trainers
         return self.config._options.micro_batches if trains else 1
+
+    @property
+    def context(self) -> Layout | None:
+        """The context axis of its models' mesh, if that has one."""
+        return context_of(block._block_origin for root in self.blocks for block in blocks_in(root))
 
     @property
     def compiler_cuts_batch(self) -> bool:
@@ -231,6 +238,11 @@ def record(
     recorder.takes_first_seed = config._conventions.takes_first_seed
     recorder.takes_constants = True
     recorder.outside_advice = "" if stand_ins else config._conventions.outside_advice
+    causal_masks.follow_recorder()
+    if reads_values and (spec.micro_batches == 1 or spec.compiler_cuts_batch):
+        is_long = causal_masks.has_long_sequences(inputs.values())
+        may_train = bool(spec.trainers) or spec.takes_own_steps
+        recorder.reads_masks = (is_long and may_train) or spec.context is not None
     batches: MicroBatches | None = None
     owners = owners_in({block._block_settings.name: block._block_origin for block in spec.blocks})
     supplies = Supplies(recorder, spec.sources, owners, spec.micro_batches, lambda: batches)
@@ -603,6 +615,7 @@ def _compile(spec: GraphSpec, recording: Recording, symbols: Symbols | None) -> 
             micro_batches=1 if is_whole else spec.micro_batches,
             loss_scale=recording.loss_scale_feed,
             finite_output=finite_output,
+            context=spec.context,
         )
         return Executable(
             job,

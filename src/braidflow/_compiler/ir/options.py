@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from braidflow._tensor.layout.layout import Layout
+
 
 @dataclass(frozen=True)
 class Group:
@@ -44,6 +46,8 @@ class Options:
     """The variables that ZeRO may split, which a module's buffers are not."""
     sequence_axis: int | None = None
     """The axis along which to split activations where tensor parallelism would replicate them."""
+    context: Layout | None = None
+    """The model's mesh, if it has a context axis: the one along which this layout is split."""
     loss_scale: str | None = None
     """The name of the feed by which the loss was multiplied."""
     skips_overflow: bool = False

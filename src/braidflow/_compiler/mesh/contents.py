@@ -20,7 +20,7 @@ from braidflow._base.errors import ArgumentError, LayoutError
 from braidflow._eager.creation import tensor
 from braidflow._tensor.comm import groups
 from braidflow._tensor.creation import read_data
-from braidflow._tensor.layout.layout import Layout, broadcast_on
+from braidflow._tensor.layout.layout import B, Layout, Split
 
 _ARRAY_KINDS = "biufc"
 
@@ -64,8 +64,12 @@ def filled(outline: bytes, make: Callable[[Any], object]) -> Any:
 
 
 def layout_for(shape: tuple[int, ...], rows: Layout) -> Layout:
-    """Return the layout of one of a batch's tensors. One with no axes has no rows to split."""
-    return rows if shape else broadcast_on(rows.placement)
+    """Return the layout of one of a batch's tensors, which may lack rows or positions to split."""
+    positions = 2 if len(shape) == 4 and shape[1] == 1 else 1  # A mask that all heads share.
+    sbps = (Split(positions) if sbp == Split(1) else sbp for sbp in rows.sbp)
+    return Layout(
+        rows.placement, (B if isinstance(s, Split) and s.dim >= len(shape) else s for s in sbps)
+    )
 
 
 def global_batch(batch: object, rows: Layout) -> Any:

@@ -19,6 +19,7 @@ from braidflow._base.source_lines import advise
 from braidflow._checkpoint.adapter_loading import unwrapped
 from braidflow._compiler.graph.blocks import ModuleBlock
 from braidflow._compiler.graph.config import GraphModule
+from braidflow._compiler.graph.context_axes import CONTEXT_AXES
 from braidflow._compiler.graph.default_stages import DEFAULT_STAGES, DefaultStage
 from braidflow._compiler.mesh.adapters import adapters_in
 from braidflow._compiler.mesh.batches import Batches
@@ -40,6 +41,7 @@ from braidflow._tensor.layout.regions import balanced
 from braidflow._tensor.moving import move_in_place
 
 DATA, EXPERT, TENSOR, PIPELINE = "data", "expert", "tensor", "pipeline"
+CONTEXT = "context"
 Model = TypeVar("Model", bound=torch.nn.Module)
 MOST_RANKS = 1 << 16
 _Rule = Sbp | Mapping[str, Sbp]
@@ -99,7 +101,8 @@ class Mesh(FixedAttributes):
 
         It takes what `batches` does: any nest of tensors, arrays and other values. It also reads
         a list of numbers, or of equally long such lists, as a tensor. Rows are split along `expert`
-        too. A mesh with neither axis may have only `tensor` and `pipeline`, and splits no rows.
+        too, and positions, which are axis 1, along `context`. A mesh with neither `data` nor
+        `expert` may have only `context`, `tensor` and `pipeline`, and splits no rows.
         """
         return global_batch(data, checked_layout(self._placement, self._batch_sbp()))
 
@@ -113,14 +116,15 @@ class Mesh(FixedAttributes):
         return Batches(loader, checked_layout(self._placement, self._batch_sbp()))
 
     def _batch_sbp(self) -> tuple[Sbp, ...]:
+        positions = {CONTEXT: Split(1)} if self._sizes.get(CONTEXT, 1) > 1 else {}
         if rows := {axis: Split(0) for axis in (DATA, EXPERT) if axis in self._sizes}:
-            return self.sbp(**rows)
-        if others := [name for name in self._sizes if name not in (TENSOR, PIPELINE)]:
+            return self.sbp(**rows, **positions)
+        if others := [name for name in self._sizes if name not in (CONTEXT, TENSOR, PIPELINE)]:
             raise LayoutError(
                 f"batches are split along the axis {DATA!r}, which {self} lacks: rename "
                 f"{others[0]!r} to {DATA!r}, or add {DATA}=1 to give every rank the whole batch"
             )
-        return self.sbp()
+        return self.sbp(**positions)
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in self._sizes.items())
@@ -144,6 +148,7 @@ def lay_out(model: Model, mesh: Mesh, patterns: str | Mapping[str, _Rule] | None
     The first match counts, LoRA adapters follow their base weights, and the rest is broadcast.
     A string is a preset's name. Without patterns, the splits are those of the model's `tp_plan`.
     Along an `expert` axis, the model's experts are split, unless a pattern names that axis.
+    Along a `context` axis, a graph keeps the model's activations split by position.
     Along a `pipeline` axis, a graph that names no stages divides the model's layers evenly.
     """
     named = [
@@ -166,8 +171,12 @@ def lay_out(model: Model, mesh: Mesh, patterns: str | Mapping[str, _Rule] | None
         from braidflow._checkpoint.pretrained_saving import redirect_save_pretrained
 
         redirect_save_pretrained(model)
-    for module in model.modules() if DEFAULT_STAGES else ():
+    for module in model.modules() if DEFAULT_STAGES or CONTEXT_AXES else ():
         DEFAULT_STAGES.pop(module, None)
+        CONTEXT_AXES.pop(module, None)
+    if mesh.sizes.get(CONTEXT, 1) > 1:
+        positions = Layout(mesh.placement, mesh.sbp(context=Split(1)))
+        CONTEXT_AXES.update(dict.fromkeys(model.modules(), positions))
     if (count := mesh.sizes.get(PIPELINE, 1)) > 1 and (names := layer_names(model, count)):
         for name, stage in zip(names, _divided(len(names), mesh, count), strict=True):
             DEFAULT_STAGES[model.get_submodule(name)] = DefaultStage(*stage, mesh.placement)

@@ -38,8 +38,10 @@ from braidflow._compiler.ir.job import (
 )
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.ir.scope import ROOT
+from braidflow._compiler.passes.context import context_axis, sequence_signatures
 from braidflow._compiler.passes.normalize import decomposed
 from braidflow._compiler.trace.recorder import infer_values, operand_layouts
+from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.layout.calls import Call
 from braidflow._tensor.layout.choice import Choice, choose
 from braidflow._tensor.layout.layout import (
@@ -48,11 +50,13 @@ from braidflow._tensor.layout.layout import (
     P,
     Placement,
     Sbp,
+    SequenceSplit,
     Split,
     broadcast_on,
     moved,
     shifted,
 )
+from braidflow._tensor.layout.signatures import Signature
 from braidflow._tensor.relayout import boxed_spec
 
 _ADD, _CAST = torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default
@@ -73,6 +77,8 @@ def insert_boxing(job: Job, options: Options) -> Job:
         elif value.layout is not None and value.spec.shape in ((), (options.micro_batches,)):
             # A reduced loss can be read by one rank alone, and costs nothing in a gradient bucket.
             value = boxer.converted(value, value.layout.reduced(), end)
+        elif value.layout and any(isinstance(sbp, SequenceSplit) for sbp in value.layout.sbp):
+            value = boxer.converted(value, value.layout.plain(), end)
         outputs.append(value)
     repeated = producers(op for op in job.ops if op.is_per_micro_batch)
     writes = {}
@@ -94,6 +100,7 @@ class _Boxer:
         self.ops: list[Op] = []
         self._sequence_axis = options.sequence_axis
         self._data_axes = functools.cache(functools.partial(data_axes, job))
+        self._context, self._along_context = options.context, sequence_signatures(job, options)
         self._final: dict[Value, Value] = {}
         """Maps each recorded value to the one with its final layout."""
         self._converted: dict[tuple[Value, Layout], Value] = {}
@@ -183,12 +190,13 @@ class _Boxer:
         """Choose a call's layouts. It runs in its stage, or else where its largest operand is."""
         largest_first = sorted(op.inputs, key=lambda value: -estimate(value.spec.numel))
         placements = (value.layout.placement for value in largest_first if value.layout)
-        if (placement := next(placements, None)) is None:
+        signature = self._along_context.get(op.outputs[0]) if op.outputs else None
+        mesh = self._context.placement if self._context and signature else None
+        if (placement := next(placements, mesh)) is None:
             self.ops.append(replace(op, outputs=infer_values(call, op.inputs)))
             return self.ops[-1].outputs
-        operands = [
-            self._on_placement(v, op.origin.placement or placement, op.origin) for v in op.inputs
-        ]
+        placement = op.origin.placement or placement
+        operands = [self._on_placement(value, placement, op.origin) for value in op.inputs]
         operands = [self._cheaper.get(value, value) for value in operands]
         passes_sums = all(value.layout and value.layout.partial_axes for value in operands)
         passes_sums = passes_sums and call.op is not _CAST
@@ -199,17 +207,36 @@ class _Boxer:
             self._reduced(value, op.origin) if reduces or value in self._read_by_several else value
             for value in operands
         ]
+        axis = context_axis(self._context, placement)
+        fixed = None if signature is None or axis is None else (placement, axis, signature)
+        if fixed and call.op in DECOMPOSITIONS:  # Whether it decomposes depends on the layouts.
+            operands = self._along(operands, *fixed, op.origin)
         if (parts := decomposed(call, operands, op.origin)) is not None:
             for part in parts.ops:
                 self.add(part)
             return tuple(map(self.final, parts.outputs))
         if is_inner_sum and self._sequence_axis is not None:
             operands = self._as_terms(operands, op.origin)
-        choice = self._choose(call, operands, op)
+        choice = self._choose(call, operands, op, fixed)
         inputs = tuple(
             self._operand(v, a, op.origin) for v, a in zip(operands, choice.inputs, strict=True)
         )
         return self._add_sharded(op, call, choice, inputs)
+
+    def _along(
+        self,
+        operands: list[Value],
+        placement: Placement,
+        axis: int,
+        signature: Signature,
+        origin: Origin,
+    ) -> list[Value]:
+        """Give the operands a signature's SBPs along one mesh axis."""
+        whole = broadcast_on(placement)
+        return [
+            self._operand(value, (value.layout or whole).changed({axis: sbp}), origin)
+            for value, sbp in zip(operands, signature.inputs, strict=True)
+        ]
 
     def _add_planned(self, op: Op, planned: Planned) -> tuple[Value, ...]:
         """Add a call in the layouts that the search chose, if they are still legal."""
@@ -220,11 +247,13 @@ class _Boxer:
         layouts = [moved(layout, placement) for layout in (*asked.inputs, *asked.produced)]
         pins = {(i, axis, s) for i, each in enumerate(layouts) for axis, s in enumerate(each.sbp)}
         wanted = tuple(layouts[: len(op.inputs)])
-        inputs = tuple(
-            self.converted(self._on_placement(value, placement, op.origin), layout, op.origin)
-            for value, layout in zip(op.inputs, wanted, strict=True)
-        )
-        if (choice := choose(planned.call, wanted, frozenset(pins))).inputs != wanted:
+        inputs = tuple(self._on_placement(value, placement, op.origin) for value in op.inputs)
+        if (axis := context_axis(self._context, placement)) is not None:  # It is not the search's.
+            own = (value.layout.sbp[axis] if value.layout else B for value in inputs)
+            wanted = tuple(a.changed({axis: sbp}) for a, sbp in zip(wanted, own, strict=True))
+        inputs = tuple(self.converted(v, a, op.origin) for v, a in zip(inputs, wanted, strict=True))
+        choice = choose(planned.call, wanted, frozenset(pins))
+        if axis is not None or choice.inputs != wanted:
             return self._add_call(replace(op, action=planned.call, inputs=inputs), planned.call)
         return self._add_sharded(op, planned.call, choice, inputs)
 
@@ -242,10 +271,18 @@ class _Boxer:
             for value, layout in zip(produced, choice.outputs, strict=True)
         )
 
-    def _choose(self, call: Call, operands: list[Value], op: Op) -> Choice:
+    def _choose(
+        self,
+        call: Call,
+        operands: list[Value],
+        op: Op,
+        fixed: tuple[Placement, int, Signature] | None,
+    ) -> Choice:
         """Pick a signature. A tensor-parallel weight and its gradient keep their split."""
         layouts = operand_layouts(call, operands)
-        assert layouts is not None
+        if layouts is None:  # An op on local tensors, of which each rank computes only its part.
+            assert fixed is not None
+            return choose(call, (broadcast_on(fixed[0]),) * len(operands), fixed=fixed)
         placement = layouts[0].placement
         kept = [value.layout if value in self._weights else None for value in operands]
         kept += [self._gradient_layouts.get(value) for value in op.outputs]
@@ -256,7 +293,7 @@ class _Boxer:
             for axis, sbp in enumerate(moved(layout, placement).sbp)
             if isinstance(sbp, Split) and axis not in self._data_axes(placement)
         )
-        return choose(call, layouts, pinned)
+        return choose(call, layouts, pinned, fixed)
 
     def _partial_pins(self, op: Op, layouts: Sequence[Layout]) -> frozenset[tuple[int, int, Sbp]]:
         """Keep a gradient partial through casts and sums, to be reduced once, in float32."""
@@ -278,6 +315,10 @@ class _Boxer:
             return self.converted(value, layout, origin)
         old, new = value.layout.sbp, layout.sbp
         changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
+        along = context_axis(self._context, layout.placement)
+        if along in changed and isinstance(old[along], Split) and new[along] == B:
+            # Backward gathers a sequence again, as keys are, so that no rank keeps the whole.
+            return self.converted(value, layout, origin, shared=origin.phase != "backward")
         gathers = self._sequence_axis is not None and all(new[axis] == B for axis in changed)
         source = value
         if gathers and (view := self._views.get(value)) and (base := view.inputs[0]).layout:

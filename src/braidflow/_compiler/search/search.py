@@ -22,6 +22,7 @@ from braidflow._base.sizes import symbols_in
 from braidflow._checkpoint.together import on_first_rank
 from braidflow._compiler.ir.job import Feed, Job, Op, ToLayout, Value
 from braidflow._compiler.ir.options import Options
+from braidflow._compiler.passes.context import context_axis
 from braidflow._compiler.passes.driver import compile_job
 from braidflow._compiler.passes.normalize import decomposed, normalize, simplify
 from braidflow._compiler.passes.stages import stage_placements
@@ -39,7 +40,7 @@ from braidflow._compiler.search.problem import (
 from braidflow._compiler.search.report import format_bytes
 from braidflow._compiler.search.solver import solve
 from braidflow._tensor.comm import world
-from braidflow._tensor.layout.layout import Layout, Placement, Split
+from braidflow._tensor.layout.layout import B, Layout, Placement, Split
 from braidflow._tensor.layout.signatures import base_name
 
 _BUDGET_ATTEMPTS = 2
@@ -179,7 +180,11 @@ class _Search:
         self._stage_count = max(request.stages, len(set(stage_placements(job).values())))
         weighted = _weighted(self._cluster, request)
         self._builder = ProblemBuilder(job, self._home, slots, options.micro_batches, weighted)
-        self._axes = list(reversed(range(len(self._home._mesh))))
+        # The compiler settles a context axis, which counts as data parallel here. If there is no
+        # other axis, it is solved only for an estimate of the memory.
+        self._context = context_axis(options.context, self._home)
+        axes = list(reversed(range(len(self._home._mesh))))
+        self._axes = [axis for axis in axes if axis != self._context] or axes
         self._budget = self._limit
         self._trials: list[_Trial] = []
 
@@ -248,11 +253,12 @@ class _Search:
 
     def _estimate(self, chosen: Chosen, savings: Savings) -> float:
         """Estimate the memory of given SBPs under other settings."""
+        axis = self._axes[-1]
         return sum(
             dict(zip(node.signatures, node.memory, strict=True)).get(
-                chosen[0][key], min(node.memory)
+                chosen[axis][key], min(node.memory)
             )
-            for key, node in self._builder.nodes(0, chosen, savings).items()
+            for key, node in self._builder.nodes(axis, chosen, savings).items()
         )
 
     def _savings(self, zero: int, recompute: bool) -> Savings:
@@ -261,10 +267,15 @@ class _Search:
     def _found(self, chosen: Chosen, zero: int, recompute: bool) -> FoundLayout:
         variables, ops = {}, {}
         for member, key in self._builder.keys.items():
-            if key in chosen[0]:
+            if key in chosen[self._axes[-1]]:
                 by_axis = [
-                    (*chosen[a][key].inputs, *chosen[a][key].outputs) for a in sorted(chosen)
+                    (*chosen[a][key].inputs, *chosen[a][key].outputs)
+                    for a in sorted(chosen)
+                    if a != self._context
                 ]
+                if self._context is not None:
+                    signature = chosen[self._axes[-1]][key]
+                    by_axis.insert(self._context, (B,) * sum(map(len, signature)))
                 sbps = tuple(zip(*by_axis, strict=True))
                 if isinstance(member, Feed) and member.kind == "variable":
                     variables[key] = sbps[0]

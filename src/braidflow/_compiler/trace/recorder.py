@@ -102,6 +102,8 @@ class Recorder:
         """Whether the program may seed the generator before its first draw."""
         self.takes_constants = False
         """Whether a local buffer or free tensor may count as broadcast. Each step must check."""
+        self.reads_masks = False
+        """Whether libraries may look at a batch's mask, to do without it (`causal_masks.py`)."""
         self.outside_advice = OUTSIDE_ADVICE
         """Ends the warning about a parameter that is no variable. If it is empty, there is none."""
 

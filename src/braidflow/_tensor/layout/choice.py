@@ -4,18 +4,33 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from braidflow._base.sizes import estimate
 from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.calls import Call, filled
-from braidflow._tensor.layout.layout import B, Layout, P, Partial, Placement, Sbp, Split
+from braidflow._tensor.layout.layout import (
+    B,
+    Layout,
+    P,
+    Partial,
+    Placement,
+    Sbp,
+    SequenceSplit,
+    Split,
+)
 from braidflow._tensor.layout.regions import Shape
 
 # Importing the rules registers them.
-from braidflow._tensor.layout.rules import arithmetic, indexing, layers, views  # noqa: F401
+from braidflow._tensor.layout.rules import (  # noqa: F401
+    arithmetic,
+    attention,
+    indexing,
+    layers,
+    views,
+)
 from braidflow._tensor.layout.signatures import Dims, Kernel, Shard, Signature, rule_for
 
 # Costs are in bytes sent by one rank. A local step is nearly free, and breaks ties.
@@ -35,19 +50,26 @@ class Choice:
 
 @functools.lru_cache(maxsize=1 << 13)
 def choose(
-    call: Call, layouts: tuple[Layout, ...], pinned: frozenset[tuple[int, int, Sbp]] = frozenset()
+    call: Call,
+    layouts: tuple[Layout, ...],
+    pinned: frozenset[tuple[int, int, Sbp]] = frozenset(),
+    fixed: tuple[Placement, int, Signature] | None = None,
 ) -> Choice:
     """Pick, along each mesh axis, the signature that is cheapest to convert the inputs to.
 
     `pinned` holds (tensor, mesh axis, SBP) to be kept if possible. Tensors are numbered with the
-    operands first, and then the results.
+    operands first, and then the results. `fixed` has the placement, and the signature along one of
+    its axes, if those are settled.
     """
-    placement = layouts[0].placement
+    placement, settled = (fixed[0], [fixed[2]]) if fixed else (layouts[0].placement, [])
     chosen: list[Signature] = []
-    for axis, ranks in enumerate(layouts[0].mesh):
+    for axis, ranks in enumerate(placement._mesh):
+        if fixed and axis == fixed[1]:
+            chosen += settled
+            continue
         present = [layout.sbp[axis] for layout in layouts]
         cost = functools.partial(_signature_cost, call, present, max(ranks, 2))
-        legal = [s for s in signatures(call, present) if _combines(s, chosen)]
+        legal = [s for s in signatures(call, present) if _combines(s, [*chosen, *settled])]
         for index, _, sbp in sorted((p for p in pinned if p[1] == axis), key=lambda p: p[0]):
             legal = [s for s in legal if (*s.inputs, *s.outputs)[index] == sbp] or legal
         chosen.append(min(legal, key=cost))
@@ -120,9 +142,7 @@ def same_shards(shape: Shape, source: Sbp, target: Sbp, ranks: int) -> bool:
         return False
     length = shape[source.dim]
     return all(
-        regions.shard_runs(length, source.outer, source.inner, [(ranks, i)])
-        == regions.shard_runs(length, target.outer, target.inner, [(ranks, i)])
-        for i in range(ranks)
+        source.held(length, [(ranks, i)]) == target.held(length, [(ranks, i)]) for i in range(ranks)
     )
 
 
@@ -130,7 +150,7 @@ def is_partial_max_or_min(sbp: Sbp) -> bool:
     return isinstance(sbp, Partial) and sbp != P
 
 
-def _conversion_cost(shape: Shape, itemsize: int, source: Sbp, target: Sbp, ranks: int) -> float:
+def conversion_cost(shape: Shape, itemsize: int, source: Sbp, target: Sbp, ranks: int) -> float:
     """Estimate the bytes that one of `ranks` ranks sends to change an SBP."""
     if source == target:
         return 0.0
@@ -148,7 +168,10 @@ def _conversion_cost(shape: Shape, itemsize: int, source: Sbp, target: Sbp, rank
 def _estimated(sbp: Sbp) -> Sbp:
     if not isinstance(sbp, Split):
         return sbp
-    return Split(sbp.dim, estimate(sbp.outer), estimate(sbp.inner))
+    sbp = replace(sbp, outer=estimate(sbp.outer), inner=estimate(sbp.inner))
+    if isinstance(sbp, SequenceSplit):
+        return replace(sbp, margins=(estimate(sbp.margins[0]), estimate(sbp.margins[1])))
+    return sbp
 
 
 def _signature_cost(call: Call, present: Sequence[Sbp], ranks: int, signature: Signature) -> float:
@@ -157,9 +180,9 @@ def _signature_cost(call: Call, present: Sequence[Sbp], ranks: int, signature: S
     for index, (spec, source, target) in enumerate(
         zip(call.inputs, present, signature.inputs, strict=True)
     ):
-        cost += _conversion_cost(spec.shape, spec.dtype.itemsize, source, target, ranks)
+        cost += conversion_cost(spec.shape, spec.dtype.itemsize, source, target, ranks)
         if index in call.written:
-            cost += _conversion_cost(spec.shape, spec.dtype.itemsize, target, source, ranks)
+            cost += conversion_cost(spec.shape, spec.dtype.itemsize, target, source, ranks)
     splits = any(isinstance(sbp, Split) for sbp in signature.inputs)
     if splits and not any(isinstance(sbp, Split) for sbp in present):
         # A reduce-scatter is half an all-reduce, but a split that we introduce is gathered again.

@@ -21,7 +21,7 @@ import torch
 from braidflow._base import rank_variables
 from braidflow._base.errors import ArgumentTypeError, LayoutError
 from braidflow._tensor.layout import regions
-from braidflow._tensor.layout.regions import Region, Shape
+from braidflow._tensor.layout.regions import Region, Runs, Shape
 
 Ranks = Iterable["int | Ranks"] | Mapping[int, int | Iterable[int]]
 """Nested lists of ranks or, in OneFlow's older form, each host's devices."""
@@ -49,6 +49,43 @@ class Split(Sbp):
 
     def __repr__(self) -> str:
         return f"oneflow.sbp.split(dim={self.dim})"
+
+    def held(self, length: int, cuts: Iterable[tuple[int, int]]) -> Runs:
+        """Return a rank's indices of an axis, given each (number of parts, the rank's part)."""
+        return regions.shard_runs(length, self.outer, self.inner, cuts)
+
+
+@dataclass(frozen=True, repr=False)
+class SequenceSplit(Split):
+    """A split with other borders, which only a compiled job has, along its context axis."""
+
+    margins: tuple[int, int] = (0, 0)
+    """The middle factor is cut as if it had this many more indices before and after it. So a slice
+    of a split sequence moves nothing. Indices in a negative margin go with their neighbour."""
+    folded: bool = False
+    """Whether the first half is cut, and each rank also holds the mirror image of its part."""
+
+    @classmethod
+    def of(cls, split: Split, margins: tuple[int, int] = (0, 0), folded: bool = False) -> Split:
+        """Return a split with the factors of another, as a plain `Split` if it is one."""
+        factors = split.dim, split.outer, split.inner
+        return cls(*factors, margins, folded) if folded or any(margins) else Split(*factors)
+
+    def held(self, length: int, cuts: Iterable[tuple[int, int]]) -> Runs:
+        middle, (before, after) = length // (self.outer * self.inner), self.margins
+        full = before + middle + after
+        half = (full + 1) // 2 if self.folded else full
+        runs = list(regions.shard_runs(half, 1, 1, cuts))
+        runs += [(max(full - stop, half), full - start) for start, stop in runs if self.folded]
+        runs = [
+            (max(start - before, 0) if start else 0, middle if stop == full else stop - before)
+            for start, stop in runs
+            if start < stop
+        ]
+        runs = list(regions.common(tuple(runs), regions.whole(middle)))
+        rows = [row * middle for row in range(self.outer)]
+        every = (((row + a) * self.inner, (row + b) * self.inner) for row in rows for a, b in runs)
+        return regions.common(tuple(every), regions.whole(length))
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,7 +128,9 @@ def split(dim: int | None = None, *, axis: int | None = None) -> Split:
 def short_name(sbp: Sbp) -> str:
     """Spell an SBP as jobs and plans print it: `S(0)`, `B` or `P`."""
     if isinstance(sbp, Split):
-        factors = "" if sbp == Split(sbp.dim) else f":{sbp.outer}x_x{sbp.inner}"
+        factors = "" if (sbp.outer, sbp.inner) == (1, 1) else f":{sbp.outer}x_x{sbp.inner}"
+        if isinstance(sbp, SequenceSplit):
+            factors += ":folded" * sbp.folded + ":{}+_+{}".format(*sbp.margins) * any(sbp.margins)
         return f"S({sbp.dim}{factors})"
     if isinstance(sbp, Partial):
         return "P" if sbp == P else f"P({sbp.reduction})"
@@ -341,6 +380,6 @@ def _region(layout: Layout, shape: Shape, rank: int) -> Region:
             cuts.setdefault(sbp, []).append((parts, index))
     region = [regions.whole(length) for length in shape]
     for split, sequence in cuts.items():
-        held = regions.shard_runs(shape[split.dim], split.outer, split.inner, sequence)
+        held = split.held(shape[split.dim], sequence)
         region[split.dim] = regions.common(region[split.dim], held)
     return tuple(region)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -90,7 +90,7 @@ class Dims:
             if isinstance(sbp, Split):
                 split_name, size = _name_and_size(labels[sbp.dim])
                 if split_name == name and sbp.inner % size == 0:
-                    yield Split(0, sbp.outer, sbp.inner // size)
+                    yield replace(sbp, dim=0, inner=sbp.inner // size)
 
     def _split(self, name: Hashable, factor: Split) -> Signature:
         """Return the signature that splits every axis called `name`."""
@@ -98,7 +98,7 @@ class Dims:
         def sbp(labels: Labels, otherwise: Sbp) -> Sbp:
             for dim, (axis_name, size) in enumerate(map(_name_and_size, labels)):
                 if axis_name == name:
-                    return Split(dim, factor.outer, factor.inner * size)
+                    return replace(factor, dim=dim, inner=factor.inner * size)
             return otherwise
 
         outputs = tuple(B if o is None else sbp(o, self.reduction) for o in self.outputs)

@@ -21,6 +21,7 @@ from braidflow._tensor.layout.signatures import (
     axes,
     base_name,
     rule,
+    sized,
 )
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
@@ -109,6 +110,11 @@ def _new_kernel(call: Call, shard: Shard) -> Kernel:
 @rule("new_empty new_empty_strided new_zeros new_ones new_full", _new_kernel)
 def new(call: Call) -> _NewTensor:
     return _NewTensor()
+
+
+@rule("empty.memory_format zeros ones full", sized("size"))
+def filled(call: Call) -> Dims:
+    return Dims([], [axes(call.outputs[0].ndim)])
 
 
 def reduced_axes(ndim: int, dim: int | list[int] | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""Rules for matmuls, attention, convolution, norms, pooling, resampling and losses.
+"""Rules for matmuls, convolution, norms, pooling, resampling and losses.
 
 A loss with a mean has no rule: it is first decomposed into a sum and a division by the global
 count.
@@ -7,11 +7,10 @@ count.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 from braidflow._base.torch_internals import OpOverload
-from braidflow._tensor.layout.calls import Call, TensorSpec, operands_in
+from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.regions import ELSEWHERE, Positions, shape_of
 from braidflow._tensor.layout.signatures import (
     Dims,
@@ -85,44 +84,6 @@ def distances(call: Call) -> Dims | None:
         return None
     left, right = [*axes(len(batch)), "row", None], [*axes(len(batch)), None, None]
     return Dims(named(call, x1=left, x2=right, grad=left, cdist=left), [left])
-
-
-@rule("""
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
-    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
-    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
-    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
-""")
-def attention(call: Call) -> Dims | None:
-    query, key = call.spec("query").shape, call.spec("key").shape
-    if len(query) != 4 or query[0] != key[0]:
-        return None
-    # Query heads stay with the key head that they share. A single key head serves every rank.
-    shared = key[1] == 1 < query[1]
-    heads: dict[int, Hashable] = {query[1]: "heads"}
-    if not shared and key[1] != query[1]:
-        if query[1] % key[1] or call.spec("value").shape[1] != key[1]:
-            return None
-        heads = {key[1]: "heads", query[1]: Grouped("heads", query[1] // key[1])}
-    names = ["batch", heads[query[1]]]
-
-    def labels(shape: tuple[int, ...]) -> Labels:
-        if len(shape) < 3:
-            return [None] * len(shape)
-        batch = "batch" if shape[0] == query[0] else None
-        return [batch, heads.get(shape[1]), *[None] * (len(shape) - 2)]
-
-    mask = {o.index for name in ("attn_mask", "attn_bias") for o in operands_in(call.get(name))}
-    return Dims(
-        [
-            aligned(s.shape, (*query[:3], key[2]), [*names, None, None])
-            if index in mask
-            else labels(s.shape)
-            for index, s in enumerate(call.inputs)
-        ],
-        # The GPU kernels also return their random state, which is valid only on this rank.
-        [labels(s.shape) if s.ndim >= 3 else None for s in call.outputs],
-    )
 
 
 def _convolution_labels(call: Call) -> tuple[Labels, Labels, Labels, Labels]:

@@ -9,13 +9,13 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from braidflow._base.sizes import gcd, surely_divides, surely_equal
 from braidflow._tensor.layout.calls import Call, TensorSpec
-from braidflow._tensor.layout.layout import P, Sbp, Split
+from braidflow._tensor.layout.layout import P, Sbp, SequenceSplit, Split
 from braidflow._tensor.layout.regions import Positions, Shape, shape_of
 from braidflow._tensor.layout.signatures import (
     Dims,
@@ -95,7 +95,12 @@ def reorder(call: Call) -> Dims:
     return _along(call, *(call["dims"] or range(call.inputs[0].ndim)))
 
 
-@rule("tril triu")
+def _triangle_kernel(call: Call, shard: Shard) -> Kernel:
+    top, left = (runs[0][0] if runs else 0 for runs in shard.inputs[0][-2:])
+    return Kernel(call.op, *call.replacing(diagonal=call["diagonal"] + top - left))
+
+
+@rule("tril triu", _triangle_kernel)
 def triangle(call: Call) -> Dims:
     return _along(call, -2, -1)
 
@@ -165,7 +170,8 @@ class _Reshape:
             outer = math.prod(before[: split.dim]) * split.outer
             size = before[split.dim] // (split.outer * split.inner)
             if target := placed(after, outer, size):
-                yield Signature((split,), (target,))
+                same = replace(split, dim=target.dim, outer=target.outer, inner=target.inner)
+                yield Signature((split,), (same,))
         for outer, size in factors:
             source, target = placed(before, outer, size), placed(after, outer, size)
             if source and target:
@@ -291,3 +297,27 @@ def slice_(call: Call) -> Dims | _Cut:
         return _cut_dims(call, call["dim"])
     # `x[:, 0]` slices all of axis 0 first, which must not lose its split.
     return _cut_dims(call) if (start, end) == (0, length) else _cut(call, start, end)
+
+
+def along_sequence(call: Call, split: Split) -> Signature | None:
+    """Return a signature that only a context axis takes, for an op whose operand has `split`.
+
+    A slice of the split axis leaves each element where it is, and so does its gradient. A triangle
+    is cut from each rank's own rows or columns.
+    """
+    name = base_name(call.op)
+    if name in ("tril", "triu"):
+        return Signature((split,), (split,)) if split == Split(split.dim) else None
+    if name not in ("slice", "slice_backward") or call["step"] != 1:
+        return None
+    if split.dim != call["dim"] % call.inputs[0].ndim or (split.outer, split.inner) != (1, 1):
+        return None
+    (start, end, length), plain = _bounds(call), Split(split.dim)
+    if end <= start:
+        return None
+    before, after = split.margins if isinstance(split, SequenceSplit) else (0, 0)
+    if _is_backward(call):
+        before, after = max(before - start, 0), max(after - (length - end), 0)
+    whole = SequenceSplit.of(plain, (before, after))
+    part = SequenceSplit.of(plain, (before + start, after + length - end))
+    return Signature((part,), (whole,)) if _is_backward(call) else Signature((whole,), (part,))
