@@ -1,5 +1,6 @@
 """ZeRO's stages, and optimizers on what it splits."""
 
+import collections
 import copy
 
 import pytest
@@ -12,6 +13,8 @@ from training import B, S, assert_same_state, train_plain, whole
 
 import braidflow as flow
 from braidflow._compiler.ir.job import op_type
+from braidflow._compiler.ir.plan import Builtin, StartBucket, StartTransfer
+from braidflow._compiler.passes.lowering import lower
 from braidflow.parallel import lay_out
 
 pytestmark = on_every_device
@@ -66,16 +69,43 @@ def shared_with_others():
     predict = Predict(model)
     for run in (model, predict):
         assert_close(whole(run(settings.mesh().batch(tokens))), reference(tokens))
-    ops = graph._compiled_job.ops
-    gathers = [at for at, op in enumerate(ops) if op_type(op) == "all_gather"]
-    first_reads = [
-        next(n for n, op in enumerate(ops) if ops[at].outputs[0] in op.inputs) for at in gathers
-    ]
-    assert all(start < read for start, read in zip(gathers[1:10], first_reads, strict=False))
 
 
-def test_eager_code_and_other_graphs_use_the_split_model_and_gathers_run_ahead(two_ranks):
+def test_eager_code_and_other_graphs_use_the_split_model(two_ranks):
     two_ranks(shared_with_others)
+
+
+def messages(accumulate):
+    """Count each phase's messages, the share of the weights held, and the waits made at once."""
+    settings = Settings(data=2, zero=3, accumulate=accumulate, layers=4)
+    graph = train_both(settings, batches=token_batches(steps=2))
+    instructions = lower(graph._compiled_job, flow.env.get_rank()).instructions
+    last_use = {r.root: at for at, each in enumerate(instructions) for r in each.inputs}
+    started, held, most, at_once = collections.Counter(), {}, 0, 0
+    for at, each in enumerate(instructions):
+        if not isinstance(each.op, (StartBucket, StartTransfer)):
+            continue
+        wait = instructions[end := last_use[each.outputs[0]]]
+        assert wait.op in (Builtin.WAIT, Builtin.FINISH_TRANSFER)
+        conversions = getattr(each.op, "conversions", [each.op])
+        gathers = conversions[0].target.sbp[1] == B
+        started[each.origin.phase, "gather" if gathers else "scatter"] += 1
+        at_once += not any(hasattr(i.op, "namespace") for i in instructions[at:end])
+        if gathers:
+            held |= {register: register.spec.numel for register in wait.outputs}
+            most = max(most, sum(size for r, size in held.items() if last_use[r] > at))
+    sharded = [p for p in graph.model.to(nn.Module).parameters() if p.sbp[1] != B]
+    return started, len(sharded), most / sum(p.numel() for p in sharded), at_once
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_stage_3_sends_few_buckets_ahead_and_holds_part_of_the_model(two_ranks, accumulate):
+    started, parameters, held, at_once = two_ranks(messages, accumulate)[0]
+    assert set(started) == {("forward", "gather"), ("backward", "gather"), ("backward", "scatter")}
+    assert parameters == 21 and all(4 <= count <= 7 for count in started.values()), started
+    assert held <= 0.55
+    # Nothing is left to compute beside the first gather of a phase, or the last reduce-scatter.
+    assert at_once <= 3
 
 
 def lars(parameters):

@@ -23,6 +23,9 @@ class _Watched:
         self._sent.append(("exchange", sum(tensor.numel() for tensor in receives.values())))
         return self._group.exchange(sends, receives, *args)
 
+    def __getattr__(self, name):
+        return getattr(self._group, name)
+
 
 @contextlib.contextmanager
 def traffic():

@@ -18,6 +18,7 @@ from braidflow._compiler.ir.plan import (
     PositionalDraw,
     ShardKernel,
     StartAllReduce,
+    StartBucket,
     StartTransfer,
 )
 from braidflow._compiler.passes.driver import compile_job
@@ -126,6 +127,8 @@ def transfers(plan, peer):
 
 
 def participants(op):
+    if isinstance(op, StartBucket):
+        return participants(op.conversions[0])
     if isinstance(op, (Convert, StartTransfer)):
         return {*op.source.members, *op.target.members}
     return op.ranks if isinstance(op, StartAllReduce) else ()
@@ -140,7 +143,7 @@ def test_the_ranks_transfers_match_up(setting):
         waits = [
             op for op in ops_of(plan, Builtin) if op in (Builtin.WAIT, Builtin.FINISH_TRANSFER)
         ]
-        assert len(waits) == len(ops_of(plan, (StartTransfer, StartAllReduce)))
+        assert len(waits) == len(ops_of(plan, (StartTransfer, StartBucket, StartAllReduce)))
 
 
 def text_of(plan):

@@ -48,6 +48,12 @@ def reduce_and_exchange(gloo):
         for wait in reversed(waits):
             wait()
         assert_close([first, second], [{peer: terms[peer] for peer in peers}] * 2, rtol=0, atol=0)
+    for size in (1, 1000, shared_memory.CHUNK_BYTES // 4 + 1):
+        terms = torch.stack([term(rank, len(ranks) * size).view(-1, size) for rank in ranks])
+        rows, total = torch.empty(len(ranks), size), torch.empty(size)
+        for wait in [group.reduce_scatter(total, terms[me]), group.all_gather(rows, terms[me, 0])]:
+            wait()
+        assert_close([rows, total], [terms[:, 0], terms[:, me].sum(0)], rtol=0, atol=0)
     group.all_reduce(extremes := torch.eye(len(ranks))[me] / torch.eye(len(ranks))[me], "max")()
     assert extremes.isnan().all()
     groups.gather_values("no rank drops its gloo group early")

@@ -1,5 +1,7 @@
 """The stand-in's `ProcessGroupNCCL`."""
 
+import os
+
 import torch
 import torch.distributed as dist
 
@@ -19,21 +21,24 @@ class Nccl:
     class Options:
         pass
 
-    closed = 0
-
     def __init__(self, store, rank, size, options):
-        self._store, self._rank, self._size, self._options, self._gloo = (
-            store,
-            rank,
-            size,
-            options,
-            None,
-        )
+        self._store, self._rank, self._size = store, rank, size
+        self._gloo, self._is_closed = None, False
 
     def shutdown(self):
-        Nccl.closed += 1
+        self._is_closed = True
+        log.append(("shutdown", self._size, 0))
+
+    def abort(self):
+        self._is_closed = True
+        log.append(("abort", self._size, 0))
+
+    def __del__(self):
+        if not self._is_closed:
+            os.write(2, b"WARNING: destroy_process_group() was not called before program exit\n")
 
     def _meet(self, what, tensors):
+        assert not self._is_closed, "NCCL communicator was aborted"
         assert all(t.is_cuda and t.is_contiguous() for t in tensors), (
             "Tensors must be CUDA and dense"
         )
@@ -65,6 +70,48 @@ class Nccl:
             self._gloo.allreduce([total], op).wait()
             return _Work([tensor], [total], [])
 
+    def _allgather_base(self, output, part):
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            self._meet_for_ring(3, "all_gather", output, part)
+            sent, got = _host(part), torch.empty_like(output, device="cpu")
+            self._gloo._allgather_base(got, sent).wait()
+            return _Work([output], [got], [(part, sent)])
+
+    def _reduce_scatter_base(self, output, terms):
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            assert terms.dtype in _DTYPES, f"data type is not supported for NCCL: {terms.dtype}"
+            self._meet_for_ring(4, "reduce_scatter", terms, output)
+            sent, got = _host(terms), torch.empty_like(output, device="cpu")
+            self._gloo._reduce_scatter_base(got, sent).wait()
+            return _Work([output], [got], [(terms, sent)])
+
+    def _meet_for_ring(self, number, kind, whole, part):
+        assert whole.dtype == part.dtype, "output tensor must have the same type as input tensor"
+        assert whole.numel() == self._size * part.numel(), "sizes must differ by the world's size"
+        told = self._meet([number, part.numel(), part.itemsize], [whole, part])
+        assert all(each == told[0] for each in told), "NCCL would hang or corrupt: sizes differ"
+        log.append((kind, self._size, part.nbytes))
+
+    def send(self, tensors, peer, tag):
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            (tensor,) = tensors
+            self._meet_in_pair("send", self._rank, tensor)
+            self._gloo.send([sent := _host(tensor)], peer, 0).wait()
+            return _Work([], [], [(tensor, sent)])
+
+    def recv(self, tensors, peer, tag):
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            (tensor,) = tensors
+            self._meet_in_pair("recv", peer, tensor)
+            self._gloo.recv([got := torch.empty_like(tensor, device="cpu")], peer, 0).wait()
+            return _Work([tensor], [got], [])
+
+    def _meet_in_pair(self, kind, sender, tensor):
+        assert self._size == 2, "the stand-in sends point to point only in groups of two"
+        told = self._meet([5, sender, tensor.nbytes], [tensor])
+        assert told[0] == told[1], "NCCL would hang or corrupt: a send meets no such receive"
+        log.append((kind, self._size, tensor.nbytes))
+
     def alltoall(self, outputs, inputs):
         with torch._C.DisableTorchFunction(), torch.no_grad():
             sizes = [t.nbytes for t in (*inputs, *outputs)]
@@ -84,6 +131,10 @@ def _host(tensor):
     return tensor.detach().to("cpu", non_blocking=True)
 
 
+def _bits(tensor):
+    return tensor.view(-1).view(torch.uint8)  # Padding may hold a NaN, which equals nothing.
+
+
 class _Work:
     def __init__(self, outputs, values, sent):
         self._outputs, self._values, self._sent = [t.data for t in outputs], values, sent
@@ -92,7 +143,7 @@ class _Work:
 
     def wait(self):
         with torch._C.DisableTorchFunction(), torch.no_grad():
-            assert all(_host(now).equal(then) for now, then in self._sent), (
+            assert all(_bits(_host(now)).equal(_bits(then)) for now, then in self._sent), (
                 "written while it was sent"
             )
             for tensor, value in zip(self._outputs, self._values, strict=True):

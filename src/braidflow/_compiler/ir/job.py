@@ -65,6 +65,17 @@ class ToLayout:
     """Whether only the placement is asked for."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class InBucket(ToLayout):
+    """A gather or a reduce-scatter that is sent as one with the others whose action is equal.
+
+    They all start at the first, where the inputs of all exist.
+    """
+
+    collective: str
+    number: int
+
+
 @dataclass(frozen=True)
 class Cut:
     """Take this micro-batch's entry along axis 0."""
@@ -385,7 +396,8 @@ def arguments_text(op: Op, names: Mapping[Value, str]) -> str:
 
 def _op_text(op: Op, names: Mapping[Value, str]) -> str:
     results = ", ".join(_declared(value, names) for value in op.outputs)
-    return f"{results}{' = ' if results else ''}{op_type(op)}({arguments_text(op, names)})"
+    text = f"{results}{' = ' if results else ''}{op_type(op)}({arguments_text(op, names)})"
+    return f"{text} in bucket {op.action.number}" if isinstance(op.action, InBucket) else text
 
 
 def _job_text(job: Job) -> str:

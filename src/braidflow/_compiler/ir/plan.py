@@ -150,7 +150,7 @@ class Builtin(enum.Enum):
     SHARED_SEED = "ranks"
     STACK = "list of tensors"
     UPDATE = "list of updates, index in it, flag or None, *variables, *gradients"
-    WAIT = "all-reduce in flight"
+    WAIT = "all-reduce or bucket in flight"
 
 
 @dataclass(frozen=True)
@@ -169,6 +169,13 @@ class StartTransfer:
     spec: TensorSpec
     source: Layout
     target: Layout
+
+
+@dataclass(frozen=True)
+class StartBucket:
+    """Start several conversions as one collective. `Builtin.WAIT` gives the list of results."""
+
+    conversions: tuple[Convert, ...]
 
 
 @dataclass(frozen=True)
@@ -236,6 +243,7 @@ Operation = (
     | Builtin
     | Convert
     | StartTransfer
+    | StartBucket
     | StartAllReduce
     | ReadRegion
     | ShardKernel

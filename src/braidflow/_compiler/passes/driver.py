@@ -19,7 +19,7 @@ from braidflow._compiler.passes.gradients import (
     widen_sums,
 )
 from braidflow._compiler.passes.normalize import normalize, number_draws, prune, simplify
-from braidflow._compiler.passes.overlap import bucket_all_reduces, prefetch
+from braidflow._compiler.passes.overlap import bucket_reductions, prefetch
 from braidflow._compiler.passes.recompute import recompute
 from braidflow._compiler.passes.schedules import sort_sections
 from braidflow._compiler.passes.stages import assign_stages
@@ -63,7 +63,7 @@ def compile_job(job: Job, options: Options | None = None, observe: Observer | No
     # Order the ops, so that stages work side by side and communication overlaps computation.
     run("sections", lambda job: sort_sections(job, options))
     run("prefetch", prefetch)
-    run("bucketing", bucket_all_reduces)
+    run("bucketing", bucket_reductions)
     return job
 
 

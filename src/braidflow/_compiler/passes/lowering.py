@@ -28,6 +28,7 @@ from braidflow._compiler.ir.plan import (
     Register,
     ShardKernel,
     StartAllReduce,
+    StartBucket,
     StartTransfer,
     needed,
 )
@@ -38,7 +39,9 @@ from braidflow._tensor.layout.choice import Choice, kernel
 from braidflow._tensor.layout.layout import B, Layout, broadcast_on
 
 _MOST_IN_FLIGHT = 3
-"""How many conversions may be under way. Each keeps both its source and its result alive."""
+"""How many conversions, or buckets of them, may be under way. Each holds a source and a result."""
+_MOST_BUCKETS_IN_FLIGHT = 2
+"""The same for buckets of gathers alone, and for those of reduce-scatters."""
 _BUCKET_ALIGNMENT = 64
 """In bytes, for each member of a bucket."""
 
@@ -114,6 +117,8 @@ class _Lowering:
                 out.instructions.append(
                     Instruction(function, args, inputs, outputs, op.origin, {}, returns, True)
                 )
+            case ir.InBucket():
+                self._transfers.convert_bucket(op)
             case ir.ToLayout():
                 self._transfers.convert(op)
             case ir.Bucket():
@@ -307,8 +312,11 @@ class _Transfers:
         """For each op that has started, a function that emits its wait."""
         self._buffers: dict[Op, _Buffer] = {}
         self._packed_into: dict[Value, list[tuple[Op, int]]] = {}
+        self._members: dict[ir.InBucket, list[Op]] = {}
         for op in job.ops:
-            if isinstance(op.action, ir.Bucket):
+            if isinstance(op.action, ir.InBucket):
+                self._members.setdefault(op.action, []).append(op)
+            elif isinstance(op.action, ir.Bucket):
                 for index, value in enumerate(op.inputs):
                     if self._is_made_in_section(value, op):
                         self._packed_into.setdefault(value, []).append((op, index))
@@ -348,8 +356,32 @@ class _Transfers:
 
         self._in_flight[op] = wait
         # A rank that hands a value over never reads it, but must push it all out before going on.
-        conversions = [each for each in self._in_flight if isinstance(each.action, ir.ToLayout)]
-        self._finish([op] if hands_over else conversions[:-_MOST_IN_FLIGHT])
+        self._finish([op] if hands_over else self._oldest_conversions())
+
+    def convert_bucket(self, op: Op) -> None:
+        assert isinstance(op.action, ir.InBucket)
+        out, members, transfer = self._out, self._members[op.action], Register()
+        if op is not members[0]:
+            return
+        before, after = [m.inputs[0] for m in members], [m.outputs[0] for m in members]
+        self.wait_for(before)
+        if not out.holds(before[0]):
+            self._in_flight[op] = lambda: None
+        else:
+            conversions = []
+            for old, new in zip(before, after, strict=True):
+                assert old.layout is not None and new.layout is not None
+                conversions.append(Convert(new.spec, old.layout, new.layout))
+            out.emit(StartBucket(tuple(conversions)), [out.registers[v] for v in before], transfer)
+            outputs = list(map(out.define, after))
+            self._in_flight[op] = lambda: out.emit(Builtin.WAIT, [transfer], *outputs)
+        kind = op.action.collective
+        alike = [
+            each
+            for each in self._in_flight
+            if isinstance(each.action, ir.InBucket) and each.action.collective == kind
+        ]
+        self._finish([*alike[:-_MOST_BUCKETS_IN_FLIGHT], *self._oldest_conversions()])
 
     def reduce_bucket(self, op: Op) -> None:
         out, layout, reducing = self._out, op.inputs[0].layout, Register()
@@ -386,8 +418,14 @@ class _Transfers:
 
     def _finish(self, ops: list[Op]) -> None:
         for op in ops:
-            if op in self._in_flight:
-                self._in_flight.pop(op)()
+            started = self._members[op.action][0] if isinstance(op.action, ir.InBucket) else op
+            if started in self._in_flight:
+                self._in_flight.pop(started)()
+
+    def _oldest_conversions(self) -> list[Op]:
+        """Return those that must finish, for no more than the limit to be under way."""
+        conversions = [op for op in self._in_flight if isinstance(op.action, ir.ToLayout)]
+        return conversions[:-_MOST_IN_FLIGHT]
 
     def _sending_origin(self, op: Op) -> Origin:
         """What one stage hands to the next leaves at the end of the section that computes it."""

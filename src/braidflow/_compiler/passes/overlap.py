@@ -1,104 +1,258 @@
-"""Move communication earlier, so that it overlaps computation."""
+"""Join communication into buckets, and move it earlier, so that it overlaps computation."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from braidflow._base.sizes import estimate
+from braidflow._base.sizes import estimate, symbols_in
 from braidflow._compiler.ir.analysis import producer_positions
-from braidflow._compiler.ir.job import Bucket, Job, Op, Section, ToLayout
+from braidflow._compiler.ir.job import (
+    Accumulate,
+    Bucket,
+    InBucket,
+    Job,
+    Op,
+    Section,
+    ToLayout,
+    Value,
+)
+from braidflow._tensor.comm import rings
 from braidflow._tensor.layout import boxing_plan
+from braidflow._tensor.layout.boxing_plan import AllReduce, Exchange
 from braidflow._tensor.layout.layout import B, Placement
+from braidflow._tensor.layout.regions import size_of
 
-GATHERS_AHEAD = 2
-"""How many gathers are started early: a layer's weight and its bias."""
 BUCKET_BYTES = 25 << 20
+SHARDED_BUCKET_BYTES = {"cuda": BUCKET_BYTES, "cpu": 1 << 19}
+"""The limit for gathers and reduce-scatters. On a CPU, to pack more costs more than a message."""
+_FEWEST_SHARDED_BUCKETS = 4
+"""So that even a small model's weights, or its gradients, are never all whole at once."""
 
-_BucketKey = tuple[tuple[int, ...], Placement, torch.dtype, str]
-"""What all-reduces share if they can be sent as one: mesh axes, placement, dtype and reduction."""
+
+class _Kind(NamedTuple):
+    """What conversions share if they can be sent as one."""
+
+    axes: tuple[int, ...]
+    placement: Placement
+    dtype: torch.dtype
+    section: Section | None
+    detail: object
+    """The reduction of an all-reduce, or the axes that a reduce-scatter leaves partial."""
+
+
+class _Member(NamedTuple):
+    kind: _Kind
+    size: int
+    """Its bytes in a bucket."""
 
 
 def prefetch(job: Job) -> Job:
-    """Start gathering each variable a little before it is needed."""
+    """Gather the variables in buckets, and start each when the one before it is first needed."""
     variables = {feed.value for feed in job.feeds if feed.kind == "variable"}
     gathers: dict[Section, list[Op]] = defaultdict(list)
     for op in job.ops:
         if isinstance(op.action, ToLayout) and op.inputs[0] in variables:
             gathers[op.origin.section].append(op)
-    # Each gather moves up to the position of an earlier one, and the first few to the first's.
     in_place_of: dict[Op, list[Op]] = {}
+    numbers = itertools.count()
     for ops in gathers.values():
-        in_place_of |= {op: ops[n + GATHERS_AHEAD :][:1] for n, op in enumerate(ops)}
-        in_place_of[ops[0]] = ops[: GATHERS_AHEAD + 1]
+        members = {op: member for op in ops if (member := _ring_member(job, op, gathers=True))}
+        buckets = _filled(ops, members, _sharded_limits(members))
+        first, *later = (_as_one(bucket, "all_gather", numbers) for bucket in buckets)
+        in_place_of |= {op: [] for op in ops}
+        in_place_of |= {bucket[0]: ahead for bucket, ahead in zip(buckets, later, strict=False)}
+        in_place_of[ops[0]] = first + in_place_of[ops[0]]
     return job.rewritten(new for op in job.ops for new in in_place_of.get(op, [op]))
 
 
-@dataclass
-class _Bucket:
-    """A bucket that is being filled."""
-
-    ready: int
-    """The position of the op after which every member exists."""
-    deadline: int
-    """The position of the first op that reads a member's result."""
-    size: int = 0
-    members: list[Op] = field(default_factory=list)
+def bucket_reductions(job: Job) -> Job:
+    """Join reductions into buckets, each started as soon as its last member exists."""
+    job = job.rewritten(new for op in job.ops for new in _in_single_steps(op))
+    return _bucket_all_reduces(_bucket_reduce_scatters(job))
 
 
-def bucket_all_reduces(job: Job) -> Job:
-    """Join all-reduces into buckets, each started as soon as its last member exists."""
-    made = producer_positions(job.ops)
-    starts = {op.origin.section: at for at, op in reversed(list(enumerate(job.ops)))}
-
-    def ready_at(op: Op) -> int:
-        earliest = starts[op.origin.section] - 1 if job.order else -1
-        return max(made.get(op.inputs[0], -1), earliest)
-
-    first_read = {v: at for at, op in reversed(list(enumerate(job.ops))) for v in op.inputs}
-    keys = {op: key for op in job.ops if (key := _bucket_key(op)) is not None}
-    # An all-reduce of another's result stays where it is, since that other may move.
-    results = {op.outputs[0] for op in keys}
-    candidates = [op for op in keys if op.inputs[0] not in results]
-    filling: dict[tuple[_BucketKey, Section | None], list[_Bucket]] = defaultdict(list)
-    for op in sorted(candidates, key=ready_at):
-        ready, size = ready_at(op), estimate(op.inputs[0].spec.nbytes)
-        deadline = first_read.get(op.outputs[0], len(job.ops))
-        buckets = filling[keys[op], op.origin.section if job.order else None]
-        if not buckets or ready >= buckets[-1].deadline or buckets[-1].size + size > BUCKET_BYTES:
-            buckets.append(_Bucket(ready, deadline))
-        bucket = buckets[-1]
-        bucket.members.append(op)
-        bucket.ready, bucket.deadline = ready, min(bucket.deadline, deadline)
-        bucket.size += size
-    after: dict[int, list[Op]] = defaultdict(list)
-    for ((axes, *_), _), buckets in filling.items():
-        for bucket in buckets:
-            inputs = tuple(op.inputs[0] for op in bucket.members)
-            outputs = tuple(op.outputs[0] for op in bucket.members)
-            after[bucket.ready].append(Op(Bucket(axes), inputs, outputs, bucket.members[-1].origin))
-    for found in after.values():  # One section's buckets may be ready where the next one starts.
-        found.sort(key=lambda op: starts[op.origin.section])
-    moved = set(candidates)
-    ops = list(after[-1])
-    for position, op in enumerate(job.ops):
-        ops += after[position] if op in moved else [op, *after[position]]
+def _bucket_all_reduces(job: Job) -> Job:
+    members = {op: member for op in job.ops if (member := _all_reduce_member(job, op))}
+    ops = []
+    for item in _hoisted(job, members, lambda _: BUCKET_BYTES, {}):
+        if isinstance(item, Op):
+            ops.append(item)
+        else:
+            inputs, outputs = zip(*((*op.inputs, *op.outputs) for op in item), strict=True)
+            ops.append(Op(Bucket(members[item[0]].kind.axes), inputs, outputs, item[-1].origin))
     return job.rewritten(ops)
 
 
-def _bucket_key(op: Op) -> _BucketKey | None:
-    """Return the key of an op that is a plain all-reduce, and None for any other."""
+def _bucket_reduce_scatters(job: Job) -> Job:
+    """What only carries on with a result, such as adding it to a total, waits for the next bucket.
+
+    Otherwise each gradient would be awaited as soon as it was sent.
+    """
+    members: dict[Op, _Member] = {}
+    leaders: dict[Op, Op] = {}
+    sources: dict[Value, Op] = {}
+    for op in job.ops:
+        if (source := next(map(sources.get, op.inputs), None)) is None:
+            if member := _ring_member(job, op, gathers=False):
+                members[op], sources[op.outputs[0]] = member, op
+        elif _section(job, op) == _section(job, source) and (
+            isinstance(op.action, Accumulate) or _all_reduce_member(job, op)
+        ):
+            leaders[op] = sources[op.outputs[0]] = source
+    followers: dict[Op, list[Op]] = defaultdict(list)
+    for follower, leader in leaders.items():
+        followers[leader].append(follower)
+    numbers, ops, waiting = itertools.count(), list[Op](), list[Op]()
+    for item in _hoisted(job, members, _sharded_limits(members), leaders):
+        op = item if isinstance(item, Op) else item[0]
+        if any(w.outputs[0] in op.inputs or _section(job, w) != _section(job, op) for w in waiting):
+            ops, waiting = ops + waiting, []
+        if isinstance(item, Op):
+            ops.append(item)
+        else:
+            ops += [*_as_one(item, "reduce_scatter", numbers), *waiting]
+            waiting = [follower for member in item for follower in followers[member]]
+    return job.rewritten(ops + waiting)
+
+
+def _hoisted(
+    job: Job,
+    members: Mapping[Op, _Member],
+    limit: Callable[[_Kind], int],
+    leaders: Mapping[Op, Op],
+) -> Iterator[Op | list[Op]]:
+    """Yield the ops, but the members in buckets, each right after the last of its inputs.
+
+    An op in `leaders` is left out, and what reads its result counts as reading its leader's.
+    """
+    made = producer_positions(job.ops)
+    starts = {op.origin.section: at for at, op in reversed(list(enumerate(job.ops)))}
+    results = {op.outputs[0]: leaders.get(op, op) for op in (*members, *leaders)}
+    deadlines = {
+        results[value]: at
+        for at, op in reversed(list(enumerate(job.ops)))
+        for value in op.inputs
+        if value in results and op not in leaders
+    }
+    # A reduction of another's result stays where it is, since that other may move.
+    ready = {
+        op: max(made.get(op.inputs[0], -1), starts[op.origin.section] - 1 if job.order else -1)
+        for op in members
+        if op.inputs[0] not in results
+    }
+
+    def is_in_time(bucket: list[Op], op: Op) -> bool:
+        return all(ready[op] < deadlines.get(member, len(job.ops)) for member in bucket)
+
+    after: dict[int, list[list[Op]]] = defaultdict(list)
+    buckets = _filled(sorted(ready, key=ready.__getitem__), members, limit, is_in_time)
+    # One section's buckets may be ready where the next one starts.
+    for bucket in sorted(buckets, key=lambda bucket: starts[bucket[-1].origin.section]):
+        after[ready[bucket[-1]]].append(bucket)
+    yield from after[-1]
+    for position, op in enumerate(job.ops):
+        if op not in ready and op not in leaders:
+            yield op
+        yield from after[position]
+
+
+def _filled(
+    ops: Iterable[Op],
+    members: Mapping[Op, _Member],
+    limit: Callable[[_Kind], int],
+    may_join: Callable[[list[Op], Op], bool] = lambda bucket, op: True,
+) -> list[list[Op]]:
+    """Put the ops into buckets, in order. A large one goes alone, and so is not copied."""
+    buckets: list[list[Op]] = []
+    filling: dict[_Kind, list[Op]] = {}
+    room: dict[_Kind, int] = {}
+    for op in ops:
+        if op not in members or 2 * members[op].size > limit(members[op].kind):
+            buckets.append([op])
+            continue
+        kind, size = members[op]
+        if kind not in filling or size > room[kind] or not may_join(filling[kind], op):
+            filling[kind], room[kind] = [], limit(kind)
+            buckets.append(filling[kind])
+        filling[kind].append(op)
+        room[kind] -= size
+    return buckets
+
+
+def _sharded_limits(members: Mapping[Op, _Member]) -> Callable[[_Kind], int]:
+    totals = Counter[Section | None]()
+    for kind, size in members.values():
+        totals[kind.section] += size
+    return lambda kind: min(
+        SHARDED_BUCKET_BYTES[kind.placement.type], totals[kind.section] // _FEWEST_SHARDED_BUCKETS
+    )
+
+
+def _as_one(bucket: list[Op], collective: str, numbers: Iterator[int]) -> list[Op]:
+    if len(bucket) == 1:
+        return bucket
+    action = InBucket(collective=collective, number=next(numbers))
+    return [replace(op, action=action) for op in bucket]
+
+
+def _section(job: Job, op: Op) -> Section | None:
+    return op.origin.section if job.order else None
+
+
+def _steps(op: Op) -> tuple[boxing_plan.Step, ...]:
+    """Return the steps of a conversion within one placement, if its sizes are fixed."""
+    if not isinstance(op.action, ToLayout):
+        return ()
+    (before,), (after,) = op.inputs, op.outputs
+    old, new = before.layout, after.layout
+    if old is None or new is None or old.placement != new.placement:
+        return ()
+    return (
+        ()
+        if symbols_in((after.spec, old.sbp, new.sbp))
+        else boxing_plan.plan(after.spec.shape, old, new)
+    )
+
+
+def _in_single_steps(op: Op) -> list[Op]:
+    """Divide a reduce-scatter with an all-reduce after it, so that each can join a bucket."""
+    match _steps(op):
+        case Exchange(kind="reduce_scatter", target=layout), AllReduce():
+            middle = (Value(op.outputs[0].spec, layout),)
+            return [replace(op, outputs=middle), replace(op, inputs=middle)]
+    return [op]
+
+
+def _ring_member(job: Job, op: Op, gathers: bool) -> _Member | None:
+    """Describe an op that is a plain gather, or else a plain reduce-scatter."""
+    match _steps(op):
+        case [Exchange(ring=ring, axes=axes) as step] if ring and axes and ring.gathers == gathers:
+            dtype, longest = op.outputs[0].spec.dtype, max(map(size_of, ring.parts.values()))
+            if rings.can_carry(step, dtype):
+                target = step.target
+                kind = _Kind(axes, target.placement, dtype, _section(job, op), target.partial_axes)
+                ranks = len(target.peers(target.members[0], axes))
+                return _Member(kind, ranks * longest * dtype.itemsize)
+    return None
+
+
+def _all_reduce_member(job: Job, op: Op) -> _Member | None:
+    """Describe an op that is a plain all-reduce."""
     if not isinstance(op.action, ToLayout):
         return None
     (before,), (after,) = op.inputs, op.outputs
-    if before.layout is None or after.layout is None:
-        return None
     old, new = before.layout, after.layout
-    if old.placement != new.placement:
+    if old is None or new is None or old.placement != new.placement:
         return None
     axes = tuple(a for a, size in enumerate(old.mesh) if size > 1 and old.sbp[a] != new.sbp[a])
     if not axes or not all(a in old.partial_axes and new.sbp[a] == B for a in axes):
         return None
-    return axes, old.placement, before.spec.dtype, boxing_plan.reduction_of(old)
+    reduction = boxing_plan.reduction_of(old)
+    kind = _Kind(axes, old.placement, before.spec.dtype, _section(job, op), reduction)
+    return _Member(kind, estimate(before.spec.nbytes))

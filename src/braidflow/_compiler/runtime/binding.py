@@ -30,6 +30,7 @@ from braidflow._compiler.ir.plan import (
     Register,
     ShardKernel,
     StartAllReduce,
+    StartBucket,
     StartTransfer,
     Subplan,
 )
@@ -37,7 +38,13 @@ from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.codegen import Function, last_uses
 from braidflow._tensor import attention_masks, batch_norm
 from braidflow._tensor.comm import groups, world
-from braidflow._tensor.comm.exchange import async_converter, converter, copied, dense_in_order
+from braidflow._tensor.comm.exchange import (
+    async_converter,
+    bucket_converter,
+    converter,
+    copied,
+    dense_in_order,
+)
 from braidflow._tensor.dispatch import rank_kernel
 from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.calls import Operand, TensorSpec, filled, flattened
@@ -162,6 +169,8 @@ def _function(
             return copied
         case StartTransfer():
             return async_converter(op.spec, op.source, op.target)
+        case StartBucket():
+            return bucket_converter([(c.spec, c.source, c.target) for c in op.conversions])
         case StartAllReduce():
             return functools.partial(_start_all_reduce, op)
         case ReadRegion():

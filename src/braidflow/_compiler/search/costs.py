@@ -12,6 +12,7 @@ import msgspec
 from braidflow._base.errors import PlanningError
 from braidflow._compiler.ir.analysis import shares_memory
 from braidflow._compiler.search.files import Count, read_json, validated, write_json
+from braidflow._tensor.layout.boxing_plan import MOST_PADDING
 from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.choice import bytes_sent, same_shards
 from braidflow._tensor.layout.layout import B, Layout, P, Placement, Sbp, Split, broadcast_on
@@ -48,9 +49,19 @@ class Link(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     latency: _Positive
     """Seconds for one small message."""
     bandwidth: _Positive
-    """Bytes that one rank can send in a second."""
+    """Bytes that each rank of a ring can send in a second."""
     ranks: Count | None = None
     """The link joins each block of this many consecutive ranks, or by default all ranks."""
+
+
+class Line(NamedTuple):
+    """The ranks along one mesh axis, as the network sees them."""
+
+    ranks: int
+    link: Link
+    """The furthest that they cross."""
+    crowding: float
+    """How many times a ring's bytes cross that link if each rank sends straight to every other."""
 
 
 class Cluster(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -74,11 +85,22 @@ class Cluster(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
 
     def link_along(self, placement: Placement, axis: int) -> Link:
         """Return the link that a collective along one mesh axis crosses."""
-        step = math.prod(placement._mesh[axis + 1 :])
-        return self.link(placement._members[: step * placement._mesh[axis] : step])
+        return self.link(_ranks_along(placement, axis))
+
+    def line_along(self, placement: Placement, axis: int) -> Line:
+        ranks = _ranks_along(placement, axis)
+        link, count = self.link(ranks), len(ranks)
+        # A ring enters a host once. Otherwise each rank there hears from all those outside.
+        near = sum(self.link((ranks[0], rank)) is not link for rank in ranks)
+        return Line(count, link, max(1.0, near * (count - near) / max(1, count - 1)))
 
     def write(self, path: str | os.PathLike[str]) -> None:
         write_json(path, msgspec.to_builtins(self))
+
+
+def _ranks_along(placement: Placement, axis: int) -> tuple[int, ...]:
+    step = math.prod(placement._mesh[axis + 1 :])
+    return placement._members[: step * placement._mesh[axis] : step]
 
 
 # Round figures for one core of a server, and for hosts of eight recent GPUs.
@@ -158,8 +180,10 @@ class Traffic(NamedTuple):
     kind: str
     """The collective's name, or empty if nothing is sent."""
     bytes: float
-    """Sent by one rank."""
+    """Sent by one rank, with any padding."""
     seconds: float
+    way: str = ""
+    """How it travels: "ring", "all-to-all" or "point to point"."""
 
 
 def traffic(
@@ -168,16 +192,20 @@ def traffic(
     target: Layout,
     cluster: Cluster,
     bucketed: bool = False,
+    is_first: bool = False,
 ) -> Traffic:
-    """Estimate a conversion axis by axis. Its exact plan is too slow for a thousand ranks."""
+    """Estimate a conversion axis by axis. Its exact plan is too slow for a thousand ranks.
+
+    Of the conversions in a bucket, only the first pays for the message.
+    """
     source = source or broadcast_on(target.placement)
     if source.placement != target.placement:
         size = spec.nbytes * layout_fraction(spec, target)
         if set(target.members) <= set(source.members) and not source.partial_axes:
             return Traffic("", 0, cluster.op_seconds + 2 * size / cluster.memory_bandwidth)
         link = cluster.link((source.members[0], target.members[0]))
-        return Traffic("transfer", size, link.latency + size / link.bandwidth)
-    kinds, sent, seconds = [], 0.0, 0.0
+        return Traffic("transfer", size, link.latency + size / link.bandwidth, "point to point")
+    kinds, ways, sent, seconds = [], [], 0.0, 0.0
     present = list(source.sbp)
     # Conversions that shrink the shard come first.
     for axis in sorted(range(len(present)), key=lambda a: not isinstance(target.sbp[a], Split)):
@@ -187,14 +215,16 @@ def traffic(
             for other, sbp in enumerate(present)
             if other != axis
         )
-        link = cluster.link_along(source.placement, axis)
-        seconds += conversion_seconds(spec, part, old, new, ranks, link, cluster, bucketed)
-        size = bytes_sent(spec.nbytes * part, old, new, ranks)
+        line = cluster.line_along(source.placement, axis)
+        seconds += conversion_seconds(spec, part, old, new, line, cluster, bucketed)
+        size = bytes_sent(spec.nbytes * part * _padding(spec, old, new, ranks), old, new, ranks)
         if size and not same_shards(spec.shape, old, new, ranks):
             sent += size
+            seconds += _latency(line) * (bucketed and is_first and not kinds)
             kinds.append(_collective_name(old, new))
+            ways.append("ring" if _is_ring(spec, old, new, ranks, bucketed) else "all-to-all")
         present[axis] = new
-    return Traffic("+".join(dict.fromkeys(kinds)), sent, seconds)
+    return Traffic("+".join(dict.fromkeys(kinds)), sent, seconds, "+".join(dict.fromkeys(ways)))
 
 
 def conversion_seconds(
@@ -202,25 +232,42 @@ def conversion_seconds(
     part: float,
     source: Sbp,
     target: Sbp,
-    ranks: int,
-    link: Link,
+    line: Line,
     cluster: Cluster,
     bucketed: bool = False,
 ) -> float:
     """Estimate the time to change a tensor's SBP along one mesh axis.
 
     `part` is the fraction of the tensor that the other axes leave to a rank. A `bucketed`
-    all-reduce shares its message, and so its latency, with others.
+    conversion shares its message, and so its latency, with others, unless it is an all-to-all.
     """
+    ranks = line.ranks
     if source == target or ranks == 1 or same_shards(spec.shape, source, target, ranks):
         return 0.0
     copy = 2 * spec.nbytes * part * shard_fraction(spec, target, ranks) / cluster.memory_bandwidth
     if source == B or target == P:
         return 4 * cluster.op_seconds + copy
-    sending = bytes_sent(spec.nbytes * part, source, target, ranks) / link.bandwidth
-    shares_a_message = bucketed and (source, target) == (P, B)
-    waiting = 2 * cluster.op_seconds if shares_a_message else link.latency * math.log2(ranks)
-    return waiting + sending + copy
+    size = spec.nbytes * part * _padding(spec, source, target, ranks)
+    sending = bytes_sent(size, source, target, ranks) / line.link.bandwidth
+    if not _is_ring(spec, source, target, ranks, bucketed):
+        return _latency(line) + sending * line.crowding + copy
+    return (2 * cluster.op_seconds if bucketed else _latency(line)) + sending + copy
+
+
+def _latency(line: Line) -> float:
+    return line.link.latency * math.log2(line.ranks)
+
+
+def _padding(spec: TensorSpec, source: Sbp, target: Sbp, ranks: int) -> float:
+    """Return how much an uneven gather or reduce-scatter grows, with each part as the longest."""
+    splits = [sbp for sbp in (source, target) if isinstance(sbp, Split)]
+    return ranks * shard_fraction(spec, splits[0], ranks) if len(splits) == 1 else 1.0
+
+
+def _is_ring(spec: TensorSpec, source: Sbp, target: Sbp, ranks: int, bucketed: bool) -> bool:
+    if isinstance(source, Split) and isinstance(target, Split):
+        return False
+    return bucketed or _padding(spec, source, target, ranks) <= MOST_PADDING
 
 
 def shard_fraction(spec: TensorSpec, sbp: Sbp, ranks: int) -> float:

@@ -42,7 +42,7 @@ def _explain_part(executable: Executable, cluster_file: str | os.PathLike[str] |
         settings["ZeRO stage"] = options.zero.stage
     if blocks := {op.origin.scope.checkpointed_block for op in job.ops} - {None}:
         settings["checkpointed blocks"] = len(blocks)
-    return build_report(Prediction(job, executable.updates.slots, cluster), cluster, settings)
+    return build_report(Prediction(job, executable.updates.slots, cluster), settings)
 
 
 @contextlib.contextmanager

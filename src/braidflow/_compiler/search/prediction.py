@@ -13,6 +13,7 @@ from braidflow._compiler.ir.job import Job, Op, Section, Value
 from braidflow._compiler.runtime.binding import may_overwrite
 from braidflow._compiler.search.costs import (
     Cluster,
+    Traffic,
     layout_fraction,
     op_seconds,
     shard_fraction,
@@ -63,6 +64,9 @@ class Prediction:
         self.timelines = list(map(StageTimeline, _stage_placements(job))) or [StageTimeline(None)]
         self._timelines_of = functools.cache(self._find_timelines)
         self._shards = functools.cache(self._find_shards)
+        self._first_in_bucket = {
+            op.action: op for op in reversed(job.ops) if isinstance(op.action, ir.InBucket)
+        }
         self.op_seconds = {op: self._seconds(op) for op in job.ops}
         self._walk()
 
@@ -73,6 +77,16 @@ class Prediction:
     @property
     def peak_bytes(self) -> int:
         return max(timeline.peak_total for timeline in self.timelines)
+
+    def traffic(self, op: Op) -> list[Traffic]:
+        """Estimate what a conversion, or a bucket of all-reduces, sends for each of its inputs."""
+        is_first = not isinstance(op.action, ir.InBucket) or self._first_in_bucket[op.action] is op
+        bucketed = isinstance(op.action, (ir.Bucket, ir.InBucket))
+        return [
+            traffic(old.spec, old.layout, new.layout, self._cluster, bucketed, is_first and not at)
+            for at, (old, new) in enumerate(zip(op.inputs, op.outputs, strict=True))
+            if new.layout is not None
+        ]
 
     def _seconds(self, op: Op) -> float:
         cluster, values = self._cluster, (*op.inputs, *op.outputs)
@@ -86,10 +100,9 @@ class Prediction:
             fractions = [layout_fraction(value.spec, value.layout) for value in values]
             return op_seconds(call, fractions, work, cluster)
         if isinstance(op.action, (ir.ToLayout, ir.Bucket)):
-            return sum(
-                traffic(old.spec, old.layout, new.layout, cluster, bucketed=index > 0).seconds
-                for index, (old, new) in enumerate(zip(op.inputs, op.outputs, strict=True))
-                if new.layout is not None
+            packed = 2 * _shard_bytes(op.inputs[0]) if isinstance(op.action, ir.InBucket) else 0
+            return (
+                sum(sent.seconds for sent in self.traffic(op)) + packed / cluster.memory_bandwidth
             )
         moved = 3 * _shard_bytes(op.outputs[0]) if isinstance(op.action, ir.Accumulate) else 0
         return cluster.op_seconds + moved / cluster.memory_bandwidth

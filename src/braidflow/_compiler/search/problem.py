@@ -191,21 +191,31 @@ class ProblemBuilder:
             times = count if once else count * self._repeats
             if values[index] in self._variables and not once:
                 times *= _GATHER_PENALTY
+            bucketed = once or values[index] in self._variables
             seconds = functools.partial(
-                self._conversion, values[index].spec, part, axis, times, once
+                self._conversion, values[index].spec, part, axis, times, bucketed
             )
             edges.append(Edge(numbers[key], result, found, functools.cache(seconds)))
         return edges
 
     def _conversion(
-        self, spec: TensorSpec, part: float, axis: int, times: int, once: bool, old: Sbp, new: Sbp
+        self,
+        spec: TensorSpec,
+        part: float,
+        axis: int,
+        times: int,
+        bucketed: bool,
+        old: Sbp,
+        new: Sbp,
     ) -> float:
-        """Estimate `times` conversions. Those made `once` a step are gradients, so bucketed."""
+        """Estimate `times` conversions. Those of variables and of gradients are `bucketed`."""
         old = B if isinstance(old, Partial) and old != P else old
-        ranks, link = self.home._mesh[axis], self._cluster.link_along(self.home, axis)
-        return times * costs.conversion_seconds(
-            spec, part, old, new, ranks, link, self._cluster, once
-        )
+        line = self._lines[axis]
+        return times * costs.conversion_seconds(spec, part, old, new, line, self._cluster, bucketed)
+
+    @functools.cached_property
+    def _lines(self) -> list[costs.Line]:
+        return [self._cluster.line_along(self.home, axis) for axis in range(len(self.home._mesh))]
 
     def _fraction_off_axis(self, key: str, index: int, axis: int, others: Chosen) -> float:
         """Return the fraction of a node's tensor that all axes but `axis` leave to a rank."""

@@ -16,7 +16,6 @@ from braidflow._base.errors import PlanningError
 from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.analysis import producers
 from braidflow._compiler.ir.job import Op, Value, op_type
-from braidflow._compiler.search.costs import Cluster, traffic
 from braidflow._compiler.search.prediction import Prediction, StageTimeline
 from braidflow._tensor.layout.layout import Layout, Placement, short_name
 from braidflow._tensor.layout.signatures import rule_for
@@ -98,6 +97,7 @@ class ModuleData(TypedDict):
 
 class CollectiveData(TypedDict):
     kind: str
+    way: str
     bytes: int
     times: int
     phase: str
@@ -112,9 +112,7 @@ class FallbackData(TypedDict):
     source: str
 
 
-def build_report(
-    prediction: Prediction, cluster: Cluster, settings: Mapping[str, object]
-) -> Report:
+def build_report(prediction: Prediction, settings: Mapping[str, object]) -> Report:
     """Collect a prediction by module and by stage. `settings` are shown as they are."""
     return Report(
         {
@@ -124,7 +122,7 @@ def build_report(
             "predicted_seconds": prediction.seconds,
             "peak_bytes": prediction.peak_bytes,
             "stages": [_stage(timeline) for timeline in prediction.timelines],
-            "modules": _modules(prediction, cluster),
+            "modules": _modules(prediction),
         }
     )
 
@@ -157,7 +155,7 @@ def in_turn(first: Report, second: Report) -> Report:
     return Report(data)
 
 
-def _modules(prediction: Prediction, cluster: Cluster) -> dict[str, ModuleData]:
+def _modules(prediction: Prediction) -> dict[str, ModuleData]:
     job = prediction.job
     repeats = Counter(section for section, _ in job.order)
     modules: dict[str, ModuleData] = defaultdict(_empty_module)
@@ -176,13 +174,14 @@ def _modules(prediction: Prediction, cluster: Cluster) -> dict[str, ModuleData]:
             continue
         # A reduction of gradients counts with the module that computed each of them.
         is_for_gradients = op.origin.phase == "update" or len(op.inputs) > 1
-        for old, new in zip(op.inputs, op.outputs, strict=True):
-            assert new.layout is not None
-            if (sent := traffic(old.spec, old.layout, new.layout, cluster)).kind:
+        is_shared = len(op.inputs) > 1 or isinstance(op.action, ir.InBucket)
+        for old, new, sent in zip(op.inputs, op.outputs, prediction.traffic(op), strict=True):
+            if sent.kind:
                 owner = makers.get(old, op) if is_for_gradients else op
                 modules[owner.origin.scope.name]["collectives"].append(
                     {
                         "kind": sent.kind,
+                        "way": "bucket" if is_shared else sent.way,
                         "bytes": round(sent.bytes),
                         "times": times,
                         "phase": op.origin.phase,
@@ -276,6 +275,7 @@ def _as_text(data: ReportData) -> str:
             name,
             c["phase"],
             c["kind"],
+            c["way"],
             format_bytes(c["bytes"]),
             f"{c['tensor']} -> {c['to']}",
             c["cause"],
@@ -301,7 +301,7 @@ def _as_text(data: ReportData) -> str:
         _table("Layouts", ["module", "tensor", "layout", "source"], _without_repeats(layouts)),
         _table(
             "Collectives",
-            ["module", "phase", "kind", "sent", "tensor", "cause", "source"],
+            ["module", "phase", "kind", "way", "sent", "tensor", "cause", "source"],
             _without_repeats(collectives),
         ),
         _table(
@@ -441,7 +441,8 @@ def _module_html(module: ModuleData) -> str:
     if "output" in module:
         lines.append(("", f"output: {module['output']}", module["source"]))
     for c in module["collectives"]:
-        text = f"{c['phase']} {c['kind']}, {format_bytes(c['bytes'])} x {c['times']}: {c['tensor']}"
+        size = f"{format_bytes(c['bytes'])} x {c['times']}"
+        text = f"{c['phase']} {c['kind']} ({c['way']}), {size}: {c['tensor']}"
         lines.append(("", f"{text} to {c['to']}; {c['cause']}", c["source"]))
     for entry in module["fallbacks"]:
         lines.append(("fallback", f"{entry['op']} has no rule, and runs whole", entry["source"]))

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from braidflow._base import torch_internals
 from braidflow._tensor.comm import health, transport, world
-from braidflow._tensor.comm.transport import Wait
+from braidflow._tensor.comm.transport import Group, Wait
 
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _HEADER = struct.Struct("qq")
@@ -27,7 +27,7 @@ _abandoned: list[object] = []
 """Transfers that an error has cut short. Gloo may still write to their tensors."""
 
 
-class BackendGroup:
+class BackendGroup(Group):
     def __init__(self, ranks: tuple[int, ...], device_type: str) -> None:
         self.ranks = ranks
         self._device = world.device_for(device_type)
@@ -40,6 +40,10 @@ class BackendGroup:
         on_gpu = device_type == "cuda"
         limit = datetime.timedelta(seconds=world.timeout()) if on_gpu else world.backend_timeout()
         health.start()
+        if on_gpu:  # NCCL connects in its first call, which has no limit and names no rank.
+            health.tell(f"meets/{ranks}/{world.get_rank()}", "")
+            for peer in self._others:
+                health.hear(f"meets/{ranks}/{peer}", peer)
         try:
             with health.Waiting(self._others):
                 self._backend = torch_internals.process_group(
@@ -50,12 +54,51 @@ class BackendGroup:
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Wait:
         assert tensor.is_contiguous(), "gloo reduces a strided view wrongly, without an error"
+        self._compare_with_neighbours(tensor, reduction)
+        return self._reduce(tensor, reduction)
+
+    def all_gather(self, rows: torch.Tensor, own: torch.Tensor) -> Wait:
+        if self._device.type == "cpu" and len(self.ranks) == 2:
+            return super().all_gather(rows, own)  # Gloo's own would copy the result once more.
+        self._compare_with_neighbours(own, "gather")
+        return self._collective(
+            torch_internals.all_gather_flat, self._backend, _bytes(rows), _bytes(own)
+        )
+
+    def reduce_scatter(self, total: torch.Tensor, rows: torch.Tensor) -> Wait:
+        if self._device.type == "cuda":
+            return self._collective(
+                torch_internals.reduce_scatter_flat, self._backend, total, rows.view(-1)
+            )
+        # Gloo's own is an all-reduce, of twice the bytes. So pass each row's sum round the ring.
+        count, at = len(self.ranks), self.ranks.index(world.get_rank())
+        before, after = self.ranks[at - 1], self.ranks[(at + 1) % count]
+        first_turn = self.exchange({after: rows[at - 1]}, {before: total})
+
+        def finish() -> None:
+            first_turn()
+            for turn in range(2, count):
+                self.exchange({after: total + rows[at - turn]}, {before: total})()
+            total.add_(rows[at])
+
+        return finish
+
+    def close(self, failed: bool) -> None:
+        """Release NCCL's communicators. After a failure, do not wait for their transfers."""
+        if failed:
+            self._backend.abort()
+        else:
+            self._backend.shutdown()
+
+    def _compare_with_neighbours(self, tensor: torch.Tensor, operation: str) -> None:
+        """Gloo's collectives go round a ring, so a rank's data reaches only its neighbours."""
         if self._device.type == "cpu":
-            # Gloo reduces round a ring, so a rank's data reaches only its neighbours.
-            header = tensor.nbytes, transport.reduction_tag(tensor, reduction)
+            header = tensor.nbytes, transport.reduction_tag(tensor, operation)
             headers = dict.fromkeys(self._neighbours, header)
             self._start(list, headers, headers)()  # Headers alone, with no transfers.
-        return self._reduce(tensor, reduction)
+
+    def _collective(self, start: Callable[..., dist.Work], *arguments: object) -> Wait:
+        return self._start(lambda: [(self._others, start(*arguments))], {}, {})
 
     def _reduce(self, tensor: torch.Tensor, reduction: str) -> Wait:
         if tensor.dtype == torch.bool:
@@ -63,10 +106,7 @@ class BackendGroup:
         is_nan = None
         if reduction != "sum" and tensor.is_floating_point():  # Gloo's max and min can drop a NaN.
             self._reduce(is_nan := tensor.isnan(), "max")()
-        operation = _REDUCTIONS[reduction]
-        wait = self._start(
-            lambda: [(self._others, self._backend.allreduce([tensor], operation))], {}, {}
-        )
+        wait = self._collective(self._backend.allreduce, [tensor], _REDUCTIONS[reduction])
         if is_nan is not None:
             wait()
             tensor.masked_fill_(is_nan, torch.nan)
@@ -81,11 +121,7 @@ class BackendGroup:
         outgoing = {peer: _bytes(t) for peer, t in sends.items()}
         incoming = {peer: _bytes(t) for peer, t in receives.items()}
         if self._device.type == "cuda":
-            nothing = torch.empty(0, dtype=torch.uint8, device=self._device)
-            lists = [
-                [side.get(peer, nothing) for peer in self.ranks] for side in (incoming, outgoing)
-            ]
-            return self._start(lambda: [(self._others, self._backend.alltoall(*lists))], {}, {})
+            return self._exchange_on_gpus(outgoing, incoming)
         tag = transport.exchange_tag()
         sent_headers = {peer: (t.nbytes, tag) for peer, t in outgoing.items()}
         expected_headers = {peer: (t.nbytes, tag) for peer, t in incoming.items()}
@@ -98,6 +134,23 @@ class BackendGroup:
             sent_headers,
             expected_headers,
         )
+
+    def _exchange_on_gpus(
+        self, outgoing: Mapping[int, torch.Tensor], incoming: Mapping[int, torch.Tensor]
+    ) -> Wait:
+        if len(self.ranks) == 2 and not (outgoing and incoming):
+            return self._start(
+                lambda: [
+                    *(self._receive(peer, t, 0) for peer, t in incoming.items() if t.numel()),
+                    *(self._send(peer, t, 0) for peer, t in outgoing.items() if t.numel()),
+                ],
+                {},
+                {},
+            )
+        # NCCL's sends block, so those that face each other must start in one call.
+        nothing = torch.empty(0, dtype=torch.uint8, device=self._device)
+        lists = [[side.get(peer, nothing) for peer in self.ranks] for side in (incoming, outgoing)]
+        return self._collective(self._backend.alltoall, *lists)
 
     def _send(self, peer: int, data: torch.Tensor, channel: int) -> _Transfer:
         return [peer], self._backend.send([data], self.ranks.index(peer), channel)
@@ -121,7 +174,8 @@ class BackendGroup:
                 self._send(peer, _tensor(bytearray(_HEADER.pack(*header))), _HEADER_CHANNEL)
                 for peer, header in sent_headers.items()
             ]
-            transfers += start()
+            with health.Waiting(self._others):  # NCCL blocks here whenever it has to connect.
+                transfers += start()
         except RuntimeError as error:
             raise health.lost(self._others, error) from None
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from braidflow._tensor.comm import groups, world
+from braidflow._tensor.comm import groups, rings, world
+from braidflow._tensor.comm.backends import BackendGroup
 from braidflow._tensor.comm.groups import all_reduced
 from braidflow._tensor.comm.transport import TransferTag
 from braidflow._tensor.layout import boxing_plan, regions
@@ -52,6 +53,28 @@ def async_converter(spec: TensorSpec, source: Layout, target: Layout) -> Callabl
             shard = move(shard)
         finish = last.start(shard, buffered) if isinstance(last, _Exchange) else lambda: shard
         return lambda: None if (result := finish()) is None else dense_in_order(result, order)
+
+    return start
+
+
+def bucket_converter(
+    conversions: Sequence[tuple[TensorSpec, Layout, Layout]],
+) -> Callable[..., Callable[[], list[torch.Tensor]]]:
+    """Return a function that starts several gathers, or reduce-scatters, as one collective.
+
+    It takes the shards, and needs none of them once it has returned.
+    """
+    steps = []
+    for spec, source, target in conversions:
+        (step,) = boxing_plan.plan(spec.shape, source, target)
+        assert isinstance(step, Exchange)
+        steps.append(step)
+    collective = rings.Collective(steps, conversions[0][0].dtype, world.get_rank())
+    orders = [spec.axis_order for spec, _, _ in conversions]
+
+    def start(*shards: torch.Tensor) -> Callable[[], list[torch.Tensor]]:
+        finish = collective.start(shards)
+        return lambda: list(map(dense_in_order, finish(), orders))
 
     return start
 
@@ -105,8 +128,10 @@ class _Exchange:
         self._shape = target.local_shape(step.shape, rank) if target.holds(rank) else None
         filled = sum(map(regions.size_of, landed)) == torch.Size(self._shape or ()).numel()
         self._allocate = torch.empty if filled else torch.zeros
-        members = (*source.members, *target.members)
-        self._members = members if step.elements_moved and rank in members else ()
+        self._members, self._is_in_pairs = step.group(rank), step.is_in_pairs
+        self._collective = None
+        if self._members and rings.can_carry(step, dtype, boxing_plan.MOST_PADDING):
+            self._collective = rings.Collective([step], dtype, rank)
         self._tag = TransferTag(tuple(step.shape), dtype, source, target)
         self._target_type = target.placement.type
         self._wire_type = (
@@ -119,6 +144,13 @@ class _Exchange:
     def start(self, shard: torch.Tensor | None, buffered: bool = False) -> Finish:
         if shard is None and self._shape is None:
             return lambda: None
+        # In shared memory each piece goes straight to its place, which a ring cannot better.
+        if self._collective and isinstance(
+            groups.group(self._members, self._wire_type), BackendGroup
+        ):
+            assert shard is not None
+            results = self._collective.start([shard])
+            return lambda: results()[0]
         device = world.device_for(self._wire_type)
         parts = (
             {} if shard is None else {p: w.read(shard).to(device) for p, w in self._sends.items()}
@@ -141,9 +173,12 @@ class _Exchange:
         wait = None
         if self._members:
             sends = {peer: part.contiguous() for peer, part in parts.items()}
-            group = groups.group(self._members, self._wire_type)
             with self._tag:
-                wait = group.exchange(sends, buffers, buffered)
+                if self._is_in_pairs:
+                    wait = groups.send_and_receive(sends, buffers, self._wire_type, buffered)
+                else:
+                    group = groups.group(self._members, self._wire_type)
+                    wait = group.exchange(sends, buffers, buffered)
 
         def finish() -> torch.Tensor | None:
             if wait is not None:

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import atexit
 import json
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from braidflow._base import rank_variables, torch_internals
-from braidflow._tensor.comm import shared_memory, world
+from braidflow._tensor.comm import health, shared_memory, world
 from braidflow._tensor.comm.backends import BackendGroup
-from braidflow._tensor.comm.transport import Group, PretendedGroup, TransferTag, untagged
+from braidflow._tensor.comm.transport import Group, PretendedGroup, TransferTag, Wait, untagged
 
 _CARRIERS = {
     torch.int16: torch.int32,
@@ -30,12 +32,13 @@ _CARRIERS = {
 
 _VALUES = TransferTag("values")
 _GROUPS: dict[tuple[tuple[int, ...], str], Group] = {}
-# Gloo's threads must stop while the interpreter can still serve them.
-atexit.register(_GROUPS.clear)
+_process: int | None = None
+"""The process that has made the groups."""
 
 
 def group(ranks: Sequence[int], device_type: str = "cpu") -> Group:
     """Return the group of these ranks. The first call waits for all of them."""
+    global _process
     key = tuple(sorted(set(ranks))), device_type
     if rank_variables.is_pretending():
         return PretendedGroup(key[0])
@@ -43,8 +46,49 @@ def group(ranks: Sequence[int], device_type: str = "cpu") -> Group:
         # The members may come from different operations, which their first transfer reports.
         with torch_internals.real_tensors(), untagged():
             shared = shared_memory.join(key[0]) if device_type == "cpu" else None
-        _GROUPS[key] = shared or BackendGroup(*key)
+        _GROUPS[key], _process = shared or BackendGroup(*key), os.getpid()
     return _GROUPS[key]
+
+
+def send_and_receive(
+    sends: Mapping[int, torch.Tensor],
+    receives: Mapping[int, torch.Tensor],
+    device_type: str = "cpu",
+    buffered: bool = False,
+) -> Wait:
+    """Start sending and receiving contiguous tensors, by peer. Only those peers must call.
+
+    Each pair of ranks is a group. All take their pairs in one order, so even if every call blocked
+    until its peer made it, none would wait in a circle.
+    """
+    waits = []
+    for peer in sorted({*sends, *receives}):
+        sent, received = ({peer: side[peer]} if peer in side else {} for side in (sends, receives))
+        pair = group((world.get_rank(), peer), device_type)
+        waits.append(pair.exchange(sent, received, buffered))
+
+    def wait_for_all() -> None:
+        for wait in waits:
+            wait()
+
+    return wait_for_all
+
+
+@atexit.register  # Gloo's threads must stop while the interpreter can still serve them.
+def close(failed: bool = False) -> None:
+    """End all groups. Unless this rank has failed, its transfers on the GPU finish first."""
+    failed = failed or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+    # Shutting a group down may wait for its other members, so all ranks go in one order.
+    on_gpus = [_GROUPS[key] for key in sorted(_GROUPS) if key[1] == "cuda"]
+    _GROUPS.clear()
+    if not on_gpus or os.getpid() != _process:  # A child that the rank has forked owns none.
+        return
+    if not failed:
+        torch.cuda.synchronize(world.device_for("cuda"))
+        health.start().leave()  # A rank that still needs this one must learn that it has ended.
+    for each in on_gpus:
+        assert isinstance(each, BackendGroup)
+        each.close(failed)
 
 
 def gather_values(value: object, ranks: Sequence[int] | None = None) -> dict[int, Any]:

@@ -25,7 +25,7 @@ from dataclasses import dataclass
 import torch
 
 from braidflow._tensor.comm import health, transport, world
-from braidflow._tensor.comm.transport import Wait
+from braidflow._tensor.comm.transport import Group, Wait
 from braidflow._tensor.layout.regions import COMBINE, balanced
 
 CHUNK_BYTES = 1 << 19
@@ -42,7 +42,7 @@ _busy: set[Link] = set()
 """The links with messages under way."""
 
 
-class SharedMemoryGroup:
+class SharedMemoryGroup(Group):
     def __init__(self, ranks: tuple[int, ...], peers: dict[int, Link]) -> None:
         self.ranks, self._peers = ranks, peers
         self._tag = zlib.crc32(repr(ranks).encode())

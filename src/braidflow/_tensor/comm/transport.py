@@ -11,13 +11,17 @@ from typing import Protocol
 import torch
 
 from braidflow._base.context import this_thread
+from braidflow._tensor.comm import world
 
 Wait = Callable[[], None]
 """Blocks until a transfer that has been started is over."""
 
 
 class Group(Protocol):
-    """A set of ranks, with the two collectives that boxing needs."""
+    """A set of ranks, with the collectives that boxing needs.
+
+    Every member must start the same ones, and wait for them, in the same order.
+    """
 
     ranks: tuple[int, ...]
 
@@ -30,13 +34,36 @@ class Group(Protocol):
         receives: Mapping[int, torch.Tensor],
         buffered: bool = False,
     ) -> Wait:
-        """Start sending and receiving contiguous tensors, by peer. Every member must call.
+        """Start sending and receiving contiguous tensors, by peer: an all-to-all of any sizes.
 
         With `buffered`, the sender is about to compute, and the tensors should arrive meanwhile.
         """
 
+    def all_gather(self, rows: torch.Tensor, own: torch.Tensor) -> Wait:
+        """Start filling a matrix that has a row for each member. Both tensors are contiguous."""
+        places = dict(zip(self.ranks, rows.unbind(), strict=True))
+        place = places.pop(world.get_rank())
+        wait = self.exchange(dict.fromkeys(places, own), places)
+        place.copy_(own)
+        return wait
 
-class PretendedGroup:
+    def reduce_scatter(self, total: torch.Tensor, rows: torch.Tensor) -> Wait:
+        """Start adding up, into `total`, the row that each member has for this one."""
+        sends = dict(zip(self.ranks, rows.unbind(), strict=True))
+        own = sends.pop(world.get_rank())
+        terms = {peer: torch.empty_like(total) for peer in sends}
+        wait = self.exchange(sends, terms)
+
+        def finish() -> None:
+            wait()
+            so_far = own
+            for term in terms.values():
+                so_far = torch.add(so_far, term, out=total)
+
+        return finish
+
+
+class PretendedGroup(Group):
     """The group of a process that simulates its peers. Whatever it receives is zero."""
 
     def __init__(self, ranks: tuple[int, ...]) -> None:

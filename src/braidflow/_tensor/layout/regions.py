@@ -6,7 +6,7 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -92,6 +92,22 @@ def shape_of(region: Region) -> Shape:
 
 def size_of(region: Region) -> int:
     return math.prod(shape_of(region))
+
+
+def tiling(held: Region, parts: Sequence[Region]) -> tuple[int, int] | None:
+    """If the parts are an even split of `held`, in order, return its axis and its outer factor."""
+    axes = [axis for axis, runs in enumerate(held) if any(part[axis] != runs for part in parts)]
+    if len(axes) != 1:
+        return None
+    (axis,), count = axes, len(parts)
+    found = [positions_in(held[axis], part[axis]) for part in parts]
+    length, outer = shape_of(held)[axis], len(found[0])
+    if not outer or length % (outer * count):
+        return None
+    is_even = all(
+        runs == shard_runs(length, outer, 1, [(count, n)]) for n, runs in enumerate(found)
+    )
+    return (axis, outer) if is_even else None
 
 
 def _merged(ranges: Iterable[tuple[int, int]]) -> Runs:

@@ -20,7 +20,7 @@ from types import ModuleType
 from braidflow._base.errors import RankError
 from braidflow._base.rank_variables import get_world_size
 from braidflow._oneflow.alias import finder
-from braidflow._tensor.comm import health
+from braidflow._tensor.comm import groups, health
 from braidflow._tools.launcher.processes import Failure
 from braidflow._tools.launcher.program import PythonProgram
 from braidflow._tools.launcher.rendezvous import Address
@@ -113,6 +113,7 @@ def _main() -> None:
         # The launcher prints this, once it knows which rank's failure caused the others.
         failure = _failure_of(error, rank)
         failure.save(Path(reports))
+        groups.close(failed=True)
         sys.exit(failure.status)
 
 
