@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from braidflow._base import torch_internals
@@ -24,11 +25,16 @@ from braidflow._compiler.trace.lazy_tensor import LazyTensor, values_needed
 from braidflow._compiler.trace.recorder import Recorder, map_tensors, require_dense
 from braidflow._compiler.trace.seen_sizes import seen
 from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.random_ops import is_layout_independent
 from braidflow._tensor.wrapper import layout_of, spec_of
 
 _VALUE_READS = {torch.Tensor.numpy, torch.Tensor.__array__}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 _AUTOGRAD = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_DROPOUT_POSITIONS: dict[object, int] = {
+    torch.nn.functional.scaled_dot_product_attention: 4,
+    torch.nn.functional.multi_head_attention_forward: 10,
+}
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _GET_GRAD, _SET_GRAD = torch.Tensor.grad.__get__, torch.Tensor.grad.__set__  # type: ignore[union-attr]
 _METADATA_READS = {
@@ -252,9 +258,21 @@ class _Functions(TorchFunctionMode):
             return None
         if func in _AUTOGRAD:
             return capture.differentiate(func, args, kwargs)
-        if capture.is_symbolic:
-            return seen(_with_symbolic_sizes(func, args, kwargs, recorder.ops))
-        return func(*args, **kwargs)
+        with _attention_kernels(func, args, kwargs):
+            if capture.is_symbolic:
+                return seen(_with_symbolic_sizes(func, args, kwargs, recorder.ops))
+            return func(*args, **kwargs)
+
+
+def _attention_kernels(
+    function: Callable[..., object], args: Any, kwargs: Any
+) -> contextlib.AbstractContextManager[None]:
+    """A GPU's fused attention draws its dropout inside, where no draw can follow the position."""
+    if (position := _DROPOUT_POSITIONS.get(function)) and is_layout_independent():
+        dropout = args[position] if position < len(args) else kwargs.get("dropout_p")
+        if dropout and kwargs.get("training", True):
+            return sdpa_kernel(SDPBackend.MATH)
+    return contextlib.nullcontext()
 
 
 def _with_symbolic_sizes(
