@@ -120,15 +120,16 @@ def _turn(workload: Workload, contestant: str) -> str:
 
 def _can_run(findings: Findings, what: str, packages: tuple[str, ...]) -> bool:
     if lacking := machine.missing(packages):
-        findings.notes.append(f"The {what} cannot run without {', '.join(lacking)}.")
+        advice = machine.how_to_supply(lacking)
+        findings.notes.append(f"The {what} cannot run without {', '.join(lacking)}. {advice}")
     return not lacking
 
 
 def _check_braidflow(findings: Findings) -> bool:
     if lacking := machine.missing(machine.dependencies()):
         findings.notes.append(
-            f"This Python lacks {', '.join(lacking)}, which braidflow requires. A folder on "
-            "PYTHONPATH can supply packages: see `pip install --target`."
+            f"This Python lacks {', '.join(lacking)}, which braidflow requires. "
+            + machine.how_to_supply(lacking)
         )
     if failure := machine.import_failure():
         findings.notes.append(f"Nothing can run, since braidflow cannot be imported: {failure}")

@@ -46,6 +46,16 @@ def missing(packages: Iterable[str]) -> list[str]:
     return [name for name in packages if _version(name) is None]
 
 
+def how_to_supply(packages: Iterable[str]) -> str:
+    """Say how to fetch packages for this Python on any other machine."""
+    version = ".".join(platform.python_version_tuple()[:2])
+    command = (
+        f"pip install --target build/packages --only-binary :all: --python-version {version} "
+        f"--platform manylinux2014_{platform.machine()} {' '.join(packages)}"
+    )
+    return f"In a checkout with a network, run `{command}`, and copy that folder here."
+
+
 def import_failure() -> str | None:
     """Why braidflow cannot be imported."""
     try:

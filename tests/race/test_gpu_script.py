@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -80,6 +81,7 @@ def test_missing_packages_are_named(script, monkeypatch):
     monkeypatch.setattr(machine, "_version", lambda name: None if name in lacking else "1")
     code, text = script(None, ["tests", "llama"])
     assert code == 1 and "lacks msgspec, which braidflow requires" in text
+    assert re.search(r"`pip install --target build/packages .*--python-version .* msgspec`", text)
     assert "tests cannot run without hypothesis" in text
     assert "races cannot run without transformers" in text
 

@@ -64,6 +64,7 @@ def _patch_module(count):
         "set_device": lambda device: library.set_device(index(device)),
         "_exchange_device": exchange,
         "_maybe_exchange_device": exchange,
+        "max_memory_reserved": lambda *_: 0,
         "is_bf16_supported": lambda *_, **__: True,
         "get_device_capability": lambda *_: (8, 0),
         "get_device_properties": lambda *_: properties,
