@@ -14,6 +14,8 @@ MATMULS, ONEFLOW = "products", "oneflow"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 # The uncompiled PyTorch contestant of each layout.
 EAGER = {"1": "eager", "dp": "ddp", "zero": "fsdp2", "tp": "dtensor", "pp": "pipelining"}
+EAGER["cp"] = "two-threads"
+ONE_RANK = {DEFAULT_TIER: "braidflow-one-rank", FUSED: "braidflow-fused-one-rank"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Contestant:
     """Whether braidflow's ratio is taken against it."""
     by_default: bool = True
     most_timed_steps: int = sys.maxsize
+    is_one_process: bool = False
+    """Whether it runs the workload's model in one process, whatever the layout."""
+
+    def own_form(self, workload: Workload) -> Workload:
+        return Workload(workload.model, "1") if self.is_one_process else workload
 
     @property
     def compiles(self) -> bool:
@@ -54,7 +61,22 @@ def _compiled(name: str, layout: str) -> Contestant:
 
 
 def _is_compiled(workload: Workload) -> bool:
-    return workload.on_gpu or workload.model.whole_run or not workload.model.from_transformers
+    model = workload.model
+    return workload.on_gpu or model.whole_run or model.is_long or not model.from_transformers
+
+
+def _beside_context(name: str, about: str, steps: str, **options: Any) -> Contestant:
+    threads = str(options.get("threads", 1))
+    return Contestant(
+        name,
+        about,
+        steps,
+        lambda workload: workload.layout == "cp",
+        options,
+        {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
+        is_peer=steps == "pytorch",
+        is_one_process=True,
+    )
 
 
 def _has_large_matmuls(workload: Workload) -> bool:
@@ -71,12 +93,24 @@ CONTESTANTS = {
         _eager("zero", "fully_shard on each layer"),
         _eager("tp", "parallelize_module, columns then rows"),
         _eager("pp", "torch.distributed.pipelining, 1F1B"),
+        _beside_context(
+            EAGER["cp"], "eager, in one process with two threads", "pytorch", threads=2
+        ),
         Contestant(DEFAULT_TIER, "nn.Graph, default settings", "graph"),
         Contestant(FUSED, "nn.Graph with kernel fusion", "graph", options={"fused": True}),
         _compiled("compile", "1"),
         _compiled("ddp-compile", "dp"),
         _compiled("fsdp2-compile", "zero"),
         _compiled("dtensor-compile", "tp"),
+        _beside_context(
+            "two-threads-compile",
+            "two-threads under torch.compile",
+            "pytorch",
+            threads=2,
+            compile_mode="default",
+        ),
+        _beside_context(ONE_RANK[DEFAULT_TIER], "braidflow, on one rank", "graph"),
+        _beside_context(ONE_RANK[FUSED], "braidflow-fused, on one rank", "graph", fused=True),
         Contestant(
             "reduce-overhead",
             "eager under torch.compile with CUDA graphs",

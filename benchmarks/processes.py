@@ -36,7 +36,7 @@ def run(
     log: Path | None = None,
 ) -> Run:
     """`cache` is the folder for its compiled kernels. What it prints is added to `log`."""
-    mode = "time" if timed else "check"
+    workload, mode = contestant.own_form(workload), "time" if timed else "check"
     command = [python, "-m", "benchmarks.worker", workload.name, contestant.name, mode]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="braidflow-race-")))
@@ -83,6 +83,7 @@ def run(
         loss=ranks[0]["loss"],
         losses=ranks[0].get("losses", []),
         new_length_seconds=ranks[0].get("new_length_seconds"),
+        step_bytes=max(rank.get("step_bytes", 0) for rank in ranks),
     )
 
 

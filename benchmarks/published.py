@@ -68,6 +68,8 @@ def network(model: Model) -> torch.nn.Module:
         module = _pretrained(transformers.GPT2LMHeadModel, "distilbert/distilgpt2", **_GPT2)
     elif model.name == "resnet50":
         module = _pretrained(transformers.ResNetForImageClassification, "microsoft/resnet-50")
+    elif model.is_long:
+        module = llama(model)
     else:
         # Under a compiler, "sdpa" builds a mask, which rules out flash attention. Under any other
         # name the same function gets none, and asks for causal attention.

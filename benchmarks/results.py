@@ -30,6 +30,8 @@ class Run:
     """Of every step, in a whole run."""
     new_length_seconds: float | None = None
     """How much longer a step takes when its length is new."""
+    step_bytes: int = 0
+    """The most that a step has allocated at any time, for a workload that measures it."""
 
 
 @dataclass

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.contestants import CONTESTANTS, DEFAULT_TIER, EAGER, FUSED, MATMULS
+from benchmarks.contestants import CONTESTANTS, DEFAULT_TIER, EAGER, FUSED, MATMULS, ONE_RANK
 from benchmarks.results import Entry, Result, speedup
 from benchmarks.workloads import WORKLOADS
 
@@ -25,6 +25,7 @@ _SPEEDUPS = {
 SLOW_BACKEND_FROM = 1.5  # Midway between the two columns' premises: a tie, and half the rate.
 _GPU_SPEEDUP = 1.15
 _TRAINER_SPEEDUP = 1.3
+_CONTEXT_SPEEDUP, _CONTEXT_MEMORY = 1.7, 0.6
 _MOST_OVER_MATMULS = 1.25
 _FIRST_STEP_DELAY_SECONDS = 5
 _NEW_LENGTH_SECONDS = 0.01
@@ -93,6 +94,8 @@ def _cpu_verdicts(result: Result) -> Iterator[Verdict]:
             yield Verdict(f"{tier} speed", f"{_TRAINER_SPEEDUP}x transformers' Trainer", *outcome)
     elif workload.model.whole_run:
         yield from _whole_run_verdicts(result)
+    elif workload.layout == "cp":
+        yield from _context_verdicts(result)
     elif workload.model.from_transformers:
         for tier, name in _TIERS.items():
             outcome = _compare(result, name, eager, _at_least(1))
@@ -126,6 +129,17 @@ def _whole_run_verdicts(result: Result) -> Iterator[Verdict]:
         target = f"under {1000 * _NEW_LENGTH_SECONDS:.0f} ms more than a known one"
         outcome = _compare(result, name, result.counted(name), _binds_quickly)
         yield Verdict(f"{tier} new length", target, *outcome)
+
+
+def _context_verdicts(result: Result) -> Iterator[Verdict]:
+    for tier, name in _TIERS.items():
+        outcome = _compare(result, name, result.fastest_peer, _ahead)
+        yield Verdict(f"{tier} speed", "ahead of every peer", *outcome)
+        alone = result.counted(ONE_RANK[name])
+        outcome = _compare(result, name, alone, _at_least(_CONTEXT_SPEEDUP))
+        yield Verdict(f"{tier} scaling", f"{_CONTEXT_SPEEDUP}x its own one rank", *outcome)
+        outcome = _compare(result, name, alone, _holds_its_share)
+        yield Verdict(f"{tier} activations", f"at most {_CONTEXT_MEMORY}x one rank's", *outcome)
 
 
 def _compare(result: Result, name: str, other: Entry | None, judge: _Judge) -> tuple[str, str]:
@@ -171,6 +185,12 @@ def _near_matmuls(ours: Entry, matmuls: Entry) -> tuple[bool, str]:
 def _as_lean(ours: Entry, peer: Entry) -> tuple[bool, str]:
     evidence = f"{ours.peak_bytes / 1e6:.0f} MB against {peer.peak_bytes / 1e6:.0f} for {peer.name}"
     return ours.peak_bytes <= peer.peak_bytes, evidence
+
+
+def _holds_its_share(ours: Entry, alone: Entry) -> tuple[bool, str]:
+    part, whole = (statistics.median(run.step_bytes for run in e.runs) for e in (ours, alone))
+    evidence = f"{part / whole:.2f}x: {part / 1e6:.0f} MB of tensors against {whole / 1e6:.0f}"
+    return part <= _CONTEXT_MEMORY * whole, evidence
 
 
 def _as_prompt(ours: Entry, eager: Entry) -> tuple[bool, str]:

@@ -45,6 +45,9 @@ def measure(workload: Workload, contestant: Contestant, timed: bool) -> dict[str
     result["step_seconds"] = average(seconds[warm:]) if timed else 0.0
     # What is allocated would leave out the pools of CUDA graphs.
     result["peak_bytes"] = cuda.max_memory_reserved() if cuda else resident.own_peak()
+    if timed and workload.model.is_long and not contestant.is_peer:
+        memory = importlib.import_module("benchmarks.memory")
+        result["step_bytes"] = memory.step_peak(trainer.step, batches[0])
     if trainer.close is not None:
         trainer.close()
     return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 ADAMW = {"lr": 1e-3, "weight_decay": 0.01}
-RANKS = {"1": 1, "dp": 2, "zero": 2, "tp": 2, "pp": 2}
+RANKS = {"1": 1, "dp": 2, "zero": 2, "tp": 2, "pp": 2, "cp": 2}
 MICRO_BATCHES = 4
 _FINE_TUNING_RATE = 1e-5
 
@@ -37,6 +37,8 @@ class Model:
     """If set, rows have from this many tokens to the length in `labels`, and are padded."""
     through_trainer: bool = False
     """If so, a Hugging Face `Trainer` takes each batch in two micro-batches, and clips."""
+    is_long: bool = False
+    """If so, it also runs along a context axis, and a step's tensors are measured."""
     learning_rate: float = ADAMW["lr"]
     device: str = "cpu"
     bfloat16: bool = False
@@ -73,6 +75,8 @@ _SFT = Model(
     whole_run=True,
     shortest_row=24,
 )
+_LONG = {"labels": (1, 4096), "layers": 2, "warm_steps": 1, "timed_steps": 3}
+_LONG |= {"whole_run": False, "shortest_row": 0, "is_long": True}
 _ON_GPU = {"from_transformers": True, "device": "cuda", "bfloat16": True}
 _GPT2_SMALL = Model(
     "gpt2", 50257, (8, 1024), 10, 40, 12, 768, 3072, heads=12, family="gpt2", **_ON_GPU
@@ -101,6 +105,7 @@ MODELS = {
         Model("gpt", 8192, (8, 128), 2, 9, layers=4, width=256, hidden=1024, heads=4),
         _SFT,
         replace(_SFT, name="trainer", through_trainer=True),
+        replace(_SFT, name="long", **_LONG),
         _published("distilgpt2", 50257, (2, 64)),
         _published("resnet50", 1000, (2,)),
         _GPT2_SMALL,
@@ -130,9 +135,11 @@ class Workload:
 
 
 def _layouts(model: Model) -> list[str]:
+    if model.is_long:
+        return ["1", "cp"]
     if model.from_transformers:
         return ["1", "dp"] if model.through_trainer else ["1"]
-    return [layout for layout in RANKS if not (layout == "tp" and model.heads)]
+    return ["1", "dp", "zero", *["tp"] * (not model.heads), "pp"]
 
 
 WORKLOADS = {

@@ -13,7 +13,7 @@ from benchmarks.steps import Trainer
 from benchmarks.steps.shared import SPLIT_AXES, mean_loss, training_graph
 from benchmarks.workloads import Workload
 
-_MESH_AXES = {"dp": "data", "zero": "data", "tp": "tensor", "pp": "pipeline"}
+_MESH_AXES = {"dp": "data", "zero": "data", "tp": "tensor", "pp": "pipeline", "cp": "context"}
 
 
 def prepare(workload: Workload, fused: bool = False) -> Trainer:

@@ -15,8 +15,8 @@ from benchmarks.steps import Trainer
 from benchmarks.workloads import MICRO_BATCHES, Model, Workload
 
 
-def prepare(workload: Workload, compile_mode: str | None = None) -> Trainer:
-    torch.set_num_threads(1)
+def prepare(workload: Workload, compile_mode: str | None = None, threads: int = 1) -> Trainer:
+    torch.set_num_threads(threads)
     model = workload.model
     module = models.build(torch, model).to(model.device)
     if workload.ranks == 1:
