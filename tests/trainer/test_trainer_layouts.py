@@ -1,6 +1,7 @@
 """One run of transformers' Trainer is the reference for every layout, and for resuming."""
 
 import pytest
+import torch
 import transformers
 from trainer_runs import (
     arguments,
@@ -26,13 +27,16 @@ class Watch(transformers.TrainerCallback):
     """Notes what callbacks can see: the order of events, and the clipped gradients."""
 
     def __init__(self):
-        self.seen = []
+        self.seen, self._grad, self.early_sbp = [], torch.zeros(()), None
 
-    def on_substep_end(self, args, state, control, **_):
-        self.seen.append({"substep": state.global_step})
+    def on_substep_end(self, args, state, control, model, **_):
+        self._grad = model.model.norm.weight.grad.detach()
+        self.seen.append({"substep": state.global_step, "so far": self._grad.sum().item()})
+        self.early_sbp = str(getattr(self._grad, "sbp", ""))
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
         self.seen.append({"gradient": model.model.norm.weight.grad.sum().item()})
+        self.seen.append({"an earlier view": self._grad.sum().item()})
 
     def on_optimizer_step(self, args, state, control, model, **_):
         self.seen.append({"weight": model.model.norm.weight.sum().item()})
@@ -73,6 +77,7 @@ def fine_tune(folder, layout, checkpoint=None):
     )
     trainer.train(checkpoint and str(checkpoint))
     trainer.save_model()
+    assert layout != {} or "partial_sum" in watch.early_sbp
     weight = model.model.layers[1].mlp.up_proj.weight
     held = [weight, trainer.optimizer.state[weight]["exp_avg"]]
     shards = [each.to_local().numel() if layout is not None else None for each in held]

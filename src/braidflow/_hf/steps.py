@@ -14,6 +14,7 @@ from braidflow._compiler.graph.free_sizes import Shapes
 from braidflow._compiler.graph.graph import Graph
 from braidflow._hf.layouts import Layouts
 from braidflow._hf.trl_adapter import TrlAdapter
+from braidflow._hf.updates import reduce_partial_gradients
 
 
 class Steps:
@@ -60,6 +61,9 @@ class Steps:
             replaced(trainer, current_gradient_accumulation_steps=count),
         ):
             loss = self._call("training_step", model, *batch)
+        if trainer.accelerator.sync_gradients:
+            modules = torch.nn.ModuleList(self._modules(model).values())
+            reduce_partial_gradients([*modules.parameters()])
         if (every := args.torch_empty_cache_steps) and trainer.state.global_step % every == 0:
             clear_device_cache()
         return loss
@@ -108,17 +112,28 @@ class Steps:
 
         step.__name__ = name
         graph = Graph.trace(step)
-        graph.model = model
-        for attribute, other in vars(trainer).items():  # Such as a reference model or a teacher.
-            is_module = isinstance(other, torch.nn.Module) and other is not model
-            if is_module and getattr(other, "_is_accelerate_prepared", False):
-                setattr(graph, attribute, other)
+        for attribute, module in self._modules(model).items():
+            setattr(graph, attribute, module)
         if name == "training_step":
             graph.config._training = True  # Or the recording would start again at `backward`.
             graph.config._coming_shapes = list(map(_shapes, self._coming))
+            accumulation = trainer.accelerator.gradient_state.plugin_kwargs
+            waits = not accumulation.get("sync_each_batch")
+            waits &= trainer.args.gradient_accumulation_steps > 1
+            graph.config._set("accumulation", leaves_partial_sums=waits)
         args = trainer.args
         self._layouts.configure(graph, args.per_device_train_batch_size, args.torch_compile)
         return graph
+
+    def _modules(self, model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+        """Return the model, and others of the trainer's, such as a reference model or a teacher."""
+        others = {
+            attribute: other
+            for attribute, other in vars(self._trainer).items()
+            if isinstance(other, torch.nn.Module) and other is not model
+            if getattr(other, "_is_accelerate_prepared", False)
+        }
+        return {"model": model, **others}
 
 
 def _shapes(arguments: object) -> Shapes:

@@ -1,21 +1,71 @@
-"""Clip gradients and step an optimizer, on each rank's own shards."""
+"""Reduce and clip gradients, and step an optimizer, on each rank's own shards."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
 from braidflow._base import torch_internals
+from braidflow._compiler.passes.overlap import BUCKET_BYTES
+from braidflow._eager.optim import muon
 from braidflow._eager.optim.slots import follow_parameters, laid_out_like
 from braidflow._eager.optim.standard import Stepper, stepper_for
 from braidflow._tensor.clipping import scale_for
 from braidflow._tensor.comm import groups, world
+from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.layout import B
 from braidflow._tensor.wrapper import layout_of, local_piece
+
+_LARGEST_JOINED_BYTES = {"cpu": 1 << 16, "cuda": 8 << 20}
+"""A larger gradient is reduced where it lies, which costs less than copying it to a bucket."""
+
+
+@torch.no_grad()
+def reduce_partial_gradients(params: Sequence[torch.Tensor]) -> None:
+    """Add up, in place, the ranks' terms of each gradient that is a partial sum."""
+    rank, shards = world.get_rank(), defaultdict[tuple[Any, ...], list[torch.Tensor]](list)
+    for grad in (param.grad for param in params):
+        if isinstance(grad, GlobalTensor) and (axes := grad._layout.partial_axes):
+            if (shard := grad._shard()) is not None and shard.numel():
+                shards[axes, grad._layout.peers(rank, axes), str(shard.dtype)].append(shard)
+            for each in (grad, *grad._views()):
+                each._take_layout(each._layout.reduced())
+    with torch_internals.no_torch_functions():
+        for (_, peers, _), alike in sorted(shards.items()):
+            group = groups.group(peers, alike[0].device.type)
+            buckets = list(_buckets(alike))
+            flat = [_flattened(bucket) for bucket in buckets]
+            for wait in [group.all_reduce(each, "sum") for each in flat]:
+                wait()
+            for bucket, total in zip(buckets, flat, strict=True):
+                parts = total.split([shard.numel() for shard in bucket])
+                for shard, part in zip(bucket, parts, strict=True):
+                    if shard.data_ptr() != part.data_ptr():
+                        shard.copy_(part.view(shard.shape))
+
+
+def _buckets(shards: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    small, size = list[torch.Tensor](), 0
+    for shard in shards:
+        if shard.nbytes > _LARGEST_JOINED_BYTES[shard.device.type]:
+            yield [shard]
+            continue
+        small.append(shard)
+        if (size := size + shard.nbytes) >= BUCKET_BYTES:
+            yield small
+            small, size = [], 0
+    if small:
+        yield small
+
+
+def _flattened(bucket: Sequence[torch.Tensor]) -> torch.Tensor:
+    parts = [shard.reshape(-1) for shard in bucket]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 @torch.no_grad()
@@ -51,7 +101,11 @@ class ShardOptimizer(AcceleratedOptimizer):
             self._step_on_shards(stepper)
         else:
             follow_parameters(self.optimizer, adopts_local=not self._has_stepped)
-            super().step(closure)
+            if is_plain and muon.can_share_step(self.optimizer):
+                muon.share_step(self.optimizer)
+                torch_internals.mark_stepped(self)
+            else:
+                super().step(closure)
         self._has_stepped = True
 
     @torch.no_grad()

@@ -54,6 +54,8 @@ class Options:
     """Update only if all gradients are finite, and say so in a last output."""
     finite_output: int | None = None
     """The position of an output that says so already, if the program has checked for itself."""
+    leaves_partial_sums: bool = False
+    """Hand gradients out before the ranks' terms are added, for a caller that accumulates them."""
     positional_draws: bool = False
     """Make each random element depend on its position in the whole tensor, not on the layout."""
     fused: bool = False

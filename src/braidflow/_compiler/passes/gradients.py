@@ -33,7 +33,7 @@ from braidflow._compiler.ir.options import Options
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.clipping import beside, clip_coefficient, sum_over_placements
 from braidflow._tensor.layout.calls import TensorSpec, flattened
-from braidflow._tensor.layout.layout import Layout, Placement, moved
+from braidflow._tensor.layout.layout import B, Layout, P, Placement, moved
 from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION, reduced_axes
 from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.relayout import boxed_spec, relayout
@@ -187,6 +187,9 @@ class _Collector:
     def run(self) -> Job:
         job, options, recorder = self._job, self._options, self._recorder
         trained = {name for group in options.groups for name in group.variables}
+        handed_out = {name for g in options.groups if g.algorithm is None for name in g.variables}
+        left = handed_out if options.leaves_partial_sums else set()
+        read = {*job.outputs, *(value for op in job.ops for value in op.inputs)}
         checked, final = [], set()
         with recorder, torch_internals.no_autocast():
             for op in job.ops:
@@ -195,7 +198,8 @@ class _Collector:
                     continue
                 origin = replace(op.origin, scope=OPTIMIZER)
                 with recorder.at(origin):
-                    whole = self._summed(op.action, op.inputs, origin)
+                    is_left = op.action.variable in left and op.outputs[0] not in read
+                    whole = self._summed(op.action, op.inputs, origin, is_left)
                     if op.action.variable in trained:
                         checked.append(whole)
                     if options.loss_scale is not None:
@@ -219,7 +223,9 @@ class _Collector:
         }
         return replace(job, ops=tuple(ops), outputs=(*job.outputs, *flags), gradients=gradients)
 
-    def _summed(self, action: Gradient, terms: Sequence[Value], end: Origin) -> Tensor:
+    def _summed(
+        self, action: Gradient, terms: Sequence[Value], end: Origin, may_be_partial: bool
+    ) -> Tensor:
         """Add up a gradient's terms, in its variable's layout and dtype."""
         options, variable = self._options, self._named[action.variable]
         count, layout = 1 if action.is_total else options.micro_batches, variable.layout
@@ -239,10 +245,20 @@ class _Collector:
                     self._early.append(Op(Accumulate(weight), inputs, (total,), origin))
                     term = total
                 totals[key] = term
-        recorder = self._recorder
+        recorder, (first, *others) = self._recorder, totals.values()
+        if may_be_partial and layout and not others and first.spec.dtype == variable.spec.dtype:
+            layout = _with_sums_of(first.layout, layout)
         converted = [_converted(total, layout, end, recorder.ops) for total in totals.values()]
         parts: list[Tensor] = [recorder.tensor(value) for value in converted]
         return sum(parts[1:], parts[0]).to(variable.spec.dtype)
+
+
+def _with_sums_of(term: Layout | None, layout: Layout) -> Layout:
+    """Return a variable's layout, but partial where it is broadcast and its term is partial."""
+    if term is None or term.placement != layout.placement:
+        return layout
+    pairs = enumerate(zip(term.sbp, layout.sbp, strict=True))
+    return layout.changed({axis: P for axis, pair in pairs if pair == (P, B)})
 
 
 def _is_gradient(op: Op) -> bool:
@@ -302,7 +318,8 @@ def add_updates(job: Job, options: Options) -> Job:
             if group.clipping is not None:
                 _, factor = clip_coefficient(grads, *group.clipping)
                 grads = [grad * beside(factor, grad) for grad in grads]
-            grads = list(map(_in_layout_of, grads, variables))
+            if group.algorithm is not None or not options.leaves_partial_sums:
+                grads = list(map(_in_layout_of, grads, variables))
             if group.algorithm is None:
                 handed_out += [recorder.value(grad) for grad in grads]
             else:
