@@ -178,6 +178,7 @@ for reduction in ("none", "sum", "mean"):
 
 # Reductions, scans and sorting
 each("sum nansum mean prod max min any all count_nonzero argmax var", applied, (3, 4))
+sample("histc", lambda x: torch.histc(x.detach(), 3, -1, 1), (3, 4))
 each(
     """sum nansum mean prod amax amin max min any all argmax argmin var std var_mean std_mean
     logsumexp aminmax median nanmedian mode""",

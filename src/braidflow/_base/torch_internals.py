@@ -227,8 +227,6 @@ def _fake_mode_class() -> type:
         def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func in like_scores:  # These have no fake kernel.
                 func, args, kwargs = aten.new_empty.default, (args[1], args[1].shape), None
-            if func is aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
-                raise unsupported_fake_errors()[0](func)  # Only the real kernel takes the others.
             result: Any = super().dispatch(func, types, args, kwargs or {})
             # Before 2.13, attention's log-sum-exp is taken for float32, even from float64.
             if func is attention and result[0].dtype == torch.float64 != result[1].dtype:

@@ -45,6 +45,7 @@ from braidflow._tensor.layout.choice import Choice, choose
 from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on
 from braidflow._tensor.layout.signatures import ON_NEW_RULE, Kernel, base_name
 from braidflow._tensor.random_ops import is_layout_independent, positional, seeded, shared_seed
+from braidflow._tensor.routed_ops import GROUPED
 from braidflow._tensor.update_kernels import UPDATE_KERNELS
 from braidflow._tensor.wrapper import common_placement, layout_of, mixed_error
 
@@ -213,6 +214,8 @@ def _special_case(op: OpOverload) -> Callable[..., object] | None:
     """Return the function to try before the op's rule, if there is one."""
     if op in DECOMPOSITIONS:
         return DECOMPOSITIONS[op]
+    if base_name(op) in GROUPED:
+        return GROUPED[base_name(op)]
     if op in UPDATE_KERNELS:
         return UPDATE_KERNELS[op]
     if op is aten.multinomial.default:

@@ -22,6 +22,7 @@ from braidflow._tensor.layout.calls import Call, Operand, TensorSpec
 from braidflow._tensor.layout.choice import Choice
 from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on, shifted
 from braidflow._tensor.layout.signatures import base_name
+from braidflow._tensor.routing import Routing
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +138,21 @@ class Planned:
 
 
 @dataclass(frozen=True)
+class Routed:
+    """A step in taking rows to their experts, with final layouts.
+
+    "route" makes a value that stands for the way, from each row's expert. The other steps read it
+    last: they "dispatch" rows, "compute" on them where they then lie, and "collect" them again.
+    """
+
+    step: Literal["route", "dispatch", "compute", "collect"]
+    routing: Routing
+    call: Call | None = None
+    choice: Choice | None = None
+    """For a call that treats each row alike, and so reads no route."""
+
+
+@dataclass(frozen=True)
 class Bucket:
     """Several all-reduces along the same mesh axes, sent as one."""
 
@@ -173,6 +189,7 @@ Action = (
     Call
     | Planned
     | Sharded
+    | Routed
     | ToLayout
     | FromLocal
     | ToLocal
@@ -256,7 +273,7 @@ class Op:
     @property
     def call(self) -> Call | None:
         """The ATen call that the op makes, if any."""
-        if isinstance(self.action, (Planned, Sharded)):
+        if isinstance(self.action, (Planned, Sharded, Routed)):
             return self.action.call
         return self.action if isinstance(self.action, Call) else None
 
@@ -372,6 +389,8 @@ def op_type(op: Op) -> str:
             return f"{algorithm}_update"
         case HostCall(name=name):
             return name
+        case Routed(step=step, routing=routing, call=None):
+            return f"{step}+all_to_all" if routing.travel_axes else step
         case Gradient():
             return "whole_gradient"
         case Cut() | Join() | Accumulate():

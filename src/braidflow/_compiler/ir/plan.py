@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from braidflow._base.torch_internals import OpOverload
-from braidflow._compiler.ir.job import BatchRows, Order, Origin
+from braidflow._compiler.ir.job import BatchRows, Order, Origin, Routed
 from braidflow._tensor.layout.calls import Call, Operand, TensorSpec, filled
 from braidflow._tensor.layout.choice import Choice
 from braidflow._tensor.layout.layout import Layout
@@ -120,6 +120,10 @@ class Instruction:
                 return base_name(op).strip("_")
             case ShardKernel(call=call) | PositionalDraw(call=call):
                 return base_name(call.op).strip("_")
+            case Routed(step=step, call=routed):
+                return (
+                    step if routed is None else base_name(routed.op).rpartition(":")[2].strip("_")
+                )
             case Builtin(name=name):
                 return name.lower()
             case Subplan(plan=plan):
@@ -247,6 +251,7 @@ Operation = (
     | StartAllReduce
     | ReadRegion
     | ShardKernel
+    | Routed
     | PositionalDraw
     | Subplan
     | Callable[..., object]

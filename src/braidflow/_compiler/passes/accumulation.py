@@ -49,6 +49,7 @@ from braidflow._compiler.passes.rows import (
     is_global,
 )
 from braidflow._compiler.passes.sweeps import count_levels, in_sweeps
+from braidflow._compiler.passes.unsorting import unsort
 from braidflow._tensor.inference import uses_batch_statistics
 from braidflow._tensor.layout.calls import Call, Operand, filled
 from braidflow._tensor.layout.layout import B, P, Partial
@@ -82,7 +83,7 @@ def cut_batch(
     The first `returned` outputs go to the user. `losses` are what `backward` was called on.
     """
     reported_losses = _loss_outputs(job, losses)
-    job = number_draws(simplify(normalize(job)), options)
+    job = number_draws(unsort(simplify(normalize(job))), options)
     best = _best_cut(with_gradient_ops(job), options)
     kinds = _output_kinds(best.rows, returned, reported_losses)
     if len(best.rows.sizes) < 2 or best.levels > MOST_LEVELS or best.uncut_share == 1:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from braidflow._compiler.ir.job import Job, verify
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.passes.boxing import insert_boxing
+from braidflow._compiler.passes.dispatching import dispatch_rows
 from braidflow._compiler.passes.gradients import (
     add_updates,
     collect_gradients,
@@ -23,6 +24,7 @@ from braidflow._compiler.passes.overlap import bucket_reductions, prefetch
 from braidflow._compiler.passes.recompute import recompute
 from braidflow._compiler.passes.schedules import sort_sections
 from braidflow._compiler.passes.stages import assign_stages
+from braidflow._compiler.passes.unsorting import unsort
 from braidflow._compiler.passes.zero import shard_variables
 
 Observer = Callable[[str, float, Job], None]
@@ -43,6 +45,7 @@ def compile_job(job: Job, options: Options | None = None, observe: Observer | No
     # Make the job pure and small.
     run("normalize", normalize)
     run("simplify", simplify)
+    run("unsort", unsort)
     run("wide sums", lambda job: widen_sums(job, options))
     run("draws", lambda job: number_draws(job, options))
 
@@ -58,6 +61,7 @@ def compile_job(job: Job, options: Options | None = None, observe: Observer | No
 
     # Add the communication. From here on, layouts are final.
     run("boxing", lambda job: insert_boxing(job, options))
+    run("dispatch", dispatch_rows)
     run("prune", prune)
 
     # Order the ops, so that stages work side by side and communication overlaps computation.

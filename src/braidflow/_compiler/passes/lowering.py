@@ -37,6 +37,7 @@ from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.calls import Call, Operand, TensorSpec
 from braidflow._tensor.layout.choice import Choice, kernel
 from braidflow._tensor.layout.layout import B, Layout, broadcast_on
+from braidflow._tensor.routed_ops import ROUTED_OUTER
 
 _MOST_IN_FLIGHT = 3
 """How many conversions, or buckets of them, may be under way. Each holds a source and a result."""
@@ -110,6 +111,8 @@ class _Lowering:
                 self._call(op, call.op, call.args, call.kwargs)
             case ir.Sharded(call=call, choice=choice):
                 self._sharded(op, call, choice)
+            case ir.Routed() as routed if out.holds(op.outputs[0]):
+                self._routed(op, routed)
             case ir.HostCall(function=function):
                 inputs = tuple(out.registers[value] for value in op.inputs)
                 outputs = tuple(map(out.define, op.outputs))
@@ -159,6 +162,22 @@ class _Lowering:
             function, args, kwargs = self._kernel(call, choice)
             is_aten = isinstance(function, OpOverload)
             self._call(op, function if is_aten else ShardKernel(call, choice), args, kwargs)
+
+    def _routed(self, op: Op, action: ir.Routed) -> None:
+        """Every rank takes each step, even one that has no rows or never reads the result."""
+        out, call = self._out, action.call
+        inputs = tuple(out.registers[value] for value in op.inputs)
+        is_at_experts = action.step != "collect" and not (call and call.op is ROUTED_OUTER)
+        if action.step == "route" or (is_at_experts and action.routing.expert_axes):
+            # Only the step itself tells how many rows come.
+            out.registers |= {value: Register() for value in op.outputs}
+        else:
+            out.define(op.outputs[0])
+        outputs = tuple(out.registers[value] for value in op.outputs)
+        args, returns = _operands(len(inputs)), call.returns if call else Operand(0)
+        out.instructions.append(
+            Instruction(action, args, inputs, outputs, op.origin, {}, returns, True)
+        )
 
     def _call(
         self,

@@ -20,6 +20,7 @@ from braidflow._base.errors import JobError
 from braidflow._base.sizes import PerSize, estimate, surely_equal, symbols_in
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.analysis import RESHAPES
+from braidflow._compiler.ir.job import Routed
 from braidflow._compiler.ir.plan import (
     Builtin,
     Convert,
@@ -36,6 +37,7 @@ from braidflow._compiler.ir.plan import (
 )
 from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.codegen import Function, last_uses
+from braidflow._compiler.runtime.routed import routed_function
 from braidflow._tensor import attention_masks, batch_norm
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.exchange import (
@@ -98,7 +100,15 @@ _OUT_FORMS = {
     aten._log_softmax.default: (aten._log_softmax.out, "out"),
     aten._log_softmax_backward_data.default: (aten._log_softmax_backward_data.out, "out"),
 }
-_WITH_SIZES = (Convert, StartTransfer, StartAllReduce, ReadRegion, ShardKernel, PositionalDraw)
+_WITH_SIZES = (
+    Convert,
+    StartTransfer,
+    StartAllReduce,
+    ReadRegion,
+    ShardKernel,
+    PositionalDraw,
+    Routed,
+)
 _SMALLEST_OUT_BYTES = 1 << 16
 """Smaller tensors stay in cache anyway, and allocating one costs less than passing `out=`."""
 
@@ -179,6 +189,8 @@ def _function(
             kernel = rank_kernel(op.call, op.choice)
             assert kernel is not None
             return kernel.function
+        case Routed():
+            return routed_function(op)
         case PositionalDraw():
             return positional(op.call, op.layout, op.rows)
         case Subplan():

@@ -17,6 +17,7 @@ from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.choice import bytes_sent, same_shards
 from braidflow._tensor.layout.layout import B, Layout, P, Placement, Sbp, Split, broadcast_on
 from braidflow._tensor.layout.signatures import base_name
+from braidflow._tensor.routed_ops import ROUTED
 
 _MATMULS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 """For each matmul op, the position of its left operand."""
@@ -149,6 +150,8 @@ def flops(call: Call) -> float:
     name = base_name(call.op)
     if name in _MATMULS:
         return 2 * call.outputs[0].numel * call.inputs[_MATMULS[name]].shape[-1]
+    if call.op in ROUTED:
+        return 2 * call.inputs[0].numel * call.outputs[0].shape[-1]
     if name in ("convolution", "convolution_backward"):
         forward = name == "convolution"
         out = call.outputs[0] if forward else call.inputs[0]
@@ -252,6 +255,17 @@ def conversion_seconds(
     if not _is_ring(spec, source, target, ranks, bucketed):
         return _latency(line) + sending * line.crowding + copy
     return (2 * cluster.op_seconds if bucketed else _latency(line)) + sending + copy
+
+
+def travel(size: float, lines: Sequence[Line], cluster: Cluster) -> Traffic:
+    """Estimate how a rank's `size` bytes of rows go to their experts or back, at an even load."""
+    copy = 2 * size / cluster.memory_bandwidth
+    if not lines:
+        return Traffic("", 0, cluster.op_seconds + copy)
+    ranks = math.prod(line.ranks for line in lines)
+    sent = size * (ranks - 1) / ranks
+    seconds = max(_latency(line) + sent * line.crowding / line.link.bandwidth for line in lines)
+    return Traffic("all_to_all", sent, seconds + 3 * copy, "all-to-all")
 
 
 def _latency(line: Line) -> float:

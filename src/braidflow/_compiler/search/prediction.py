@@ -18,6 +18,7 @@ from braidflow._compiler.search.costs import (
     op_seconds,
     shard_fraction,
     traffic,
+    travel,
     update_seconds,
 )
 from braidflow._tensor.layout.layout import Placement
@@ -88,6 +89,14 @@ class Prediction:
             if new.layout is not None
         ]
 
+    def travel(self, op: Op, action: ir.Routed) -> Traffic:
+        """Estimate the step that counts an op's rows, takes them to their experts, or back."""
+        routing, rows = action.routing, (op.outputs if action.step == "collect" else op.inputs)[0]
+        size = routing.count * 8 if action.step == "route" else _shard_bytes(rows)
+        placement = routing.rows and routing.rows.placement
+        lines = [self._cluster.line_along(placement, a) for a in routing.travel_axes if placement]
+        return travel(size, lines, self._cluster)
+
     def _seconds(self, op: Op) -> float:
         cluster, values = self._cluster, (*op.inputs, *op.outputs)
         if (call := op.call) is not None:
@@ -99,6 +108,8 @@ class Prediction:
                 )
             fractions = [layout_fraction(value.spec, value.layout) for value in values]
             return op_seconds(call, fractions, work, cluster)
+        if isinstance(op.action, ir.Routed):
+            return self.travel(op, op.action).seconds
         if isinstance(op.action, (ir.ToLayout, ir.Bucket)):
             packed = 2 * _shard_bytes(op.inputs[0]) if isinstance(op.action, ir.InBucket) else 0
             return (

@@ -25,6 +25,7 @@ from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.choice import same_shards, signatures
 from braidflow._tensor.layout.layout import B, Layout, P, Partial, Placement, Sbp, Split, moved
 from braidflow._tensor.layout.signatures import Signature, base_name
+from braidflow._tensor.routed_ops import IDS, ROUTED, travels
 
 _GATHER_PENALTY = 20
 """Discourages gathering a weight: it stays whole until backward, and sharding it is ZeRO's job."""
@@ -63,6 +64,7 @@ class ProblemBuilder:
         self._layers = max(1, len(layer_names(job)))
         self._variables, self._kept = _variables_and_views(job), _kept_for_backward(job)
         self._weights = self._variables | _gradients_and_terms(job)
+        self._trips = _trips(job)
 
     def problem(self, axis: int, chosen: Chosen, savings: Savings) -> tuple[list[str], Problem]:
         """Return the nodes' keys and the problem. Undecided axes count as data parallel."""
@@ -139,6 +141,9 @@ class ProblemBuilder:
         if found in class_parallel_signatures(member.call):
             # Decomposed, it makes twice the passes over memory, and two small reductions.
             seconds = 2 * seconds + 2 * cluster.link_along(self.home, axis).latency
+        if member in self._trips and travels(member.call, found):
+            (size, share), line = self._trips[member], cluster.line_along(self.home, axis)
+            seconds += share * costs.travel(size * fractions[IDS], [line], cluster).seconds
         for value, sbp in zip(member.outputs, found.outputs, strict=True):
             if isinstance(sbp, Partial) and sbp != P:  # A partial maximum is reduced at once.
                 seconds += self._conversion(value.spec, fractions[-1], axis, 1, False, P, B)
@@ -398,6 +403,23 @@ def _gradients_and_terms(job: Job) -> set[Value]:
         return [v for v in op.inputs if only_rearranges(op) or v.spec == op.outputs[0].spec]
 
     return trace_back(job.ops, job.gradients.values(), same_size)
+
+
+def _trips(job: Job) -> dict[Op, tuple[int, float]]:
+    """Return the bytes of each routed op's layer's input, and the op's share of the layer's trips.
+
+    That input goes to the experts, and as much comes back: in forward, and again in backward.
+    """
+    layers: dict[Value, list[Op]] = defaultdict(list)
+    for op in job.ops:
+        if op.call is not None and op.call.op in ROUTED:
+            layers[op.inputs[IDS]].append(op)
+    found = {}
+    for ops in layers.values():
+        first = next((op for op in ops if op.inputs[0].spec.shape[1] > 1), ops[0])  # No bias.
+        trips = 2 * len({op.origin.phase for op in ops})
+        found |= dict.fromkeys(ops, (first.inputs[0].spec.nbytes, trips / len(ops)))
+    return found
 
 
 def _kept_for_backward(job: Job) -> set[Value]:

@@ -16,6 +16,7 @@ from braidflow._base.errors import PlanningError
 from braidflow._compiler.ir import job as ir
 from braidflow._compiler.ir.analysis import producers
 from braidflow._compiler.ir.job import Op, Value, op_type
+from braidflow._compiler.search.costs import Traffic
 from braidflow._compiler.search.prediction import Prediction, StageTimeline
 from braidflow._tensor.layout.layout import Layout, Placement, short_name
 from braidflow._tensor.layout.signatures import rule_for
@@ -31,6 +32,11 @@ svg { width: 100% } svg text { font-size: 11px } polyline { fill: none; stroke-w
 rect { fill: #bbb; stroke: #fff } .forward { fill: #6aa6e0 } .backward { fill: #f0a35e }
 .weights { fill: #8fc98f } td, th { text-align: left; padding-right: 1.5em }
 """
+_TRIPS = {
+    "route": "the ranks count each expert's rows",
+    "dispatch": "rows go to their experts",
+    "collect": "rows come back from their experts",
+}
 _NameTree = dict[str, "_NameTree"]
 
 
@@ -170,6 +176,12 @@ def _modules(prediction: Prediction) -> dict[str, ModuleData]:
             module["output"] = _tensor(op.outputs[0])
         if _fell_back(op, makers):
             module["fallbacks"].append({"op": op_type(op), "source": op.origin.line})
+        if (
+            isinstance(action := op.action, ir.Routed)
+            and action.routing.travel_axes
+            and not op.call
+        ):
+            module["collectives"].append(_trip(op, action, prediction.travel(op, action), times))
         if not isinstance(op.action, (ir.ToLayout, ir.Bucket)):
             continue
         # A reduction of gradients counts with the module that computed each of them.
@@ -195,6 +207,20 @@ def _modules(prediction: Prediction) -> dict[str, ModuleData]:
         path, _, leaf = name.rpartition(".")
         modules[path]["variables"][leaf] = _tensor(value)
     return dict(modules)
+
+
+def _trip(op: Op, action: ir.Routed, sent: Traffic, times: int) -> CollectiveData:
+    return {
+        "kind": sent.kind,
+        "way": sent.way,
+        "bytes": round(sent.bytes),
+        "times": times,
+        "phase": op.origin.phase,
+        "tensor": _tensor(op.inputs[0]),
+        "to": _sbp(op.outputs[0].layout),
+        "cause": _TRIPS[action.step],
+        "source": op.origin.line,
+    }
 
 
 def _empty_module() -> ModuleData:

@@ -26,6 +26,7 @@ from braidflow._compiler.passes.context import context_axis
 from braidflow._compiler.passes.driver import compile_job
 from braidflow._compiler.passes.normalize import decomposed, normalize, simplify
 from braidflow._compiler.passes.stages import stage_placements
+from braidflow._compiler.passes.unsorting import unsort
 from braidflow._compiler.search import costs
 from braidflow._compiler.search.costs import Cluster, cluster_for
 from braidflow._compiler.search.found import FoundLayout, stage_homes
@@ -123,7 +124,7 @@ def prepare_for_search(job: Job, request: SearchSettings) -> Job:
 
     The job is normalized, and means are decomposed, since they have no rule for a split batch.
     """
-    job = simplify(normalize(job))
+    job = unsort(simplify(normalize(job)))
     ops: list[Op] = []
     renamed: dict[Value, Value] = {}
     for recorded in job.ops:

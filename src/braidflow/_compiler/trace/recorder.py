@@ -35,6 +35,7 @@ from braidflow._tensor.layout.layout import Layout, Placement, broadcast_on, che
 from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.moving import layout_before_zero
 from braidflow._tensor.relayout import boxed_spec
+from braidflow._tensor.routed_ops import GROUPED
 from braidflow._tensor.wrapper import common_placement, layout_of, mixed_error, spec_of
 
 aten = torch.ops.aten
@@ -357,6 +358,9 @@ class Recorder:
         """Record other ops in this one's place, or return `NotImplemented` to keep it."""
         if op in DECOMPOSITIONS and not (self.keeps_batch_norm and inference.is_batch_norm(op)):
             return DECOMPOSITIONS[op](*args, **kwargs)
+        if (grouped := GROUPED.get(base_name(op))) is not None:
+            with _Dispatch(self):
+                return grouped(*args, **kwargs)
         if (view := inference.view_behind(op)) is not None:
             args[0]._become(self.record(view, args, kwargs)._value)
             return args[0]

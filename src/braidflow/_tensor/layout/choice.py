@@ -107,7 +107,8 @@ def kernel(call: Call, choice: Choice, rank: int) -> Kernel:
         layout.region(spec.shape, rank)
         for spec, layout in zip(call.outputs, choice.produced, strict=True)
     )
-    shard = Shard(inputs, outputs, tuple(map(regions.shape_of, outputs)))
+    shapes = tuple(map(regions.shape_of, outputs))
+    shard = Shard(inputs, outputs, shapes, (*choice.inputs, *choice.produced))
     rule = rule_for(call.op)
     assert rule is not None
     description = rule.describe(call)

@@ -15,7 +15,7 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._tensor.layout.calls import Call
-from braidflow._tensor.layout.layout import B, P, Partial, Sbp, Split
+from braidflow._tensor.layout.layout import B, Layout, P, Partial, Sbp, Split
 from braidflow._tensor.layout.regions import Region, Shape
 
 POINTWISE = "pointwise"
@@ -161,6 +161,8 @@ class Shard(NamedTuple):
     inputs: tuple[Region, ...]
     outputs: tuple[Region, ...]
     output_shapes: tuple[Shape, ...]
+    layouts: tuple[Layout, ...] = ()
+    """Those of the inputs and outputs. A micro-batch's shard has none."""
 
 
 Localize = Callable[[Call, Shard], Kernel]

@@ -140,6 +140,14 @@ def sum_(call: Call) -> Dims:
     return Dims([axes(call.inputs[0].ndim)], [_reduction_labels(call)[1]], linear=linear)
 
 
+@rule("histc")
+def histogram(call: Call) -> Dims | None:
+    # Equal bounds mean the least and the greatest element. Half precision stops counting early.
+    if call["min"] == call["max"] or call.outputs[0].dtype in HALF_PRECISION:
+        return None
+    return Dims([axes(call.inputs[0].ndim)], [[None]])
+
+
 @rule("amax amin max.default min.default any all")
 def max_or_min(call: Call) -> Dims:
     kind = Partial("max") if base_name(call.op) in ("amax", "max", "any") else Partial("min")
