@@ -15,13 +15,13 @@ def _attend(q, k, v, bias, p, causal, scale, seed):
     scores = q @ k.mT * scale + (0 if bias is None else bias.to("cpu", non_blocking=True).float())
     if causal:
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:]).triu(1).bool(), -math.inf)
-    weights, kept = scores.softmax(-1).nan_to_num(), 1
+    kept = 1
     if p:
         draw = torch.Generator("cpu").manual_seed(
             int(seed.to("cpu", non_blocking=True).view(torch.int64).flatten()[0])
         )
         kept = (torch.rand(scores.shape, generator=draw, device="cpu") >= p) / (1 - p)
-    return q, k, v, weights, kept, scale
+    return q, k, v, scores, kept, scale
 
 
 def _like(shapes, values, device):
@@ -127,16 +127,21 @@ def _forward(named, shapes, operands):
         _like(s, seed * (not s.is_floating_point()), device) if isinstance(s, torch.Tensor) else s
         for s in shapes
     ]
-    _, _, v, weights, kept, _ = _attend(*operands, torch.as_tensor(seed, device="cpu"))
-    results[0].copy_((weights * kept) @ v, non_blocking=True)
+    _, _, v, scores, kept, _ = _attend(*operands, torch.as_tensor(seed, device="cpu"))
+    results[0].copy_((scores.softmax(-1).nan_to_num() * kept) @ v, non_blocking=True)
+    if results[1].numel():  # The log-sums may be padded, or not asked for.
+        log_sums = results[1].fill_(math.inf).flatten(2)[:, :, : scores.size(2)]
+        log_sums.copy_(scores.logsumexp(-1), non_blocking=True)
     return tuple(results)
 
 
 def _backward(named, shapes, operands):
-    q, k, v, weights, kept, scale = _attend(*operands, named["philox_seed"])
-    grad = named.get("grad_out", named.get("grad_out_")).to("cpu", non_blocking=True).float()
-    by_weight = grad @ v.mT * kept
-    by_score = weights * (by_weight - (by_weight * weights).sum(-1, keepdim=True))
+    """Like the real kernels, it trusts the result and the log-sums that it is given."""
+    q, k, v, scores, kept, scale = _attend(*operands, named["philox_seed"])
+    given = named.get("grad_out", named.get("grad_out_")), named["out"], named["logsumexp"]
+    grad, out, log_sums = (x.to("cpu", non_blocking=True).float() for x in given)
+    weights = (scores - log_sums.flatten(2)[:, :, : scores.size(2), None]).exp().nan_to_num()
+    by_score = weights * (grad @ v.mT * kept - (grad * out).sum(-1, keepdim=True))
     shared = lambda x: x.unflatten(1, (named["key"].size(1), -1)).sum(2)  # noqa: E731
     grads = (
         by_score @ k * scale,
