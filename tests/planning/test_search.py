@@ -79,7 +79,7 @@ def test_memory_limits_turn_on_what_they_need_and_the_last_says_how_much_would_d
     assert free["settings"] == {"ranks": 4}
     tight = under(free["peak_bytes"] * 0.7)
     assert under(free["peak_bytes"] * 0.9)["settings"] == {"ranks": 4, "ZeRO stage": 3}
-    assert tight["settings"]["checkpointed blocks"] == 8 and "ZeRO stage" not in tight["settings"]
+    assert tight["settings"]["recomputed ops"] > 0 and "ZeRO stage" not in tight["settings"]
     with pytest.raises(PlanningError, match="leanest found needs") as refusal:
         under(1e6)
     needed = int(re.search(r"\((\d+) bytes", str(refusal.value))[1])

@@ -65,6 +65,7 @@ class GraphConfig(FixedAttributes):
         self._exact: bool | None = None
         self._options = Options()
         self._automatic: AutomaticLayout | None = None
+        self._memory_limit: float | None = None
         self._search_settings: dict[str, Any] = {}
         self._amp_dtype: torch.dtype | None = None
         self._job_name = ""
@@ -140,6 +141,12 @@ class GraphConfig(FixedAttributes):
             raise ArgumentError(f"the sequence is axis 0 or 1 of an activation, not {dim!r}")
         self._set("enable_sequence_parallel", sequence_axis=dim if mode else None)
 
+    def set_memory_limit(self, value: float | None) -> None:
+        """Fit a step's tensors in this many bytes a rank, by recomputing the cheapest results."""
+        self._require_uncompiled("set_memory_limit")
+        self._memory_limit = None if value is None else _above_zero("the memory limit", value)
+        self._tune_search(memory_limit=self._memory_limit)
+
     def enable_auto_parallel(
         self,
         mode: bool = True,
@@ -160,9 +167,8 @@ class GraphConfig(FixedAttributes):
         if layout is not None and (memory_limit is not None or stages != 1):
             raise ArgumentError("a saved layout has its own stages and memory: give it alone")
         limit = None if memory_limit is None else _above_zero("memory_limit", memory_limit)
-        request = SearchSettings(
-            limit, _positive("stages", stages), cluster, **self._search_settings
-        )
+        settings = self._search_settings | {"memory_limit": limit or self._memory_limit}
+        request = SearchSettings(stages=_positive("stages", stages), cluster=cluster, **settings)
         self._automatic = AutomaticLayout(request, layout) if mode else None
 
     def enable_auto_parallel_ignore_user_sbp_config(self, mode: bool = True) -> None:

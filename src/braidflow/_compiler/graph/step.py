@@ -591,6 +591,7 @@ def _all_about(job: Job) -> object:
 
 def _compile(spec: GraphSpec, recording: Recording, symbols: Symbols | None) -> Executable | Parts:
     automatic, debug, script = spec.config._automatic, spec.debug, recording.script
+    limit = spec.config._memory_limit
 
     def cut(job: Job, options: Options, slots: Mapping[str, int]) -> tuple[Job, Options]:
         with debug.phase("cut"):  # A traced function returns what it would eagerly.
@@ -600,6 +601,13 @@ def _compile(spec: GraphSpec, recording: Recording, symbols: Symbols | None) -> 
         assert automatic is not None
         with debug.phase("search"):
             return automatic.lay_out(job, options, slots)
+
+    def fit(job: Job, options: Options, slots: Mapping[str, int]) -> tuple[Job, Options]:
+        from braidflow._compiler.search.budget import within_limit
+
+        assert limit is not None
+        with debug.phase("memory limit"):
+            return within_limit(job, options, slots, limit)
 
     def executable(
         job: Job,
@@ -623,7 +631,7 @@ def _compile(spec: GraphSpec, recording: Recording, symbols: Symbols | None) -> 
             options,
             trainers=trainers,
             loss_scale=spec.scale,
-            preparations=preparations + [search] * (automatic is not None),
+            preparations=preparations + ([search] if automatic else [fit] if limit else []),
             observe=debug.after_pass,
             symbols=symbols,
             hands_out=hands_out,

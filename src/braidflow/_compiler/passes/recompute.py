@@ -6,11 +6,21 @@ from dataclasses import replace
 
 import torch
 
-from braidflow._compiler.ir.job import Job, Op, Value
+from braidflow._compiler.ir.job import Job, Op, Origin, Value
+from braidflow._compiler.ir.scope import ROOT
 from braidflow._compiler.passes.normalize import prune
 from braidflow._tensor.layout.calls import Call, Operand
 
 aten = torch.ops.aten
+
+SINGLE_OPS = ROOT.child("repeated", checkpointing=True)
+"""The block of the ops that are repeated one by one, whichever ops read their results."""
+
+
+def marked_to_repeat(origin: Origin) -> Origin:
+    scope = origin.scope
+    marked = SINGLE_OPS.child(scope.name, stage=scope.stage, placement=scope.placement)
+    return replace(origin, scope=marked)
 
 
 def recompute(job: Job) -> Job:
@@ -47,16 +57,23 @@ def _inner_values(job: Job) -> dict[Value, Op]:
             continue
         block = op.origin.scope.checkpointed_block
         for value in op.inputs:
-            if value in inner and inner[value].origin.scope.checkpointed_block is not block:
+            if value in inner and not _may_read(op, inner[value]):
                 del inner[value]
-        if block is not None and op.is_per_micro_batch and (again := _repetition(op)):
+        if block is not None and op.is_per_micro_batch and (again := repetition(op)):
             inner.update(dict.fromkeys(again.outputs, again))
     for value in job.results:
         inner.pop(value, None)
     return inner
 
 
-def _repetition(op: Op) -> Op | None:
+def _may_read(reader: Op, producer: Op) -> bool:
+    """Tell whether a forward op may read a value that is not kept."""
+    if (block := producer.origin.scope.checkpointed_block) is SINGLE_OPS:
+        return reader.origin.section == producer.origin.section
+    return reader.origin.scope.checkpointed_block is block
+
+
+def repetition(op: Op) -> Op | None:
     """Return an op that gives the same results again, if there is one."""
     if not op.has_effect:
         return op

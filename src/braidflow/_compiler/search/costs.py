@@ -105,7 +105,7 @@ def _ranks_along(placement: Placement, axis: int) -> tuple[int, ...]:
 
 
 # Round figures for one core of a server, and for hosts of eight recent GPUs.
-_TYPICAL = {
+TYPICAL = {
     "cpu": Cluster(6e10, 1.5e10, 3e-6, (Link(6e-5, 3e9),)),
     "cuda": Cluster(5e13, 2e12, 6e-6, (Link(1e-5, 2e11, 8), Link(3e-5, 2.5e10)), half_flops=5e14),
 }
@@ -115,7 +115,7 @@ def cluster_for(device_type: str, path: str | os.PathLike[str] | None = None) ->
     """Read the cluster at `path` or `BRAIDFLOW_CLUSTER`, or else return a typical one."""
     path = path or os.environ.get("BRAIDFLOW_CLUSTER")
     if not path:
-        return _TYPICAL[device_type]
+        return TYPICAL[device_type]
     cluster = validated(read_json(path), Cluster, path, "a cluster", _CLUSTER_FORMAT)
     if len({link.ranks for link in cluster.links}) < len(cluster.links):
         raise PlanningError(f'{path}: two links join the same ranks: give each its own "ranks"')

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from braidflow._compiler.ir.plan import Instruction
+from braidflow._compiler.passes.recompute import SINGLE_OPS
 from braidflow._compiler.runtime.agreement import ranks_of
 from braidflow._compiler.runtime.codegen import Function
 from braidflow._compiler.runtime.executable import Executable
@@ -40,8 +41,11 @@ def _explain_part(executable: Executable, cluster_file: str | os.PathLike[str] |
         settings |= {"stages": stages + 1, "schedule": options.schedule}
     if options.zero is not None:
         settings["ZeRO stage"] = options.zero.stage
-    if blocks := {op.origin.scope.checkpointed_block for op in job.ops} - {None}:
+    if blocks := {op.origin.scope.checkpointed_block for op in job.ops} - {None, SINGLE_OPS}:
         settings["checkpointed blocks"] = len(blocks)
+    repeated = [op for op in job.ops if op.origin.scope.checkpointed_block is SINGLE_OPS]
+    if count := sum(op.origin.phase != "forward" and op.call is not None for op in repeated):
+        settings["recomputed ops"] = count
     return build_report(Prediction(job, executable.updates.slots, cluster), settings)
 
 

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -16,6 +17,7 @@ from braidflow._base.sizes import surely_divides
 from braidflow._compiler.ir.job import Action, Feed, Job, Op, Planned, Value
 from braidflow._compiler.ir.options import Options, Zero
 from braidflow._compiler.ir.scope import ROOT, Scope
+from braidflow._compiler.search.budget import with_recomputation
 from braidflow._compiler.search.files import (
     Count,
     Index,
@@ -39,7 +41,8 @@ _SPLIT = re.compile(r"S\((\d{1,2})(?::([1-9]\d{0,17})x_x([1-9]\d{0,17}))?\)")
 _UNSPLIT = {short_name(sbp): sbp for sbp in (B, P, Partial("max"), Partial("min"))}
 _LAYOUT_FORMAT = (
     'A layout has "mesh" (a list of whole numbers) and "variables", and may have "ops", "stages" '
-    '(a whole number for each layer), "zero" (0 to 3) and "recompute" (true or false)'
+    '(a whole number for each layer), "zero" (0 to 3) and "recompute" (true, false, or a share '
+    "from 0 to 1)"
 )
 
 
@@ -48,7 +51,7 @@ class _LayoutFile(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
     mesh: list[Count]
     zero: Index = 0
-    recompute: bool = False
+    recompute: bool | Annotated[float, msgspec.Meta(ge=0, le=1)] = False
     stages: dict[str, Index] = {}
     variables: dict[str, object]
     ops: dict[str, object] = {}
@@ -64,7 +67,8 @@ class FoundLayout:
     ops: Mapping[str, tuple[Sbps, ...]]
     """The SBPs of each op's operands, and then of its results."""
     zero: int = 0
-    recompute: bool = False
+    recompute: bool | float = False
+    """A share of the single ops, as in `budget.py`. A file's `True` means every layer, whole."""
     stages: Mapping[str, int] = field(default_factory=dict)
     """Each layer's stage, if the search has cut a pipeline."""
 
@@ -104,7 +108,7 @@ class FoundLayout:
         file = _LayoutFile(
             mesh=list(self.mesh),
             zero=self.zero,
-            recompute=self.recompute,
+            recompute=self.recompute or False,
             stages=dict(self.stages),
             variables={key: _format_sbps(sbps) for key, sbps in self.variables.items()},
             ops={key: " ".join(map(_format_sbps, tensors)) for key, tensors in self.ops.items()},
@@ -144,7 +148,9 @@ class FoundLayout:
         ]
         if self.zero and (options.zero is None or options.zero.stage < self.zero):
             options = replace(options, zero=Zero(self.zero, 1024, True))
-        return job.rewritten(ops).with_feeds(variables), options
+        job = job.rewritten(ops).with_feeds(variables)
+        share = 0.0 if self.recompute is True else self.recompute
+        return with_recomputation(job, share), options
 
     def _laid_out_variables(
         self, job: Job, keys: Mapping[Op | Feed, str], home: Placement
@@ -161,10 +167,10 @@ class FoundLayout:
 
     def _marked_scope(self, homes: list[Placement], scope: Scope) -> Scope:
         """Return the scope with its layer's stage, placement and checkpointing set."""
-        if (layer := layer_of(scope.name)) is None or not (self.recompute or self.stages):
+        if (layer := layer_of(scope.name)) is None or not (self.recompute is True or self.stages):
             return scope
         stage = self.stages.get(layer, scope.stage)
-        recomputes = self.recompute or scope.checkpointed_block is not None
+        recomputes = self.recompute is True or scope.checkpointed_block is not None
         home = homes[stage or 0] if layer in self.stages else scope.placement
         marked = ROOT.child(layer, stage=stage, checkpointing=recomputes, placement=home)
         return marked.child(scope.name)

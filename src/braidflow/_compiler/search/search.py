@@ -1,7 +1,7 @@
 """Search for the fastest layout that fits in memory.
 
 The solver picks SBPs from estimates. Under a memory limit each pick is then compiled and its peak
-predicted, and if that is too high the search tries ZeRO, checkpointing and a tighter budget for the
+predicted, and if that is too high the search tries ZeRO, recomputation and a tighter budget for the
 solver.
 """
 
@@ -18,7 +18,6 @@ from typing import NamedTuple
 import msgspec
 
 from braidflow._base.errors import PlanningError
-from braidflow._base.sizes import symbols_in
 from braidflow._checkpoint.together import on_first_rank
 from braidflow._compiler.ir.job import Feed, Job, Op, ToLayout, Value
 from braidflow._compiler.ir.options import Options
@@ -28,6 +27,12 @@ from braidflow._compiler.passes.normalize import decomposed, normalize, simplify
 from braidflow._compiler.passes.stages import stage_placements
 from braidflow._compiler.passes.unsorting import unsort
 from braidflow._compiler.search import costs
+from braidflow._compiler.search.budget import (
+    bound_sizes,
+    least_share,
+    with_present_sizes,
+    within_limit,
+)
 from braidflow._compiler.search.costs import Cluster, cluster_for
 from braidflow._compiler.search.found import FoundLayout, stage_homes
 from braidflow._compiler.search.prediction import Prediction
@@ -86,15 +91,15 @@ class AutomaticLayout:
         `slots` counts the optimizer's tensors for each variable, by name.
         """
         if (whole := self._whole or _whole_placement(job)) is None:
-            if self.request.memory_limit or self.request.stages > 1 or self._file:
+            if self.request.stages > 1 or self._file:
                 raise PlanningError(f"{job.name} has only local tensors: make its model global")
-            return job, options
-        job = example = prepare_for_search(job, self.request)
-        if symbols := symbols_in([value.spec.shape for value in job.values]):
-            example = symbols.substitution(symbols.hints)(job)
-            if self.request.memory_limit or self.request.cluster or whole.type == "cuda":
-                for size in symbols.sizes:  # Larger ones may not fit, and need their own search.
-                    symbols.compare("le", size, size.hint)
+            limit = self.request.memory_limit
+            return within_limit(job, options, slots, limit) if limit else (job, options)
+        if self._file and self.request.memory_limit:
+            raise PlanningError("a saved layout has its own memory: drop set_memory_limit")
+        example = with_present_sizes(job := prepare_for_search(job, self.request))
+        if self.request.memory_limit or self.request.cluster or whole.type == "cuda":
+            bound_sizes(job)
         content = on_first_rank(
             lambda: self._find(example, options, slots, whole).to_json(), PlanningError
         )
@@ -192,7 +197,7 @@ class _Search:
     def best(self) -> FoundLayout:
         fastest, estimate = self._solve(self._savings(0, False), math.inf)
         if self._limit == math.inf or self._fits(first := self._try(fastest, 0, False)):
-            return self._found(fastest, 0, False)
+            return self._found(fastest, 0)
         # The solver's estimate leaves out temporary tensors; this trial shows by how much.
         self._budget = 0.98 * self._limit * estimate / first.memory
         trains = bool(self._job.gradients)
@@ -265,7 +270,7 @@ class _Search:
     def _savings(self, zero: int, recompute: bool) -> Savings:
         return Savings(bool(zero or self._options.zero), recompute, self._stage_count)
 
-    def _found(self, chosen: Chosen, zero: int, recompute: bool) -> FoundLayout:
+    def _found(self, chosen: Chosen, zero: int, share: float = 0.0) -> FoundLayout:
         variables, ops = {}, {}
         for member, key in self._builder.keys.items():
             if key in chosen[self._axes[-1]]:
@@ -282,10 +287,18 @@ class _Search:
                     variables[key] = sbps[0]
                 elif isinstance(member, Op) and member.call is not None:
                     ops[key] = sbps
-        return FoundLayout(self._home._mesh, variables, ops, zero, recompute, self._stages)
+        return FoundLayout(self._home._mesh, variables, ops, zero, share, self._stages)
 
     def _try(self, chosen: Chosen, zero: int, recompute: bool) -> _Trial:
-        found = self._found(chosen, zero, recompute)
+        """With `recompute`, take the least recomputation that fits, or else all."""
+
+        def trial(share: float) -> _Trial:
+            return self._compiled(self._found(chosen, zero, share))
+
+        share = least_share(lambda share: trial(share).memory, self._limit) if recompute else 0.0
+        return trial(1.0 if share is None else share)
+
+    def _compiled(self, found: FoundLayout) -> _Trial:
         # Solves under different budgets often agree, and compiling is the slow part.
         if not (trial := next((each for each in self._trials if each.found == found), None)):
             job = compile_job(*found.apply(self._job, self._whole, self._options))
