@@ -14,7 +14,7 @@ MATMULS, ONEFLOW = "products", "oneflow"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 # The uncompiled PyTorch contestant of each layout.
 EAGER = {"1": "eager", "dp": "ddp", "zero": "fsdp2", "tp": "dtensor", "pp": "pipelining"}
-EAGER["cp"] = "two-threads"
+EAGER |= {"cp": "two-threads", "ep": "ddp"}
 ONE_RANK = {DEFAULT_TIER: "braidflow-one-rank", FUSED: "braidflow-fused-one-rank"}
 
 
@@ -44,8 +44,9 @@ class Contestant:
 
 
 def _eager(layout: str, about: str) -> Contestant:
+    name = EAGER[layout]
     return Contestant(
-        EAGER[layout], about, "pytorch", lambda workload: workload.layout == layout, is_peer=True
+        name, about, "pytorch", lambda workload: EAGER[workload.layout] == name, is_peer=True
     )
 
 
@@ -54,7 +55,7 @@ def _compiled(name: str, layout: str) -> Contestant:
         name,
         f"{EAGER[layout]} under torch.compile",
         "pytorch",
-        lambda workload: workload.layout == layout and _is_compiled(workload),
+        lambda workload: EAGER[workload.layout] == EAGER[layout] and _is_compiled(workload),
         {"compile_mode": "default"},
         is_peer=True,
     )
@@ -62,7 +63,7 @@ def _compiled(name: str, layout: str) -> Contestant:
 
 def _is_compiled(workload: Workload) -> bool:
     model = workload.model
-    return workload.on_gpu or model.whole_run or model.is_long or not model.from_transformers
+    return model.family is not None or not model.from_transformers
 
 
 def _beside_context(name: str, about: str, steps: str, **options: Any) -> Contestant:

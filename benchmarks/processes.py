@@ -84,6 +84,7 @@ def run(
         losses=ranks[0].get("losses", []),
         new_length_seconds=ranks[0].get("new_length_seconds"),
         step_bytes=max(rank.get("step_bytes", 0) for rank in ranks),
+        expert_share=max((r["expert_share"] for r in ranks if "expert_share" in r), default=None),
     )
 
 

@@ -48,6 +48,24 @@ def llama(model: Model, **settings: Any) -> torch.nn.Module:
     return transformers.LlamaForCausalLM(config)
 
 
+def moe(model: Model) -> torch.nn.Module:
+    torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=model.classes,
+        hidden_size=model.width,
+        moe_intermediate_size=model.hidden,
+        num_experts=model.experts,
+        num_experts_per_tok=2,
+        num_hidden_layers=model.layers,
+        num_attention_heads=model.heads,
+        num_key_value_heads=model.key_heads,
+        head_dim=model.width // model.heads,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return transformers.Qwen3MoeForCausalLM(config)
+
+
 def gpt2(model: Model, **settings: Any) -> torch.nn.Module:
     torch.manual_seed(0)
     config = transformers.GPT2Config(
@@ -70,6 +88,8 @@ def network(model: Model) -> torch.nn.Module:
         module = _pretrained(transformers.ResNetForImageClassification, "microsoft/resnet-50")
     elif model.is_long:
         module = llama(model)
+    elif model.experts:
+        module = moe(model)
     else:
         # Under a compiler, "sdpa" builds a mask, which rules out flash attention. Under any other
         # name the same function gets none, and asks for causal attention.

@@ -32,6 +32,8 @@ class Run:
     """How much longer a step takes when its length is new."""
     step_bytes: int = 0
     """The most that a step has allocated at any time, for a workload that measures it."""
+    expert_share: float | None = None
+    """The part of the experts' weights and optimizer state that a rank holds."""
 
 
 @dataclass

@@ -21,11 +21,14 @@ _SPEEDUPS = {
     "gpt-zero": (1.4, 2.2),
     "gpt-pp": (1.4, 2.2),
     "ffn-tp": (1.25, 2),
+    "moe-1": (1.5, 1.5),
+    "moe-ep": (1.6, 1.6),
 }
 SLOW_BACKEND_FROM = 1.5  # Midway between the two columns' premises: a tie, and half the rate.
 _GPU_SPEEDUP = 1.15
 _TRAINER_SPEEDUP = 1.3
 _CONTEXT_SPEEDUP, _CONTEXT_MEMORY = 1.7, 0.6
+_EXPERT_STATE = 0.6
 _MOST_OVER_MATMULS = 1.25
 _FIRST_STEP_DELAY_SECONDS = 5
 _NEW_LENGTH_SECONDS = 0.01
@@ -96,13 +99,16 @@ def _cpu_verdicts(result: Result) -> Iterator[Verdict]:
         yield from _whole_run_verdicts(result)
     elif workload.layout == "cp":
         yield from _context_verdicts(result)
-    elif workload.model.from_transformers:
+    elif workload.model.from_transformers and not workload.model.experts:
         for tier, name in _TIERS.items():
             outcome = _compare(result, name, eager, _at_least(1))
             yield Verdict(f"{tier} speed", "no slower than eager", *outcome)
     else:
         outcome = _compare(result, DEFAULT_TIER, fastest, _ahead)
         yield Verdict("default speed", "ahead of every peer", *outcome)
+    if workload.layout == "ep":
+        outcome = _compare(result, DEFAULT_TIER, result.counted(DEFAULT_TIER), _holds_few_experts)
+        yield Verdict("expert state", f"at most {_EXPERT_STATE}x one rank's", *outcome)
     if CONTESTANTS[MATMULS].runs(workload):
         outcome = _compare(result, FUSED, result.counted(MATMULS), _near_matmuls)
         yield Verdict("matmuls", f"within {_MOST_OVER_MATMULS}x their time", *outcome)
@@ -191,6 +197,11 @@ def _holds_its_share(ours: Entry, alone: Entry) -> tuple[bool, str]:
     part, whole = (statistics.median(run.step_bytes for run in e.runs) for e in (ours, alone))
     evidence = f"{part / whole:.2f}x: {part / 1e6:.0f} MB of tensors against {whole / 1e6:.0f}"
     return part <= _CONTEXT_MEMORY * whole, evidence
+
+
+def _holds_few_experts(ours: Entry, _: Entry) -> tuple[bool, str]:
+    share = max(run.expert_share or 1.0 for run in ours.runs)
+    return share <= _EXPERT_STATE, f"{share:.2f}x"
 
 
 def _as_prompt(ours: Entry, eager: Entry) -> tuple[bool, str]:

@@ -48,6 +48,8 @@ def measure(workload: Workload, contestant: Contestant, timed: bool) -> dict[str
     if timed and workload.model.is_long and not contestant.is_peer:
         memory = importlib.import_module("benchmarks.memory")
         result["step_bytes"] = memory.step_peak(trainer.step, batches[0])
+    if trainer.expert_share is not None:
+        result["expert_share"] = trainer.expert_share()
     if trainer.close is not None:
         trainer.close()
     return result

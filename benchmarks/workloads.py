@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 ADAMW = {"lr": 1e-3, "weight_decay": 0.01}
-RANKS = {"1": 1, "dp": 2, "zero": 2, "tp": 2, "pp": 2, "cp": 2}
+RANKS = {"1": 1, "dp": 2, "zero": 2, "tp": 2, "pp": 2, "cp": 2, "ep": 2}
 MICRO_BATCHES = 4
 _FINE_TUNING_RATE = 1e-5
 
@@ -27,10 +27,12 @@ class Model:
     heads: int = 0
     key_heads: int = 0
     """Of a Llama."""
+    experts: int = 0
+    """Of a Qwen3-MoE, in which each token chooses two."""
     from_transformers: bool = False
     """If so, `published` builds it."""
     family: str | None = None
-    """If `gpt2` or `llama`, it is transformers' model of these sizes, with seeded weights."""
+    """If `gpt2`, `llama` or `moe`, it is that model of transformers, with seeded weights."""
     whole_run: bool = False
     """If so, the figure is the time of all `timed_steps` together, compiling included."""
     shortest_row: int = 0
@@ -77,6 +79,8 @@ _SFT = Model(
 )
 _LONG = {"labels": (1, 4096), "layers": 2, "warm_steps": 1, "timed_steps": 3}
 _LONG |= {"whole_run": False, "shortest_row": 0, "is_long": True}
+_MOE = {"labels": (4, 128), "layers": 4, "hidden": 256, "experts": 16, "family": "moe"}
+_MOE |= {"whole_run": False, "shortest_row": 0, "warm_steps": 4, "timed_steps": 11}
 _ON_GPU = {"from_transformers": True, "device": "cuda", "bfloat16": True}
 _GPT2_SMALL = Model(
     "gpt2", 50257, (8, 1024), 10, 40, 12, 768, 3072, heads=12, family="gpt2", **_ON_GPU
@@ -106,6 +110,7 @@ MODELS = {
         _SFT,
         replace(_SFT, name="trainer", through_trainer=True),
         replace(_SFT, name="long", **_LONG),
+        replace(_SFT, name="moe", **_MOE),
         _published("distilgpt2", 50257, (2, 64)),
         _published("resnet50", 1000, (2,)),
         _GPT2_SMALL,
@@ -137,6 +142,8 @@ class Workload:
 def _layouts(model: Model) -> list[str]:
     if model.is_long:
         return ["1", "cp"]
+    if model.experts:
+        return ["1", "dp", "ep"]
     if model.from_transformers:
         return ["1", "dp"] if model.through_trainer else ["1"]
     return ["1", "dp", "zero", *["tp"] * (not model.heads), "pp"]
@@ -160,4 +167,6 @@ DEFAULT_WORKLOADS = (
     "resnet50-1",
     "sft-1",
     "trainer-dp",
+    "moe-1",
+    "moe-ep",
 )

@@ -30,6 +30,8 @@ class Trainer:
     read: Callable[[Any], float | None]
     """Turn what `step` returned into the whole batch's loss. Every rank calls it."""
     close: Callable[[], None] | None = None
+    expert_share: Callable[[], float] | None = None
+    """Tell what part of the experts' weights and optimizer state this rank holds."""
 
     def run(self, batches: Sequence[Batch], after_step: Callable[[float | None], None]) -> None:
         for inputs, labels in batches:

@@ -14,6 +14,7 @@ from benchmarks.steps.shared import SPLIT_AXES, mean_loss, training_graph
 from benchmarks.workloads import Workload
 
 _MESH_AXES = {"dp": "data", "zero": "data", "tp": "tensor", "pp": "pipeline", "cp": "context"}
+_MESH_AXES["ep"] = "expert"
 
 
 def prepare(workload: Workload, fused: bool = False) -> Trainer:
@@ -30,7 +31,16 @@ def prepare(workload: Workload, fused: bool = False) -> Trainer:
         graph.config.enable_amp(dtype=torch.bfloat16)
     if fused:
         graph.config.enable_kernel_fusion(True)
-    return Trainer(place, graph, functools.partial(mean_loss, flow))
+    share = functools.partial(_expert_share, graph) if workload.layout == "ep" else None
+    return Trainer(place, graph, functools.partial(mean_loss, flow), expert_share=share)
+
+
+def _expert_share(graph: Any) -> float:
+    """The graph's state has the optimizer's tensors by name, beside the module's own state."""
+    state = graph.state_dict()
+    named = {**state.pop("module"), **state}
+    held = [tensor for name, tensor in named.items() if ".experts." in name and tensor.ndim]
+    return sum(each.to_local().nbytes for each in held) / sum(each.nbytes for each in held)
 
 
 def _patterns() -> dict[str, Any]:

@@ -28,7 +28,7 @@ def prepare(workload: Workload, compile_mode: str | None = None, threads: int = 
     if workload.layout == "pp":
         step = _pipeline_step(module.network, model)
         return Trainer(torch.from_numpy, step, _last_stages_mean, dist.destroy_process_group)
-    wrap = {"dp": _replicated, "zero": _fully_sharded, "tp": _columns_then_rows}[workload.layout]
+    wrap = {"zero": _fully_sharded, "tp": _columns_then_rows}.get(workload.layout, _replicated)
     place = torch.from_numpy if workload.layout == "tp" else _own_rows
     step = _step(wrap(module), model, compile_mode)
     return Trainer(place, step, _mean_over_ranks, dist.destroy_process_group)

@@ -23,7 +23,16 @@ from braidflow._compiler.ir.scope import Scope
 from braidflow._oneflow.proto import messages
 from braidflow._tensor.layout.calls import Operand, TensorSpec, dtype_name
 from braidflow._tensor.layout.choice import Choice
-from braidflow._tensor.layout.layout import Broadcast, Layout, Partial, Placement, Sbp, Split
+from braidflow._tensor.layout.layout import (
+    Broadcast,
+    Layout,
+    Partial,
+    Placement,
+    Sbp,
+    SequenceSplit,
+    Split,
+)
+from braidflow._tensor.routing import Routing
 
 _Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
@@ -31,7 +40,7 @@ _Item = TypeVar("_Item")
 _RECORDS: dict[str, type] = {
     kind.__name__: kind
     for group in (typing.get_args(job.Action), (job.Feed, job.Value, job.Origin, Choice))
-    for kind in (*group, Split, Broadcast, Partial)
+    for kind in (*group, Split, SequenceSplit, Broadcast, Partial, Routing)
     if kind is not job.HostCall  # A message holds no code.
 }
 _CONSTANT_TYPES = (torch.dtype, torch.memory_format, torch.layout)

@@ -16,7 +16,6 @@ from braidflow._compiler.ir.job import (
     Job,
     Op,
     Origin,
-    Sharded,
     Value,
     op_type,
     verify,
@@ -251,7 +250,7 @@ class _JobReader:
         # The compiler's caches go by the identity of a call, so equal ones are read once.
         if (action := self._actions.get(key := conf.action.SerializeToString())) is None:
             action = self._actions[key] = self._data.read(conf.action, Action)
-            if isinstance(call := action.call if isinstance(action, Sharded) else action, Call):
+            if isinstance(call := getattr(action, "call", action), Call):
                 _check_call(call)
         inputs = tuple(self._blobs[name] for name in conf.user_conf.input)
         outputs = tuple(_checked(self._data.read(result, Value)) for result in conf.result)
