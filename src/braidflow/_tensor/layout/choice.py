@@ -35,6 +35,8 @@ from braidflow._tensor.layout.signatures import Dims, Kernel, Shard, Signature, 
 
 # Costs are in bytes sent by one rank. A local step is nearly free, and breaks ties.
 _LOCAL_STEP = 1e-3
+_PADDING = 1.25
+"""A sum that grows by no more is worth passing on, as where CUDA pads an attention mask's rows."""
 
 
 @dataclass(frozen=True)
@@ -190,7 +192,10 @@ def _signature_cost(call: Call, present: Sequence[Sbp], ranks: int, signature: S
         return 2 * cost + _LOCAL_STEP
     if P in present and P in signature.outputs and not splits and not call.op.is_view:
         # A sum that is passed on is reduced later. At equal cost, wait: terms may yet be added.
-        cost += 2 * sum(estimate(spec.nbytes) for spec in call.outputs) * (ranks - 1) / ranks
+        now, later = (sum(estimate(s.nbytes) for s in each) for each in (call.inputs, call.outputs))
+        if call.op is torch.ops.aten.slice_backward.default and later <= _PADDING * now:
+            later = now
+        cost += 2 * later * (ranks - 1) / ranks
     return cost
 
 
