@@ -67,6 +67,7 @@ def published(name, attention="sdpa", **changes):
     model, own = {
         "llama": (hf.LlamaForCausalLM, llama),
         "mistral": (hf.MistralForCausalLM, llama | {"sliding_window": 9}),
+        "mixtral": (hf.MixtralForCausalLM, llama | {"num_local_experts": 4}),
         "gpt2": (hf.GPT2LMHeadModel, {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
         "bert": (hf.BertForMaskedLM, bert),
         "classifier": (hf.BertForSequenceClassification, bert),

@@ -19,9 +19,10 @@ from context_cases import (
 from devices import device_type, on_every_device
 from torch import nn
 from torch.testing import assert_close
-from training import B, S, Train, whole
+from training import B, S, Train, assert_trains_like_pytorch, whole
 
 import braidflow as flow
+from braidflow._compiler.trace import causal_masks
 from braidflow.nn.graph import GraphModule
 from braidflow.parallel import Mesh, lay_out, split_in_units
 
@@ -162,6 +163,18 @@ def test_with_another_setting(request, name, attention, heads, way):
     ranks(check_setting, name, attention, heads, way)
 
 
+def check_experts():
+    torch.manual_seed(0)
+    model = published("mixtral", output_router_logits=True)
+    graph = compare(model, [batch_of()], expert=2, context=2)
+    assert_shares_sequences(graph, "heads")
+    assert model.model.layers[0].mlp.experts.down_proj.to_local().shape[0] == 2
+
+
+def test_with_experts(four_ranks):
+    four_ranks(check_experts)
+
+
 def check_lengths():
     torch.manual_seed(0)
     graph = compare(Gpt(heads=1), [batch_of(length=n) for n in (13, 30, 31, 18, 21, 64, 2)])
@@ -195,6 +208,29 @@ class Shift(nn.Module):
 
 def test_ops_that_need_whole_sequences_split_the_channels(two_ranks):
     two_ranks(check_outputs)
+
+
+def test_a_long_batch_without_padding_needs_no_mask(monkeypatch):
+    monkeypatch.setattr(causal_masks, "LONG_SEQUENCE", LENGTH)
+    torch.manual_seed(0)
+    model, padded = published("llama"), batch_of("padded")
+    full = padded | {"attention_mask": torch.ones_like(padded["attention_mask"])}
+    batches = [[full], [padded], [full]]
+    graph = assert_trains_like_pytorch(model, loss_of, batches, rtol=1e-4, atol=1e-4)
+    jobs = [str(step.job) for step in graph._cache._steps]
+    assert sorted(f"{LENGTH},{LENGTH}]" in job for job in jobs) == [False, True]
+
+
+@pytest.mark.parametrize(("has_mask", "gathered"), [(False, "heads"), (True, "keys")])
+def test_a_simulated_cluster_is_explained(has_mask, gathered):
+    with flow.parallel.simulate(2):
+        mesh = Mesh("cpu", context=2)
+        model, tokens = lay_out(published("llama"), mesh), torch.ones(1, LENGTH, dtype=torch.long)
+        graph = Train(model, flow.optim.SGD(model.parameters(), lr=1), loss_of)
+        names = ["input_ids", "labels", *["attention_mask"] * has_mask]
+        report = str(graph.explain(mesh.batch(dict.fromkeys(names, tokens))))
+    assert ("all_gather" if gathered == "keys" else "all_to_all") in report
+    assert ("reduce_scatter" in report) == has_mask
 
 
 def check_refusals():

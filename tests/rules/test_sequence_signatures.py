@@ -36,8 +36,10 @@ def test_folded_queries_look_at_as_many_keys_on_each_rank(length, ranks):
 @pytest.mark.parametrize("mask", [None, "causal", "square", "keys"])
 def test_attention_on_some_of_the_queries(length, mask):
     torch.manual_seed(0)
-    q, k, v = (torch.randn(2, heads, length, 8, requires_grad=True) for heads in (4, 2, 2))
-    bias = {"square": torch.randn(length, length), "keys": torch.randn(2, 1, 1, length)}.get(mask)
+    keys = length if mask == "causal" else 16
+    shapes = (4, length), (2, keys), (2, keys)
+    q, k, v = (torch.randn(2, *shape, 8, requires_grad=True) for shape in shapes)
+    bias = {"square": torch.randn(length, keys), "keys": torch.randn(2, 1, 1, keys)}.get(mask)
     options = {"attn_mask": bias, "is_causal": mask == "causal"}
     if q.is_cuda:  # Only half-precision kernels share key heads.
         k, v = (x.repeat(1, 2, 1, 1) for x in (k, v))

@@ -20,6 +20,7 @@ LAYOUTS = {
     "tensor": {"mesh": {"tensor": 2}},
     "pipeline": {"mesh": {"pipeline": 2}},
     "zero": {"zero": 3},
+    "context": {"mesh": {"context": 2}, "zero": 1},
 }
 
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from braidflow._base.context import this_thread
+from braidflow._compiler.trace.lazy_tensor import LazyTensor
+from braidflow._compiler.trace.recorder import open_recorder
 
 LONG_SEQUENCE = 2048
 
@@ -34,5 +35,8 @@ def follow_recorder() -> None:
         vars(masks)["is_tracing"] = functools.partial(_is_tracing, asks)
 
 
-def _is_tracing(original: Callable[..., bool], *args: object, **kwargs: object) -> bool:
-    return not getattr(this_thread.recorder, "reads_masks", False) and original(*args, **kwargs)
+def _is_tracing(original: Callable[..., bool], tensor: torch.Tensor | None = None) -> bool:
+    recorder = open_recorder()
+    if recorder is not None and recorder.reads_masks and isinstance(tensor, LazyTensor):
+        return not recorder.is_cheap_to_read(tensor)
+    return original(tensor)

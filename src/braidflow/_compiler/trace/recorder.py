@@ -90,6 +90,7 @@ class Recorder:
         """The job's `Supplies`, if its front end lets objects in it read their own inputs."""
         self.reader: Callable[[torch.Tensor, str, ReadKind], Any] | None = None
         """Gives a tensor's values, if the front end guards its steps on them."""
+        self.is_cheap_to_read: Callable[[torch.Tensor], bool] = lambda tensor: False
         self.float_reader: Callable[[torch.Tensor], Any] | None = None
         """Gives what stands for a tensor's floats, or None if `reader` is to give them."""
         self.rehearser: Callable[[Any, Sequence[torch.Tensor], str], None] | None = None

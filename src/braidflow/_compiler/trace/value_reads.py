@@ -155,7 +155,16 @@ class ValueReads:
         self._freer, self._integers = freer, dict[Place, int | None]()
         self._numbers = collections.defaultdict[object, Iterator[int]](itertools.count)
         recorder.reader, recorder.rehearser = self.read_values, self.rehearse_call
+        recorder.is_cheap_to_read = self.is_cheap_to_read
         recorder.float_reader, self.floats = self._lazy_floats, Floats(self._read_floats)
+
+    def is_cheap_to_read(self, tensor: torch.Tensor) -> bool:
+        """Tell whether a read is sure to work, and runs no part of the model."""
+        value, bound = self._snapshot(tensor), self._recorder.bound
+        lookahead = Lookahead(self._recorder.ops, [value])
+        may_differ = self._is_shared() and not (value.layout or value.uniform)
+        has_weights = any(isinstance(bound.get(f), torch.nn.Parameter) for f in lookahead.feeds)
+        return not (may_differ or has_weights or lookahead.draws or self._obstacle(lookahead))
 
     def _lazy_floats(self, tensor: torch.Tensor) -> Any:
         """Floats that may be the same at every step, as those of a buffer, are plain guards."""
@@ -264,11 +273,16 @@ class ValueReads:
             aten._assert_async.msg(is_same.all(), message)
 
     def _is_shared(self) -> bool:
+        if rank_variables.is_pretending():
+            return False
         return self._is_global or any(value.layout for value in self._recorder.job().values)
 
     def _obstacle(self, lookahead: Lookahead) -> str | None:
         """Say why these values cannot be computed ahead of the step."""
-        if rank_variables.is_pretending():
+        is_constant = not lookahead.feeds and all(
+            value.uniform and not op.has_effect for op in lookahead.ops for value in op.outputs
+        )
+        if rank_variables.is_pretending() and not is_constant:
             return "the ranks are only simulated"
         if self._is_cut:
             return "with exact=False, they could differ between the micro-batches"

@@ -161,7 +161,7 @@ def _forward(
 ) -> tuple[Any, ...]:
     query = shards[call["query"].index]
     result = _empty(call, 0, shapes)
-    log_sums, parts = _empty(call, 1, shapes).zero_(), []
+    log_sums, parts = _empty(call, 1, shapes).fill_(torch.inf), []
     for queries, same in itertools.groupby(blocks, lambda block: block.queries):
         found = [_call_on(call, block, shards, compute_log_sumexp=True) for block in same]
         out, total = found[0][0], _rows(found[0][1], query[:, :, queries].shape[2])
