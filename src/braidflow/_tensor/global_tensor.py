@@ -104,7 +104,7 @@ class GlobalTensor(WrapperTensor):
     def _views(self) -> list[GlobalTensor]:
         """Return the living tensors that share this one's values, if it has had a view."""
         views = self._writes[1].values() if len(self._writes) > 1 else ()
-        return [view for view in views if view._writes is self._writes]
+        return [view for view in views if getattr(view, "_writes", None) is self._writes]
 
     def _note_views(self, views: object) -> None:
         if len(self._writes) == 1:
