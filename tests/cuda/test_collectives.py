@@ -54,8 +54,30 @@ def test_zero_sends_buckets_round_the_ring(four_ranks):
 
 def test_each_mesh_axis_has_its_own_group(four_ranks):
     calls = four_ranks(calls_of_a_step, {"data": 2, "tensor": 2}, 2, 2)[0]
-    assert {("all_gather", 2), ("reduce_scatter", 2)} <= set(calls)
-    assert not {("all_gather", 4), ("reduce_scatter", 4)} & set(calls)
+    rings = {call for call in calls if call[0] != "all_reduce"}
+    assert rings == {("all_gather", 2), ("reduce_scatter", 2)}
+
+
+def bytes_gathered(stage, accumulate):
+    """Return the share of a float32 model that a step under AMP gathers."""
+    torch.manual_seed(0)
+    model, mesh = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3))), Mesh("cuda", data=4)
+    x, size = torch.randn(8, 64), sum(p.nbytes for p in model.parameters())
+    with torch.autocast("cuda", torch.bfloat16):
+        expected = loss_of(model, x)
+    graph = Train(lay_out(model, mesh), sgd(model.parameters()), loss_of)
+    graph.config.enable_amp(dtype=torch.bfloat16)
+    graph.config.enable_zero(stage=stage, shard_min_size=1)
+    graph.config.set_gradient_accumulation_steps(accumulate)
+    assert_close(whole(graph(x := mesh.batch(x))).mean(), whole(expected), rtol=1e-2, atol=0)
+    nccl.log.clear()
+    graph(x)
+    return sum(4 * part for kind, _, part in nccl.log if kind == "all_gather") / size
+
+
+@pytest.mark.parametrize(("stage", "accumulate", "share"), [(2, 2, 1 / 2), (3, 1, 1 / 2 + 1 / 3)])
+def test_zero_gathers_half_precision_under_amp(four_ranks, stage, accumulate, share):
+    assert four_ranks(bytes_gathered, stage, accumulate)[0] == pytest.approx(share, abs=0.01)
 
 
 def test_a_pipeline_sends_point_to_point(four_ranks):
@@ -68,16 +90,18 @@ def calls_of_conversions(rows):
     split, terms = spread(value, S(0)), flow.to_global(value, flow.placement.all("cuda"), P)
     nccl.log.clear()
     gathered, scattered = split.to_global(sbp=B), terms.to_global(sbp=S(0))
+    flow.comm.all_gather_into_tensor(stacked := flow.empty(4, rows, 2), value)
+    flow.comm.reduce_scatter_tensor(total := flow.empty(rows, 2), stacked)
     kinds = [kind for kind, _, _ in nccl.log]
+    assert_close(whole(total), 4 * value)
     assert_close([whole(gathered), whole(scattered)], [value, 4 * value])
     return kinds
 
 
-@pytest.mark.parametrize(
-    ("rows", "kinds"), [(257, ["all_gather", "reduce_scatter"]), (5, ["all_to_all"] * 2)]
-)
-def test_only_clearly_uneven_parts_take_the_all_to_all(four_ranks, rows, kinds):
-    assert four_ranks(calls_of_conversions, rows) == [kinds] * 4
+def test_only_clearly_uneven_parts_take_the_all_to_all(four_ranks):
+    rings = ["all_gather", "reduce_scatter"]
+    assert four_ranks(calls_of_conversions, 257) == [rings + rings] * 4
+    assert four_ranks(calls_of_conversions, 5) == [["all_to_all"] * 2 + rings] * 4
 
 
 def run_on_two_ranks(shell, source):

@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from training import S, Train, sgd
+from training import B, S, Train, sgd
 
 import braidflow as flow
-from braidflow._compiler.search.costs import cluster_for
+from braidflow._compiler.search.costs import cluster_for, traffic
+from braidflow._tensor.layout.calls import TensorSpec
+from braidflow._tensor.layout.layout import Layout
 from braidflow.errors import PlanningError
 from braidflow.parallel import Mesh, lay_out, set_stages, simulate
 
@@ -100,6 +102,17 @@ def test_saving(report, tmp_path):
     assert json.loads((tmp_path / "report.json").read_text())["peak_bytes"] > 2**34
     with pytest.raises(PlanningError, match="html"):
         report.save(tmp_path / "report.pdf")
+
+
+@pytest.mark.parametrize(("rows", "way"), [(50_257, "ring"), (17, "all-to-all")])
+def test_a_gather_is_priced_as_it_travels(rows, way):
+    cluster, everyone = cluster_for("cuda"), flow.placement("cpu", range(16))
+    spec = TensorSpec.dense((rows, 1 << 24), torch.float32, torch.device("cpu"))
+    sent = traffic(spec, Layout(everyone, [S(0)]), Layout(everyone, [B]), cluster)
+    assert (sent.way, sent.bytes) == (way, pytest.approx(15 * -(-rows // 16) * 4 * (1 << 24)))
+    # Each of a host's eight ranks hears from the other host's eight, where a ring brings 15 parts.
+    crossing = sent.bytes * (1 if way == "ring" else 8 * 8 / 15)
+    assert sent.seconds == pytest.approx(crossing / cluster.links[-1].bandwidth, rel=0.03)
 
 
 def profile(path):

@@ -16,7 +16,7 @@ from torch.types import Device
 from braidflow._base import torch_internals
 from braidflow._base.context import active_recorder
 from braidflow._base.errors import ArgumentError, CollectiveError, JobError
-from braidflow._tensor.comm import groups, world
+from braidflow._tensor.comm import groups, rings, world
 from braidflow._tensor.comm.groups import all_reduced
 from braidflow._tensor.layout.calls import dtype_name
 from braidflow._tensor.local import tag
@@ -56,14 +56,13 @@ def broadcast(tensor: Tensor, src: int) -> None:
 def all_gather(tensor_list: list[Tensor], tensor: Tensor) -> None:
     """Fill the list, which has a place for each rank, with the ranks' tensors."""
     _agree("all_gather", [tensor], results=tensor_list)
-    _fill(tensor_list, _exchange(dict.fromkeys(_everyone(), tensor), _everyone(), tensor))
+    _fill(tensor_list, [part.clone() for part in _gathered(tensor)])
 
 
 def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
     """Write the ranks' tensors, concatenated or stacked along axis 0, to `output_tensor`."""
     _agree_on_parts("all_gather_into_tensor", output_tensor, input_tensor)
-    parts = _exchange(dict.fromkeys(_everyone(), input_tensor), _everyone(), input_tensor)
-    _store(output_tensor, torch.stack(parts).reshape(output_tensor.shape))
+    _store(output_tensor, _gathered(input_tensor).view(output_tensor.shape))
 
 
 def gather(tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int = 0) -> None:
@@ -236,9 +235,25 @@ def _exchange(sends: Mapping[int, Tensor], senders: Sequence[int], like: Tensor)
     return [sends[rank].detach().clone() if peer == rank else received[peer] for peer in senders]
 
 
+def _gathered(tensor: Tensor) -> Tensor:
+    """Return the ranks' tensors, stacked."""
+    own, size = _dense(tensor), world.get_world_size()
+    if size == 1 or not own.numel():
+        return torch.stack([own] * size)
+    rows = own.new_empty((size, own.numel()))
+    groups.group(_everyone(), own.device.type).all_gather(rows, own.view(-1))()
+    return rows.view(size, *own.shape)
+
+
 def _sum_parts(output: Tensor, parts: Sequence[Tensor]) -> None:
-    first, *others = _exchange(dict(enumerate(parts)), _everyone(), output)
-    _store(output, sum(others, first))
+    if len(parts) > 1 and output.numel() and output.dtype in rings.SUMMABLE:
+        rows = torch.stack([_dense(part).view(-1) for part in parts])
+        total = torch.empty_like(rows[0])
+        groups.group(_everyone(), output.device.type).reduce_scatter(total, rows)()
+        _store(output, total.view(output.shape))
+    else:
+        first, *others = _exchange(dict(enumerate(parts)), _everyone(), output)
+        _store(output, sum(others, first))
 
 
 def _store(target: Tensor, value: Tensor) -> None:

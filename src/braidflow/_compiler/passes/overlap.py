@@ -19,12 +19,14 @@ from braidflow._compiler.ir.job import (
     Job,
     Op,
     Section,
+    Sharded,
     ToLayout,
     Value,
 )
 from braidflow._tensor.comm import rings
 from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.boxing_plan import AllReduce, Exchange
+from braidflow._tensor.layout.choice import Choice
 from braidflow._tensor.layout.layout import B, Placement
 from braidflow._tensor.layout.regions import size_of
 
@@ -55,16 +57,20 @@ class _Member(NamedTuple):
 def prefetch(job: Job) -> Job:
     """Gather the variables in buckets, and start each when the one before it is first needed."""
     variables = {feed.value for feed in job.feeds if feed.kind == "variable"}
+    job, casts = _with_casts_first(job, variables)
     gathers: dict[Section, list[Op]] = defaultdict(list)
     for op in job.ops:
-        if isinstance(op.action, ToLayout) and op.inputs[0] in variables:
+        if isinstance(op.action, ToLayout) and (op.inputs[0] in variables or op in casts):
             gathers[op.origin.section].append(op)
-    in_place_of: dict[Op, list[Op]] = {}
+    in_place_of: dict[Op, list[Op]] = {cast: [] for cast in casts.values()}
     numbers = itertools.count()
     for ops in gathers.values():
         members = {op: member for op in ops if (member := _ring_member(job, op, gathers=True))}
         buckets = _filled(ops, members, _sharded_limits(members))
-        first, *later = (_as_one(bucket, "all_gather", numbers) for bucket in buckets)
+        first, *later = (
+            [*(casts[op] for op in bucket if op in casts), *_as_one(bucket, "all_gather", numbers)]
+            for bucket in buckets
+        )
         in_place_of |= {op: [] for op in ops}
         in_place_of |= {bucket[0]: ahead for bucket, ahead in zip(buckets, later, strict=False)}
         in_place_of[ops[0]] = first + in_place_of[ops[0]]
@@ -75,6 +81,46 @@ def bucket_reductions(job: Job) -> Job:
     """Join reductions into buckets, each started as soon as its last member exists."""
     job = job.rewritten(new for op in job.ops for new in _in_single_steps(op))
     return _bucket_all_reduces(_bucket_reduce_scatters(job))
+
+
+def _with_casts_first(job: Job, variables: set[Value]) -> tuple[Job, dict[Op, Op]]:
+    """Where a gathered variable is only cast to a narrower dtype, cast its shards instead.
+
+    Also return the new casts, by the gathers that follow them.
+    """
+    readers: dict[Value, list[Op]] = defaultdict(list)
+    for op in job.ops:
+        for value in op.inputs:
+            readers[value].append(op)
+    results, casts = set(job.results), dict[Op, Op]()
+    replaced: dict[Op, list[Op]] = {}
+    renamed: dict[Value, Value] = {}
+    for op in job.ops:
+        if not (_ring_member(job, op, gathers=True) and op.inputs[0] in variables):
+            continue
+        (stored,), (whole,), found = op.inputs, op.outputs, readers[op.outputs[0]]
+        if not found or whole in results or not all(map(_narrows, found)):
+            continue
+        narrow = [cast.outputs[0] for cast in found]
+        if len({value.spec for value in narrow}) > 1 or not results.isdisjoint(narrow):
+            continue
+        assert stored.layout is not None and found[0].call is not None
+        action = Sharded(found[0].call, Choice(*[(stored.layout,)] * 3))
+        shard = Value(narrow[0].spec, stored.layout)
+        gather = replace(op, inputs=(shard,), outputs=(narrow[0],))
+        casts[gather] = Op(action, (stored,), (shard,), op.origin)
+        replaced |= {op: [casts[gather], gather]} | {cast: [] for cast in found}
+        renamed |= dict.fromkeys(narrow, narrow[0])
+    ops = (new for op in job.ops for new in replaced.get(op, [op.reading(renamed)]))
+    return job.rewritten(ops), casts
+
+
+def _narrows(op: Op) -> bool:
+    if op.call is None or op.call.op is not torch.ops.aten._to_copy.default:
+        return False
+    (before,), (after,) = op.inputs, op.outputs
+    is_narrower = after.spec.dtype.itemsize < before.spec.dtype.itemsize
+    return is_narrower and after.layout is before.layout
 
 
 def _bucket_all_reduces(job: Job) -> Job:

@@ -50,7 +50,8 @@ def _sharded_layout(variable: Value, data: set[int], zero: Zero) -> Layout:
     most = variable.spec.numel // zero.smallest_shard
     while axes and (ranks := math.prod(layout.mesh[axis] for axis in axes)) > most:
         axes.pop()
-    if not axes or not shape:
+    # To cut a split vector again would save little, and its gather would cross both mesh axes.
+    if not axes or not shape or (len(shape) == 1 and layout.split_dims):
         return layout
     # Best is an axis that is not split yet, that divides evenly, and whose parts are contiguous.
     dim = min(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from braidflow._compiler.ir import job as ir
-from braidflow._compiler.ir.analysis import shares_memory
+from braidflow._compiler.ir.analysis import only_rearranges, shares_memory
 from braidflow._compiler.ir.job import Job, Op, Section, Value
 from braidflow._compiler.runtime.binding import may_overwrite
 from braidflow._compiler.search.costs import (
@@ -125,6 +125,8 @@ class Prediction:
             self._hold(feed.value, "optimizer", self._slots[feed.value])
         steps = list(self._steps())
         variables = {feed.value for feed in self.job.feeds if feed.kind == "variable"}
+        casts = (op for op in self.job.ops if only_rearranges(op) and op.inputs[0] in variables)
+        variables |= {op.outputs[0] for op in casts}
         owners, ends = self._lifetimes(steps)
         ready: dict[Instance, float] = {}
         kinds: dict[Instance, str] = {}

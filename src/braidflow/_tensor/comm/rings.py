@@ -18,7 +18,8 @@ from braidflow._tensor.layout import boxing_plan, regions
 from braidflow._tensor.layout.boxing_plan import Exchange
 from braidflow._tensor.layout.regions import Window
 
-_SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+"""The dtypes that every group can reduce-scatter."""
 _ALIGNMENT = 16
 """In bytes. NCCL's kernels are slower on rows that start elsewhere."""
 
@@ -27,7 +28,7 @@ def can_carry(step: Exchange, dtype: torch.dtype, most_padding: float = math.inf
     """Tell whether an exchange can be part of a `Collective`."""
     if step.ring is None or step.ring.padding > most_padding:
         return False
-    is_sum = dtype in _SUMMABLE and boxing_plan.reduction_of(step.source) == "sum"
+    is_sum = dtype in SUMMABLE and boxing_plan.reduction_of(step.source) == "sum"
     return step.ring.gathers or is_sum
 
 
