@@ -26,6 +26,7 @@ try:
         scope,
         utils,
     )
+    from braidflow._base import lifetime as _lifetime
     from braidflow._base import missing_names as _missing_names
     from braidflow._base import namespaces as _namespaces
     from braidflow._compiler.ir.scope import current_scope
@@ -103,6 +104,7 @@ _namespaces.reexport(__name__, _creation, _ops, _initializer_confs, _torch_names
 globals().update(_late_names.ops_of_both_apis(globals()))
 __getattr__ = _namespaces.facade(__name__, late=_LATE | _late_names.TOP_LEVEL)
 
+_lifetime.die_with_torchrun()
 _members.install()
 _missing_names.explain_absent_members(nn.Graph, "nn.Graph")
 del TYPE_CHECKING

@@ -1,9 +1,8 @@
 """A program on global tensors gives one answer however its ranks are started."""
 
-import socket
-
 import pytest
 from devices import needs_gpus
+from user_shell import free_port
 
 PROGRAM = """
     import oneflow as flow
@@ -41,12 +40,18 @@ def test_plain_cuda_is_the_ranks_own_gpu(shell):
     assert sorted(shell.run("--ranks", 2, "gpu.py").stdout.split()) == ["0", "1"]
 
 
-def test_on_two_hosts(shell):
-    shell.write("program.py", PROGRAM)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        flags = ["--nnodes", 2, "--rendezvous", f"127.0.0.1:{probe.getsockname()[1]}"]
-    launchers = [shell.start_run(*flags, "--node-rank", node, "program.py") for node in (0, 1)]
+def test_two_launchers_make_one_world_for_pytorch_too(shell):
+    own_group = """
+    import os, torch.distributed as dist
+    dist.init_process_group("gloo")
+    dist.all_reduce(count := flow.ones(1))
+    print(count.item(), os.environ["LOCAL_RANK"])
+    dist.destroy_process_group()
+    """
+    shell.write("program.py", PROGRAM + own_group)
+    flags = ["--nnodes", 2, "--rendezvous", f"127.0.0.1:{free_port()}"]
+    launchers = [shell.start_run(*flags, "--node-rank", node, "program.py") for node in (1, 0)]
     assert [(r.returncode, r.stdout, r.stderr) for r in map(shell.finish, launchers)] == [
-        (0, "0 [1] [0, 1, 2] 10\n", ""),
-        (0, "1 [1] [3, 4] 10\n", ""),
+        (0, "1 [1] [3, 4] 10\n2.0 0\n", ""),
+        (0, "0 [1] [0, 1, 2] 10\n2.0 0\n", ""),
     ]

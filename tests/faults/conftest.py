@@ -4,8 +4,9 @@ import pytest
 from user_shell import free_port
 
 PRELUDE = """\
-import ctypes, os, signal, sys, time, torch
-import braidflow as flow
+import ctypes, gc, os, signal, sys, time
+import braidflow as flow, torch
+gc.freeze()  # For a quick exit.
 from braidflow._tensor.comm import groups
 rank, attempt = flow.env.get_rank(), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 everywhere = flow.placement.all("cpu")

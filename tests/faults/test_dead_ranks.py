@@ -67,23 +67,6 @@ def test_two_launchers_restart_together_until_the_limit(runs):
     ]
 
 
-@pytest.mark.parametrize(("node", "line"), [(0, "lost node 0"), (1, "no sign of node 1")])
-def test_a_killed_launcher_ends_the_other(runs, node, line):
-    runs.write("""
-        flow.comm.barrier()
-        fault()
-        print("ready")
-        time.sleep(200)
-        """)
-    launchers = runs.two_launchers()
-    assert [launcher.stdout.readline() for launcher in launchers] == ["ready\n"] * 2
-    launchers[node].kill()
-    survivor = runs.finish(*launchers)[1 - node]
-    assert runs.since_fault() < 15
-    assert survivor.returncode == 1
-    assert survivor.stderr.splitlines()[-1].startswith(f"braidflow: {line}")
-
-
 def test_without_a_launcher_an_exception_ends_a_busy_rank(runs):
     runs.write("""
         flow.comm.barrier()

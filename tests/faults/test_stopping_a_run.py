@@ -50,7 +50,7 @@ def test_ctrl_c_does_not_wait_for_the_grace_time(runs):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /dev/shm")
-def test_a_killed_launcher_leaves_no_process_and_no_shared_memory(runs):
+def test_a_killed_launcher_leaves_no_process_no_file_and_no_shared_memory(runs):
     runs.write("""
         import subprocess
         from multiprocessing.shared_memory import SharedMemory
@@ -60,10 +60,12 @@ def test_a_killed_launcher_leaves_no_process_and_no_shared_memory(runs):
         print(os.getpid(), child.pid, memory.name)
         time.sleep(200) if rank else flow.comm.barrier()
         """)
+    runs.shell.environment["TMPDIR"] = str(runs.shell.folder)
     launcher = runs.launcher()
     rows = [launcher.stdout.readline().split() for _ in range(2)]
     files = [Path("/dev/shm", row[2]) for row in rows]
-    assert all(file.exists() for file in files)
+    files += runs.shell.folder.glob("braidflow-*")
+    assert len(files) == 3 and all(file.exists() for file in files)
     launcher.kill()
     runs.finish(launcher)
     assert survivors([pid for row in rows for pid in row[:2]]) == []

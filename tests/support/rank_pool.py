@@ -20,6 +20,13 @@ OBJECTS_PER_COLLECTION = 50_000
 """With Python's own threshold, the tests spend an eighth of their time collecting garbage."""
 
 
+def forking():
+    """Return a context that forks its processes from one that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "transformers.modeling_utils", "pytest"])
+    return context
+
+
 class RankPool:
     def __init__(self, size):
         self.size = size
@@ -61,9 +68,7 @@ class RankPool:
     def _start(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        # Ranks are forked from one process that has done the slow imports.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "transformers.modeling_utils", "pytest"])
+        context = forking()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(

@@ -107,8 +107,13 @@ def get_world_size() -> int:
 
 
 def get_local_rank() -> int:
-    """Return this process's number on its own host, which is also the number of its GPU."""
+    """Return this process's number on its own host, which also selects its GPU."""
     return _identity().local_rank
+
+
+def get_local_world_size() -> int:
+    """Return the number of processes on this host."""
+    return _identity().local_world_size
 
 
 def get_node_size() -> int:

@@ -151,9 +151,8 @@ def _own_device(asked: torch.device | str | int) -> torch.device:
     """Return this rank's device of the type asked for. An index can only come from `.device`."""
     device = torch.device("cuda", asked) if isinstance(asked, int) else torch.device(asked)
     may_have_index = isinstance(asked, torch.device) or this_thread.global_mode is not None
-    if device.type not in ("cpu", "cuda") or (
-        device.index is not None and not (may_have_index and device.index == world.get_local_rank())
-    ):
+    is_own = may_have_index and device.index == world.device_index(device.type)
+    if device.type not in ("cpu", "cuda") or not (device.index is None or is_own):
         raise LayoutError(
             f'a global tensor moves to "cpu" or "cuda", not to {asked!r}; '
             "choose its ranks with to_global(placement=...)"

@@ -19,7 +19,7 @@ from types import FunctionType, ModuleType
 import torch
 
 from braidflow._base import errors
-from braidflow._base.rank_variables import get_local_rank
+from braidflow._tensor.comm import world
 from braidflow._tensor.local import Tensor
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
@@ -77,7 +77,7 @@ def _renamed(spell: Callable[[object], str], value: object) -> str:
 
 def _indexed(spell: Callable[[object], str], device: torch.device) -> str:
     if device.index is None and device.type in ("cpu", "cuda"):
-        device = torch.device(device.type, get_local_rank())
+        device = torch.device(device.type, world.device_index(device.type))
     return spell(device)
 
 

@@ -47,7 +47,7 @@ class BackendGroup(Group):
         try:
             with health.Waiting(self._others):
                 self._backend = torch_internals.process_group(
-                    device_type, store, position, len(ranks), limit, world.loopback_address()
+                    device_type, store, position, len(ranks), limit, world.gloo_address()
                 )
         except RuntimeError as error:
             raise health.lost(self._others, error) from None

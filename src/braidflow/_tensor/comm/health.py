@@ -3,17 +3,18 @@
 A rank only notes that it is waiting. A watcher thread in each rank does the rest, and ends the
 process itself, since nothing can interrupt a wait inside gloo or the store. The watchers talk
 through keys in the store: each rank's `fate` (how it ended), its `position` (where it is), and the
-one `verdict` (why the run ends).
+one `verdict` (why the run ends). A request to a store on a lost host hangs, so in a run on several
+hosts a second thread, which makes none, watches the lines to the others.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import json
 import linecache
 import os
+import socket
 import sys
 import sysconfig
 import threading
@@ -27,9 +28,11 @@ import torch
 
 from braidflow._base.errors import RankError
 from braidflow._base.source_lines import PACKAGE
-from braidflow._tensor.comm import world
+from braidflow._tensor.comm import hosts, world
+from braidflow._tensor.comm.hosts import name_ranks
 
 EXITED = "has exited"
+_KILLED = "was killed or has crashed"
 NEWS = "news"
 """The key of a fact that is reported as it is, from a rank that has no others to compare."""
 _TICK_SECONDS = 0.25
@@ -136,8 +139,8 @@ def lost(peers: Sequence[int], detail: object = "") -> RankError:
         advice = _SAME_CALLS_ADVICE if ended[0].endswith(EXITED) else ""
         return RankError(f"{' and '.join(ended)}, while rank {me} needs it{advice}")
     if detail:
-        return RankError(f"rank {me} lost contact with {_ranks_text(peers)}: {detail}")
-    return RankError(f"{_ranks_text(peers)} has ended, while rank {me} needs it")
+        return RankError(f"rank {me} lost contact with {watcher.locate(peers)}: {detail}")
+    return RankError(f"{watcher.locate(peers)} has ended, while rank {me} needs it")
 
 
 def out_of_step(peer: int, expected: int, sent: int) -> RankError:
@@ -163,13 +166,9 @@ def describe_differences(stated: Mapping[int, Mapping[str, object]]) -> str:
         for rank, facts in stated.items():
             holders.setdefault(str(facts.get(name, "absent")), []).append(rank)
         if len(holders) > 1:
-            values = (f"{value} on {_ranks_text(ranks)}" for value, ranks in holders.items())
+            values = (f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())
             lines.append(f"{name} is {' and '.join(values)}")
     return "; ".join(lines[:_MOST_DIFFERENCES])
-
-
-def _ranks_text(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
 
 
 class _Watcher:
@@ -183,6 +182,15 @@ class _Watcher:
         self._first_seen: dict[object, float] = {}
         self._ending, self._stopped = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="braidflow-watch", daemon=True)
+        self._entries: dict[int, hosts.Entry] = {}
+        self._listener: socket.socket | None = None
+        self._is_listed = False
+        self._lines: dict[int, hosts.Line] = {}
+        if world.spans_hosts():
+            self._list_self()
+            line = hosts.Line(world.route_to_store()[1], world.endpoint()[1])
+            name = "braidflow-hosts"
+            threading.Thread(target=self._watch_lines, args=[line], name=name, daemon=True).start()
         self._thread.start()
 
     def leave(self) -> None:
@@ -203,7 +211,14 @@ class _Watcher:
 
     def fates(self, peers: Iterable[int]) -> list[str]:
         """Describe how each of these ranks has ended, if it has."""
-        return [f"rank {peer} {fate}" for peer in peers if (fate := self._board.fate(peer))]
+        return [f"{self.locate([p])} {fate}" for p in peers if (fate := self._board.fate(p))]
+
+    def locate(self, ranks: Iterable[int]) -> str:
+        """Name ranks, with the hosts of those that are not on this one."""
+        by_host: dict[str, list[int]] = {}
+        for rank in sorted(ranks):
+            by_host.setdefault(self._host_of(rank), []).append(rank)
+        return " and ".join(name_ranks(group) + host for host, group in by_host.items())
 
     def exit_if_told(self) -> None:
         """End this process if any rank has posted a verdict."""
@@ -228,7 +243,7 @@ class _Watcher:
         alike: dict[str, list[int]] = {}
         for rank in ranks:
             alike.setdefault(answers.get(rank, silent), []).append(rank)
-        return "".join(f"\n  {_ranks_text(group)}: {answer}" for answer, group in alike.items())
+        return "".join(f"\n  {self.locate(group)}: {answer}" for answer, group in alike.items())
 
     def differences(self) -> str:
         """After a roll call, say on which facts the ranks differ."""
@@ -245,6 +260,10 @@ class _Watcher:
                 self._answer(alerts)
                 self.exit_if_told()
                 self._failure = self._board.read("failure")
+                self._read_entries()
+            if world.spans_hosts():
+                self._list_self()
+                self._post_closed_lines()
             if self._failure and self._has_lasted(self._failure):
                 self._end(self._failure)
             waits = list(_waits.values())
@@ -257,12 +276,70 @@ class _Watcher:
         waited = time.monotonic() - wait.since
         if waited > self._timeout:
             self._end(
-                f"rank {self._rank} has waited {self._timeout:g} s for {_ranks_text(wait.peers)} "
+                f"rank {self._rank} has waited {self._timeout:g} s for {self.locate(wait.peers)} "
                 f"(--timeout or {world.TIMEOUT_VARIABLE} sets this limit){self.roll_call()}"
             )
         if waited > 1 and (ended := self.fates(wait.peers)) and self._has_lasted(wait):
             advice = _SAME_CALLS_ADVICE if ended[0].endswith(EXITED) else ""
             self._end(f"{ended[0]}, while rank {self._rank} needs it{self.roll_call()}{advice}")
+
+    def _host_of(self, rank: int) -> str:
+        if entry := self._entries.get(rank):
+            return "" if self._is_here(entry) else f" on {entry.host}"
+        node, own = (each // world.get_local_world_size() for each in (rank, self._rank))
+        return "" if node == own else f" on node {node}"
+
+    @staticmethod
+    def _is_here(entry: hosts.Entry) -> bool:
+        return (entry.identity, entry.name) == (hosts.identity(), socket.gethostname())
+
+    def _list_self(self) -> None:
+        """Tell the other ranks where this one is, as soon as its address is known."""
+        if self._is_listed or not (address := self._board.own_address()):
+            return
+        with contextlib.suppress(OSError):
+            self._listener = hosts.listen(address)
+        port = self._listener.getsockname()[1] if self._listener else 0
+        place = hosts.identity(), socket.gethostname(), address, port
+        entry = hosts.Entry(self._rank, world.get_local_rank(), *place)
+        self._board.append("entries", json.dumps(entry) + "\n")
+        self._board.alerts(1)
+        self._is_listed = True
+
+    def _read_entries(self) -> None:
+        """Learn of new ranks, and open a line to this rank's counterpart on each other host."""
+        if not world.spans_hosts() or len(self._entries) == world.get_world_size():
+            return
+        for text in self._board.read("entries").splitlines()[len(self._entries) :]:
+            entry = hosts.Entry(*json.loads(text))
+            self._entries[entry.rank] = entry
+            if entry.local_rank == world.get_local_rank() and not self._is_here(entry):
+                self._lines[entry.rank] = hosts.Line(entry.address, entry.port)
+
+    def _post_closed_lines(self) -> None:
+        for rank, line in list(self._lines.items()):
+            if line.state == "closed":  # A rank that exits has posted its fate before this.
+                self._board.claim(fate_key(rank), _KILLED)
+                del self._lines[rank]
+
+    def _watch_lines(self, to_store: hosts.Line) -> NoReturn:
+        """End the run when a host falls silent, whether or not the store can still be told."""
+        silent: list[int] = []
+        while not silent:
+            time.sleep(_TICK_SECONDS)
+            for rank, line in [(0, to_store), *self._lines.copy().items()]:
+                line.update()
+                silent += [rank] * (line.state == "silent")
+        places = {self._host_of(rank) for rank in silent}
+        ranks = [rank for rank in range(world.get_world_size()) if self._host_of(rank) in places]
+        reason = (
+            f"no sign of {self.locate(ranks)} for {hosts.SILENCE_SECONDS} s: the host is down, or "
+            "the network is cut"
+        )
+        if 0 not in silent:
+            threading.Thread(target=self._end, args=[reason], daemon=True).start()
+            time.sleep(_ANSWER_SECONDS)
+        self._exit(f"{self._rank} {reason}")
 
     def _has_lasted(self, trouble: object) -> bool:
         """Tell whether the grace period has passed since this trouble was first seen."""
@@ -272,7 +349,7 @@ class _Watcher:
     def _answer(self, call: int) -> str:
         """Post this rank's position and facts, in answer to roll call number `call`."""
         thread, wait = next(iter(_waits.copy().items()), (threading.main_thread().ident or 0, None))
-        state = "running" if wait is None else f"waiting for {_ranks_text(wait.peers)}"
+        state = "running" if wait is None else f"waiting for {name_ranks(wait.peers)}"
         position = f"{state} {describe_stack(sys._current_frames().get(thread))}"
         self._board.post(f"facts/{self._rank}", json.dumps(_facts))
         self._board.post(f"position/{self._rank}", f"{call} {position}")
@@ -292,8 +369,11 @@ class _Watcher:
                 self._report(f"braidflow: {reason}")
             elif int(judge) == self._rank:
                 os.write(2, f"braidflow: {reason}\n".encode())
-            else:
-                os.write(2, f"braidflow: rank {self._rank} stops; rank {judge} says why\n".encode())
+            else:  # Another host has another log, which should name the cause too.
+                why = f": {reason.splitlines()[0]}" if self._host_of(int(judge)) else ""
+                line = f"braidflow: rank {self._rank} stops; rank {judge} says why{why}\n"
+                os.write(2, line.encode())
+                time.sleep(_TICK_SECONDS)  # Once a rank ends, torchrun stops the judge too.
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             self._let_others_read()
@@ -314,8 +394,14 @@ class StatusBoard:
         self._store = world.connect()
         self._idle_socket = world.wait_for_store()
         self.is_gone = False
-        with contextlib.suppress(OSError):
-            self.post(f"process/{world.get_rank()}", f"{host()} {os.getpid()}")
+        if hosts.identity():
+            self.post(f"process/{world.get_rank()}", f"{hosts.identity()} {os.getpid()}")
+
+    def own_address(self) -> str | None:
+        return self._unless_gone(lambda: world.own_address(self._store), None)
+
+    def append(self, key: str, text: str) -> None:
+        self._unless_gone(lambda: self._store.append(key, text), None)  # type: ignore[attr-defined]
 
     def post(self, key: str, text: str) -> None:
         self._unless_gone(lambda: self._store.set(key, text), None)
@@ -341,8 +427,8 @@ class StatusBoard:
             return "has ended" if rank == 0 and not world.launcher_has_store() else ""
         place, _, process = self.read(f"process/{rank}").partition(" ")
         with contextlib.suppress(OSError):
-            if process and place == host() and not _is_running(int(process)):
-                return self.read(fate_key(rank)) or "was killed or has crashed"
+            if process and place == hosts.identity() and not _is_running(int(process)):
+                return self.read(fate_key(rank)) or _KILLED
         return ""
 
     def _unless_gone(self, action: Callable[[], _T], otherwise: _T) -> _T:
@@ -358,13 +444,6 @@ class StatusBoard:
 
 def fate_key(rank: int) -> str:
     return f"fate/{rank}"
-
-
-@functools.cache
-def host() -> str:
-    """Identify this host and process id namespace. Raises OSError except on Linux."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.readlink('/proc/self/ns/pid')}"
 
 
 def _is_running(process: int) -> bool:

@@ -15,7 +15,6 @@ import mmap
 import os
 import select
 import struct
-import sys
 import time
 import zlib
 from collections import deque
@@ -24,7 +23,7 @@ from dataclasses import dataclass
 
 import torch
 
-from braidflow._tensor.comm import health, transport, world
+from braidflow._tensor.comm import health, hosts, transport, world
 from braidflow._tensor.comm.transport import Group, Wait
 from braidflow._tensor.layout.regions import COMBINE, balanced
 
@@ -124,7 +123,7 @@ def _connect(peers: list[int]) -> None:
 
 
 def _new_link(peer: int) -> Link | None:
-    if sys.platform != "linux" or os.environ.get("BRAIDFLOW_SHARED_MEMORY") == "0":
+    if not hosts.identity() or os.environ.get("BRAIDFLOW_SHARED_MEMORY") == "0":
         return None
     try:
         return Link(peer)
@@ -176,7 +175,7 @@ class Link:
         self._memory_file = _anonymous_file()
         os.ftruncate(self._memory_file, _SLOTS * CHUNK_BYTES)
         self.incoming, self._own_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.address = f"{health.host()} {os.getpid()} {self._memory_file} {self._own_end}"
+        self.address = f"{hosts.identity()} {os.getpid()} {self._memory_file} {self._own_end}"
         self._sends: deque[Message] = deque()
         self._receives: deque[Message] = deque()
         self._announced: deque[tuple[int, int, int]] = deque()
@@ -187,7 +186,7 @@ class Link:
     def connect(self, address: str) -> None:
         """Open the peer's memory and pipe. Raise OSError if they cannot be reached from here."""
         place, process, memory, pipe = address.split()
-        if place != health.host():
+        if place != hosts.identity():
             raise OSError(f"rank {self.peer} is on another host")
         with open(f"/proc/{int(process)}/fd/{int(memory)}", "r+b") as file:
             self._inbox = mmap.mmap(file.fileno(), 0)

@@ -5,6 +5,7 @@ The store is opened at the first collective, not on import.
 
 from __future__ import annotations
 
+import atexit
 import datetime
 import functools
 import ipaddress
@@ -17,13 +18,23 @@ import torch
 import torch.distributed as dist
 
 from braidflow._base.errors import LaunchError, LayoutError, RankError
-from braidflow._base.rank_variables import get_local_rank, get_node_size, get_rank, get_world_size
+from braidflow._base.lifetime import TORCHRUN_VARIABLE
+from braidflow._base.rank_variables import (
+    get_local_rank,
+    get_local_world_size,
+    get_node_size,
+    get_rank,
+    get_world_size,
+)
+from braidflow._tensor.comm import attempts, hosts
 
 __all__ = ["device_for", "get_local_rank", "get_node_size", "get_rank", "get_world_size", "store"]
 
 TIMEOUT_VARIABLE = "BRAIDFLOW_TIMEOUT"
 DEFAULT_TIMEOUT = 1800
+RUN_ID = "braidflow"
 _LONGEST_TIMEOUT = 10**9
+_MASTER_KEY = "the master's address, as another host sees it"
 
 
 def timeout() -> float:
@@ -48,22 +59,75 @@ def device_for(device_type: str) -> torch.device:
     """Return this rank's device of a placement's type."""
     if device_type == "cpu":
         return torch.device("cpu")
-    if get_local_rank() >= (count := torch.cuda.device_count()):
+    if (index := device_index("cuda")) >= (count := torch.cuda.device_count()):
         raise LayoutError(
             f'a "cuda" placement needs one GPU per rank, but rank {get_rank()} finds {count}'
             ': use "cpu", or start fewer ranks'
         )
     # NCCL works on the current device, and plain "cuda" should mean this rank's own.
-    torch.cuda.set_device(get_local_rank())
-    return torch.device("cuda", get_local_rank())
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def device_index(device_type: str) -> int:
+    """Return the number of this rank's device among those that it sees."""
+    # A launcher shows all its ranks the same GPUs. Slurm can show each task only its own.
+    may_be_bound = "TORCHELASTIC_RUN_ID" not in os.environ and (
+        "SLURM_LOCALID" in os.environ or "CUDA_VISIBLE_DEVICES" in os.environ
+    )
+    if device_type == "cuda" and may_be_bound and torch.cuda.device_count() == 1:
+        return 0
+    return get_local_rank()
+
+
+def spans_hosts() -> bool:
+    return get_world_size() > get_local_world_size()
+
+
+def gloo_address() -> str | None:
+    """Return the address for gloo to listen on, or None if the user has named an interface.
+
+    Left to itself gloo takes that of the host's name, which on Debian is a loopback address.
+    """
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return None
+    return own_address() or store().get(_MASTER_KEY).decode()
+
+
+def own_address(keys: dist.Store | None = None) -> str | None:
+    """Return the address at which other ranks reach this one: that of its way to the store.
+
+    If that way is loopback, the master's host needs a rank of another host to tell it, in `keys`.
+    """
+    own, _ = route_to_store()
+    if not ipaddress.ip_address(own).is_loopback:
+        return own
+    if not spans_hosts() or get_rank() >= get_local_world_size():
+        return _loopback_address()
+    return keys.get(_MASTER_KEY).decode() if keys and keys.check([_MASTER_KEY]) else None
 
 
 @functools.cache
-def loopback_address() -> str | None:
-    """Return the master's address if the run is confined to this host's loopback."""
+def route_to_store() -> tuple[str, str]:
+    """Return the addresses of this end and of the other."""
+    with wait_for_store() as connection:
+        return connection.getsockname()[0], connection.getpeername()[0]
+
+
+@functools.cache
+def _loopback_address() -> str | None:
+    """Return the master's address if it resolves to this host's loopback."""
     address = socket.getaddrinfo(os.environ["MASTER_ADDR"], None, type=socket.SOCK_STREAM)
-    hosts = sorted((str(entry[4][0]) for entry in address), key=lambda host: ":" in host)
-    return hosts[0] if ipaddress.ip_address(hosts[0]).is_loopback else None
+    found = sorted((str(entry[4][0]) for entry in address), key=lambda host: ":" in host)
+    return found[0] if ipaddress.ip_address(found[0]).is_loopback else None
+
+
+def means_loopback(host: str) -> bool:
+    """Tell whether a name stands for loopback on every machine, as a machine's own does not."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.partition(".")[0] == "localhost"
 
 
 def launcher_has_store() -> bool:
@@ -75,14 +139,23 @@ def launcher_has_store() -> bool:
 def store() -> dist.Store:
     """Return the key-value store through which groups find their members."""
     if get_rank() != 0 or launcher_has_store() or _default_group_has_store():
-        wait_for_store().close()  # The store would retry by itself, with C++ warnings each time.
-        return connect()
-    listener = None
-    if address := loopback_address():
-        # Left to itself the store listens on every interface.
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, _endpoint()[1]), family=family).detach()
-    return connect(is_master=True, master_listen_fd=listener)
+        route_to_store()  # The store would retry by itself, with C++ warnings each time.
+        shared = _open()
+    else:
+        shared = _open(is_master=True, master_listen_fd=_loopback_listener())
+    keys = attempts.keys_of(shared, _attempt())
+    if get_rank() >= get_local_world_size():
+        keys.set(_MASTER_KEY, route_to_store()[1])
+    return keys
+
+
+def _loopback_listener() -> int | None:
+    """Confine the store if the run is confined. Left to itself it listens on every interface."""
+    host, port = endpoint()
+    if not (address := _loopback_address()) or (spans_hosts() and not means_loopback(host)):
+        return None
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family).detach()
 
 
 def _default_group_has_store() -> bool:
@@ -90,33 +163,51 @@ def _default_group_has_store() -> bool:
     if not dist.is_initialized():
         return False
     try:
-        socket.create_connection(_endpoint(), timeout=5).close()
+        socket.create_connection(endpoint(), timeout=5).close()
     except ConnectionRefusedError:
         return False
     return True
 
 
-def connect(is_master: bool = False, master_listen_fd: int | None = None) -> dist.Store:
-    """Open a connection to the store."""
-    shared = dist.TCPStore(
-        *_endpoint(),
+def connect() -> dist.Store:
+    """Open another connection to the store."""
+    return attempts.keys_of(_open(), _attempt())
+
+
+def _open(is_master: bool = False, master_listen_fd: int | None = None) -> dist.Store:
+    return dist.TCPStore(
+        *endpoint(),
         is_master=is_master,
         timeout=backend_timeout(),
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=master_listen_fd,
     )
-    return of_attempt(shared, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")))
 
 
-def of_attempt(shared: dist.Store, attempt: int) -> dist.Store:
-    """Return one attempt's part of a store, since torchrun keeps the store through restarts."""
-    return dist.PrefixStore(f"braidflow/{attempt}", shared)
+@functools.cache
+def _attempt() -> int:
+    """Return the number of this attempt in the store, which may have served earlier ones."""
+    # Our own launcher gives each attempt a new store, and so does rank 0.
+    is_ours = (
+        os.environ.get("TORCHELASTIC_RUN_ID") == RUN_ID and TORCHRUN_VARIABLE not in os.environ
+    )
+    if is_ours or not launcher_has_store():
+        return 0
+    try:
+        membership = attempts.Membership(_open(), get_rank(), get_world_size(), timeout())
+    except TimeoutError as ranks:
+        raise RankError(
+            f"rank {get_rank()} has waited {timeout():g} s for a sign of the ranks that came "
+            f"before it: {ranks} ({TIMEOUT_VARIABLE} sets this limit)"
+        ) from None
+    atexit.register(membership.leave)
+    return membership.attempt
 
 
 def wait_for_store() -> socket.socket:
     """Wait until the store listens, and return an idle connection to it."""
-    (host, port), deadline = _endpoint(), time.monotonic() + timeout()
+    (host, port), deadline = endpoint(), time.monotonic() + timeout()
     while True:
         try:
             connection = socket.create_connection((host, port), timeout=5)
@@ -129,6 +220,7 @@ def wait_for_store() -> socket.socket:
             time.sleep(0.05)
         else:
             connection.setblocking(False)
+            hosts.keep_alive(connection)
             return connection
 
 
@@ -140,5 +232,5 @@ def has_closed(connection: socket.socket) -> bool:
         return not isinstance(error, BlockingIOError)
 
 
-def _endpoint() -> tuple[str, int]:
+def endpoint() -> tuple[str, int]:
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

@@ -87,7 +87,12 @@ def run(
         int | None,
         typer.Option(metavar="N", help="Processes to start on this machine.  [default: 1]"),
     ] = None,
-    nnodes: Annotated[int, typer.Option(metavar="N", help="Machines in the run.")] = 1,
+    nnodes: Annotated[
+        str,
+        typer.Option(
+            metavar="N|MIN:MAX", help="Machines in the run. With a range, they may come and go."
+        ),
+    ] = "1",
     node_rank: Annotated[
         int | None, typer.Option(metavar="I", help="Which machine this is, from 0.")
     ] = None,
@@ -118,24 +123,37 @@ def run(
     ] = None,
 ) -> None:
     """Run a Python program, with `import oneflow` resolving to braidflow."""
-    if nnodes > 1 and (node_rank is None or rendezvous is None):
+    fewest, nodes = _parse_nodes(nnodes)
+    if nodes > 1 and (node_rank is None or rendezvous is None):
         raise typer.BadParameter("it needs --node-rank and --rendezvous", param_hint="--nnodes")
     if timeout is not None and not timeout > 0:
         raise typer.BadParameter(f"it must be positive, got {timeout:g}", param_hint="--timeout")
     if grace is not None and not grace >= 0:
         raise typer.BadParameter(f"it must be 0 or more, got {grace:g}", param_hint="--grace")
     address = Address() if rendezvous is None else Address.parse(rendezvous)
-    topology = Topology(1 if ranks is None else ranks, nnodes, node_rank or 0, address)
+    topology = Topology(1 if ranks is None else ranks, nodes, node_rank or 0, address, fewest)
     target = PythonProgram(program, tuple(arguments or ()), is_module=module)
     target.check()
     if ranks is None:
         _point_out_late_ranks(target)
     if timeout is not None:
         os.environ[world.TIMEOUT_VARIABLE] = str(timeout)
-    if topology.local_ranks == nnodes == 1 and not max_restarts and grace is None:
+    if topology.local_ranks == nodes == 1 and not max_restarts and grace is None:
         raise typer.Exit(run_alone(target, address))
     grace = DEFAULT_GRACE if grace is None else grace
     raise typer.Exit(launch(target, topology, max_restarts=max_restarts, grace=grace))
+
+
+def _parse_nodes(text: str) -> tuple[int | None, int]:
+    """Return the fewest nodes of an elastic run, or None for a fixed one, and the most."""
+    first, colon, last = text.rpartition(":")
+    try:
+        fewest, most = int(first) if colon else None, int(last)
+    except ValueError:
+        raise LaunchError(f"--nnodes is a number, or a range such as 1:4, got {text!r}") from None
+    if fewest is not None and not 1 <= fewest <= most:
+        raise LaunchError(f"--nnodes MIN:MAX needs 1 <= MIN <= MAX, got {text}")
+    return fewest, most
 
 
 def _point_out_late_ranks(program: PythonProgram) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import signal
 import sys
 import time
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from braidflow._tensor.comm import world
+from braidflow._tools.launcher.elastic import ElasticRendezvous
 from braidflow._tools.launcher.processes import (
     POLL_SECONDS,
     QUICK_SECONDS,
@@ -19,9 +21,11 @@ from braidflow._tools.launcher.processes import (
     say,
 )
 from braidflow._tools.launcher.program import Command, PythonProgram
-from braidflow._tools.launcher.rendezvous import NodeLost, Outcome, Rendezvous, Topology
+from braidflow._tools.launcher.rendezvous import Attempt, NodeLost, Outcome, Rendezvous, Topology
 
 DEFAULT_GRACE = 30
+_MAKE_ROOM = -1
+"""The alarm that stops the ranks, as SIGTERM would, so that a new node can join them."""
 
 
 def launch(
@@ -35,17 +39,16 @@ def launch(
 ) -> int:
     """Run the program on this node's ranks, and return the status to exit with."""
     world.timeout()  # Refuses a bad setting before anything starts.
+    gc.freeze()  # Or collecting PyTorch's objects would delay the exit by half a second.
     # There is nothing to clean up yet, and a Python handler could not interrupt the store.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    rendezvous = Rendezvous(topology, max_restarts)
-    agent = _Agent(program, topology, rendezvous, log_dir, unbuffered, max_restarts, grace)
     try:
-        status = agent.run()
+        meeting = ElasticRendezvous if topology.is_elastic else Rendezvous
+        with contextlib.closing(meeting(topology, max_restarts)) as rendezvous:
+            return _Agent(program, rendezvous, log_dir, unbuffered, max_restarts, grace).run()
     except NodeLost as reason:
         say(str(reason))
         return 1
-    rendezvous.shutdown()
-    return status
 
 
 @dataclass
@@ -53,40 +56,79 @@ class _Agent:
     """One node's launcher. `signals` lists those that it has received."""
 
     program: PythonProgram | Command
-    topology: Topology
     rendezvous: Rendezvous
     log_dir: Path | None
     unbuffered: bool
     max_restarts: int
     grace: float
     signals: list[int] = field(default_factory=list)
+    restarts: int = 0
+    is_meeting: bool = False
+
+    @property
+    def topology(self) -> Topology:
+        return self.rendezvous.place
 
     def run(self) -> int:
         for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             if signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
-                signal.signal(stop, lambda number, _: self.signals.append(number))
-        attempt = 0
+                signal.signal(stop, self._note_signal)
         while True:
-            own = self._attempt(attempt)
             try:
-                outcomes = self._gather(own)
-            except NodeLost:
-                self._report({self.topology.node: own})
-                raise
-            status, cause = self._report(outcomes)
-            stopped = self.signals or any(outcome.signal for outcome in outcomes.values())
-            if not status or stopped or attempt == self.max_restarts:
+                outcomes = self._attempt()
+            except NodeLost as loss:
+                if loss.is_final:
+                    raise
+                say(str(loss))
+                status, cause = 1, "a node was lost"
+                is_over = not self.topology.is_elastic
+            else:
+                status, cause = self._report(outcomes)
+                leaving = [node for node, outcome in outcomes.items() if outcome.signal]
+                is_over = 0 in leaving if self.topology.is_elastic else bool(leaving)
+                changes = leaving or any(outcome.makes_room for outcome in outcomes.values())
+                if changes and not (cause or is_over or self.signals):
+                    say(f"restarting, because a node has {'left' if leaving else 'come'}")
+                    continue
+            if not status or is_over or self.signals or self.restarts == self.max_restarts:
+                self.rendezvous.leave()
                 return status
-            attempt += 1
-            say(f"restart {attempt} of {self.max_restarts}, because {cause}")
+            self.restarts += 1
+            say(f"restart {self.restarts} of {self.max_restarts}, because {cause}")
 
-    def _attempt(self, attempt: int) -> Outcome:
-        address = self.rendezvous.begin(attempt)
+    def _note_signal(self, number: int, _: object) -> None:
+        self.signals.append(number)
+        if self.is_meeting:  # That may take long, and there are no ranks to stop.
+            sys.exit(128 + number)
+
+    def _attempt(self) -> dict[int, Outcome]:
+        """Meet the other nodes, run the ranks once, and return the outcome on every node."""
+        self.is_meeting = True
+        try:
+            attempt = self.rendezvous.begin(self.restarts)
+        finally:
+            self.is_meeting = False
+        self.restarts = attempt.restarts
+        if self.topology.is_elastic:
+            names = ", ".join(map(self.rendezvous.name, range(self.topology.nodes)))
+            say(f"running on {names}")
+        own = self._run_ranks(attempt)
+        try:
+            return self._gather(own)
+        except NodeLost:  # A rank that blames a peer has only missed the lost node.
+            if failures := [failure for failure in own.failures if not failure.blames_peer]:
+                sys.stderr.write(explain(by_cause(failures)))
+            raise
+
+    def _run_ranks(self, attempt: Attempt) -> Outcome:
         with contextlib.closing(Processes(self.log_dir)) as ranks:
             for rank in self.topology.own_ranks:
-                variables = self.topology.variables(rank, address, attempt, self.max_restarts)
+                variables = self.topology.variables(rank, *attempt, self.max_restarts)
                 ranks.start(rank, self._command(ranks.reports), variables)
-            if (alarm := self._supervise(ranks)) is not None:
+            alarm = self._supervise(ranks)
+            if makes_room := alarm == _MAKE_ROOM:
+                alarm = signal.SIGTERM
+            if alarm is not None:
                 self._stop(ranks, alarm)
             failures = ranks.failures()
             if alarm:  # The signal may have reached the ranks directly too.
@@ -95,7 +137,7 @@ class _Agent:
                 ]
             for failure in failures:
                 ranks.log(failure)
-        return Outcome(failures, self.signals[0] if self.signals else 0)
+        return Outcome(failures, self.signals[0] if self.signals else 0, makes_room)
 
     def _supervise(self, ranks: Processes) -> int | None:
         """Wait for the ranks. Return None on success, 0 on a failure, or the signal to pass on."""
@@ -107,6 +149,8 @@ class _Agent:
                 number = self.signals[0] if self.signals else 0
                 self.rendezvous.raise_alarm(number)
                 return number or self.rendezvous.alarm()
+            if ranks.running() and self.rendezvous.has_newcomers():
+                self.rendezvous.raise_alarm(_MAKE_ROOM)
             if (alarm := self.rendezvous.alarm()) is not None or not ranks.running():
                 return alarm
             time.sleep(POLL_SECONDS)
@@ -157,12 +201,13 @@ class _Agent:
             elif first.blames_peer:  # It is about other ranks, maybe this node's.
                 sys.stderr.write(explain([first]))
             else:
-                say(f"on node {first.rank // self.topology.local_ranks}, {cause}")
+                say(f"on {self.rendezvous.name(first.rank // self.topology.local_ranks)}, {cause}")
         if self.signals:
             return 128 + self.signals[0], cause
         for node, outcome in outcomes.items():
             if outcome.signal:
-                say(f"on node {node}, the launcher got {signal.Signals(outcome.signal).name}")
+                name = signal.Signals(outcome.signal).name
+                say(f"on {self.rendezvous.name(node)}, the launcher got {name}")
                 return 1, cause
         return status, cause
 

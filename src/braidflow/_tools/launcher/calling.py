@@ -31,6 +31,7 @@ import torch
 
 from braidflow._base.errors import LaunchError, RankError
 from braidflow._tensor.comm import health, world
+from braidflow._tensor.comm.hosts import name_ranks
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.local import Parameter
 from braidflow._tools.launcher.processes import (
@@ -39,7 +40,6 @@ from braidflow._tools.launcher.processes import (
     Failure,
     Processes,
     by_cause,
-    name_ranks,
 )
 from braidflow._tools.launcher.program import PythonProgram
 from braidflow._tools.launcher.rendezvous import Address, Rendezvous, Topology
@@ -115,7 +115,7 @@ def _run_ranks(processes: Processes, topology: Topology, deadline: float) -> boo
     command = program.command_line(folder, unbuffered=False)
     relay = _OutputRelay(processes, topology.own_ranks)
     with contextlib.closing(Rendezvous(topology, 0)) as rendezvous:
-        store, stop = rendezvous.begin(0), signal.SIGINT
+        store, stop = rendezvous.begin().store, signal.SIGINT
         try:
             for rank in topology.own_ranks:
                 processes.start(rank, command, topology.variables(rank, store) | relay.variables)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO
 
 from braidflow._base.errors import LaunchError
+from braidflow._tensor.comm.hosts import name_ranks
 from braidflow._tools.launcher import janitor
 
 QUICK_SECONDS = 2  # How long a rank may take to end after a failure or Ctrl-C.
@@ -203,10 +204,6 @@ def explain(failures: list[Failure]) -> str:
     for outcome, ranks in ranks_by_outcome.items():
         lines.append(f"braidflow: {name_ranks(ranks)} {outcome}\n")
     return "".join(lines)
-
-
-def name_ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
 
 
 def say(line: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import ctypes
 import faulthandler
 import importlib.util
 import io
@@ -18,14 +17,13 @@ from pathlib import Path
 from types import ModuleType
 
 from braidflow._base.errors import RankError
+from braidflow._base.lifetime import die_with
 from braidflow._base.rank_variables import get_world_size
 from braidflow._oneflow.alias import finder
 from braidflow._tensor.comm import groups, health
 from braidflow._tools.launcher.processes import Failure
 from braidflow._tools.launcher.program import PythonProgram
 from braidflow._tools.launcher.rendezvous import Address
-
-_PR_SET_PDEATHSIG = 1
 
 
 def run_alone(program: PythonProgram, address: Address) -> int:
@@ -93,7 +91,7 @@ def _main() -> None:
     """Be one rank of a launcher, with the arguments of `PythonProgram.command_line`."""
     launcher, reports, kind, name, *arguments = sys.argv[1:]
     rank = int(os.environ["RANK"])
-    _die_with(int(launcher))
+    die_with(int(launcher))
     faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A rank that is stopped loses no lines.
@@ -115,14 +113,6 @@ def _main() -> None:
         failure.save(Path(reports))
         groups.close(failed=True)
         sys.exit(failure.status)
-
-
-def _die_with(launcher: int) -> None:
-    """Have the kernel end this rank if the launcher is killed before it can do so itself."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    if os.getppid() != launcher:
-        sys.exit(1)
 
 
 def _failure_of(error: BaseException, rank: int) -> Failure:

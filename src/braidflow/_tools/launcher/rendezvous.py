@@ -14,14 +14,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import timedelta
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.distributed import DistError, PrefixStore, TCPStore
+from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
 from braidflow._base.errors import LaunchError
-from braidflow._tensor.comm import health, world
+from braidflow._tensor.comm import attempts, health, hosts, world
 from braidflow._tools.launcher.processes import Failure, say
 
 _LAST_PORT = 65535
@@ -31,9 +30,7 @@ _LISTENING_ADVICE = {
     errno.EADDRNOTAVAIL: "give an address of this machine, or start node 0 on that one",
     errno.EACCES: "choose a port above 1023",
 }
-_JOIN_SECONDS = 600
 _QUIET_SECONDS = 60  # After this long, a launcher says which nodes it is waiting for.
-_SILENCE_SECONDS = 7  # A launcher not heard from for this long is taken for dead.
 _LEAVE_SECONDS = 5
 _POLL_SECONDS = 0.1
 _T = TypeVar("_T")
@@ -90,6 +87,8 @@ class Topology:
     nodes: int
     node: int
     address: Address
+    fewest: int | None = None
+    """Makes the run elastic: it goes on with any number of nodes from this to `nodes`."""
 
     def __post_init__(self) -> None:
         if self.local_ranks < 1:
@@ -107,11 +106,15 @@ class Topology:
             raise LaunchError("several nodes need a fixed port to meet at, got 0")
 
     @property
+    def is_elastic(self) -> bool:
+        return self.fewest is not None
+
+    @property
     def own_ranks(self) -> range:
         return range(self.node * self.local_ranks, (self.node + 1) * self.local_ranks)
 
     def variables(
-        self, rank: int, store: Address, attempt: int = 0, max_restarts: int = 0
+        self, rank: int, store: Address, restarts: int = 0, max_restarts: int = 0
     ) -> dict[str, str]:
         """Return what to add to a rank's environment: torchrun's variables, and defaults."""
         defaults = {
@@ -132,9 +135,9 @@ class Topology:
             "GROUP_WORLD_SIZE": self.nodes,
             "MASTER_ADDR": store.host,
             "MASTER_PORT": store.port,
-            "TORCHELASTIC_RUN_ID": "braidflow",
+            "TORCHELASTIC_RUN_ID": world.RUN_ID,
             "TORCHELASTIC_USE_AGENT_STORE": True,
-            "TORCHELASTIC_RESTART_COUNT": attempt,
+            "TORCHELASTIC_RESTART_COUNT": restarts,
             "TORCHELASTIC_MAX_RESTARTS": max_restarts,
         }
         return {name: str(value) for name, value in variables.items()}
@@ -153,133 +156,243 @@ class Outcome:
     failures: list[Failure] = field(default_factory=list)
     signal: int = 0
     """The signal that told the launcher to stop, or 0."""
+    makes_room: bool = False
+    """Whether the ranks were stopped to let a new node in."""
+
+
+class Attempt(NamedTuple):
+    store: Address
+    """Where its ranks meet."""
+    restarts: int
+    """How many failures have come before it."""
 
 
 class NodeLost(Exception):
-    """Another launcher is gone, so the run can neither go on nor restart."""
+    """Another launcher is gone, or has not come. Unless that is final, an elastic run goes on."""
+
+    def __init__(self, message: str, is_final: bool = False) -> None:
+        super().__init__(message)
+        self.is_final = is_final
 
 
 class Rendezvous:
     """A fixed set of nodes around a store on node 0, which the ranks use as well.
 
-    PyTorch's own static rendezvous would listen on every interface.
+    PyTorch's own static rendezvous would listen on every interface. `place` is this node's place
+    in the present attempt, and the methods number nodes as it does.
     """
 
     def __init__(self, topology: Topology, max_restarts: int) -> None:
-        self._topology = topology
-        self._address, store = _host(topology.address) if topology.node == 0 else _join(topology)
-        self._store = PrefixStore("braidflow/launcher", store)
-        self._ranks_store = store
-        self._others = [node for node in range(topology.nodes) if node != topology.node]
-        self._connection = socket.create_connection((self._address.host, self._address.port))
-        self._connection.setblocking(False)
-        self._attempt = 0
-        self._heard: dict[int, tuple[int, float]] = {}
-        self._wait_for_everyone(max_restarts)
+        self._topology = self.place = topology
+        self._max_restarts, self._attempts = max_restarts, 0
+        self._first_node = f"node 0 at {topology.address}"
+        self._members: list[tuple[int, str]] = []
+        self._lost_nodes: list[int] = []
+        self._connect()
 
-    def _wait_for_everyone(self, max_restarts: int) -> None:
-        node, nodes = self._topology.node, self._topology.nodes
+    def _connect(self, is_returning: bool = False) -> None:
+        topology = self._topology
+        self._address = address = topology.address
+        if topology.nodes > 1 and address.is_loopback and not world.means_loopback(address.host):
+            say(
+                f"{address.host} is a loopback address on this machine, so other machines cannot "
+                "join: give them all an IP address to meet at"
+            )
+        if topology.node == 0:
+            self._address, self._ranks_store = _host(address)
+        self._connection = self._reach(is_returning)
+        self._is_cut_off = False
+        if topology.node:
+            self._ranks_store = self._open(address)
+        self._store = PrefixStore("braidflow/launcher", self._ranks_store)
+        self._keys: Store = self._store  # Those of the present attempt, once there is one.
+        self._own_address = self._connection.getsockname()[0]
+        self._host = hosts.describe(socket.gethostname(), self._own_address)
+        self._compare_settings()
+        self._enrol()
+        self._request(lambda: self._store.set(f"has come/{topology.node}", ""))
+
+    def _reach(self, is_returning: bool) -> socket.socket:
+        """Return an idle connection to node 0. A store would retry with a page of C++ warnings."""
+        endpoint = (self._address.resolve()[1], self._address.port)
+        connections: list[socket.socket] = []
+
+        def answers() -> bool:
+            try:
+                connections.append(socket.create_connection(endpoint, timeout=2))
+            except OSError as error:
+                if is_returning and isinstance(error, ConnectionRefusedError):
+                    raise NodeLost(f"the launcher of {self._first_node} has ended", True) from None
+            return bool(connections)
+
+        self._await(answers, lambda: "node 0", world.timeout())
+        connections[0].setblocking(False)
+        hosts.keep_alive(connections[0])
+        return connections[0]
+
+    def _open(self, address: Address) -> TCPStore:
+        # It looks up names, which can be slow on a host that is well.
+        return self._request(lambda: TCPStore(address.host, address.port), world.timeout())
+
+    def _compare_settings(self) -> None:
+        topology = self._topology
         settings = {
-            "nodes": nodes,
-            "ranks a node": self._topology.local_ranks,
-            "restarts": max_restarts,
+            "nodes": f"{topology.fewest}:" * topology.is_elastic + str(topology.nodes),
+            "ranks a node": str(topology.local_ranks),
+            "restarts": str(self._max_restarts),
         }
-        for name, count in settings.items():
-            if node == 0:
-                self._store.set(name, str(count))
-            if (expected := int(self._store.get(name))) != count:
+        if topology.node == 0:
+            self._store.set("settings", json.dumps(settings))
+            return
+        for name, expected in json.loads(
+            self._request(lambda: self._store.get("settings"))
+        ).items():
+            if expected != settings[name]:
                 raise LaunchError(
-                    f"node 0 was started for {expected} {name}, and this one for {count}"
+                    f"node 0 was started for {expected} {name}, and this one for {settings[name]}"
                 )
-        if self._store.add(f"joined/{node}", 1) > 1:
+
+    def _enrol(self) -> None:
+        node = self._topology.node
+        if self._request(lambda: self._store.add(f"joined/{node}", 1)) > 1:
             raise LaunchError(f"another launcher has already joined as node {node}")
 
-        def missing() -> list[int]:
-            return [n for n in range(nodes) if not self._store.check([f"joined/{n}"])]
+    def _meet(self) -> tuple[Topology, Store]:
+        """Wait for an attempt's nodes. Return this one's place among them, and their keys."""
 
-        try:
-            if not _await_nodes(lambda: not missing(), missing, self._address):
-                raise LaunchError(f"nodes {missing()} did not join within {_JOIN_SECONDS} s")
-        except DistError:
-            raise LaunchError(f"lost node 0 at {self._address}") from None
+        def missing() -> str:
+            absent = self._absent_nodes()
+            return f"node{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
 
-    def begin(self, attempt: int) -> Address:
-        """Return where this attempt's ranks meet. A restart gets a store with no stale keys."""
-        self._attempt, key = attempt, f"{attempt}/port"
-        if attempt == 0:
-            return self._address
-        if self._topology.node == 0:
-            address, self._ranks_store = _host(Address(self._address.host))
-            self._request(lambda: self._store.set(key, str(address.port)))
-            return address
-        while not self._request(lambda: self._store.check([key])):
+        self._await(lambda: not self._absent_nodes(), missing, world.timeout())
+        return self._topology, PrefixStore(str(self._attempts), self._store)
+
+    def _absent_nodes(self) -> list[int]:
+        nodes = range(self._topology.nodes)
+        return self._request(lambda: [n for n in nodes if not self._store.check([f"has come/{n}"])])
+
+    def _await(self, has_come: Callable[[], bool], who: Callable[[], str], seconds: float) -> None:
+        if wait_until(has_come, min(seconds, _QUIET_SECONDS)):
+            return
+        advice = (
+            "that is a loopback address, which other machines cannot reach"
+            if self._address.is_loopback
+            else "each needs its own launcher and node rank, and an open path to that port"
+        )
+        if seconds > _QUIET_SECONDS:
+            say(f"still waiting for {who()} at {self._address}: {advice}")
+            if wait_until(has_come, seconds - _QUIET_SECONDS):
+                return
+        raise NodeLost(
+            f"waited {world.timeout():g} s for {who()} at {self._address} (--timeout or "
+            f"{world.TIMEOUT_VARIABLE} sets this limit): {advice}",
+            is_final=True,
+        )
+
+    def begin(self, restarts: int = 0) -> Attempt:
+        """Start an attempt. All nodes take the first one's count of restarts."""
+        self.place, self._keys = self._meet()
+        self._heard: dict[int, tuple[int, float]] = {}
+        self._members, self._lost_nodes = [], []
+        member = json.dumps([self._topology.node, self._host])
+        self._request(lambda: self._keys.set(f"member/{self.place.node}", member))
+        # A restart gets a store with no stale keys.
+        has_own_store = self._attempts > 0 or self._topology.is_elastic
+        self._attempts += 1
+        if self.place.node == 0:
+            store = self._address
+            if has_own_store:
+                host = self._own_address if self._topology.node else store.host
+                store, self._ranks_store = _host(Address(host))
+            self._request(lambda: self._keys.set("attempt", json.dumps([str(store), restarts])))
+        self._members = [tuple(self._hear(f"member/{node}")) for node in range(self.place.nodes)]
+        if self._members[0][0] == 0 and self._members[0][1] != self._host:
+            self._first_node = self.name(0)
+        text, restarts = self._hear("attempt")
+        store = Address.parse(text)
+        if self.place.node and has_own_store:
+            self._ranks_store = self._open(store)
+        return Attempt(store, restarts)
+
+    def _hear(self, key: str) -> Any:
+        while (text := self._read(key)) is None:
             self.heartbeat()
             time.sleep(_POLL_SECONDS)
-        address = Address(self._address.host, int(self._request(lambda: self._store.get(key))))
-        self._ranks_store = self._request(lambda: TCPStore(address.host, address.port))
-        return address
+        return json.loads(text)
+
+    def name(self, node: int) -> str:
+        """Name a node by its `--node-rank`, and by its host if that is not this one."""
+        number, host = self._members[node] if self._members else (node, self._host)
+        return f"node {number}" + f" ({host})" * (host != self._host)
+
+    def has_newcomers(self) -> bool:
+        """Tell whether this node should end the attempt, to let others in."""
+        return False
 
     def note_exit(self, rank: int) -> None:
         """Let the other ranks know that this one has succeeded, in case they wait for it."""
-        store = world.of_attempt(self._ranks_store, self._attempt)
+        store = attempts.keys_of(self._ranks_store)
         self._request(lambda: store.set(health.fate_key(rank), health.EXITED))
 
     def heartbeat(self) -> None:
-        """Show that this launcher is alive, and raise if another has been silent for too long."""
-        beats = self._request(
-            lambda: [
-                self._store.add(f"heartbeat/{node}", int(node == self._topology.node))
-                for node in range(self._topology.nodes)
-            ]
-        )
+        """Show that this launcher is alive, and raise if one has been silent for too long."""
+        nodes, own = range(self.place.nodes), self.place.node
+        beats = self._request(lambda: [self._keys.add(f"beats/{n}", int(n == own)) for n in nodes])
         now = time.monotonic()
-        for node in self._others:
+        for node in nodes:
             if node not in self._heard or self._heard[node][0] != beats[node]:
                 self._heard[node] = (beats[node], now)
-            elif now - self._heard[node][1] > _SILENCE_SECONDS:
-                outcome = self.outcome_of(node)
-                if outcome is None or not outcome.signal:  # Otherwise it was told to leave.
-                    raise NodeLost(f"no sign of node {node} for {_SILENCE_SECONDS} s")
+        silent = [
+            node
+            for node in nodes
+            if now - self._heard[node][1] > hosts.SILENCE_SECONDS
+            and not (self.outcome_of(node) or Outcome()).signal  # It was told to leave.
+        ]
+        if silent:  # All nodes go by the first such verdict, even one that was only slow.
+            self._request(lambda: self._keys.compare_set("lost", "", json.dumps(silent)))
+        if lost := json.loads(self._read("lost") or "[]"):
+            self._lost_nodes = [self._members[node][0] for node in lost if self._members]
+            names = " and ".join(map(self.name, lost))
+            raise NodeLost(f"no sign of {names} for {hosts.SILENCE_SECONDS} s")
 
     def raise_alarm(self, signal: int = 0) -> None:
         """Have every node stop its ranks: after a failure, or as if it had got the signal."""
-        self._request(lambda: self._store.compare_set(f"{self._attempt}/alarm", "", str(signal)))
+        self._request(lambda: self._keys.compare_set("alarm", "", str(signal)))
 
     def alarm(self) -> int | None:
         """Return the signal of the first alarm, 0 if that was a failure, or else None."""
-        text = self._read(f"{self._attempt}/alarm")
+        text = self._read("alarm")
         return None if text is None else int(text)
 
     def share(self, outcome: Outcome) -> None:
         """Publish this node's outcome, so that all launchers take the same decision."""
         text = json.dumps(dataclasses.asdict(outcome))
-        self._request(
-            lambda: self._store.set(f"{self._attempt}/outcome/{self._topology.node}", text)
-        )
+        self._request(lambda: self._keys.set(f"outcome/{self.place.node}", text))
 
     def outcome_of(self, node: int) -> Outcome | None:
-        if (text := self._read(f"{self._attempt}/outcome/{node}")) is None:
+        if (text := self._read(f"outcome/{node}")) is None:
             return None
         fields = json.loads(text)
-        return Outcome([Failure(**failure) for failure in fields["failures"]], fields["signal"])
+        return Outcome([Failure(**failure) for failure in fields.pop("failures")], **fields)
 
-    def shutdown(self) -> None:
+    def leave(self) -> None:
         """Leave the run. Node 0 hosts the store, so it waits for the others to leave."""
+        staying = self.place.nodes - len(self._lost_nodes)
         with contextlib.suppress(NodeLost):
-            self._request(lambda: self._store.add("left", 1))
+            self._request(lambda: self._keys.add("left", 1))
             if self._topology.node == 0:
-                nodes = self._topology.nodes
-                _wait_until(lambda: self._store.add("left", 0) == nodes, _LEAVE_SECONDS)
+                wait_until(lambda: self._keys.add("left", 0) >= staying, _LEAVE_SECONDS)
 
     def close(self) -> None:
         """Free the port, for a caller that lives on."""
         self._connection.close()
-        del self._store, self._ranks_store
+        if self._topology.node == 0:
+            del self._store, self._ranks_store, self._keys
 
     def _read(self, key: str) -> bytes | None:
-        return self._request(lambda: self._store.get(key) if self._store.check([key]) else None)
+        return self._request(lambda: self._keys.get(key) if self._keys.check([key]) else None)
 
-    def _request(self, request: Callable[[], _T]) -> _T:
+    def _request(self, request: Callable[[], _T], seconds: float = 0) -> _T:
         """Make a request to the store. A thread does it, since one to a lost machine hangs."""
         if self._topology.node == 0:
             return request()
@@ -289,14 +402,22 @@ class Rendezvous:
             with contextlib.suppress(DistError):
                 answers.append(request())
 
-        if not world.has_closed(self._connection):
+        if not self._is_cut_off and not world.has_closed(self._connection):
             thread = threading.Thread(target=send, daemon=True)
             thread.start()
-            thread.join(_SILENCE_SECONDS)
+            deadline = time.monotonic() + max(seconds, hosts.SILENCE_SECONDS)
+            while thread.is_alive() and time.monotonic() < deadline:
+                thread.join(_POLL_SECONDS)
+                if thread.is_alive() and world.has_closed(self._connection):
+                    break
         if not answers:
-            self._connection.close()
-            raise NodeLost(f"lost node 0 at {self._address}")
+            raise self._cut_off()
         return answers[0]
+
+    def _cut_off(self) -> NodeLost:
+        self._connection.close()
+        self._is_cut_off = True
+        return NodeLost(f"lost {self._first_node}")
 
 
 def _host(address: Address) -> tuple[Address, TCPStore]:
@@ -312,36 +433,7 @@ def _host(address: Address) -> tuple[Address, TCPStore]:
     return Address(address.host, port), store
 
 
-def _join(topology: Topology) -> tuple[Address, TCPStore]:
-    address = topology.address
-
-    # The store would retry by itself, but with a page of C++ warnings for each attempt.
-    def answers() -> bool:
-        with contextlib.suppress(OSError), socket.create_connection(endpoint, timeout=5):
-            return True
-        return False
-
-    endpoint = (address.resolve()[1], address.port)
-    if not _await_nodes(answers, lambda: [0], address):
-        raise LaunchError(f"node 0 did not answer at {address} within {_JOIN_SECONDS} s")
-    return address, TCPStore(address.host, address.port, timeout=timedelta(seconds=_JOIN_SECONDS))
-
-
-def _await_nodes(
-    have_come: Callable[[], bool], missing: Callable[[], list[int]], address: Address
-) -> bool:
-    if _wait_until(have_come, _QUIET_SECONDS):
-        return True
-    advice = (
-        "that is a loopback address, which other machines cannot reach"
-        if address.is_loopback
-        else "each needs its own launcher and node rank, and an open path to that port"
-    )
-    say(f"still waiting for nodes {missing()} at {address}: {advice}")
-    return _wait_until(have_come, _JOIN_SECONDS - _QUIET_SECONDS)
-
-
-def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
