@@ -60,6 +60,7 @@ nav:
       - Hugging Face's Trainer: trainer.md
       - Parallel training: parallel.md
       - Accumulation: accumulation.md
+      - Mixtures of experts: experts.md
       - Automatic layouts: auto-parallel.md
       - Deferred tensors: deferred.md
       - Data: data.md

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from training import B, S, Train, assert_same_state, collectives, op_types, sgd, train_plain, whole
 
 import braidflow as flow
+from braidflow._compiler.ir.job import op_type
 from braidflow._tensor import routing
 from braidflow.errors import LayoutError
 from braidflow.nn.graph import GraphModule
@@ -177,6 +178,7 @@ SETTINGS = {
     "data": ({"data": 2, **EXPERT}, {}, 1 / 2),
     "tensor by width": ({**EXPERT, "tensor": 2}, {"patterns": BY_WIDTH}, 1 / 4),
     "tensor by expert": ({**EXPERT, "tensor": 2}, {"patterns": {"*.experts.*": S(0)}}, 1 / 4),
+    "context": ({**EXPERT, "context": 2}, {}, 1 / 2),
     "pipeline": ({"pipeline": 2, **EXPERT}, {"configure": _accumulate}, 1 / 2),
     "zero bubble": ({"pipeline": 2, **EXPERT}, {"configure": _zero_bubble}, 1 / 2),
     "zero1": (EXPERT, {"configure": _zero(1)}, 1 / 2),
@@ -199,7 +201,9 @@ def with_setting(name):
         assert trips == RECOMPUTED | {"dispatch+all_to_all": 5}
     else:
         assert trips == there_and_back(3, layers=layers)
-    assert ("all_gather" in found) == ("zero" in name and "bubble" not in name), found
+    gathered = [op.inputs[0] for op in run.graph._compiled_job.ops if op_type(op) == "all_gather"]
+    assert any(value.spec.ndim == 3 for value in gathered) == (name == "zero3")
+    assert gathered or name != "zero1"
     if options.get("configure") in (_accumulate, _zero_bubble):
         assert max(run.rows) <= 4 * LENGTH * TOP and len(run.rows) == 2 * 2 * 5
 

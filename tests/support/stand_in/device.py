@@ -53,6 +53,7 @@ def _patch_module(count):
     properties = types.SimpleNamespace(
         name="stand-in", major=8, minor=0, total_memory=80 << 30, multi_processor_count=108
     )
+    properties.memory_clock_rate, properties.memory_bus_width = 1_593_000, 5120
     nothing = ("_lazy_init", "init", "empty_cache")
     changes = dict.fromkeys(nothing, lambda *_, **__: None) | {
         "_lazy_call": lambda call, **_: call(),

@@ -301,7 +301,7 @@ class _Unsorter:
         if adds and (ids := self._experts_named(op, where, table)) is not None:
 
             def of_biases(ones: Tensor, grad: Tensor, ids: Tensor, *start: Tensor) -> Tensor:
-                return sum(start, self._outer(ones, grad, ids, _length(table))[:, 0])
+                return sum(start, self._outer(ones, grad, ids, _length(table)).squeeze(1))
 
             ones = self._ones_for(op, ids, table.spec.dtype)
             return self._record(op, of_biases, [ones, found.rows, ids, *adds_to])
