@@ -208,7 +208,7 @@ def traffic(
             return Traffic("", 0, cluster.op_seconds + 2 * size / cluster.memory_bandwidth)
         link = cluster.link((source.members[0], target.members[0]))
         return Traffic("transfer", size, link.latency + size / link.bandwidth, "point to point")
-    kinds, ways, sent, seconds = [], [], 0.0, 0.0
+    kinds, ways, sent, seconds = list[str](), list[str](), 0.0, 0.0
     present = list(source.sbp)
     # Conversions that shrink the shard come first.
     for axis in sorted(range(len(present)), key=lambda a: not isinstance(target.sbp[a], Split)):
