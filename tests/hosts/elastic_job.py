@@ -69,6 +69,10 @@ if __name__ == "__main__":
     rank, size = flow.env.get_rank(), flow.env.get_world_size()
     if size == 2 and not os.path.exists("run"):
         time.sleep(300)  # The other host is slow to start.
+    if os.environ["TORCHELASTIC_RUN_ID"] == "braidflow":  # Under torchrun it would take loopback.
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
     mesh, (model, loader) = flow.parallel.Mesh("cpu", data=-1), parts()
     train, batches = Train(flow.parallel.lay_out(model, mesh)), mesh.batches(loader)
     manager = flow.CheckpointManager("run", {"train": train, "data": batches}, every=2)

@@ -1,6 +1,7 @@
 """What launchers decide when one of them comes, leaves or dies. Their ranks are shell scripts."""
 
 import os
+import re
 import sys
 import time
 
@@ -34,7 +35,7 @@ def be_launcher(log, topology, max_restarts, skew):
 
 class Node:
     def __init__(self, log, *arguments):
-        self._log, self._read = log, 0
+        self.log, self._read = log, 0
         log.touch()
         self.process = forking().Process(target=be_launcher, args=(log, *arguments), daemon=True)
         self.process.start()
@@ -45,9 +46,9 @@ class Node:
         for text in texts:
             while True:
                 may_come = self.process.is_alive() and time.monotonic() < deadline
-                if (place := self._log.read_text().find(text, self._read)) >= 0:
+                if (place := self.log.read_text().find(text, self._read)) >= 0:
                     break
-                assert may_come, f"no {text!r} in:\n{self._log.read_text()}"
+                assert may_come, f"no {text!r} in:\n{self.log.read_text()}"
                 time.sleep(0.1)
             self._read = place + len(text)
 
@@ -77,8 +78,9 @@ def test_a_fixed_run_ends_with_any_launcher_though_it_has_restarts(start, lost, 
     for rank, node in enumerate(nodes):
         node.says(f"rank {rank} of 2 after 0")
     nodes[lost].process.kill()
-    nodes[1 - lost].says(f"braidflow: {line}")
     assert nodes[1 - lost].status() == 1
+    [report] = re.findall("^braidflow: (.*)", nodes[1 - lost].log.read_text(), re.MULTILINE)
+    assert report.startswith(line)
 
 
 def test_only_a_lost_node_uses_up_a_restart(start, tmp_path):

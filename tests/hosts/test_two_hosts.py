@@ -68,7 +68,7 @@ def test_our_launcher_shrinks_at_a_cut_grows_again_and_ends_with_a_killed_host(h
 def test_torchrun_shrinks_without_a_killed_host_grows_again_and_ends_at_a_cut(hosts, network):
     alpha, beta = hosts
     flags = f"{TORCHRUN} --nnodes 1:2 --rdzv-id job --rdzv-endpoint alpha:29500 --rdzv-conf"
-    settings = "last_call_timeout=3,keep_alive_interval=2,keep_alive_max_attempt=5"
+    settings = "last_call_timeout=6,keep_alive_interval=2,keep_alive_max_attempt=5"
 
     def start(host):
         arguments = [*flags.split(), settings, elastic_job.__file__]

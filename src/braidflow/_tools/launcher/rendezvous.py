@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
+import fcntl
 import ipaddress
 import json
 import os
@@ -32,6 +33,7 @@ _LISTENING_ADVICE = {
 }
 _QUIET_SECONDS = 60  # After this long, a launcher says which nodes it is waiting for.
 _LEAVE_SECONDS = 5
+_SIOCGIFADDR = 0x8915
 _POLL_SECONDS = 0.1
 _T = TypeVar("_T")
 
@@ -73,6 +75,21 @@ class Address:
             number = error.errno or 0
             advice = f" ({_LISTENING_ADVICE[number]})" if number in _LISTENING_ADVICE else ""
             raise LaunchError(f"cannot listen on {self}: {os.strerror(number)}{advice}") from None
+
+    def interface(self) -> str | None:
+        """Name the interface by which Linux reaches this address, if it is one of IPv4."""
+        family, ip = self.resolve()
+        if sys.platform != "linux" or family != socket.AF_INET:
+            return None
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect_ex((ip, self.port))  # This only picks the route.
+            own = socket.inet_aton(probe.getsockname()[0])
+            for _, name in socket.if_nameindex():
+                with contextlib.suppress(OSError):  # It has no address.
+                    request = name.encode().ljust(40, b"\0")
+                    if fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24] == own:
+                        return name
+        return None
 
     @property
     def is_loopback(self) -> bool:
@@ -125,6 +142,8 @@ class Topology:
         if store.is_loopback:  # Keep the listeners of gloo and NCCL there too.
             interface = "lo" if sys.platform == "linux" else "lo0"
             defaults.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+        elif way := store.interface():  # For the program's own groups too.
+            defaults.update(GLOO_SOCKET_IFNAME=way)
         variables = {
             **{name: value for name, value in defaults.items() if name not in os.environ},
             "RANK": rank,
