@@ -439,6 +439,7 @@ def test_ops_that_only_copy_are_dropped_unless_their_result_is_returned():
     assert results[1].data_ptr() != x.data_ptr()
 
 
+@cpu_only
 def test_frozen_weights_are_packed_once_for_all_batch_sizes():
     skip_without("onednn")
     model, other = nn.Linear(24, 40), torch.randn(40, 9)
