@@ -177,12 +177,13 @@ def test_with_experts(four_ranks):
 
 def check_lengths():
     torch.manual_seed(0)
-    graph = compare(Gpt(heads=1), [batch_of(length=n) for n in (13, 30, 31, 18, 21, 64, 2)])
+    graph = compare(Gpt(heads=1), [batch_of(length=n) for n in (13, 30, 31, 18, 21, 64, 3)])
     return len(graph._cache._steps)
 
 
 def test_lengths_share_plans(two_ranks):
-    assert max(two_ranks(check_lengths)) <= 4
+    # The first length, the others, and one at which a rank has a single query.
+    assert two_ranks(check_lengths) == [3, 3]
 
 
 class Predict(flow.nn.Graph):

@@ -74,9 +74,13 @@ class SequenceSplit(Split):
     def held(self, length: int, cuts: Iterable[tuple[int, int]]) -> Runs:
         middle, (before, after) = length // (self.outer * self.inner), self.margins
         full = before + middle + after
-        half = (full + 1) // 2 if self.folded else full
-        runs = list(regions.shard_runs(half, 1, 1, cuts))
-        runs += [(max(full - stop, half), full - start) for start, stop in runs if self.folded]
+        start, stop, is_last = 0, full // 2 if self.folded else full, True
+        for parts, index in cuts:
+            low, high = regions.balanced(stop - start, parts, index)
+            start, stop, is_last = start + low, start + high, is_last and index == parts - 1
+        runs = [(start, stop)]
+        if self.folded:  # The last part touches its image, and takes any index between the two.
+            runs = [(start, full - start)] if is_last else [*runs, (full - stop, full - start)]
         runs = [
             (max(start - before, 0) if start else 0, middle if stop == full else stop - before)
             for start, stop in runs
