@@ -157,8 +157,8 @@ def moves_along_context(graph, op):
 
 
 def expected_traffic(way, layers=1, recomputes=False):
-    """What attention sends: by "heads", or by "keys", with queries "folded" or where they are."""
-    moves = {"heads": 4, "folded": 2, "keys": 0}[way] * layers
+    """What attention sends: by "heads", or by "keys", which for a causal mask are "folded"."""
+    moves = 4 * layers * (way == "heads")
     keys = 0 if way == "heads" else 2 * layers
     counts = Counter({("backward", "reduce_scatter"): keys})
     for phase, times in (("forward", 1), ("backward", 1 + recomputes)):
@@ -170,6 +170,7 @@ def assert_shares_sequences(graph, way, layers=1, recomputes=False, more=None):
     """Only one layer's keys and values, and their gradients, are ever whole, and none is kept."""
     assert sent(graph) == expected_traffic(way, layers, recomputes) + Counter(more)
     found, ops = whole_sequences(graph), graph._compiled_job.ops
+    assert (":folded" in str(graph._compiled_job)) == (way == "folded")
     assert len(found) == (0 if way == "heads" else (6 + 2 * recomputes) * layers)
     assert all(value.spec.numel % LENGTH**2 and value.spec.numel % WORDS for value in found)
     forward = {value for op in ops if op.origin.phase == "forward" for value in op.outputs}

@@ -45,7 +45,7 @@ def test_a_batch_is_split_by_position(four_ranks):
 
 # A model, its attention, its batch, changes to its sizes, and how attention communicates.
 MODELS = {
-    "llama": ("llama", "sdpa", "plain", {}, "heads"),
+    "llama": ("llama", "sdpa", "plain", {"use_cache": True}, "heads"),
     "llama, one key head": ("llama", "sdpa", "plain", {"num_key_value_heads": 1}, "folded"),
     "llama, packed": ("llama", "sdpa", "packed", {}, "keys"),
     "mistral, padded, with a window": ("mistral", "sdpa", "padded", {}, "keys"),
@@ -79,7 +79,8 @@ def check_own_model(attention, way):
 @pytest.mark.parametrize(("attention", "way"), [("sdpa", "folded"), ("eager", "keys")])
 def test_shifted_logits_stay_where_they_are(three_ranks, attention, way):
     shapes = three_ranks(check_own_model, attention, way)
-    assert shapes == [(2 * length, WORDS) for length in (16, 16, 14)]
+    lengths = (15, 16, 15) if way == "folded" else (16, 16, 14)
+    assert shapes == [(2 * length, WORDS) for length in lengths]
 
 
 def zero(stage):
@@ -128,7 +129,7 @@ def check_setting(name, attention, heads, way):
     if x.layout.holds(rank):
         rows, length, _ = x.layout.local_shape(x.spec.shape, rank)
         assert rows == (2 if name in ("data", "pipeline", "accumulate") else 4)
-        assert length == 24 - rank % 2
+        assert length == (24, 23)[rank % 2]
     if name == "sequence":  # The tensor axis cuts each part again, where ranks add up their terms.
         x = next(op.outputs[0] for kind, op in ops_of(graph) if kind == "reduce_scatter")
         assert x.layout.local_shape(x.spec.shape, rank)[1] in (11, 12)

@@ -12,6 +12,8 @@ from braidflow._tensor.layout.layout import B, SequenceSplit, Split
 from braidflow._tensor.layout.rules.attention import by_queries
 from braidflow._tensor.layout.rules.views import along_sequence
 
+FOLDED = SequenceSplit(1, folded=True)
+
 
 def test_every_index_is_on_one_rank():
     draw = random.Random(0)
@@ -50,7 +52,7 @@ def test_attention_on_some_of_the_queries(length, mask):
     calls = {call: tensors for call, tensors in calls.items() if "attention" in call.op.name()}
     assert len(calls) == 2
     for call, tensors in calls.items():
-        signature = by_queries(call)
+        signature = by_queries(call, folded=mask in ("causal", "square"))
         assert signature.inputs[call["key"].index] == B
         for ranks in (2, 4):
             check_on_mesh(call, tensors, (ranks,), [signature])
@@ -63,7 +65,7 @@ def test_attention_on_some_of_the_queries(length, mask):
 def test_slices_and_triangles_move_nothing(function):
     checked = 0
     for call, tensors in calls_of(function, [torch.randn(6, 7, requires_grad=True)]).items():
-        for split in (Split(0), Split(1), SequenceSplit(1, margins=(2, 1))):
+        for split in (Split(0), Split(1), SequenceSplit(1, margins=(2, 1)), FOLDED):
             if signature := along_sequence(call, split):
                 check_on_mesh(call, tensors, (3,), [signature])
                 checked += 1

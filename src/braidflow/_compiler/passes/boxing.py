@@ -319,6 +319,10 @@ class _Boxer:
         if along in changed and isinstance(old[along], Split) and new[along] == B:
             # Backward gathers a sequence again, as keys are, so that no rank keeps the whole.
             return self.converted(value, layout, origin, shared=origin.phase != "backward")
+        if along in changed and isinstance(old[along], Split) and _is_table_of_ids(value):
+            # Which of them change ranks would depend on the length, and so would the plan.
+            value = self.converted(value, value.layout.changed({along: B}), origin)
+            return self.converted(value, layout, origin)
         gathers = self._sequence_axis is not None and all(new[axis] == B for axis in changed)
         source = value
         if gathers and (view := self._views.get(value)) and (base := view.inputs[0]).layout:
@@ -358,6 +362,11 @@ class _Boxer:
         if value in self._read_by_several:
             return self._operand(value, layout.changed(dict.fromkeys(axes, B)), origin)
         return value
+
+
+def _is_table_of_ids(value: Value) -> bool:
+    """Tell whether a value is like a batch's tokens or labels, which are small."""
+    return value.spec.ndim <= 2 and value.spec.dtype in (torch.int32, torch.int64)
 
 
 def _with_shared_draws(ops: list[Op]) -> list[Op]:

@@ -34,7 +34,7 @@ from braidflow._compiler.ir.options import Options
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.layout.calls import Call
 from braidflow._tensor.layout.choice import conversion_cost, signatures
-from braidflow._tensor.layout.layout import B, Layout, Placement, Sbp, Split, moved
+from braidflow._tensor.layout.layout import B, Layout, Placement, Sbp, SequenceSplit, Split, moved
 from braidflow._tensor.layout.rules.attention import ATTENTIONS, by_queries, has_square_mask
 from braidflow._tensor.layout.rules.views import along_sequence
 from braidflow._tensor.layout.signatures import Signature, base_name
@@ -80,6 +80,9 @@ class _Sequences:
         self._from_weights = descendants(
             job.ops, (feed.value for feed in job.feeds if feed.name in parameters)
         )
+        attentions = (op.call for op in job.ops if op.call and _is_attention(op.call))
+        self._folds = any(call["is_causal"] and not self._by_heads(call) for call in attentions)
+        """Whether sequences are folded, so that causal attention's work is even."""
         for value in inputs:
             self._take_own_layout(value)
 
@@ -114,7 +117,7 @@ class _Sequences:
             return
         sbp = self._held[value] = value.layout.sbp[axis]
         if isinstance(sbp, Split):
-            self._splits.setdefault(value, [sbp])
+            self._splits.setdefault(value, [SequenceSplit.of(sbp, folded=self._folds)])
 
     def _follow_call(self, op: Op, call: Call) -> None:
         held = [self._held.get(value, B) for value in op.inputs]
@@ -128,16 +131,18 @@ class _Sequences:
                 for position, result in enumerate(op.outputs):
                     made = [signature.outputs[position] for signature in keeping]
                     splits[position] += [sbp for sbp in made if isinstance(sbp, Split)]
-                    if not keeping and _has_same_axis(value, result, split):
-                        splits[position].append(split)
+                    splits[position] += [] if keeping else _same_axis(value, result, split)
         signature = min(found, key=functools.partial(self._cost, call, held), default=None)
         if signature is not None:
             splits = [
                 [s, *rest] if isinstance(s, Split) else rest
                 for s, rest in zip(signature.outputs, splits, strict=True)
             ]
-        elif base_name(call.op) in ATTENTIONS and (signature := self._attention(call)):
-            splits = [[Split(2)] if value.spec.ndim == 4 else [] for value in op.outputs]
+        elif _is_attention(call) and (
+            signature := self._by_heads(call) or by_queries(call, self._folds)
+        ):
+            positions = SequenceSplit.of(Split(2), folded=self._folds)
+            splits = [[positions] if value.spec.ndim == 4 else [] for value in op.outputs]
         elif call.op not in DECOMPOSITIONS:  # Their parts keep the split.
             signature = self._by_another_axis(op, call, held)
         if signature is not None:
@@ -155,24 +160,23 @@ class _Sequences:
             for spec, source, target in zip(call.inputs, held, signature.inputs, strict=True)
         )
 
-    def _attention(self, call: Call) -> Signature | None:
-        """Exchange heads if they divide evenly and that sends less, or else pass keys and values.
+    def _by_heads(self, call: Call) -> Signature | None:
+        """Return the signature that exchanges heads, if they divide evenly and it sends less.
 
         This depends on shapes alone, so backward makes forward's choice.
         """
-        queries, index, parts = by_queries(call), call["query"].index, self._tensor_ranks
+        index, parts = call["query"].index, self._tensor_ranks
         query, key, value = (call.spec(name) for name in ("query", "key", "value"))
         # Tensor parallelism has cut the heads already, and each of its parts is cut again.
         if query.ndim != 4 or has_square_mask(call) or key.shape[1] % (parts * self._ranks):
-            return queries
-        # In forward and backward together, what one rank receives, over (ranks - 1) / ranks.
-        of_queries, of_keys = 4 * estimate(query.numel), estimate(key.numel + value.numel)
-        by_heads = (of_queries + 2 * of_keys) / self._ranks
-        if queries and by_heads > 3 * of_keys + call["is_causal"] * of_queries / self._ranks:
-            return queries
+            return None
+        # A step exchanges a rank's part of eight tensors, or else passes all keys three times.
+        of_queries, of_keys = estimate(query.numel), estimate(key.numel + value.numel)
+        if 4 * of_queries + 2 * of_keys > 3 * of_keys * self._ranks and by_queries(call, False):
+            return None
         present: list[Sbp] = [B] * len(call.inputs)
         heads = present[index] = Split(1, parts, query.shape[1] // key.shape[1])
-        return next((s for s in signatures(call, present) if s.inputs[index] == heads), queries)
+        return next((s for s in signatures(call, present) if s.inputs[index] == heads), None)
 
     @functools.cached_property
     def _tensor_ranks(self) -> int:
@@ -290,6 +294,7 @@ def _keeping(call: Call, present: Sequence[Sbp], index: int) -> list[Signature]:
         for signature in found
         if isinstance(sbp := signature.inputs[index], Split)
         and surely_equal((sbp.dim, sbp.outer), (split.dim, split.outer))
+        and _is_folded(sbp) == _is_folded(split)
     ]
 
 
@@ -315,12 +320,23 @@ def _giving(call: Call, split: Split) -> Iterator[Signature]:
             yield Signature(tuple(inputs), (split,))
 
 
-def _has_same_axis(operand: Value, result: Value, split: Split) -> bool:
-    """Tell whether an op that needs whole sequences, as a shift does, returns sequences."""
+def _same_axis(operand: Value, result: Value, split: Split) -> list[Split]:
+    """Return a result's split if an op that needs whole sequences keeps their axis."""
     before, after = operand.spec.shape, result.spec.shape
     if len(before) != len(after) or estimate(after[split.dim]) < 2:
-        return False
-    return split == Split(split.dim) or surely_equal(before[split.dim], after[split.dim])
+        return []
+    if surely_equal(before[split.dim], after[split.dim]):
+        return [split]
+    is_plain = surely_equal((split.outer, split.inner), (1, 1))
+    return [SequenceSplit.of(split, folded=_is_folded(split))] * is_plain
+
+
+def _is_folded(split: Split) -> bool:
+    return isinstance(split, SequenceSplit) and split.folded
+
+
+def _is_attention(call: Call) -> bool:
+    return base_name(call.op) in ATTENTIONS
 
 
 def _shifted(sbp: _Sbp, axes: int) -> _Sbp:

@@ -63,7 +63,8 @@ class SequenceSplit(Split):
     """The middle factor is cut as if it had this many more indices before and after it. So a slice
     of a split sequence moves nothing. Indices in a negative margin go with their neighbour."""
     folded: bool = False
-    """Whether the first half is cut, and each rank also holds the mirror image of its part."""
+    """Whether the first half is cut, and each rank also holds the mirror image of its part. Then
+    all ranks have as many earlier positions to look at."""
 
     @classmethod
     def of(cls, split: Split, margins: tuple[int, int] = (0, 0), folded: bool = False) -> Split:

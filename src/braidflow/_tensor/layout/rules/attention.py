@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -98,26 +99,23 @@ def has_square_mask(call: Call) -> bool:
     return (mask := mask_of(call)) is not None and call.inputs[mask.index].shape[-2:-1] > (1,)
 
 
-def by_queries(call: Call) -> Signature | None:
-    """Return the signature that splits the queries, and gives each rank all keys and values.
-
-    Under a causal mask the split is folded, so that every rank has as many keys to look at.
-    """
+def by_queries(call: Call, folded: bool) -> Signature | None:
+    """Return the signature that splits the queries, and gives each rank all keys and values."""
     query, key, mask = call.spec("query").shape, call.spec("key").shape, mask_of(call)
     is_causal = call["is_causal"]
     if len(query) != 4 or call.get("return_debug_mask"):
         return None
     if is_causal and (mask is not None or query[2] != key[2]):
         return None
-    rows = SequenceSplit.of(Split(2), folded=is_causal)
+    rows = SequenceSplit.of(Split(2), folded=folded)
 
     def of_log_sums(shape: Shape) -> Sbp:  # They may be padded, or not asked for.
-        return SequenceSplit.of(rows, (0, query[2] - shape[2]), is_causal) if shape[2] else B
+        return SequenceSplit.of(rows, (0, query[2] - shape[2]), folded) if shape[2] else B
 
     like_query = [call.get(name) for name in _LIKE_QUERY]
     inputs = [rows if Operand(index) in like_query else B for index in range(len(call.inputs))]
     if mask is not None and has_square_mask(call):
-        inputs[mask.index] = Split(call.inputs[mask.index].ndim - 2)
+        inputs[mask.index] = replace(rows, dim=call.inputs[mask.index].ndim - 2)
     if not _is_backward(call):
         others = [B] * (len(call.outputs) - 2)
         return Signature(tuple(inputs), (rows, of_log_sums(call.outputs[1].shape), *others))

@@ -15,7 +15,7 @@ import torch
 
 from braidflow._base.sizes import gcd, surely_divides, surely_equal
 from braidflow._tensor.layout.calls import Call, TensorSpec
-from braidflow._tensor.layout.layout import P, Sbp, SequenceSplit, Split
+from braidflow._tensor.layout.layout import B, P, Sbp, SequenceSplit, Split
 from braidflow._tensor.layout.regions import Positions, Shape, shape_of
 from braidflow._tensor.layout.signatures import (
     Dims,
@@ -303,21 +303,26 @@ def along_sequence(call: Call, split: Split) -> Signature | None:
     """Return a signature that only a context axis takes, for an op whose operand has `split`.
 
     A slice of the split axis leaves each element where it is, and so does its gradient. A triangle
-    is cut from each rank's own rows or columns.
+    is cut from each rank's own rows or columns. An empty cache adds nothing to a sequence.
     """
     name = base_name(call.op)
+    if name == "cat" and sum(bool(spec.numel) for spec in call.inputs) == 1:
+        if split.dim != call["dim"] % call.outputs[0].ndim:
+            return None
+        return Signature(tuple(split if spec.numel else B for spec in call.inputs), (split,))
     if name in ("tril", "triu"):
         return Signature((split,), (split,)) if split == Split(split.dim) else None
     if name not in ("slice", "slice_backward") or call["step"] != 1:
         return None
     if split.dim != call["dim"] % call.inputs[0].ndim or (split.outer, split.inner) != (1, 1):
         return None
-    (start, end, length), plain = _bounds(call), Split(split.dim)
+    start, end, length = _bounds(call)
     if end <= start:
         return None
-    before, after = split.margins if isinstance(split, SequenceSplit) else (0, 0)
+    own = split if isinstance(split, SequenceSplit) else SequenceSplit(split.dim)
+    before, after = own.margins
     if _is_backward(call):
         before, after = max(before - start, 0), max(after - (length - end), 0)
-    whole = SequenceSplit.of(plain, (before, after))
-    part = SequenceSplit.of(plain, (before + start, after + length - end))
+    whole = SequenceSplit.of(split, (before, after), own.folded)
+    part = SequenceSplit.of(split, (before + start, after + length - end), own.folded)
     return Signature((part,), (whole,)) if _is_backward(call) else Signature((whole,), (part,))
