@@ -61,6 +61,7 @@ nav:
       - Parallel training: parallel.md
       - Accumulation: accumulation.md
       - Mixtures of experts: experts.md
+      - Long sequences: context.md
       - Automatic layouts: auto-parallel.md
       - Deferred tensors: deferred.md
       - Data: data.md

@@ -232,7 +232,7 @@ def test_a_simulated_cluster_is_explained(has_mask, gathered):
         names = ["input_ids", "labels", *["attention_mask"] * has_mask]
         report = str(graph.explain(mesh.batch(dict.fromkeys(names, tokens))))
     assert ("all_gather" if gathered == "keys" else "all_to_all") in report
-    assert ("reduce_scatter" in report) == has_mask
+    assert ("reduce_scatter" in report) == has_mask and "context ranks 2" in report
 
 
 def check_refusals():

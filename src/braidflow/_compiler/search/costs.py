@@ -161,7 +161,8 @@ def flops(call: Call) -> float:
     if name.startswith("_scaled_dot_product"):
         # Two matmuls forward and five backward, at two thirds of a plain matmul's rate.
         matmuls = 5 if name.endswith("backward") else 2
-        return 3 * matmuls * call.spec("query").numel * call.spec("key").shape[-2]
+        share = 0.5 if call.get("is_causal") else 1  # Of the scores.
+        return 3 * matmuls * share * call.spec("query").numel * call.spec("key").shape[-2]
     return 0
 
 

@@ -35,6 +35,8 @@ def _explain_part(executable: Executable, cluster_file: str | os.PathLike[str] |
     on_gpu = any(feed.value.spec.device.type == "cuda" for feed in job.feeds)
     cluster = cluster_for("cuda" if on_gpu else "cpu", cluster_file)
     settings: dict[str, int | str] = {"ranks": len(ranks_of(job)) or 1}
+    if options.context is not None:
+        settings["context ranks"] = options.context.parts_along(1)
     if options.micro_batches > 1:
         settings["micro-batches"] = options.micro_batches
     if stages := max((op.origin.stage for op in job.ops), default=0):
