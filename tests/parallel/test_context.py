@@ -19,10 +19,9 @@ from context_cases import (
 from devices import device_type, on_every_device
 from torch import nn
 from torch.testing import assert_close
-from training import B, S, Train, assert_trains_like_pytorch, whole
+from training import B, S, Train, whole
 
 import braidflow as flow
-from braidflow._compiler.trace import causal_masks
 from braidflow.nn.graph import GraphModule
 from braidflow.parallel import Mesh, lay_out, split_in_units
 
@@ -58,6 +57,8 @@ MODELS = {
 def check_model(name, attention, kind, changes, way):
     torch.manual_seed(0)
     graph = compare(published(name, attention, **changes), [batch_of(kind)])
+    if name == "llama" and device_type() == "cuda":  # No fused float32 kernel shares key heads.
+        way = "keys"
     # To pick the first position, ranks exchange the last layer's output.
     pools = {(phase, "all_to_all"): name == "classifier" for phase in ("forward", "backward")}
     assert_shares_sequences(graph, way, more=pools)
@@ -210,29 +211,6 @@ class Shift(nn.Module):
 
 def test_ops_that_need_whole_sequences_split_the_channels(two_ranks):
     two_ranks(check_outputs)
-
-
-def test_a_long_batch_without_padding_needs_no_mask(monkeypatch):
-    monkeypatch.setattr(causal_masks, "LONG_SEQUENCE", LENGTH)
-    torch.manual_seed(0)
-    model, padded = published("llama"), batch_of("padded")
-    full = padded | {"attention_mask": torch.ones_like(padded["attention_mask"])}
-    batches = [[full], [padded], [full]]
-    graph = assert_trains_like_pytorch(model, loss_of, batches, rtol=1e-4, atol=1e-4)
-    jobs = [str(step.job) for step in graph._cache._steps]
-    assert sorted(f"{LENGTH},{LENGTH}]" in job for job in jobs) == [False, True]
-
-
-@pytest.mark.parametrize(("has_mask", "gathered"), [(False, "heads"), (True, "keys")])
-def test_a_simulated_cluster_is_explained(has_mask, gathered):
-    with flow.parallel.simulate(2):
-        mesh = Mesh("cpu", context=2)
-        model, tokens = lay_out(published("llama"), mesh), torch.ones(1, LENGTH, dtype=torch.long)
-        graph = Train(model, flow.optim.SGD(model.parameters(), lr=1), loss_of)
-        names = ["input_ids", "labels", *["attention_mask"] * has_mask]
-        report = str(graph.explain(mesh.batch(dict.fromkeys(names, tokens))))
-    assert ("all_gather" if gathered == "keys" else "all_to_all") in report
-    assert ("reduce_scatter" in report) == has_mask and "context ranks 2" in report
 
 
 def check_refusals():

@@ -14,7 +14,9 @@ from collections.abc import Callable, Iterable
 import torch
 
 from braidflow._compiler.trace.lazy_tensor import LazyTensor
-from braidflow._compiler.trace.recorder import open_recorder
+from braidflow._compiler.trace.recorder import Recorder, open_recorder
+from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION
+from braidflow._tensor.wrapper import spec_of
 
 LONG_SEQUENCE = 2048
 
@@ -38,5 +40,12 @@ def follow_recorder() -> None:
 def _is_tracing(original: Callable[..., bool], tensor: torch.Tensor | None = None) -> bool:
     recorder = open_recorder()
     if recorder is not None and recorder.reads_masks and isinstance(tensor, LazyTensor):
-        return not recorder.is_cheap_to_read(tensor)
+        return not (_has_causal_kernel(recorder, tensor) and recorder.is_cheap_to_read(tensor))
     return original(tensor)
+
+
+def _has_causal_kernel(recorder: Recorder, tensor: torch.Tensor) -> bool:
+    """In float32, no fused GPU kernel shares key heads, so there the mask saves the scores."""
+    device = spec_of(tensor).device.type
+    is_half = any(feed.value.spec.dtype in HALF_PRECISION for feed in recorder.feeds)
+    return device == "cpu" or is_half or torch.is_autocast_enabled(device)

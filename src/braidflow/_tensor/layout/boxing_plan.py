@@ -181,6 +181,8 @@ def _routes(shape: Shape, source: Layout, target: Layout) -> Iterator[tuple[Step
             # Reduce-scatter to the wanted splits, and then exchange along the other axes.
             cut = source.changed({axis: target.sbp[axis] for axis in axes})
             yield *_exchange(shape, source, cut), *_exchange(shape, cut, target)
+            if cut is target:  # No route moves less, and trying one would guard on free sizes.
+                return
         if shape:
             # Reduce-scatter along the longest axis, and then exchange.
             longest = max(range(len(shape)), key=lambda dim: estimate(shape[dim]))
