@@ -167,7 +167,8 @@ class GraphConfig(FixedAttributes):
         if layout is not None and (memory_limit is not None or stages != 1):
             raise ArgumentError("a saved layout has its own stages and memory: give it alone")
         limit = None if memory_limit is None else _above_zero("memory_limit", memory_limit)
-        settings = self._search_settings | {"memory_limit": limit or self._memory_limit}
+        settings = self._search_settings.copy()
+        settings["memory_limit"] = limit or self._memory_limit
         request = SearchSettings(stages=_positive("stages", stages), cluster=cluster, **settings)
         self._automatic = AutomaticLayout(request, layout) if mode else None
 

@@ -57,7 +57,7 @@ def share_step(optimizer: torch.optim.Optimizer) -> None:
 
 def _update(state: Any, matrices: Sequence[_Matrix], owners: Sequence[int]) -> None:
     params = [param for param, _ in matrices]
-    grads = [local_piece(laid_out_like(param.grad, param)) for param in params]  # type: ignore[arg-type]
+    grads = [local_piece(laid_out_like(p.grad, p)) for p in params if p.grad is not None]
     torch.autograd.graph.increment_version(params)
     if world.get_rank() not in owners:
         return
@@ -79,4 +79,6 @@ def _update(state: Any, matrices: Sequence[_Matrix], owners: Sequence[int]) -> N
         for (param, options), move, result in zip(matrices, moves, results, strict=True):
             shard, lr = local_piece(param), float(options["lr"])
             rate = torch_internals.muon_rate(lr, options["adjust_lr_fn"], param.shape)
-            shard.mul_(1 - lr * options["weight_decay"]).add_(move(result), alpha=-rate)
+            own = move(result)
+            assert own is not None
+            shard.mul_(1 - lr * options["weight_decay"]).add_(own, alpha=-rate)
