@@ -56,7 +56,7 @@ def check_kernel(kernel, is_masked):
         )
     assert_close(loss, expected)
     assert_close(gradient, torch.autograd.grad(expected, weight)[0], rtol=1e-4, atol=1e-4)
-    assert "all_gather" in ops and ("all_to_all" in ops) != is_masked
+    assert "reduce_scatter" in ops and "all_to_all" not in ops
 
 
 @pytest.mark.parametrize(

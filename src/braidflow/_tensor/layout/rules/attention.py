@@ -113,7 +113,7 @@ def by_queries(call: Call, folded: bool) -> Signature | None:
         return SequenceSplit.of(rows, (0, query[2] - shape[2]), folded) if shape[2] else B
 
     like_query = [call.get(name) for name in _LIKE_QUERY]
-    inputs = [rows if Operand(index) in like_query else B for index in range(len(call.inputs))]
+    inputs: list[Sbp] = [rows if Operand(i) in like_query else B for i in range(len(call.inputs))]
     if mask is not None and has_square_mask(call):
         inputs[mask.index] = replace(rows, dim=call.inputs[mask.index].ndim - 2)
     if not _is_backward(call):
