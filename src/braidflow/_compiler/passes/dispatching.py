@@ -63,8 +63,9 @@ def _moves_nothing(op: Op) -> bool:
 
 def _layouts(op: Op) -> tuple[Layout, ...]:
     """Return the layouts of a call's operands and results, or none if it is local."""
-    is_global = isinstance(op.action, Sharded)
-    return (*op.action.choice.inputs, *op.action.choice.produced) if is_global else ()
+    if not isinstance(op.action, Sharded):
+        return ()
+    return *op.action.choice.inputs, *op.action.choice.produced
 
 
 def _simplest_layouts(op: Op) -> tuple[Layout, ...]:
@@ -140,7 +141,7 @@ class _Trip:
             self._twin(value, layouts[position:], op.origin) if position in rows else value
             for position, value in enumerate(op.inputs)
         )
-        outputs = tuple(replace(v, layout=self._moved(v.layout)) for v in op.outputs)
+        outputs = tuple(replace(v, layout=v.layout and self._moved(v.layout)) for v in op.outputs)
         action: Call | Sharded | Routed = op.action
         if self._routing.expert_axes:
             held = [self._moved(a) if at in rows else a for at, a in enumerate(layouts)]
@@ -182,17 +183,14 @@ class _Trip:
             and estimate(value.spec.shape[0]) == estimate(self._route.spec.shape[0])
             and estimate(value.spec.nbytes) < widest
         }
-        for rows in (twins, twins | narrow) if op.outputs and not op.has_effect else ():
+        results = set(range(len(op.inputs), len(layouts)))
+        for rows in () if op.has_effect else (twins, twins | narrow):
             present = [Split(0) if position in rows else B for position in range(len(op.inputs))]
             found = row_wise_signature(call, present)
             if found is None or set(found.outputs) != {Split(0)}:
                 continue
-            if all(
-                self._fits(
-                    layout, at in rows or at >= len(op.inputs), at in twins or at >= len(op.inputs)
-                )
-                for at, layout in enumerate(layouts)
-            ):
+            tensors = enumerate(layouts)
+            if all(self._fits(a, at in rows | results, at in twins | results) for at, a in tensors):
                 return rows
         return None
 
@@ -222,11 +220,11 @@ class _Trip:
 
     def _at_experts(self, value: Value, layout: Layout | None) -> Value:
         spec = TensorSpec.dense(value.spec.shape, value.spec.dtype, value.spec.device)
-        return Value(spec, self._moved(layout), value.uniform and layout is None)
+        return Value(spec, layout and self._moved(layout), value.uniform and layout is None)
 
-    def _moved(self, layout: Layout | None) -> Layout | None:
+    def _moved(self, layout: Layout) -> Layout:
         """Return a twin's layout. With split experts it is an estimate: that of an even load."""
-        if layout is None or not (axes := self._routing.expert_axes):
+        if not (axes := self._routing.expert_axes):
             return layout
         rows = [axis for axis, sbp in enumerate(layout.sbp) if getattr(sbp, "dim", None) == 0]
         return layout.changed(dict.fromkeys((*axes, *rows), Split(0)))

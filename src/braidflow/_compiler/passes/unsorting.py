@@ -8,6 +8,7 @@ the program undoes the sort or sums over the rows, it reads those instead, and t
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -349,7 +350,7 @@ class _Unsorter:
             self._ids[ends, order] = self._unsorted_ids(op, ends, order)
         operands = [*(self._unsorted(op, value, order) for value in rows), self._ids[ends, order]]
         if call.op is ROUTED_OUTER:
-            return self._record(op, lambda *xs: self._outer(*xs, count=call["count"]), operands)
+            return self._record(op, functools.partial(self._outer, count=call["count"]), operands)
         (twin,) = self._record(op, ROUTED_MM, [operands[0], op.inputs[1], operands[1]])
         (result,) = self._record(op, lambda x, index: x.index_select(0, index), [twin, order])
         self._sorted[result] = _Sorted(order, twin)

@@ -414,7 +414,7 @@ def _trips(job: Job) -> dict[Op, tuple[int, float]]:
     for op in job.ops:
         if op.call is not None and op.call.op in ROUTED:
             layers[op.inputs[IDS]].append(op)
-    found = {}
+    found: dict[Op, tuple[int, float]] = {}
     for ops in layers.values():
         first = next((op for op in ops if op.inputs[0].spec.shape[1] > 1), ops[0])  # No bias.
         trips = 2 * len({op.origin.phase for op in ops})
