@@ -57,7 +57,7 @@ def _patch_module(count):
     nothing = ("_lazy_init", "init", "empty_cache")
     changes = dict.fromkeys(nothing, lambda *_, **__: None) | {
         "_lazy_call": lambda call, **_: call(),
-        "synchronize": lambda *_: library.synchronize(),
+        "synchronize": lambda *_, **__: library.synchronize(),
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "device_count": lambda: count,
@@ -65,10 +65,10 @@ def _patch_module(count):
         "set_device": lambda device: library.set_device(index(device)),
         "_exchange_device": exchange,
         "_maybe_exchange_device": exchange,
-        "max_memory_reserved": lambda *_: 0,
+        "max_memory_reserved": lambda *_, **__: 0,
         "is_bf16_supported": lambda *_, **__: True,
-        "get_device_capability": lambda *_: (8, 0),
-        "get_device_properties": lambda *_: properties,
+        "get_device_capability": lambda *_, **__: (8, 0),
+        "get_device_properties": lambda *_, **__: properties,
         "default_generators": (generator,) * count,
     }
     for module in (cuda, cuda.random, cuda.graphs):

@@ -171,11 +171,11 @@ class Body(JobBuilder):
     def _unpinned(self, op: ir.Op) -> ir.Op:
         """The compiler would take a scope's placement for a stage, and move shared variables."""
         scope = op.origin.scope
-        if scope.placement is None:
+        if (pinned := scope.placement) is None:
             return op
         if not self.is_global or scope.stage is None:
             scope = edited_scope(scope, lambda message: message.ClearField("pins_placement"))
-        elif scope.placement.type != self.device.type:  # A stage has the function's kind of device.
+        elif pinned.type != self.device.type:  # A stage has the function's kind of device.
             placement = devices.placement_of(scope, self.device.type)
             scope = scope.child(scope.name, placement=placement, is_module=scope.is_module)
         return replace(op, origin=replace(op.origin, scope=scope))
