@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import transformers as hf
-from devices import device_type, on_every_device
+from devices import device_type, on_every_device, using_device
 from layouts import Settings, adamw, train_in_pytorch
 from torch.testing import assert_close
 from training import whole
@@ -25,7 +25,8 @@ def load(kind):
     """The first layers are enough to tell, and keep the test short."""
     name, _ = MODELS[kind]
     fewer = {"num_hidden_layers": 4} if kind == "llama" else {}
-    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **fewer)
+    with using_device("cpu"):  # On a GPU, transformers may fetch other kernels from the hub.
+        model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **fewer)
     model.config.use_cache = False
     tokens = hf.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
     return model.to(device_type()).eval(), [(tokens[0, :32].view(4, 8).to(device_type()),)] * 3

@@ -51,7 +51,8 @@ def train_searched(memory_limit):
 
 
 def test_a_searched_layout_serves_all_sizes_that_fit(two_ranks):
-    assert two_ranks(train_searched, None) == [2, 2]
+    # A GPU's memory is a limit by default.
+    assert two_ranks(train_searched, None) == [3 if device_type() == "cuda" else 2] * 2
     assert two_ranks(train_searched, 1e9) == [3, 3]  # A length of 12 needs another search.
 
 

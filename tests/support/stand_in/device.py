@@ -64,7 +64,7 @@ def _patch_module(count):
         "current_device": lambda: library.get_device(),
         "set_device": lambda device: library.set_device(index(device)),
         "_exchange_device": exchange,
-        "_maybe_exchange_device": exchange,
+        "_maybe_exchange_device": lambda device: exchange(device),  # Dynamo needs two functions.
         "max_memory_reserved": lambda *_, **__: 0,
         "is_bf16_supported": lambda *_, **__: True,
         "get_device_capability": lambda *_, **__: (8, 0),
