@@ -208,7 +208,8 @@ def test_pins_are_kept(setting, ignores):
         step = graph._steps().unready_step((mesh.batch(torch.ones(8192, 32)),), {})
     assert next(f.value.layout.sbp for f in step.job.feeds if f.name == "model.2.bias") == (S(0),)
     hidden = {v.layout.sbp for op in step.job.ops for v in op.outputs if v.spec.shape == (8192, 64)}
-    assert ((P,) in hidden) != ignores
+    if not ignores or device_type() == "cpu":  # With a GPU's costs, the search itself picks P.
+        assert ((P,) in hidden) != ignores
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,10 @@ def _outcome(info, operands, sbp, expected):
     except Exception as error:
         outcome = "refused" if isinstance(error, BraidflowError) else "error"
         return outcome, f"{case}: {type(error).__name__}: {str(error)[:200]}"
-    results = tree_map_only(torch.Tensor, lambda t: t.as_subclass(torch.Tensor), results)
+    # A whole value comes back on the CPU.
+    results, expected = tree_map_only(
+        torch.Tensor, lambda t: t.as_subclass(torch.Tensor).cpu(), (results, expected)
+    )
     if "empty" in info.name or any(_draws(call) for call in ops):
         results, expected = tree_map_only(torch.Tensor, torch.zeros_like, (results, expected))
     try:

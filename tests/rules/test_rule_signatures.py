@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from devices import on_every_device
+from devices import on_every_device, stand_in_lacks
 from rule_samples import SAMPLES
 from simulated_calls import all_signatures, calls_of, check_signatures
 
@@ -34,8 +34,14 @@ def sampled_calls(name, device):
     )
 
 
+def as_case(name):
+    differs = name.startswith(("logsigmoid", "batch_norm_eval"))
+    gap = stand_in_lacks("the shapes that CUDA's kernel gives its results for backward")
+    return pytest.param(name, marks=[gap] * differs)
+
+
 @on_every_device
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", list(map(as_case, SAMPLES)))
 def test_signatures_match_the_unsplit_op(name, device):
     assert sampled_calls(name, device)
     for call, tensors in sampled_calls(name, device).items():
