@@ -150,7 +150,7 @@ def neural_cases(x, y, labels, images, filters):
 
 def mixed_precision_cases(x, y, labels):
     x, y = flow.cast(x, flow.float16), flow.cast(y, flow.float16)
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(x.device.type, torch.float16):
         return [
             (
                 nn.sparse_softmax_cross_entropy_with_logits(labels, x),

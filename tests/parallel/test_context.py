@@ -169,7 +169,7 @@ def check_experts():
     torch.manual_seed(0)
     model = published("mixtral", output_router_logits=True)
     graph = compare(model, [batch_of()], expert=2, context=2)
-    assert_shares_sequences(graph, "heads")
+    assert_shares_sequences(graph, "keys" if device_type() == "cuda" else "heads")  # As for Llama.
     assert model.model.layers[0].mlp.experts.down_proj.to_local().shape[0] == 2
 
 

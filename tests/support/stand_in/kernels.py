@@ -41,6 +41,7 @@ def register():
     registry.impl("_thnn_fused_gru_cell", _gru, "CUDA")
     registry.impl("_thnn_fused_gru_cell_backward", _gru_backward, "CUDA")
     registry.impl("_fused_sgd_", _fused_sgd, "CUDA")
+    registry.impl("histc", _histc, "CUDA")
     for library in ("cudnn", "miopen"):
         if hasattr(torch.ops.aten, question := f"_use_{library}_ctc_loss"):
             for overload in (question, f"{question}.Tensor"):
@@ -58,6 +59,12 @@ def _fused_sgd(params, grads, buffers, **options):
     torch._fused_sgd_(*wide, **options)
     for tensor, value in zip((*params, *buffers), (*wide[0], *wide[2]), strict=True):
         tensor.copy_(value, non_blocking=True)
+
+
+def _histc(x, bins=100, min=0, max=0):
+    """CUDA's takes integers, and counts in their dtype."""
+    counts = torch.histc(x.to("cpu", torch.float64, non_blocking=True), bins, min, max)
+    return counts.to(x.device, x.dtype, non_blocking=True)
 
 
 def _lstm(a, b, cell, bias_a=None, bias_b=None):

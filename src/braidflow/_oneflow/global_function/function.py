@@ -327,7 +327,10 @@ def record(
                 for index, pair in enumerate(zip(parameters.placeholders, shapes, strict=True))
             }
             inputs = {name: blob._layout for name, blob in blobs.items()}
-            returned = parameters.call(desc.job_func, list(blobs.values()))
+            # So that `flow.zeros` and the like make their tensors beside the blobs.
+            is_default = body.device.type == torch.get_default_device().type
+            with contextlib.nullcontext() if is_default else body.device:
+                returned = parameters.call(desc.job_func, list(blobs.values()))
             if is_training():
                 minimize_as_configured(body, desc.function_attribute)
             outputs: list[torch.Tensor] = []
