@@ -29,7 +29,9 @@ _LARGEST_JOINED_BYTES = {"cpu": 1 << 16, "cuda": 8 << 20}
 def reduce_partial_gradients(params: Sequence[torch.Tensor]) -> None:
     """Add up, in place, the ranks' terms of each gradient that is a partial sum."""
     rank, shards = world.get_rank(), defaultdict[tuple[Any, ...], list[torch.Tensor]](list)
-    for grad in (param.grad for param in params):
+    with torch_internals.no_torch_functions():  # Or a first use would add a hook, and so a plan.
+        grads = [param.grad for param in params]
+    for grad in grads:
         if isinstance(grad, GlobalTensor) and (axes := grad._layout.partial_axes):
             if (shard := grad._shard()) is not None and shard.numel():
                 shards[axes, grad._layout.peers(rank, axes), str(shard.dtype)].append(shard)
