@@ -32,17 +32,23 @@ class WithOwnLoss(torch.nn.Module):
         return self.model(**inputs, labels=labels).loss
 
 
+def _sizes(model: Model) -> dict[str, Any]:
+    return {
+        "vocab_size": model.classes,
+        "hidden_size": model.width,
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.key_heads,
+        "tie_word_embeddings": True,
+        "use_cache": False,
+    }
+
+
 def llama(model: Model, **settings: Any) -> torch.nn.Module:
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=model.classes,
-        hidden_size=model.width,
+        **_sizes(model),
         intermediate_size=model.hidden,
-        num_hidden_layers=model.layers,
-        num_attention_heads=model.heads,
-        num_key_value_heads=model.key_heads,
-        tie_word_embeddings=True,
-        use_cache=False,
         **settings,
     )
     return transformers.LlamaForCausalLM(config)
@@ -51,17 +57,11 @@ def llama(model: Model, **settings: Any) -> torch.nn.Module:
 def moe(model: Model) -> torch.nn.Module:
     torch.manual_seed(0)
     config = transformers.Qwen3MoeConfig(
-        vocab_size=model.classes,
-        hidden_size=model.width,
+        **_sizes(model),
         moe_intermediate_size=model.hidden,
         num_experts=model.experts,
         num_experts_per_tok=2,
-        num_hidden_layers=model.layers,
-        num_attention_heads=model.heads,
-        num_key_value_heads=model.key_heads,
         head_dim=model.width // model.heads,
-        tie_word_embeddings=True,
-        use_cache=False,
     )
     return transformers.Qwen3MoeForCausalLM(config)
 

@@ -120,6 +120,19 @@ class Settings:
         return graph
 
 
+def zero(stage):
+    return lambda graph: graph.config.enable_zero(stage=stage, shard_min_size=8)
+
+
+def accumulate(graph):
+    graph.config.set_gradient_accumulation_steps(2)
+
+
+def recompute(graph):
+    for layer in graph.model.layers:
+        layer.to(GraphModule).activation_checkpointing = True
+
+
 def _group(model, clip):
     clipping = {"clip_grad_max_norm": clip, "clip_grad_norm_type": 2} if clip else {}
     return {"params": model.parameters(), **clipping}

@@ -17,12 +17,12 @@ from context_cases import (
     whole_sequences,
 )
 from devices import device_type, on_every_device
+from layouts import accumulate, recompute, zero
 from torch import nn
 from torch.testing import assert_close
 from training import B, S, Train, whole
 
 import braidflow as flow
-from braidflow.nn.graph import GraphModule
 from braidflow.parallel import Mesh, lay_out, split_in_units
 
 pytestmark = on_every_device
@@ -82,19 +82,6 @@ def test_shifted_logits_stay_where_they_are(three_ranks, attention, way):
     shapes = three_ranks(check_own_model, attention, way)
     lengths = (15, 16, 15) if way == "folded" else (16, 16, 14)
     assert shapes == [(2 * length, WORDS) for length in lengths]
-
-
-def zero(stage):
-    return lambda graph: graph.config.enable_zero(stage=stage, shard_min_size=8)
-
-
-def accumulate(graph):
-    graph.config.set_gradient_accumulation_steps(2)
-
-
-def recompute(graph):
-    for layer in graph.model.layers:
-        layer.to(GraphModule).activation_checkpointing = True
 
 
 # The mesh's other axes, and the graph's settings.

@@ -11,7 +11,7 @@ import fused_tier
 import pytest
 import torch
 from devices import device_type, on_every_device
-from layouts import Transformer, token_batches, token_loss
+from layouts import Transformer, accumulate, recompute, token_batches, token_loss, zero
 from mixtures import ARCHITECTURES, EXPERTS, HIDDEN, TOP, WIDTH, HandWritten, hub_loss, hub_model
 from torch.testing import assert_close
 from training import B, S, Train, assert_same_state, collectives, op_types, sgd, train_plain, whole
@@ -20,7 +20,6 @@ import braidflow as flow
 from braidflow._compiler.ir.job import op_type
 from braidflow._tensor import routing
 from braidflow.errors import LayoutError
-from braidflow.nn.graph import GraphModule
 from braidflow.parallel import Mesh, lay_out, simulate, split_in_units
 
 ROWS, LENGTH = 5, 5
@@ -153,21 +152,8 @@ def test_one_rank_may_get_all_rows_and_the_others_none(three_ranks, favourite, r
     assert found == [{rows * LENGTH * (rank == owner)} for rank in range(3)]
 
 
-def _zero(stage):
-    return lambda graph: graph.config.enable_zero(stage=stage, shard_min_size=8)
-
-
-def _accumulate(graph):
-    graph.config.set_gradient_accumulation_steps(2)
-
-
-def _recompute(graph):
-    for layer in graph.model.layers:
-        layer.to(GraphModule).activation_checkpointing = True
-
-
 def _zero_bubble(graph):
-    _accumulate(graph)
+    accumulate(graph)
     graph.config.set_pipeline_schedule("zero_bubble")
 
 
@@ -179,12 +165,12 @@ SETTINGS = {
     "tensor by width": ({**EXPERT, "tensor": 2}, {"patterns": BY_WIDTH}, 1 / 4),
     "tensor by expert": ({**EXPERT, "tensor": 2}, {"patterns": {"*.experts.*": S(0)}}, 1 / 4),
     "context": ({**EXPERT, "context": 2}, {}, 1 / 2),
-    "pipeline": ({"pipeline": 2, **EXPERT}, {"configure": _accumulate}, 1 / 2),
+    "pipeline": ({"pipeline": 2, **EXPERT}, {"configure": accumulate}, 1 / 2),
     "zero bubble": ({"pipeline": 2, **EXPERT}, {"configure": _zero_bubble}, 1 / 2),
-    "zero1": (EXPERT, {"configure": _zero(1)}, 1 / 2),
-    "zero3": ({"data": 2, **EXPERT}, {"configure": _zero(3)}, 1 / 4),
-    "accumulate": (EXPERT, {"configure": _accumulate}, 1 / 2),
-    "recompute": (EXPERT, {"configure": _recompute}, 1 / 2),
+    "zero1": (EXPERT, {"configure": zero(1)}, 1 / 2),
+    "zero3": ({"data": 2, **EXPERT}, {"configure": zero(3)}, 1 / 4),
+    "accumulate": (EXPERT, {"configure": accumulate}, 1 / 2),
+    "recompute": (EXPERT, {"configure": recompute}, 1 / 2),
 }
 
 
@@ -204,7 +190,7 @@ def with_setting(name):
     gathered = [op.inputs[0] for op in run.graph._compiled_job.ops if op_type(op) == "all_gather"]
     assert any(value.spec.ndim == 3 for value in gathered) == (name == "zero3")
     assert gathered or name != "zero1"
-    if options.get("configure") in (_accumulate, _zero_bubble):
+    if options.get("configure") in (accumulate, _zero_bubble):
         assert max(run.rows) <= 4 * LENGTH * TOP and len(run.rows) == 2 * 2 * 5
 
 
@@ -217,7 +203,7 @@ def test_the_axis_composes_with_each_setting(request, name):
 
 def balanced_in_micro_batches():
     """The balancing loss multiplies two sums over the whole batch, so it takes two sweeps."""
-    run = train(built("Mixtral"), EXPERT, batches=token_batches(7, 2), configure=_accumulate)
+    run = train(built("Mixtral"), EXPERT, batches=token_batches(7, 2), configure=accumulate)
     assert max(run.rows) <= 4 * LENGTH * TOP and "all_gather" not in collectives(run.graph)
 
 

@@ -27,8 +27,8 @@ from braidflow._tensor.local import SbpArgument, Tensor, attach_to, overwriting_
 from braidflow._tensor.relayout import align_gradient, from_pieces
 from braidflow._tensor.wrapper import layout_of, mixed_error, spec_of
 
-# These read only the dtype, device or shape of their other tensor.
 _RECURRENT_LAYERS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+# These read only the dtype, device or shape of their other tensor.
 _MAY_MIX = {torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.view_as, torch.Tensor.expand_as}
 NEVER_MIXES: list[Callable[[dict[str, object]], bool]] = []
 """Each tells by a module's globals that its code expects an error for any local operand."""

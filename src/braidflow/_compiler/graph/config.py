@@ -65,13 +65,16 @@ class GraphConfig(FixedAttributes):
         self._exact: bool | None = None
         self._options = Options()
         self._automatic: AutomaticLayout | None = None
-        self._memory_limit: float | None = None
         self._search_settings: dict[str, Any] = {}
         self._amp_dtype: torch.dtype | None = None
         self._job_name = ""
         self._coming_shapes: list[tuple[tuple[int, ...], ...]] = []
         """The inputs' shapes in calls that follow the first, if all ranks know them. Sizes that
         differ are free from the start, which saves a compilation."""
+
+    @property
+    def _memory_limit(self) -> float | None:
+        return self._search_settings.get("memory_limit")
 
     @property
     def _is_exact(self) -> bool:
@@ -144,8 +147,8 @@ class GraphConfig(FixedAttributes):
     def set_memory_limit(self, value: float | None) -> None:
         """Fit a step's tensors in this many bytes a rank, by recomputing the cheapest results."""
         self._require_uncompiled("set_memory_limit")
-        self._memory_limit = None if value is None else _above_zero("the memory limit", value)
-        self._tune_search(memory_limit=self._memory_limit)
+        limit = None if value is None else _above_zero("the memory limit", value)
+        self._tune_search(memory_limit=limit)
 
     def enable_auto_parallel(
         self,

@@ -95,6 +95,11 @@ def ranks_of(job: Job) -> list[int]:
     return sorted({rank for layout in layouts for rank in layout.members})
 
 
+def device_type_of(job: Job) -> str:
+    """Return "cuda" if any feed is on a GPU, and else "cpu"."""
+    return "cuda" if any(feed.value.spec.device.type == "cuda" for feed in job.feeds) else "cpu"
+
+
 def data_axes(job: Job, placement: Placement) -> set[int]:
     """Return the mesh axes of a placement along which its ranks get different data."""
     inputs = {feed.value for feed in job.feeds if feed.kind == "input"}

@@ -27,7 +27,7 @@ from braidflow._tensor.comm import rings
 from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.boxing_plan import AllReduce, Exchange
 from braidflow._tensor.layout.choice import Choice
-from braidflow._tensor.layout.layout import B, Placement
+from braidflow._tensor.layout.layout import B, Layout, Placement
 from braidflow._tensor.layout.regions import size_of
 
 BUCKET_BYTES = 25 << 20
@@ -96,7 +96,7 @@ def _with_casts_first(job: Job, variables: set[Value]) -> tuple[Job, dict[Op, Op
     replaced: dict[Op, list[Op]] = {}
     renamed: dict[Value, Value] = {}
     for op in job.ops:
-        if not (_ring_member(job, op, gathers=True) and op.inputs[0] in variables):
+        if variables.isdisjoint(op.inputs) or not _ring_member(job, op, gathers=True):
             continue
         (stored,), (whole,), found = op.inputs, op.outputs, readers[op.outputs[0]]
         if not found or whole in results or not all(map(_narrows, found)):
@@ -251,19 +251,20 @@ def _section(job: Job, op: Op) -> Section | None:
     return op.origin.section if job.order else None
 
 
+def _layouts(op: Op) -> tuple[Layout, Layout] | None:
+    """Return the old and the new layout, if the op is a conversion within one placement."""
+    if not isinstance(op.action, ToLayout):
+        return None
+    old, new = op.inputs[0].layout, op.outputs[0].layout
+    return None if old is None or new is None or old.placement != new.placement else (old, new)
+
+
 def _steps(op: Op) -> tuple[boxing_plan.Step, ...]:
     """Return the steps of a conversion within one placement, if its sizes are fixed."""
-    if not isinstance(op.action, ToLayout):
+    if (layouts := _layouts(op)) is None:
         return ()
-    (before,), (after,) = op.inputs, op.outputs
-    old, new = before.layout, after.layout
-    if old is None or new is None or old.placement != new.placement:
-        return ()
-    return (
-        ()
-        if symbols_in((after.spec, old.sbp, new.sbp))
-        else boxing_plan.plan(after.spec.shape, old, new)
-    )
+    (old, new), spec = layouts, op.outputs[0].spec
+    return () if symbols_in((spec, old.sbp, new.sbp)) else boxing_plan.plan(spec.shape, old, new)
 
 
 def _in_single_steps(op: Op) -> list[Op]:
@@ -290,12 +291,9 @@ def _ring_member(job: Job, op: Op, gathers: bool) -> _Member | None:
 
 def _all_reduce_member(job: Job, op: Op) -> _Member | None:
     """Describe an op that is a plain all-reduce."""
-    if not isinstance(op.action, ToLayout):
+    if (layouts := _layouts(op)) is None:
         return None
-    (before,), (after,) = op.inputs, op.outputs
-    old, new = before.layout, after.layout
-    if old is None or new is None or old.placement != new.placement:
-        return None
+    (old, new), (before,) = layouts, op.inputs
     axes = tuple(a for a, size in enumerate(old.mesh) if size > 1 and old.sbp[a] != new.sbp[a])
     if not axes or not all(a in old.partial_axes and new.sbp[a] == B for a in axes):
         return None

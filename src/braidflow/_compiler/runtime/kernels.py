@@ -41,10 +41,10 @@ def projected_loss(
     """
     if x.is_cpu:
         (live,) = (target != ignored).nonzero(as_tuple=True)
-        chunks = max(1, -(-len(live) // most_rows))
-        rows = library.usual_size(max(1, -(-len(live) // chunks)))
+        chunks, rows = _even_chunks(len(live), most_rows)
+        rows = library.usual_size(rows)
     if not x.is_cpu or (chunks * rows >= len(x) > 0 and not library.has_free_sizes):
-        rows = -(-len(x) // max(1, -(-len(x) // most_rows)))
+        _, rows = _even_chunks(len(x), most_rows)
         return _loss_in_chunks(library, rows, wanted, x, weight, bias, target, ignored)
     spare = chunks * rows - len(live)
     part = torch.constant_pad_nd(x.index_select(0, live), (0, 0, 0, spare))
@@ -54,6 +54,12 @@ def projected_loss(
         at = 2 + wanted.index("x")
         results[at] = x.new_zeros(x.shape).index_copy_(0, live, results[at][: len(live)])
     return results
+
+
+def _even_chunks(count: int, most_rows: int) -> tuple[int, int]:
+    """Return how many chunks some rows take, and the rows of each. Both are at least 1."""
+    chunks = max(1, -(-count // most_rows))
+    return chunks, max(1, -(-count // chunks))
 
 
 def _loss_in_chunks(

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from braidflow._base.errors import PlanningError
 from braidflow._base.sizes import symbols_in
-from braidflow._compiler.ir.analysis import shares_memory
+from braidflow._compiler.ir.analysis import device_type_of, shares_memory
 from braidflow._compiler.ir.job import Job, Op, Planned, ToLayout, Value
 from braidflow._compiler.ir.options import Options
 from braidflow._compiler.passes.driver import compile_job
@@ -102,8 +102,7 @@ def with_recomputation(job: Job, share: float) -> Job:
 
 def _typical_cluster(job: Job) -> costs.Cluster:
     """No cluster file counts here, so a share means the same ops on every host."""
-    on_gpu = any(feed.value.spec.device.type == "cuda" for feed in job.feeds)
-    return costs.TYPICAL["cuda" if on_gpu else "cpu"]
+    return costs.TYPICAL[device_type_of(job)]
 
 
 class _Saving(NamedTuple):

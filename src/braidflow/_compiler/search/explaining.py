@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from braidflow._compiler.ir.analysis import device_type_of
 from braidflow._compiler.ir.plan import Instruction
 from braidflow._compiler.passes.recompute import SINGLE_OPS
 from braidflow._compiler.runtime.agreement import ranks_of
@@ -32,8 +33,7 @@ def explain(parts: Sequence[Executable], cluster_file: str | os.PathLike[str] | 
 
 def _explain_part(executable: Executable, cluster_file: str | os.PathLike[str] | None) -> Report:
     job, options = executable.job, executable.options
-    on_gpu = any(feed.value.spec.device.type == "cuda" for feed in job.feeds)
-    cluster = cluster_for("cuda" if on_gpu else "cpu", cluster_file)
+    cluster = cluster_for(device_type_of(job), cluster_file)
     settings: dict[str, int | str] = {"ranks": len(ranks_of(job)) or 1}
     if options.context is not None:
         settings["context ranks"] = options.context.parts_along(1)

@@ -49,7 +49,7 @@ def identity() -> str:
 
 
 def listen(address: str) -> socket.socket:
-    return socket.create_server((address, 0), family=_family(address), backlog=socket.SOMAXCONN)
+    return socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
 
 
 def keep_alive(connection: socket.socket) -> None:
@@ -67,7 +67,7 @@ class Line:
 
     def __init__(self, address: str, port: int) -> None:
         self.state: Literal["connecting", "open", "closed", "silent"] = "connecting"
-        self._socket = socket.socket(_family(address))
+        self._socket = socket.socket(family_of(address))
         self._socket.setblocking(False)
         keep_alive(self._socket)
         self._socket.connect_ex((address, port))
@@ -92,5 +92,5 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(map(str, ordered))}"
 
 
-def _family(address: str) -> socket.AddressFamily:
+def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET

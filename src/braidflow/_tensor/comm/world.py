@@ -154,8 +154,7 @@ def _loopback_listener() -> int | None:
     host, port = endpoint()
     if not (address := _loopback_address()) or (spans_hosts() and not means_loopback(host)):
         return None
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, port), family=family).detach()
+    return socket.create_server((address, port), family=hosts.family_of(address)).detach()
 
 
 def _default_group_has_store() -> bool:
