@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import shutil
 import sys
 import time
+from collections.abc import Collection
 from pathlib import Path
 
-from benchmarks import report, results
-from benchmarks.contestants import CONTESTANTS, ONEFLOW
+from benchmarks import loopback, report, results
+from benchmarks.contestants import CONTESTANTS, JAX, ONEFLOW
 from benchmarks.processes import backend_rates
 from benchmarks.race import Race
 from benchmarks.results import Result
-from benchmarks.workloads import DEFAULT_WORKLOADS, WORKLOADS
+from benchmarks.workloads import DEFAULT_WORKLOADS, SLOW_LINK, WORKLOADS, Workload
 
 _README_CHART = Path(__file__).resolve().parent.parent / "docs" / "speed.svg"
 _CACHES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "braidflow-benchmark")
@@ -48,8 +50,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help=f"default: all but {', '.join(extras)}",
     )
-    add("--all-contestants", action="store_true", help="all that need no --oneflow")
+    add("--all-contestants", action="store_true", help="all that are installed")
     add("--rounds", type=int, default=3, help="fresh runs of each contestant (default: 3)")
+    add("--steps", type=int, metavar="N", help="time at most N steps, except in a whole run")
+    add(
+        "--jax",
+        metavar="PYTHON",
+        help="an interpreter with JAX, which then joins (Linux; default: this one, if it has JAX)",
+    )
     add(
         "--oneflow",
         metavar="PYTHON",
@@ -63,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         help="for compiled kernels; a new one also shows cold first steps (default: %(default)s)",
     )
     add("--warm", action="store_true", help="skip the untimed runs that fill the caches")
+    add("--fill", action="store_true", help="do only those runs, to race later with --warm")
     add(
         "--json",
         type=Path,
@@ -85,19 +94,41 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _contestants(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
+def _interpreters(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> dict[str, str]:
+    """Those of the peers that are not PyTorch's, as far as they are installed."""
+    found = {JAX: sys.executable} if importlib.util.find_spec("jax") else {}
+    for name in (JAX, ONEFLOW):
+        if given := getattr(arguments, name):
+            if not (path := shutil.which(given)):
+                parser.error(f"--{name}: {given} is not an executable")
+            # Not `resolve`: following links would leave the interpreter's venv.
+            found[name] = os.path.abspath(path)
+    return found
+
+
+def _contestants(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, installed: Collection[str]
+) -> list[str]:
     if arguments.contestants and arguments.all_contestants:
         parser.error("give --contestants or --all-contestants, not both")
-    names = set(arguments.contestants or ()) or {
-        name
-        for name, each in CONTESTANTS.items()
-        if each.by_default or (arguments.all_contestants and name != ONEFLOW)
-    }
-    if arguments.oneflow:
-        names.add(ONEFLOW)
-    elif ONEFLOW in names:
-        parser.error("the contestant oneflow needs --oneflow PYTHON")
+    absent = {JAX, ONEFLOW}.difference(installed)
+    usual = {n for n, each in CONTESTANTS.items() if each.by_default or arguments.all_contestants}
+    names = set(arguments.contestants or (usual - absent).union(installed))
+    names.update(name for name in installed if getattr(arguments, name))
+    for name in sorted(names & absent):
+        parser.error(f"the contestant {name} needs --{name} PYTHON")
     return [name for name in CONTESTANTS if name in names]
+
+
+def _has_its_link(workload: Workload) -> bool:
+    if workload.has_slow_link:
+        try:
+            with loopback.private_network(SLOW_LINK):
+                pass
+        except OSError as error:
+            print(f"{workload.name} is skipped: {error}", file=sys.stderr)
+            return False
+    return True
 
 
 def _gpu(parser: argparse.ArgumentParser) -> str:
@@ -109,17 +140,17 @@ def _gpu(parser: argparse.ArgumentParser) -> str:
 
 
 def _race(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Result]:
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    oneflow = arguments.oneflow and shutil.which(arguments.oneflow)
-    if arguments.oneflow and not oneflow:
-        parser.error(f"--oneflow: {arguments.oneflow} is not an executable")
-    names = _contestants(parser, arguments)
+    if arguments.rounds < 1 or (arguments.steps is not None and arguments.steps < 1):
+        parser.error("--rounds and --steps must be at least 1")
+    if arguments.fill and (arguments.warm or arguments.json or arguments.chart):
+        parser.error("--fill times nothing, so it takes no --warm, --json or --chart")
+    interpreters = _interpreters(parser, arguments)
+    names = _contestants(parser, arguments, interpreters)
     workloads = [WORKLOADS[name] for name in dict.fromkeys(arguments.workloads)]
     workloads = [
         workload
         for workload in workloads
-        if any(CONTESTANTS[name].runs(workload) for name in names)
+        if any(CONTESTANTS[name].runs(workload) for name in names) and _has_its_link(workload)
     ]
     if not workloads:
         parser.error("none of these contestants runs any of these workloads")
@@ -129,13 +160,13 @@ def _race(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> lis
         caches.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"--caches: {error}")
+    rounds, steps = 0 if arguments.fill else arguments.rounds, arguments.steps or sys.maxsize
+    race = Race(names, rounds, caches, arguments.warm, interpreters, steps)
+    if arguments.fill:
+        failures = [each.failure for work in workloads for each in race.on(work) if each.failure]
+        parser.exit(int(bool(failures)), "".join(f"{failure}\n" for failure in failures))
     path = arguments.json or caches / time.strftime("race-%Y%m%d-%H%M%S.json")
     print(f"The figures go to {path}", file=sys.stderr)
-
-    # Not `resolve`: following links would leave the interpreter's venv.
-    race = Race(
-        names, arguments.rounds, caches, arguments.warm, oneflow and os.path.abspath(oneflow)
-    )
     rates, done = backend_rates(), []
     for workload in workloads:
         machine = f"{gpu}, {report.machine()}" if workload.on_gpu else report.machine()

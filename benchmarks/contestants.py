@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.workloads import Workload
 
 DEFAULT_TIER, FUSED, FUSED_ATEN = "braidflow", "braidflow-fused", "braidflow-fused-aten"
-MATMULS, ONEFLOW = "products", "oneflow"
+MATMULS, ONEFLOW, JAX = "products", "oneflow", "jax"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 # The uncompiled PyTorch contestant of each layout.
 EAGER = {"1": "eager", "dp": "ddp", "zero": "fsdp2", "tp": "dtensor", "pp": "pipelining"}
@@ -43,6 +43,11 @@ class Contestant:
         return "fused" in self.options or "compile_mode" in self.options
 
 
+def on_pytorchs_backend(workload: Workload) -> str:
+    """The fused contestant that gains nothing from a CPU on which PyTorch's matmuls are slow."""
+    return FUSED_ATEN if CONTESTANTS[FUSED_ATEN].runs(workload) else FUSED
+
+
 def _eager(layout: str, about: str) -> Contestant:
     name = EAGER[layout]
     return Contestant(
@@ -63,7 +68,7 @@ def _compiled(name: str, layout: str) -> Contestant:
 
 def _is_compiled(workload: Workload) -> bool:
     model = workload.model
-    return model.family is not None or not model.from_transformers
+    return model.family is not None or model.is_chat or not model.from_transformers
 
 
 def _beside_context(name: str, about: str, steps: str, **options: Any) -> Contestant:
@@ -81,7 +86,7 @@ def _beside_context(name: str, about: str, steps: str, **options: Any) -> Contes
 
 
 def _has_large_matmuls(workload: Workload) -> bool:
-    return workload.model.name in ("ffn", "gpt")
+    return workload.model.name != "mlp" and not workload.on_gpu
 
 
 _ATEN = {"BRAIDFLOW_MATMUL": "aten"}
@@ -140,10 +145,22 @@ CONTESTANTS = {
             "OneFlow's nn.Graph",
             "oneflow",
             # Its ZeRO stage 3 aborts on CPU ranks, in a check of its own.
-            lambda workload: not workload.model.from_transformers and workload.layout != "zero",
+            lambda workload: (
+                not (workload.model.from_transformers or workload.has_slow_link)
+                and workload.layout != "zero"
+            ),
             is_peer=True,
             by_default=False,
             most_timed_steps=500,  # It crashes in longer runs of `mlp-1`.
+        ),
+        Contestant(
+            JAX,
+            "JAX, with the whole step under one jit, on one core",
+            "jax",
+            lambda workload: workload.name in ("mlp-1", "gpt-1"),
+            environment={"JAX_PLATFORMS": "cpu"},
+            is_peer=True,
+            by_default=False,
         ),
         Contestant(
             "braidflow-aten",

@@ -1,4 +1,7 @@
-"""A private network with only a loopback interface, for OneFlow, which listens on all of them."""
+"""A private network with only a loopback interface.
+
+It is for OneFlow, which listens on all interfaces, and for a slow link that slows nothing else.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,22 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 
-_HOLD = "ip link set lo up && echo ready && exec cat"
-
 
 @contextlib.contextmanager
-def private_network() -> Iterator[list[str]]:
-    """Yield the words to put before a command to run it there. Raise OSError if there is none."""
-    if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
+def private_network(rate: str | None = None) -> Iterator[list[str]]:
+    """Yield the words to put before a command to run it there. Raise OSError if there is none.
+
+    `rate` limits what the interface carries, in the units of `tc`.
+    """
+    tools, setup = ["unshare", "nsenter", "ip"], ["ip link set lo up"]
+    if rate is not None:
+        tools.append("tc")
+        setup.append(f"tc qdisc add dev lo root tbf rate {rate} burst 512kb latency 200ms")
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
         raise OSError(f"a private network needs Linux with {', '.join(missing)}")
+    hold = " && ".join([*setup, "echo ready", "exec cat"])
     with subprocess.Popen(
-        ["unshare", "--map-root-user", "--net", "sh", "-c", _HOLD],
+        ["unshare", "--map-root-user", "--net", "sh", "-c", hold],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import math
+import statistics
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from benchmarks.workloads import Model
 _MOST_BATCHES = 64
 _IMAGE = (3, 224, 224)
 _UNLABELLED = -100
+# In tokens: the system prompt with the turns' markers, then log-normals' medians and sigmas.
+_TEMPLATE, _QUESTION, _REPLY = 30, (30, 0.9), (70, 0.8)
 
 Batch = tuple[Any, np.ndarray]
 """The inputs and the labels. The inputs of padded rows are a dict, with their mask."""
@@ -25,9 +28,9 @@ Batch = tuple[Any, np.ndarray]
 
 def build(library: Any, model: Model) -> Any:
     """Return a module that maps `(inputs, labels)` to the mean cross entropy."""
-    if model.shortest_row:
+    if model.is_padded:
         published = importlib.import_module("benchmarks.published")
-        return published.WithOwnLoss(published.llama(model))
+        return published.WithOwnLoss(published.network(model))
     nn = library.nn
 
     class WithLoss(nn.Module):  # type: ignore[name-defined]
@@ -42,6 +45,10 @@ def build(library: Any, model: Model) -> Any:
     if not model.from_transformers:
         _set_weights(library, module)
     return module
+
+
+def trained(module: Any) -> list[Any]:
+    return [each for each in module.parameters() if each.requires_grad]
 
 
 def loss(library: Any, logits: Any, labels: Any) -> Any:
@@ -62,6 +69,8 @@ def pipeline_cut(model: Model) -> int:
 def batches(model: Model) -> list[Batch]:
     """Whole batches of inputs and labels, to be used in rotation."""
     rng = np.random.RandomState(1)
+    if model.is_chat:
+        return _conversations(model, rng)
     if model.shortest_row:
         return [_padded_batch(model, rng) for _ in range(model.timed_steps)]
 
@@ -89,16 +98,40 @@ def _padded_batch(model: Model, rng: np.random.RandomState) -> Batch:
     """Rows are padded to the longest, and the first half of each has no labels."""
     rows, longest = model.labels
     lengths = rng.randint(model.shortest_row, longest + 1, size=(rows, 1))
+    return _padded(model, rng, lengths // 2, lengths)
+
+
+def _conversations(model: Model, rng: np.random.RandomState) -> list[Batch]:
+    """Only the replies have labels. The warm steps get short rows, since they only compile."""
+    rows, longest = model.labels
+
+    def lengths(median: int, sigma: float) -> np.ndarray:
+        """Evenly spaced quantiles, shuffled, so that a few rows stand for the distribution."""
+        count, logs = rows * model.timed_steps, statistics.NormalDist(math.log(median), sigma)
+        drawn = np.exp([logs.inv_cdf((n + 0.5) / count) for n in rng.permutation(count)])
+        return drawn.round().astype(np.int64).reshape(-1, rows, 1)
+
+    prompts = _TEMPLATE + lengths(*_QUESTION)
+    timed = list(zip(prompts, np.minimum(prompts + lengths(*_REPLY), longest), strict=True))
+    warm = [(prompt // 6, whole // 6) for prompt, whole in timed[: model.warm_steps]]
+    return [_padded(model, rng, *each) for each in (*warm, *timed)]
+
+
+def _padded(
+    model: Model, rng: np.random.RandomState, prompts: np.ndarray, lengths: np.ndarray
+) -> Batch:
+    """Random tokens, given a column of the rows' lengths and one of their unlabelled starts."""
     positions = np.arange(lengths.max())
-    tokens = rng.randint(model.classes, size=(rows, len(positions)), dtype=np.int64)
+    tokens = rng.randint(model.classes, size=(len(lengths), len(positions)), dtype=np.int64)
     mask = positions < lengths
-    labels = np.where(mask & (positions >= lengths // 2), tokens, _UNLABELLED)
+    labels = np.where(mask & (positions >= prompts), tokens, _UNLABELLED)
     return {"input_ids": tokens, "attention_mask": mask.astype(np.int64)}, labels
 
 
 def _network(library: Any, model: Model) -> Any:
     if model.from_transformers:
-        return importlib.import_module("benchmarks.published").network(model)
+        published = importlib.import_module("benchmarks.published")
+        return published.Logits(published.network(model))
     return _gpt(library, model) if model.heads else _feed_forward(library.nn, model)
 
 
@@ -148,13 +181,20 @@ def _gpt(library: Any, model: Model) -> Any:
     )
 
 
-def _set_weights(library: Any, module: Any) -> None:
+def weights(shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+    """The first value of each parameter, by name."""
     rng = np.random.RandomState(0)
+
+    def drawn(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if "norm" in name:
+            return np.full(shape, name.endswith("weight"))
+        return rng.uniform(-1, 1, shape) / math.sqrt(shape[-1])
+
+    return {name: drawn(name, shapes[name]).astype(np.float32) for name in sorted(shapes)}
+
+
+def _set_weights(library: Any, module: Any) -> None:
     parameters = dict(module.named_parameters())
     with library.no_grad():
-        for name in sorted(parameters):
-            if "norm" in name:  # ones and zeros in every framework
-                continue
-            shape = tuple(parameters[name].shape)
-            values = rng.uniform(-1, 1, shape) / math.sqrt(shape[-1])
-            parameters[name].copy_(library.tensor(values.astype(np.float32)))
+        for name, values in weights({n: tuple(p.shape) for n, p in parameters.items()}).items():
+            parameters[name].copy_(library.tensor(values))

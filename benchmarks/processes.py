@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import loopback, resident
 from benchmarks.contestants import KEEP_FREED_MEMORY, ONEFLOW, Contestant
 from benchmarks.results import Run
-from benchmarks.workloads import Workload
+from benchmarks.workloads import SLOW_LINK, Workload
 
 _ROOT = Path(__file__).resolve().parent.parent
 _RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK", "LOCAL_RANK")
@@ -36,8 +36,8 @@ def run(
     log: Path | None = None,
 ) -> Run:
     """`cache` is the folder for its compiled kernels. What it prints is added to `log`."""
-    workload, mode = contestant.own_form(workload), "time" if timed else "check"
-    command = [python, "-m", "benchmarks.worker", workload.name, contestant.name, mode]
+    workload, steps = contestant.own_form(workload), str(timed * contestant.most_timed_steps)
+    command = [python, "-m", "benchmarks.worker", workload.name, contestant.name, steps]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="braidflow-race-")))
         shared = _environment() | contestant.environment
@@ -53,6 +53,11 @@ def run(
             shared["PYTHONPATH"] = os.pathsep.join([str(_ROOT), *map(os.path.abspath, inherited)])
         else:
             shared["CUDA_VISIBLE_DEVICES"] = ""
+            if contestant.steps == "graph":  # This checkout's braidflow, whichever is installed.
+                shared["PYTHONPATH"] += f"{os.pathsep}{_ROOT / 'src'}"
+        if workload.has_slow_link:
+            shared["BRAIDFLOW_SHARED_MEMORY"] = "0"
+            command = stack.enter_context(loopback.private_network(SLOW_LINK)) + command
         if contestant.name == ONEFLOW:
             shared["LD_LIBRARY_PATH"] = cuda_libraries(python)
             try:

@@ -12,7 +12,7 @@ from benchmarks.workloads import Model
 _GPT2 = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "use_cache": False}
 
 
-class _Logits(torch.nn.Module):
+class Logits(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
@@ -86,10 +86,15 @@ def network(model: Model) -> torch.nn.Module:
         module = _pretrained(transformers.GPT2LMHeadModel, "distilbert/distilgpt2", **_GPT2)
     elif model.name == "resnet50":
         module = _pretrained(transformers.ResNetForImageClassification, "microsoft/resnet-50")
-    elif model.is_long:
-        module = llama(model)
+    elif model.name == "smollm":
+        source, settings = "HuggingFaceTB/SmolLM2-135M-Instruct", {"use_cache": False}
+        module = _pretrained(transformers.LlamaForCausalLM, source, dtype=torch.float32, **settings)
     elif model.experts:
         module = moe(model)
+    elif model.adapter_rank:
+        module = _with_adapters(llama(model), model.adapter_rank)
+    elif not model.avoids_mask:
+        module = llama(model)
     else:
         # Under a compiler, "sdpa" builds a mask, which rules out flash attention. Under any other
         # name the same function gets none, and asks for causal attention.
@@ -99,7 +104,14 @@ def network(model: Model) -> torch.nn.Module:
         with torch.device(model.device):  # A CPU takes long to draw a billion weights.
             build = {"gpt2": gpt2, "llama": llama}[model.family]
             module = build(model, attn_implementation="causal")
-    return _Logits(module).train()
+    return module.train()
+
+
+def _with_adapters(module: torch.nn.Module, rank: int) -> torch.nn.Module:
+    import peft
+
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=["q_proj", "v_proj"])
+    return peft.get_peft_model(module, config)
 
 
 def _pretrained(kind: Any, source: str, **settings: Any) -> Any:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from benchmarks.contestants import CONTESTANTS, EAGER, ONEFLOW
+from benchmarks.contestants import CONTESTANTS, EAGER
 from benchmarks.processes import RunError, run
 from benchmarks.results import Entry, Run
 from benchmarks.workloads import Model, Workload
@@ -18,8 +18,9 @@ class Race:
     rounds: int
     caches: Path
     caches_are_warm: bool = False
-    oneflow: str | None = None
-    """OneFlow's interpreter."""
+    interpreters: dict[str, str] = field(default_factory=dict)
+    """Of the contestants that have their own."""
+    most_steps: int = sys.maxsize
     _eager_runs: dict[Model, Run] = field(default_factory=dict, init=False)
 
     def on(self, workload: Workload) -> list[Entry]:
@@ -50,18 +51,20 @@ class Race:
             entry.failure = str(error)
 
     def _run(self, workload: Workload, name: str, timed: bool) -> Run:
-        python = self.oneflow if self.oneflow and name == ONEFLOW else sys.executable
-        result = run(workload, CONTESTANTS[name], python, self._cache(workload, name), timed)
+        python, contestant = self.interpreters.get(name, sys.executable), CONTESTANTS[name]
+        steps = min(self.most_steps, contestant.most_timed_steps)
+        contestant = replace(contestant, most_timed_steps=steps)
+        result = run(workload, contestant, python, self._cache(workload, name), timed)
         if name == EAGER["1"]:
             self._eager_runs.setdefault(workload.model, result)
         return result
 
     def _cache(self, workload: Workload, name: str) -> Path:
-        """braidflow's variants share a folder, since they share most kernels."""
+        """braidflow's variants share a folder, since they share most kernels. So do links."""
         contestant = CONTESTANTS[name]
         return (
             self.caches
-            / workload.name
+            / Workload(workload.model, workload.layout).name
             / (contestant.steps if contestant.compiles else "uncompiled")
         )
 

@@ -17,8 +17,8 @@ from benchmarks.workloads import WORKLOADS
 _LEGEND = """\
 - A ratio is the fastest peer's median step over ours, with its range over the rounds. Where
   a time is in seconds, it is that of a whole run, compiling included, with warm caches.
-- The fused tier has two targets: for a CPU on which PyTorch's matmul backend is fast, and for one
-  on which it is slow. The one in bold counts in the verdict.
+- A target is for the fused tier on any CPU. Held to PyTorch's matmul backend, braidflow gains
+  nothing from a CPU on which that is slow. That ratio leaves out JAX, which has its own backend.
 - The first step counts from the start of the process, with warm caches. Eager is the layout's
   uncompiled PyTorch.
 - Memory is the peak resident size of the largest rank, with the processes that it starts."""
@@ -85,11 +85,8 @@ def _is_whole_run(result: Result) -> bool:
 
 def _backends(rates: dict[str, float]) -> str:
     each = ", ".join(f"{backend} {rate:.0f}" for backend, rate in rates.items())
-    return (
-        f"Matmuls in GFLOP/s: {each}. The fastest is {targets.backend_gap(rates):.2f}x "
-        f"PyTorch's own (ATen), which counts as slow from {targets.SLOW_BACKEND_FROM}x, so the "
-        f'"{targets.column(rates)}" targets apply.'
-    )
+    gap = max(rates.values()) / rates["ATen"]
+    return f"Matmuls in GFLOP/s: {each}. The fastest is {gap:.2f}x PyTorch's own (ATen)."
 
 
 def _workload_row(result: Result) -> list[str]:
@@ -100,7 +97,7 @@ def _workload_row(result: Result) -> list[str]:
         f"`{result.work}`",
         f"{peer.name}, {scale * peer.step_seconds:.4g} {unit}" if peer else _NONE,
         *(str(result.ratio(name) or _NONE) for name in (DEFAULT_TIER, FUSED, FUSED_ATEN)),
-        _goals(result),
+        f"{goal}x" if (goal := targets.SPEEDUPS.get(result.work)) else _NONE,
         ", ".join(f"{e.first_step_seconds:.1f}" if e else _NONE for e in (*tiers, eager)),
         ", ".join(
             f"{e.peak_bytes / 1e6:.0f}" if e else _NONE for e in (*tiers, result.leanest_peer)
@@ -109,14 +106,8 @@ def _workload_row(result: Result) -> list[str]:
     ]
 
 
-def _goals(result: Result) -> str:
-    ours = targets.column(result.rates)
-    goals = targets.speed_goals(result.work).items()
-    return ", ".join(f"**{x}x**" if name == ours else f"{x}x" for name, x in goals) or _NONE
-
-
 def _verdict(result: Result) -> str:
-    verdicts = [verdict for verdict in targets.verdicts(result) if verdict.applies]
+    verdicts = targets.verdicts(result)
     parts = []
     for outcome in ("MISSED", "not measured"):
         if topics := [verdict.topic for verdict in verdicts if verdict.outcome == outcome]:

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.contestants import CONTESTANTS
+from benchmarks.contestants import CONTESTANTS, FUSED_ATEN, JAX
 from benchmarks.workloads import WORKLOADS
 
 
@@ -19,7 +19,7 @@ class Run:
     """One run's figures. Times and memory are those of the worst rank."""
 
     step_seconds: float
-    """The median warm step (on a GPU, the mean), or the whole run where that is the figure."""
+    """The median warm step (on a GPU or chat data, the mean), or else the whole run."""
     first_step_seconds: float
     """From the start of the process, so imports are included."""
     peak_bytes: int
@@ -115,9 +115,14 @@ class Result:
     def leanest_peer(self) -> Entry | None:
         return min(self.peers, key=lambda entry: entry.peak_bytes, default=None)
 
+    def rival(self, name: str) -> Entry | None:
+        """The fastest peer. JAX brings its own matmuls, so it is none for one held to PyTorch's."""
+        peers = [each for each in self.peers if (name, each.name) != (FUSED_ATEN, JAX)]
+        return min(peers, key=lambda entry: entry.step_seconds, default=None)
+
     def ratio(self, name: str) -> Ratio | None:
-        """A contestant's speed over the fastest peer's."""
-        entry, peer = self.counted(name), self.fastest_peer
+        """A contestant's speed over its rival's."""
+        entry, peer = self.counted(name), self.rival(name)
         return speedup(entry, peer) if entry and peer else None
 
 

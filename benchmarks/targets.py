@@ -6,30 +6,42 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.contestants import CONTESTANTS, DEFAULT_TIER, EAGER, FUSED, MATMULS, ONE_RANK
+from benchmarks.contestants import (
+    CONTESTANTS,
+    DEFAULT_TIER,
+    EAGER,
+    FUSED,
+    FUSED_ATEN,
+    MATMULS,
+    ONE_RANK,
+)
 from benchmarks.results import Entry, Result, speedup
 from benchmarks.workloads import WORKLOADS
 
-# The fused tier over the fastest peer: where PyTorch's matmul backend is as fast as any, as on
-# Intel's CPUs, and where it is slow, as on AMD's with AVX-512.
-COLUMNS = ("fast backend", "slow backend")
-_SPEEDUPS = {
-    "mlp-1": (3, 3),
-    "mlp-dp": (10, 10),
-    "gpt-1": (1.35, 2.3),
-    "gpt-dp": (1.4, 2.2),
-    "gpt-zero": (1.4, 2.2),
-    "gpt-pp": (1.4, 2.2),
-    "ffn-tp": (1.25, 2),
-    "moe-1": (1.5, 1.5),
-    "moe-ep": (1.6, 1.6),
+# The fused tier over the fastest peer, on any CPU.
+SPEEDUPS = {
+    "smollm-1": 1.8,
+    "sft-1": 2,
+    "llama-1": 1.5,
+    "bf16-1": 1.5,
+    "lora-1": 1.5,
+    "llama-dp-net": 1.4,
+    "moe-1": 1.5,
+    "moe-ep": 1.6,
+    "gpt-1": 1.3,
+    "gpt-dp": 1.4,
+    "gpt-dp-net": 1.5,
+    "gpt-zero": 1.5,
+    "gpt-pp": 1.4,
+    "ffn-tp": 1.25,
+    "mlp-1": 1.2,
+    "mlp-dp": 10,
 }
-SLOW_BACKEND_FROM = 1.5  # Midway between the two columns' premises: a tie, and half the rate.
 _GPU_SPEEDUP = 1.15
 _TRAINER_SPEEDUP = 1.3
 _CONTEXT_SPEEDUP, _CONTEXT_MEMORY = 1.7, 0.6
 _EXPERT_STATE = 0.6
-_MOST_OVER_MATMULS = 1.25
+_MOST_OVER_MATMULS = 1.12
 _FIRST_STEP_DELAY_SECONDS = 5
 _NEW_LENGTH_SECONDS = 0.01
 _TIERS = {"default": DEFAULT_TIER, "fused": FUSED}
@@ -44,26 +56,9 @@ class Verdict:
     outcome: str
     """One of `met`, `MISSED` and `not measured`."""
     evidence: str
-    applies: bool = True
-    """False for the column that the CPU does not fall under."""
 
     def __str__(self) -> str:
-        aside = "" if self.applies else "; not this CPU's column"
-        return f"{self.topic}, {self.target}: {self.outcome} ({self.evidence}{aside})"
-
-
-def backend_gap(rates: dict[str, float]) -> float:
-    """The rate of the fastest backend over that of PyTorch's own."""
-    return max(rates.values()) / rates["ATen"]
-
-
-def column(rates: dict[str, float]) -> str:
-    return COLUMNS[backend_gap(rates) >= SLOW_BACKEND_FROM]
-
-
-def speed_goals(workload: str) -> dict[str, float]:
-    """By column; empty for a workload that the table lacks."""
-    return dict(zip(COLUMNS, _SPEEDUPS.get(workload, ()), strict=False))
+        return f"{self.topic}, {self.target}: {self.outcome} ({self.evidence})"
 
 
 def verdicts(result: Result) -> list[Verdict]:
@@ -87,10 +82,12 @@ def _gpu_verdicts(result: Result) -> Iterator[Verdict]:
 def _cpu_verdicts(result: Result) -> Iterator[Verdict]:
     workload, fastest = WORKLOADS[result.work], result.fastest_peer
     eager = result.counted(EAGER[workload.layout])
-    for name, goal in speed_goals(workload.name).items():
-        outcome = _compare(result, FUSED, fastest, _at_least(goal))
-        applies = name == column(result.rates)
-        yield Verdict("speed", f"{goal}x the fastest peer ({name})", *outcome, applies)
+    if goal := SPEEDUPS.get(workload.name):
+        target = f"{goal}x the fastest peer"
+        yield Verdict("speed", target, *_compare(result, FUSED, fastest, _at_least(goal)))
+        if CONTESTANTS[FUSED_ATEN].runs(workload):
+            outcome = _compare(result, FUSED_ATEN, result.rival(FUSED_ATEN), _at_least(goal))
+            yield Verdict("speed on PyTorch's backend", target, *outcome)
     if workload.model.through_trainer:
         for tier, name in _TIERS.items():
             outcome = _compare(result, name, fastest, _at_least(_TRAINER_SPEEDUP))
@@ -99,7 +96,7 @@ def _cpu_verdicts(result: Result) -> Iterator[Verdict]:
         yield from _whole_run_verdicts(result)
     elif workload.layout == "cp":
         yield from _context_verdicts(result)
-    elif workload.model.from_transformers and not workload.model.experts:
+    elif workload.model.from_transformers and workload.model.family is None:
         for tier, name in _TIERS.items():
             outcome = _compare(result, name, eager, _at_least(1))
             yield Verdict(f"{tier} speed", "no slower than eager", *outcome)

@@ -1,4 +1,7 @@
-"""One rank of one contestant: `python -m benchmarks.worker WORKLOAD CONTESTANT time|check`."""
+"""One rank of one contestant: `python -m benchmarks.worker WORKLOAD CONTESTANT STEPS`.
+
+It times at most that many steps. With 0 it runs only those that the check of the loss needs.
+"""
 
 from __future__ import annotations
 
@@ -20,17 +23,19 @@ from benchmarks.workloads import WORKLOADS, Workload
 _CHECKED_UPDATES = 3
 
 
-def measure(workload: Workload, contestant: Contestant, timed: bool) -> dict[str, Any]:
+def measure(workload: Workload, contestant: Contestant, most_steps: int) -> dict[str, Any]:
     trainer: Trainer = _prepared(workload, contestant)
     cuda = importlib.import_module("torch.cuda") if workload.on_gpu else None
-    batches = [tuple(map(trainer.place, batch)) for batch in models.batches(workload.model)]
+    batches = list(map(trainer.placed, models.batches(workload.model)))
 
     result: dict[str, Any] = {}
     seconds, warm = [], workload.model.warm_steps
-    timed_steps = min(workload.model.timed_steps, contestant.most_timed_steps)
-    for number in range(warm + timed_steps if timed else _CHECKED_UPDATES + 1):
+    timed, is_chat = most_steps > 0, workload.model.is_chat
+    timed_steps = min(workload.model.timed_steps, most_steps)
+    for number in range(max(timed * (warm + timed_steps), _CHECKED_UPDATES + 1)):
         # One batch at first: on fresh random labels the loss would hardly depend on the updates.
-        inputs, labels = batches[max(0, number - _CHECKED_UPDATES) % len(batches)]
+        at = number if is_chat else max(0, number - _CHECKED_UPDATES)
+        inputs, labels = batches[at % len(batches)]
         start = time.perf_counter()
         loss = trainer.step(inputs, labels)
         # Between these steps the host runs ahead of the GPU, as it does in real training.
@@ -41,8 +46,8 @@ def measure(workload: Workload, contestant: Contestant, timed: bool) -> dict[str
             result["first_step_at"] = time.time()
         if number == _CHECKED_UPDATES:
             result["loss"] = trainer.read(loss)
-    average = statistics.mean if cuda else statistics.median
-    result["step_seconds"] = average(seconds[warm:]) if timed else 0.0
+    average = statistics.mean if cuda or is_chat else statistics.median
+    result["step_seconds"] = average(seconds[warm:][:timed_steps]) if timed else 0.0
     # What is allocated would leave out the pools of CUDA graphs.
     result["peak_bytes"] = cuda.max_memory_reserved() if cuda else resident.own_peak()
     if timed and workload.model.is_long and not contestant.is_peer:
@@ -94,13 +99,13 @@ def _prepared(workload: Workload, contestant: Contestant) -> Any:
 
 
 def main() -> None:
-    work, name, mode = sys.argv[1:]
+    work, name, most_steps = sys.argv[1:]
     workload, contestant = WORKLOADS[work], CONTESTANTS[name]
     rank = os.environ.get("RANK", "0")  # read first: importing OneFlow rewrites it
     if workload.model.whole_run:
         result = measure_whole_run(workload, contestant)
     else:
-        result = measure(workload, contestant, timed=mode == "time")
+        result = measure(workload, contestant, int(most_steps))
     Path(os.environ["BENCHMARK_FOLDER"], f"{rank}.json").write_text(json.dumps(result))
     gc.freeze()  # Collecting PyTorch's modules at exit would take a second in every run.
 

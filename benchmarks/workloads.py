@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 ADAMW = {"lr": 1e-3, "weight_decay": 0.01}
 RANKS = {"1": 1, "dp": 2, "zero": 2, "tp": 2, "pp": 2, "cp": 2, "ep": 2}
 MICRO_BATCHES = 4
+SLOW_LINK = "2gbit"
 _FINE_TUNING_RATE = 1e-5
 
 
@@ -37,10 +38,16 @@ class Model:
     """If so, the figure is the time of all `timed_steps` together, compiling included."""
     shortest_row: int = 0
     """If set, rows have from this many tokens to the length in `labels`, and are padded."""
+    is_chat: bool = False
+    """If so, rows are padded conversations, and the figure is the mean of the timed steps."""
+    adapter_rank: int = 0
+    """If set, the model is frozen, and LoRA adapters on its queries and values train."""
     through_trainer: bool = False
     """If so, a Hugging Face `Trainer` takes each batch in two micro-batches, and clips."""
     is_long: bool = False
     """If so, it also runs along a context axis, and a step's tensors are measured."""
+    avoids_mask: bool = False
+    """If so, attention is told that it is causal, and gets no mask even under a compiler."""
     learning_rate: float = ADAMW["lr"]
     device: str = "cpu"
     bfloat16: bool = False
@@ -48,6 +55,10 @@ class Model:
     @property
     def adamw(self) -> dict[str, float]:
         return ADAMW | {"lr": self.learning_rate}
+
+    @property
+    def is_padded(self) -> bool:
+        return self.is_chat or self.shortest_row > 0
 
     @property
     def loss_tolerance(self) -> float:
@@ -61,12 +72,12 @@ def _published(name: str, classes: int, labels: tuple[int, ...]) -> Model:
     )
 
 
-_SFT = Model(
-    "sft",
+_LLAMA = Model(
+    "llama",
     16384,
-    (4, 159),
-    0,
-    60,
+    (4, 128),
+    2,
+    9,
     layers=8,
     width=256,
     hidden=704,
@@ -74,14 +85,19 @@ _SFT = Model(
     key_heads=2,
     from_transformers=True,
     family="llama",
+)
+_SFT = replace(
+    _LLAMA,
+    name="sft",
+    labels=(4, 159),
+    warm_steps=0,
+    timed_steps=60,
     whole_run=True,
     shortest_row=24,
 )
-_LONG = {"labels": (1, 4096), "layers": 2, "warm_steps": 1, "timed_steps": 3}
-_LONG |= {"whole_run": False, "shortest_row": 0, "is_long": True}
-_MOE = {"labels": (4, 128), "layers": 4, "hidden": 256, "experts": 16, "family": "moe"}
-_MOE |= {"whole_run": False, "shortest_row": 0, "warm_steps": 4, "timed_steps": 11}
-_ON_GPU = {"from_transformers": True, "device": "cuda", "bfloat16": True}
+_LONG = {"labels": (1, 4096), "layers": 2, "warm_steps": 1, "timed_steps": 3, "is_long": True}
+_MOE = {"layers": 4, "hidden": 256, "experts": 16, "family": "moe"}
+_ON_GPU = {"from_transformers": True, "device": "cuda", "bfloat16": True, "avoids_mask": True}
 _GPT2_SMALL = Model(
     "gpt2", 50257, (8, 1024), 10, 40, 12, 768, 3072, heads=12, family="gpt2", **_ON_GPU
 )
@@ -107,14 +123,17 @@ MODELS = {
         Model("mlp", 64, (32,), 100, 5000, layers=2, width=64, hidden=64),
         Model("ffn", 512, (512,), 2, 7, layers=4, width=512, hidden=2048),
         Model("gpt", 8192, (8, 128), 2, 9, layers=4, width=256, hidden=1024, heads=4),
+        _LLAMA,
+        replace(_LLAMA, name="bf16", bfloat16=True),
+        replace(_LLAMA, name="lora", adapter_rank=8),
         _SFT,
         replace(_SFT, name="trainer", through_trainer=True),
-        replace(_SFT, name="long", **_LONG),
-        replace(_SFT, name="moe", **_MOE),
+        replace(_LLAMA, name="long", **_LONG),
+        replace(_LLAMA, name="moe", warm_steps=4, timed_steps=11, **_MOE),
+        replace(_published("smollm", 49152, (4, 512)), is_chat=True, timed_steps=4),
         _published("distilgpt2", 50257, (2, 64)),
         _published("resnet50", 1000, (2,)),
         _GPT2_SMALL,
-        _LLAMA_1B,
         replace(_GPT2_SMALL, name="tiny-gpt2", **_TINY),
         replace(_LLAMA_1B, name="tiny-llama", key_heads=2, learning_rate=ADAMW["lr"], **_TINY),
     )
@@ -125,10 +144,13 @@ MODELS = {
 class Workload:
     model: Model
     layout: str
+    has_slow_link: bool = False
+    """If so, its ranks talk as two hosts do, over a link of the rate `SLOW_LINK`."""
 
     @property
     def name(self) -> str:
-        return f"{self.model.name}-{'cuda' if self.on_gpu else self.layout}"
+        layout = "cuda" if self.on_gpu else self.layout
+        return f"{self.model.name}-{layout}{'-net' * self.has_slow_link}"
 
     @property
     def ranks(self) -> int:
@@ -145,28 +167,36 @@ def _layouts(model: Model) -> list[str]:
     if model.experts:
         return ["1", "dp", "ep"]
     if model.from_transformers:
-        return ["1", "dp"] if model.through_trainer else ["1"]
+        return ["1", "dp"] if model.through_trainer or model == _LLAMA else ["1"]
     return ["1", "dp", "zero", *["tp"] * (not model.heads), "pp"]
 
 
 WORKLOADS = {
     workload.name: workload
-    for workload in (
-        Workload(model, layout) for model in MODELS.values() for layout in _layouts(model)
-    )
+    for model in (*MODELS.values(), _LLAMA_1B)
+    for layout in _layouts(model)
+    for workload in (Workload(model, layout), Workload(model, layout, has_slow_link=True))
+    if workload.ranks > 1 or not workload.has_slow_link
 }
+# In the order of the chart: pretrained models, then transformers' own code, then the rest.
 DEFAULT_WORKLOADS = (
-    "mlp-1",
-    "mlp-dp",
-    "gpt-1",
-    "gpt-dp",
-    "gpt-zero",
-    "gpt-pp",
-    "ffn-tp",
+    "smollm-1",
     "distilgpt2-1",
     "resnet50-1",
     "sft-1",
     "trainer-dp",
+    "llama-1",
+    "bf16-1",
+    "lora-1",
+    "llama-dp-net",
     "moe-1",
     "moe-ep",
+    "gpt-1",
+    "gpt-dp",
+    "gpt-dp-net",
+    "gpt-zero",
+    "gpt-pp",
+    "ffn-tp",
+    "mlp-1",
+    "mlp-dp",
 )

@@ -33,9 +33,14 @@ class Trainer:
     expert_share: Callable[[], float] | None = None
     """Tell what part of the experts' weights and optimizer state this rank holds."""
 
+    def placed(self, batch: Batch) -> tuple[Any, Any]:
+        inputs, labels = batch
+        if isinstance(inputs, dict):
+            return {name: self.place(each) for name, each in inputs.items()}, self.place(labels)
+        return self.place(inputs), self.place(labels)
+
     def run(self, batches: Sequence[Batch], after_step: Callable[[float | None], None]) -> None:
-        for inputs, labels in batches:
-            placed = {name: self.place(array) for name, array in inputs.items()}
-            after_step(self.read(self.step(placed, self.place(labels))))
+        for batch in batches:
+            after_step(self.read(self.step(*self.placed(batch))))
         if self.close is not None:
             self.close()

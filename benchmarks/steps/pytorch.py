@@ -63,12 +63,12 @@ def _mesh() -> Any:
 
 
 def _optimizer(module: Any, model: Model) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(module.parameters(), **model.adamw, fused=True)
+    return torch.optim.AdamW(models.trained(module), **model.adamw, fused=True)
 
 
 def _step(module: Any, model: Model, compile_mode: str | None) -> Any:
     optimizer = _optimizer(module, model)
-    dynamic = None if model.shortest_row else False  # None frees a size once it has varied.
+    dynamic = None if model.is_padded else False  # None frees a size once it has varied.
     forward = torch.compile(module, dynamic=dynamic, mode=compile_mode) if compile_mode else module
     if model.bfloat16:
         forward = torch.autocast(model.device, torch.bfloat16)(forward)

@@ -17,7 +17,7 @@ def training_graph(
         def __init__(self) -> None:
             super().__init__()
             self.module = module
-            self.add_optimizer(flow.optim.AdamW(module.parameters(), **workload.model.adamw))
+            self.add_optimizer(flow.optim.AdamW(models.trained(module), **workload.model.adamw))
 
         def build(self, inputs: Any, labels: Any) -> Any:
             loss = self.module(inputs, labels)

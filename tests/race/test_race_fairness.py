@@ -1,6 +1,7 @@
 """That the benchmark measures what it says. Nothing here is timed."""
 
 import dataclasses
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -14,10 +15,11 @@ from torch.utils.flop_counter import FlopCounterMode
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks import backends, models, race, resident, worker  # noqa: E402
+from benchmarks import __main__ as command  # noqa: E402
+from benchmarks import backends, loopback, models, race, resident, worker  # noqa: E402
 from benchmarks.contestants import CONTESTANTS  # noqa: E402
 from benchmarks.results import Run  # noqa: E402
-from benchmarks.workloads import MODELS, WORKLOADS  # noqa: E402
+from benchmarks.workloads import MODELS, SLOW_LINK, WORKLOADS  # noqa: E402
 
 TINY = dataclasses.replace(MODELS["gpt"], width=8, hidden=20, heads=2, classes=11, labels=(3, 5))
 
@@ -76,6 +78,38 @@ def test_padded_rows_vary_in_length_and_are_labelled_in_their_second_halves():
             assert list(row) == [-100] * (n // 2) + list(tokens[n // 2 : n]) + [-100] * (
                 len(row) - n
             )
+
+
+def test_conversations_have_the_stated_lengths_and_only_replies_are_labelled():
+    model = MODELS["smollm"]
+    batches = models.batches(model)
+    assert len({labels.shape for _, labels in batches}) == model.warm_steps + model.timed_steps
+    prompts, replies = [], []
+    for inputs, labels in batches[model.warm_steps :]:
+        for mask, row in zip(inputs["attention_mask"], labels, strict=True):
+            (labelled,) = (row != -100).nonzero()
+            assert list(labelled) == list(range(labelled[0], mask.sum()))
+            prompts.append(labelled[0])
+            replies.append(len(labelled))
+    assert statistics.median(prompts) == pytest.approx(30 + 30, abs=1)
+    assert statistics.median(replies) == pytest.approx(70, abs=1)
+
+
+def test_a_slow_link_is_slow_only_in_its_own_network():
+    show = ["tc", "qdisc", "show", "dev", "lo"]
+    try:
+        with loopback.private_network(SLOW_LINK) as inside:
+            shown = [subprocess.check_output(each, text=True) for each in (inside + show, show)]
+    except OSError as error:
+        pytest.skip(str(error))
+    assert ["rate 2Gbit" in text for text in shown] == [True, False]
+
+
+def test_a_workload_is_skipped_where_its_link_cannot_be_made(monkeypatch, capsys):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(SystemExit):
+        command.main(["--workloads", "gpt-dp-net"])
+    assert "gpt-dp-net is skipped: a private network needs Linux with" in capsys.readouterr().err
 
 
 def test_a_whole_run_counts_preparing_and_not_the_batches_after_it(monkeypatch):

@@ -14,8 +14,7 @@ from benchmarks.results import Entry, Result, Run, speedup
 from benchmarks.targets import verdicts
 from benchmarks.workloads import DEFAULT_WORKLOADS
 
-TIED = {"ATen": 60, "NumPy": 66, "oneDNN": 58}
-SLOW = {"ATen": 80, "NumPy": 120, "oneDNN": 160}
+RATES = {"ATen": 80, "NumPy": 120, "oneDNN": 160}
 
 
 def entry(name, *seconds, loss=2.0, first_step=4.0, megabytes=100, losses=(), new_length=None):
@@ -26,12 +25,12 @@ def entry(name, *seconds, loss=2.0, first_step=4.0, megabytes=100, losses=(), ne
     return made
 
 
-def result(workload, *entries, rates=TIED):
-    return Result(workload, "Some CPU, 2 logical cores", rates, list(entries))
+def result(workload, *entries):
+    return Result(workload, "Some CPU, 2 logical cores", RATES, list(entries))
 
 
 def outcomes(*arguments, **options):
-    return {v.topic: v.outcome for v in verdicts(result(*arguments, **options)) if v.applies}
+    return {v.topic: v.outcome for v in verdicts(result(*arguments, **options))}
 
 
 def test_only_a_peer_with_the_right_loss_sets_the_bar():
@@ -39,20 +38,19 @@ def test_only_a_peer_with_the_right_loss_sets_the_bar():
     race = result("gpt-1", *entries)
     assert race.fastest_peer is entries[2]
     assert "compile does not count" in report.details(race)
-    assert "no result from compile, oneflow" in report.details(race)
+    assert "no result from compile, oneflow, jax" in report.details(race)
 
 
 def test_the_spread_pairs_runs_of_the_same_round():
     assert speedup(entry("braidflow", 1, 2, 4), entry("eager", 3, 4, 4)) == (2, 1, 3)
 
 
-def test_both_columns_are_judged_and_the_measured_rates_say_which_counts():
-    entries = [entry("braidflow-fused", 2), entry("eager", 3)]
-    both = [v.outcome for v in verdicts(result("gpt-1", *entries)) if v.topic == "speed"]
-    assert both == ["met", "MISSED"]
-    assert outcomes("gpt-1", *entries)["speed"] == "met"
-    assert outcomes("gpt-1", *entries, rates=SLOW)["speed"] == "MISSED"
-    assert "1.35x, **2.3x**" in report.summary([result("gpt-1", *entries, rates=SLOW)])
+def test_a_faster_backend_does_not_meet_the_target_for_other_cpus():
+    ours = entry("braidflow-fused", 1), entry("braidflow-fused-aten", 2.5)
+    found = outcomes("gpt-1", *ours, entry("eager", 3))
+    assert (found["speed"], found["speed on PyTorch's backend"]) == ("met", "MISSED")
+    race = result("gpt-1", *ours, entry("eager", 3), entry("jax", 2))
+    assert [race.ratio(each.name).median for each in ours] == [2, 1.2]
 
 
 def test_each_target_is_held_against_its_own_contestant():
@@ -65,6 +63,7 @@ def test_each_target_is_held_against_its_own_contestant():
         entry("products", 2, loss=None, megabytes=50),
     ) == {
         "speed": "met",
+        "speed on PyTorch's backend": "not measured",
         "default speed": "MISSED",
         "matmuls": "MISSED",
         "default memory": "met",
@@ -121,6 +120,7 @@ def test_redrawing_takes_each_workload_from_its_last_file(tmp_path, capsys, monk
     whole, rerun, chart = tmp_path / "whole.json", tmp_path / "rerun.json", tmp_path / "speed.svg"
     monkeypatch.setattr(command, "_README_CHART", chart)
     ours = entry("braidflow", 2, new_length=0), entry("braidflow-fused", 1, new_length=0)
+    ours += (entry("braidflow-fused-aten", 1.4),)
     results.save(
         [result(workload, *ours, entry("eager", 3)) for workload in DEFAULT_WORKLOADS], whole
     )
@@ -136,7 +136,8 @@ def test_redrawing_takes_each_workload_from_its_last_file(tmp_path, capsys, monk
     assert ["7.00x" in row for row in rows] == [
         workload == "gpt-1" for workload in DEFAULT_WORKLOADS
     ]
-    assert "7.00\N{MULTIPLICATION SIGN}" in ElementTree.parse(chart).getroot().itertext()
+    texts = [text[:4] for text in ElementTree.parse(chart).getroot().itertext()]
+    assert texts.index("5.00") < texts.index("7.00"), "PyTorch's backend comes first"
 
 
 @pytest.mark.parametrize("text", ["", "{}", "[1]", '{"works": {}}', '[{"work": "gpt-1"}]'])
