@@ -4,7 +4,6 @@ import contextlib
 import copy
 import random
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import fused_tier
@@ -27,7 +26,6 @@ from training import (
 import braidflow as flow
 from braidflow._base import torch_internals
 from braidflow._compiler.runtime.fusion import cuda_graphs, fused_regions, inductor, region_sizes
-from braidflow._eager.optim import updates
 from braidflow.parallel import Mesh, lay_out, set_stages
 
 pytestmark = [
@@ -283,51 +281,6 @@ def test_a_warm_cache_needs_no_inductor(monkeypatch, capsys):
     monkeypatch.setattr(inductor, "_kernels", {})
     monkeypatch.delattr(torch_internals, "inductor_library")
     assert "fused" in train() and capsys.readouterr().err == ""
-
-
-@cpu_only
-def test_the_cache_rebuilds_what_is_damaged_and_does_without_a_folder(monkeypatch, tmp_path):
-    builds = []
-
-    def build():
-        builds.append(path := tmp_path / f"built{len(builds)}")
-        path.write_bytes(b"code")
-        return inductor.Library(str(path), "n < 16")
-
-    monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path / "cache"))
-    stored = inductor.cached_library("one", build)
-    assert inductor.cached_library("one", build) == stored != inductor.cached_library("two", build)
-    Path(stored.path).write_bytes(b"co")
-    assert Path(inductor.cached_library("one", build).path).read_bytes() == b"code"
-    Path(stored.path).with_name("guards").write_text("n < 1")
-    assert inductor.cached_library("one", build).guards == "n < 16" and len(builds) == 4
-    monkeypatch.setattr(inductor, "_environment", lambda: "another CPU")
-    assert inductor.cached_library("one", build) != stored
-    monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(builds[0]))
-    assert inductor.cached_library("one", build).path == str(builds[5])
-
-
-@pytest.mark.parametrize("module", [fused_regions, updates, torch_internals])
-def test_a_change_to_a_source_that_shapes_kernels_changes_the_key(monkeypatch, module):
-    before, checksum = inductor._environment.__wrapped__(), inductor._checksum
-    monkeypatch.setattr(
-        inductor,
-        "_checksum",
-        lambda path: "new" if str(path) == module.__file__ else checksum(path),
-    )
-    assert inductor._environment.__wrapped__() != before
-
-
-@pytest.mark.parametrize(("variable", "below"), [("XDG_CACHE_HOME", "."), ("HOME", ".cache")])
-def test_the_cache_is_a_private_folder_in_the_usual_place(monkeypatch, tmp_path, variable, below):
-    for name in ("BRAIDFLOW_CACHE_DIR", "XDG_CACHE_HOME"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv(variable, str(tmp_path))
-    (built := tmp_path / "built").write_bytes(b"code")
-    folder = tmp_path / below / "braidflow" / "kernels"
-    stored = inductor.cached_library("one", lambda: inductor.Library(str(built), "True"))
-    assert stored.path.startswith(str(folder))
-    assert folder.stat().st_mode & 0o777 == 0o700
 
 
 def warnings_of_training():

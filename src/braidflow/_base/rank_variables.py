@@ -18,6 +18,7 @@ _TASKS = (
 _PREFIX = "BRAIDFLOW_"
 _CHOICES = {
     "CACHE_DIR": None,
+    "CACHE_MB": None,
     "CLUSTER": None,
     "KEEP_MEMORY": ("0", "1"),
     "MATMUL": ("auto", "aten", "onednn", "openblas"),

@@ -9,18 +9,13 @@ A kernel for symbolic sizes comes with guards, which hold all that Inductor has 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
-import hashlib
 import os
-import platform
-import re
 import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +24,7 @@ from torch import Tensor
 from braidflow._base import torch_internals
 from braidflow._base.progress import ProgressLine
 from braidflow._base.sizes import admits
-from braidflow._eager.optim import updates
+from braidflow._compiler.runtime.fusion import kernel_cache
 from braidflow._tensor.comm import world
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -43,11 +38,6 @@ _SMALLEST_HINT_BITS = 6
 
 class Compiled(NamedTuple):
     kernel: Kernel
-    guards: str
-
-
-class Library(NamedTuple):
-    path: str
     guards: str
 
 
@@ -119,6 +109,7 @@ def cpp_compiler() -> str | None:
 
 
 def is_usable() -> bool:
+    kernel_cache.size_limit()  # A bad value is an error here, and not a failure to compile.
     found = cpp_compiler() is not None
     if not found and world.get_local_rank() == 0:
         warn_once(
@@ -158,10 +149,12 @@ def _load(description: str, compiled: Callable[..., Any], device: torch.device) 
     if device.type == "cuda":
         on_gpu, guards = compiled(torch_internals.inductor_kernel)
         return Compiled(lambda tensors: on_gpu(*tensors), guards)
-    found = cached_library(
-        description, lambda: Library(*compiled(torch_internals.inductor_library))
-    )
-    return Compiled(torch_internals.load_inductor_library(found.path), found.guards)
+
+    def build() -> kernel_cache.Library:
+        return kernel_cache.Library(*compiled(torch_internals.inductor_library))
+
+    with kernel_cache.library(description, build) as found:
+        return Compiled(torch_internals.load_inductor_library(found.path), found.guards)
 
 
 @contextlib.contextmanager
@@ -187,63 +180,3 @@ def _with_own_results(run: Kernel) -> Kernel:
         return results
 
     return call
-
-
-def cached_library(description: str, build: Callable[[], Library]) -> Library:
-    """Return the library that `build` makes, calling it only if the cache has none."""
-    key = hashlib.sha256(f"{_environment()}\n{description}".encode()).hexdigest()
-    entry = _cache_folder() / key
-    if (found := _intact_library(entry)) is not None:
-        return found
-    with contextlib.ExitStack() as stack:
-        try:
-            entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            entry.mkdir(exist_ok=True)
-            # Ranks with the same region wait here for the first, instead of compiling as well.
-            # Some versions of filelock would wait for ever on a file system without locks.
-            fcntl.flock(stack.enter_context(open(entry / "lock", "w")), fcntl.LOCK_EX)
-        except OSError:
-            return build()
-        return _intact_library(entry) or _stored(build(), entry)
-
-
-def _cache_folder() -> Path:
-    from platformdirs.unix import Unix  # The same folder on macOS as on Linux.
-
-    root = os.environ.get("BRAIDFLOW_CACHE_DIR") or Unix("braidflow").user_cache_dir
-    return Path(root, "kernels")
-
-
-def _intact_library(entry: Path) -> Library | None:
-    """A library is named by its checksum, since loading a damaged one may crash the process."""
-    guards = entry / "guards"
-    for path in entry.glob("*.so") if guards.exists() else ():
-        if path.stem == _checksum(path, guards):
-            return Library(str(path), guards.read_text())
-    return None
-
-
-def _stored(built: Library, entry: Path) -> Library:
-    try:
-        (guards := entry / "guards").write_text(built.guards)
-        copy = Path(shutil.copyfile(built.path, entry / "incomplete"))
-        return built._replace(path=str(copy.replace(entry / f"{_checksum(copy, guards)}.so")))
-    except OSError:
-        return built
-
-
-def _checksum(*paths: Path) -> str:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()[:32]
-
-
-@functools.cache
-def _environment() -> str:
-    """Describe all else that a kernel's code depends on: versions, the CPU and our own sources."""
-    info = Path("/proc/cpuinfo")
-    text = info.read_text() if info.exists() else platform.processor()
-    cpu = sorted(set(re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", text, re.M)))
-    modules = (Path(updates.__file__), Path(torch_internals.__file__))
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), *modules]
-    versions = torch.__version__, torch.version.git_version, sys.version, platform.libc_ver()
-    chip = platform.machine(), cpu or text, torch.backends.cpu.get_cpu_capability()
-    return repr((versions, chip, [_checksum(source) for source in sources]))
