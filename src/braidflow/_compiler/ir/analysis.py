@@ -68,6 +68,17 @@ def trace_back(
     return reached
 
 
+def first_equal_values(job: Job) -> dict[Value, Value]:
+    """Map what is computed again, as under `torch.utils.checkpoint`, to what was computed first."""
+    firsts: dict[Value, Value] = {}
+    ops: dict[object, Op] = {}
+    for op in job.ops:
+        if op.call is not None and op.call.op.namespace == "aten" and not op.has_effect:
+            first = ops.setdefault((op.call, *(firsts.get(v, v) for v in op.inputs)), op)
+            firsts.update(zip(op.outputs, first.outputs, strict=True))
+    return firsts
+
+
 def inserted_early(ops: Sequence[Op], added: Sequence[Op]) -> list[Op]:
     """Return the ops, with each added op right after the one that computes its last input."""
     made_at = producer_positions(ops)

@@ -40,6 +40,7 @@ from braidflow._compiler.ir.options import Options
 from braidflow._compiler.ir.scope import ROOT
 from braidflow._compiler.passes.context import context_axis, sequence_signatures
 from braidflow._compiler.passes.normalize import decomposed
+from braidflow._compiler.trace.picks import Picks
 from braidflow._compiler.trace.recorder import infer_values, operand_layouts
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.layout.calls import Call
@@ -64,7 +65,14 @@ _ADD, _CAST = torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default
 
 def insert_boxing(job: Job, options: Options) -> Job:
     """Box every op, and then convert the outputs and the writes to the layouts they need."""
-    boxer = _Boxer(job, options)
+    picks = Picks.of(job)
+    while True:
+        boxed = _boxed(job, _Boxer(job, options, picks), options)
+        if picks.are_proved(boxed.ops, boxed.results):
+            return boxed
+
+
+def _boxed(job: Job, boxer: _Boxer, options: Options) -> Job:
     for op in job.ops:
         boxer.add(op)
     end = Origin(ROOT.child("outputs"), phase="update")
@@ -96,8 +104,9 @@ def insert_boxing(job: Job, options: Options) -> Job:
 class _Boxer:
     """Takes the ops in order, and appends each to `ops` with the conversions that it needs."""
 
-    def __init__(self, job: Job, options: Options) -> None:
+    def __init__(self, job: Job, options: Options, picks: Picks) -> None:
         self.ops: list[Op] = []
+        self._picks = picks
         self._sequence_axis = options.sequence_axis
         self._data_axes = functools.cache(functools.partial(data_axes, job))
         self._context, self._along_context = options.context, sequence_signatures(job, options)
@@ -145,6 +154,8 @@ class _Boxer:
         match op.action:
             case Call() as call:
                 outputs = self._add_call(op, call)
+            case Planned(call=call) if self._picks.concern(op):
+                outputs = self._add_call(replace(op, action=call), call)
             case Planned() as planned:
                 outputs = self._add_planned(op, planned)
             case ToLayout(keeps_sbp=True):
@@ -209,12 +220,17 @@ class _Boxer:
         ]
         axis = context_axis(self._context, placement)
         fixed = None if signature is None or axis is None else (placement, axis, signature)
-        if fixed and call.op in DECOMPOSITIONS:  # Whether it decomposes depends on the layouts.
+        has_picks = self._picks.concern(op)
+        if fixed and call.op in DECOMPOSITIONS and not has_picks:
+            # Whether it decomposes depends on the layouts.
             operands = self._along(operands, *fixed, op.origin)
         if (parts := decomposed(call, operands, op.origin)) is not None:
             for part in parts.ops:
                 self.add(part)
             return tuple(map(self.final, parts.outputs))
+        if has_picks and (own := self._picks.choose(op, [v.layout for v in operands], placement)):
+            taken = (self._for_picks(v, a, op) for v, a in zip(operands, own.inputs, strict=True))
+            return self._add_sharded(op, call, own, tuple(taken))
         if is_inner_sum and self._sequence_axis is not None:
             operands = self._as_terms(operands, op.origin)
         choice = self._choose(call, operands, op, fixed)
@@ -222,6 +238,14 @@ class _Boxer:
             self._operand(v, a, op.origin) for v, a in zip(operands, choice.inputs, strict=True)
         )
         return self._add_sharded(op, call, choice, inputs)
+
+    def _for_picks(self, value: Value, layout: Layout, op: Op) -> Value:
+        if not layout.picked or value.layout is layout:
+            # A split expert's weights are gathered for each use, so that no rank keeps them all.
+            return self.converted(value, layout, op.origin, shared=value not in self._weights)
+        whole = self.converted(value, broadcast_on(layout.placement), op.origin)
+        self.ops.append(self._picks.from_constant(whole, layout, op.origin))
+        return self.ops[-1].outputs[0]
 
     def _along(
         self,

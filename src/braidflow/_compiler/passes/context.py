@@ -33,7 +33,7 @@ from braidflow._compiler.ir.job import Cut, FromLocal, Job, Op, ToLayout, Value,
 from braidflow._compiler.ir.options import Options
 from braidflow._tensor.decompositions import DECOMPOSITIONS
 from braidflow._tensor.layout.calls import Call
-from braidflow._tensor.layout.choice import conversion_cost, signatures
+from braidflow._tensor.layout.choice import NONZERO, conversion_cost, signatures
 from braidflow._tensor.layout.layout import B, Layout, Placement, Sbp, SequenceSplit, Split, moved
 from braidflow._tensor.layout.rules.attention import ATTENTIONS, by_queries, has_square_mask
 from braidflow._tensor.layout.rules.views import along_sequence
@@ -143,6 +143,8 @@ class _Sequences:
         ):
             positions = SequenceSplit.of(Split(2), folded=self._folds)
             splits = [[positions] if value.spec.ndim == 4 else [] for value in op.outputs]
+        elif base_name(call.op) == NONZERO:  # What it picks are positions too.
+            splits = [[Split(0)]]
         elif call.op not in DECOMPOSITIONS:  # Their parts keep the split.
             signature = self._by_another_axis(op, call, held)
         if signature is not None:

@@ -15,9 +15,8 @@ import torch
 
 from braidflow._base.sizes import estimate, surely_divides
 from braidflow._compiler.ir.job import Job, Op, Origin, Routed, Sharded, ToLayout, Value
-from braidflow._compiler.passes.unsorting import row_wise_signature
 from braidflow._tensor.layout.calls import Call, TensorSpec
-from braidflow._tensor.layout.choice import Choice
+from braidflow._tensor.layout.choice import Choice, row_wise_signature
 from braidflow._tensor.layout.layout import B, Layout, P, Split
 from braidflow._tensor.routed_ops import IDS, ROUTED, ROUTED_MM, routing_of, row_operands
 from braidflow._tensor.routing import Routing

@@ -19,14 +19,14 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.sizes import surely_equal
+from braidflow._compiler.ir.analysis import first_equal_values
 from braidflow._compiler.ir.job import Job, Op, Value
 from braidflow._compiler.passes.normalize import simplify
 from braidflow._compiler.trace.recorder import Recorder
-from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.calls import Call, flattened
-from braidflow._tensor.layout.choice import signatures
-from braidflow._tensor.layout.layout import B, Sbp, Split
-from braidflow._tensor.layout.signatures import Shard, Signature, base_name, rule_for
+from braidflow._tensor.layout.choice import row_wise_signature
+from braidflow._tensor.layout.layout import B, Split
+from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.routed_ops import IDS, ROUTED, ROUTED_MM, ROUTED_OUTER, row_operands
 
 _RESHAPES = ("view", "_unsafe_view", "unsqueeze", "squeeze", "clone", "alias", "detach")
@@ -44,40 +44,6 @@ def unsort(job: Job) -> Job:
     if called.isdisjoint(ROUTED) or "sort" not in map(base_name, called):
         return job
     return simplify(_Unsorter(job).run())
-
-
-def row_wise_signature(call: Call, present: Sequence[Sbp]) -> Signature | None:
-    """Find the signature by which a call treats its rows alike, and each by itself.
-
-    `present` splits the axis of rows of each operand that has one. The call then commutes with any
-    reordering of the rows: a split result is reordered too, and any other stays as it is.
-    """
-    specs, rule = (*call.inputs, *call.outputs), rule_for(call.op)
-    count = next(
-        t.shape[s.dim] for s, t in zip(present, specs, strict=False) if isinstance(s, Split)
-    )
-
-    def kernel(sbps: Sequence[Sbp], row: int) -> object:
-        parts = [list(map(regions.whole, spec.shape)) for spec in specs]
-        for part, sbp in zip(parts, sbps, strict=True):
-            if isinstance(sbp, Split):
-                part[sbp.dim] = ((row, row + 1),)
-        held = tuple(map(tuple, parts))
-        inputs, outputs = held[: len(present)], held[len(present) :]
-        assert rule is not None and rule.localize is not None
-        found = rule.localize(call, Shard(inputs, outputs, tuple(map(regions.shape_of, outputs))))
-        return found if isinstance(found.function, torch_internals.OpOverload) else object()
-
-    for each in signatures(call, present) if rule and not call.is_random else ():
-        sbps = (*each.inputs, *each.outputs)
-        fits = [s if isinstance(s, Split) else B for s in each.inputs] == list(present) and all(
-            s == Split(s.dim) and surely_equal(spec.shape[s.dim], count)
-            for s, spec in zip(sbps, specs, strict=True)
-            if isinstance(s, Split)
-        )
-        if fits and (not (rule and rule.localize) or kernel(sbps, 0) == kernel(sbps, count - 1)):
-            return each
-    return None
 
 
 class _Sorted(NamedTuple):
@@ -102,7 +68,7 @@ class _Unsorter:
     def __init__(self, job: Job) -> None:
         self._job, self._recorder = job, Recorder.for_replay(job)
         self._ops: list[Op] = []
-        self._firsts = _first_equal_values(job)
+        self._firsts = first_equal_values(job)
         self._renamed: dict[Value, Value] = {}
         self._sorted: dict[Value, _Sorted] = {}
         self._keys: dict[Value, Value] = {}
@@ -384,17 +350,6 @@ class _Unsorter:
                 op, lambda x: torch.ones_like(x, dtype=dtype).unsqueeze(1), [ids]
             )
         return self._ones[ids, dtype]
-
-
-def _first_equal_values(job: Job) -> dict[Value, Value]:
-    """Map what is computed again, as under `torch.utils.checkpoint`, to what was computed first."""
-    firsts: dict[Value, Value] = {}
-    ops: dict[object, Op] = {}
-    for op in job.ops:
-        if op.call is not None and op.call.op.namespace == "aten" and not op.has_effect:
-            first = ops.setdefault((op.call, *(firsts.get(v, v) for v in op.inputs)), op)
-            firsts.update(zip(op.outputs, first.outputs, strict=True))
-    return firsts
 
 
 def _length(value: Value) -> int:

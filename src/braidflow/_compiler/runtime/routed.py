@@ -11,11 +11,9 @@ from torch import Tensor
 from braidflow._compiler.ir.job import Routed
 from braidflow._compiler.runtime import matmul
 from braidflow._tensor.comm import world
-from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.calls import Call, filled
-from braidflow._tensor.layout.choice import Choice
+from braidflow._tensor.layout.choice import Choice, kernel_for_any_rows
 from braidflow._tensor.layout.layout import Split
-from braidflow._tensor.layout.signatures import Kernel, Shard, rule_for
 from braidflow._tensor.routed_ops import ROUTED, ROUTED_MM
 from braidflow._tensor.routing import Route
 
@@ -48,22 +46,9 @@ def _multiply(library: matmul.Library, out: Tensor, a: Tensor, b: Tensor) -> Ten
 
 def _on_any_rows(call: Call, choice: Choice, axis: int) -> Callable[..., object]:
     """Run a call on as many rows as have come. The tensors with rows are split along `axis`."""
-    rule, rank = rule_for(call.op), world.get_rank()
-    specs, layouts = (*call.inputs, *call.outputs), (*choice.inputs, *choice.produced)
-    has_rows = [isinstance(layout.sbp[axis], Split) for layout in layouts]
-    held = [layout.region(spec.shape, rank) for spec, layout in zip(specs, layouts, strict=True)]
-    first, count = has_rows.index(True), len(call.inputs)
-
-    @functools.lru_cache(maxsize=256)
-    def kernel(rows: int) -> Kernel:
-        if rule is None or rule.localize is None:
-            return Kernel(call.op, call.args, call.kwargs)
-        parts = tuple(
-            (regions.whole(rows), *region[1:]) if is_rows else region
-            for region, is_rows in zip(held, has_rows, strict=True)
-        )
-        shapes = tuple(map(regions.shape_of, parts[count:]))
-        return rule.localize(call, Shard(parts[:count], parts[count:], shapes))
+    layouts = (*choice.inputs, *choice.produced)
+    dims = [0 if isinstance(layout.sbp[axis], Split) else None for layout in layouts]
+    kernel, first = kernel_for_any_rows(call, choice, world.get_rank(), dims), dims.index(0)
 
     def run(*tensors: Tensor) -> object:
         function, args, kwargs = kernel(tensors[first].shape[0])

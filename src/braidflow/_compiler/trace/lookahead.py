@@ -12,12 +12,17 @@ from braidflow._base import torch_internals
 from braidflow._base.context import this_thread
 from braidflow._base.sizes import Size, Substitution
 from braidflow._compiler.ir.analysis import shares_memory
-from braidflow._compiler.ir.job import FromLocal, HostCall, Op, ToLocal, Value
+from braidflow._compiler.ir.job import FromLocal, HostCall, Job, Op, ToLocal, Value
+from braidflow._compiler.trace.picks import Picks
+from braidflow._tensor.comm.exchange import dense_in_order
 from braidflow._tensor.deferred import prepare_feeds
-from braidflow._tensor.layout.calls import filled, flattened
-from braidflow._tensor.layout.layout import moved
-from braidflow._tensor.relayout import from_first_rank, from_pieces, relayout, to_piece
-from braidflow._tensor.wrapper import layout_of
+from braidflow._tensor.dispatch import rank_kernel
+from braidflow._tensor.global_tensor import GlobalTensor
+from braidflow._tensor.layout.calls import Call, TensorSpec, filled, flattened
+from braidflow._tensor.layout.choice import Choice
+from braidflow._tensor.layout.layout import Layout, broadcast_on, moved
+from braidflow._tensor.relayout import boxed_spec, from_first_rank, from_pieces, relayout, to_piece
+from braidflow._tensor.wrapper import layout_of, spec_of
 
 
 def ops_behind(ops: Sequence[Op], values: Iterable[Value]) -> list[Op]:
@@ -67,6 +72,13 @@ class Lookahead:
         self._last_readers = {value: op for op in self.ops for value in op.inputs}
         made = {value for op in self.ops for value in op.outputs}
         self.feeds = [value for value in self._last_readers if value not in made]
+        self._on_picks: dict[Op, Choice] = {}
+
+    def keep_picks_apart(self, job: Job) -> None:
+        """Have each rank compute only on what its shard of a mask picks, as the step will."""
+        owners = _owners(self.ops)
+        masks = {v: v for v in self._last_readers if owners.get(v, v) not in self._changed}
+        self._on_picks = Picks(job, self.ops, masks).choices(self.ops, self._wanted)
 
     def run(
         self,
@@ -89,7 +101,11 @@ class Lookahead:
                 tensor = from_first_rank(tensor, value.layout)
             held[value] = tensor.clone() if value in self._changed else tensor
         for op in self.ops:
-            results = _results(op, [held[value] for value in op.inputs], known)
+            operands = [held[value] for value in op.inputs]
+            if op in self._on_picks and op.call is not None:
+                results = _on_picks(*known((op.call, self._on_picks[op])), operands)
+            else:
+                results = _results(op, operands, known)
             held.update(zip(op.outputs, results, strict=True))
             for value in {value for value in op.inputs if self._last_readers[value] is op}:
                 del held[value]
@@ -115,6 +131,35 @@ def apart(feeds: Sequence[torch.Tensor], draws: bool) -> Iterator[None]:
 
 def _draws_by_default(op: Op) -> bool:
     return op.call is not None and op.call.is_random and op.call.get("generator") is None
+
+
+def _on_picks(call: Call, choice: Choice, operands: list[Any]) -> Sequence[torch.Tensor]:
+    """Picks are held as local tensors, and as None outside their placement."""
+
+    def shard(at: int, layout: Layout) -> Any:
+        if layout.picked:
+            return operands[at]
+        x: Any = operands[at]
+        x = x if layout_of(x) else _joined(x, spec_of(x), broadcast_on(layout.placement))
+        return (x.clone() if at in call.written else x)._shard(layout)
+
+    shards = [shard(at, layout) for at, layout in enumerate(choice.inputs)]
+    kernel = rank_kernel(call, choice)
+    made: Sequence[Any] = (
+        flattened(kernel.function(*shards)) if kernel else [None] * len(call.outputs)
+    )
+    results = [
+        x if layout.picked else _joined(x, spec, layout)
+        for x, spec, layout in zip(made, call.outputs, choice.produced, strict=True)
+    ]
+    if call.written and not choice.produced[0].picked:
+        return [operands[call.written[0]].copy_(results[0])]
+    return results
+
+
+def _joined(shard: torch.Tensor | None, spec: TensorSpec, layout: Layout) -> GlobalTensor:
+    shard = shard if shard is None else dense_in_order(shard, spec.axis_order)
+    return GlobalTensor._of(shard, boxed_spec(spec, layout), layout)
 
 
 def _results(op: Op, operands: list[Any], known: Substitution) -> Sequence[torch.Tensor]:

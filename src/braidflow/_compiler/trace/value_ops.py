@@ -29,7 +29,8 @@ def _allclose(read: Read, *args: Any, **kwargs: Any) -> bool:
 
 
 def _nonzero(read: Read, x: Tensor) -> Tensor:
-    return torch.nonzero_static(x, size=read((x != 0).sum()))
+    _define_ops()
+    return torch.ops.braidflow.nonzero(x, read((x != 0).sum()))
 
 
 def _index(read: Read, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
@@ -118,7 +119,10 @@ def _bincount(read: Read, x: Tensor, weights: Tensor | None = None, minlength: i
 
 @functools.cache
 def _define_ops() -> torch.library.Library:
-    """Of what `unique` gives along an axis, the inverse alone has a fixed shape."""
+    """Of what `unique` gives along an axis, the inverse alone has a fixed shape.
+
+    Our `nonzero` is told the exact count, so unlike `nonzero_static` it never cuts or pads.
+    """
 
     def inverse(x: Tensor, dim: int) -> Tensor:
         return aten.unique_dim(x, dim, True, True)[1]
@@ -130,6 +134,9 @@ def _define_ops() -> torch.library.Library:
     library.define("unique_inverse(Tensor x, int dim) -> Tensor")
     library.impl("unique_inverse", inverse, "CompositeExplicitAutograd")
     library.impl("unique_inverse", shape, "Meta")
+    library.define("nonzero(Tensor x, SymInt count) -> Tensor")
+    library.impl("nonzero", lambda x, n: x.nonzero_static(size=n), "CompositeExplicitAutograd")
+    library.impl("nonzero", lambda x, n: x.new_empty((n, x.ndim), dtype=torch.int64), "Meta")
     return library
 
 

@@ -248,6 +248,7 @@ class ValueReads:
         ]
         used = set(ops_behind(recorder.ops, results))
         lookahead = Lookahead(recorder.ops, {read.value for read in self._reads})
+        lookahead.keep_picks_apart(recorder.job())
         for read in self._reads:
             if read.is_size or not used.isdisjoint(read.draws):
                 self._assert_in_step(read)

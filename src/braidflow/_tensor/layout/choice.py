@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from braidflow._base.sizes import estimate
+from braidflow._base import torch_internals
+from braidflow._base.sizes import estimate, surely_equal
 from braidflow._tensor.layout import regions
-from braidflow._tensor.layout.calls import Call, filled
+from braidflow._tensor.layout.calls import Call, Operand, filled
 from braidflow._tensor.layout.layout import (
     B,
     Layout,
@@ -31,7 +32,9 @@ from braidflow._tensor.layout.rules import (  # noqa: F401
     layers,
     views,
 )
-from braidflow._tensor.layout.signatures import Dims, Kernel, Shard, Signature, rule_for
+from braidflow._tensor.layout.signatures import Dims, Kernel, Shard, Signature, base_name, rule_for
+
+NONZERO = "braidflow::nonzero"
 
 # Costs are in bytes sent by one rank. A local step is nearly free, and breaks ties.
 _LOCAL_STEP = 1e-3
@@ -100,9 +103,47 @@ def signatures(call: Call, present: Sequence[Sbp]) -> list[Signature]:
     return found
 
 
+def row_wise_signature(call: Call, present: Sequence[Sbp]) -> Signature | None:
+    """Find the signature by which a call treats its rows alike, and each by itself.
+
+    `present` splits the axis of rows of each operand that has one. The call then commutes with any
+    reordering of the rows: a split result is reordered too, and any other stays as it is.
+    """
+    specs, rule = (*call.inputs, *call.outputs), rule_for(call.op)
+    count = next(
+        t.shape[s.dim] for s, t in zip(present, specs, strict=False) if isinstance(s, Split)
+    )
+
+    def kernel(sbps: Sequence[Sbp], row: int) -> object:
+        parts = [list(map(regions.whole, spec.shape)) for spec in specs]
+        for part, sbp in zip(parts, sbps, strict=True):
+            if isinstance(sbp, Split):
+                part[sbp.dim] = ((row, row + 1),)
+        held = tuple(map(tuple, parts))
+        inputs, outputs = held[: len(present)], held[len(present) :]
+        assert rule is not None and rule.localize is not None
+        found = rule.localize(call, Shard(inputs, outputs, tuple(map(regions.shape_of, outputs))))
+        return found if isinstance(found.function, torch_internals.OpOverload) else object()
+
+    for each in signatures(call, present) if rule and not call.is_random else ():
+        sbps = (*each.inputs, *each.outputs)
+        fits = [s if isinstance(s, Split) else B for s in each.inputs] == list(present) and all(
+            s == Split(s.dim) and surely_equal(spec.shape[s.dim], count)
+            for s, spec in zip(sbps, specs, strict=True)
+            if isinstance(s, Split)
+        )
+        if fits and (not (rule and rule.localize) or kernel(sbps, 0) == kernel(sbps, count - 1)):
+            return each
+    return None
+
+
 def kernel(call: Call, choice: Choice, rank: int) -> Kernel:
     """Return what a rank of the placement runs on its shards."""
-    if not any(layout.split_dims for layout in (*choice.inputs, *choice.produced)):
+    layouts = (*choice.inputs, *choice.produced)
+    if any(layout.picked for layout in layouts):
+        operands = tuple(map(Operand, range(len(call.inputs))))
+        return Kernel(_on_picks(call, choice, rank), operands, {})
+    if not any(layout.split_dims for layout in layouts):
         return Kernel(call.op, call.args, call.kwargs)
     inputs = tuple(a.region(s.shape, rank) for s, a in zip(call.inputs, choice.inputs, strict=True))
     outputs = tuple(
@@ -110,7 +151,7 @@ def kernel(call: Call, choice: Choice, rank: int) -> Kernel:
         for spec, layout in zip(call.outputs, choice.produced, strict=True)
     )
     shapes = tuple(map(regions.shape_of, outputs))
-    shard = Shard(inputs, outputs, shapes, (*choice.inputs, *choice.produced))
+    shard = Shard(inputs, outputs, shapes, layouts)
     rule = rule_for(call.op)
     assert rule is not None
     description = rule.describe(call)
@@ -126,6 +167,61 @@ def kernel(call: Call, choice: Choice, rank: int) -> Kernel:
     if rule.localize is None:
         return Kernel(call.op, call.args, call.kwargs)
     return rule.localize(call, shard)
+
+
+def kernel_for_any_rows(
+    call: Call, choice: Choice, rank: int, dims: Sequence[int | None]
+) -> Callable[[int], Kernel]:
+    """Return what a rank runs of a row-wise call, by the number of rows that it turns out to have.
+
+    `dims` has the axis of rows of each operand and each result, or None.
+    """
+    rule, count = rule_for(call.op), len(call.inputs)
+    specs, layouts = (*call.inputs, *call.outputs), (*choice.inputs, *choice.produced)
+    held = [layout.region(spec.shape, rank) for spec, layout in zip(specs, layouts, strict=True)]
+    assert rule is not None
+    description = rule.describe(call)
+    is_made_of_rows = isinstance(description, Dims) and not description.added
+
+    @functools.lru_cache(maxsize=256)
+    def for_rows(rows: int) -> Kernel:
+        parts = tuple(
+            tuple(regions.whole(rows) if axis == dim else runs for axis, runs in enumerate(region))
+            for region, dim in zip(held, dims, strict=True)
+        )
+        shapes = tuple(map(regions.shape_of, parts[count:]))
+        if not rows and is_made_of_rows:
+            return Kernel(functools.partial(_identity_results, call, choice, shapes), (), {})
+        if rule.localize is None:
+            return Kernel(call.op, call.args, call.kwargs)
+        return rule.localize(call, Shard(parts[:count], parts[count:], shapes))
+
+    return for_rows
+
+
+def _on_picks(call: Call, choice: Choice, rank: int) -> Callable[..., object]:
+    """Run a call on what a rank's shard of a mask has picked (`_compiler/trace/picks.py`)."""
+    layouts = (*choice.inputs, *choice.produced)
+    dims = [layout.picked.dim if layout.picked else None for layout in layouts]
+    if base_name(call.op) == NONZERO:
+        return lambda mask: mask.nonzero().contiguous()
+    if not any(layout.picked for layout in choice.inputs):
+        return lambda constant: constant
+    # Positions in the mask's shard are also those in a table's, so such a call stays as it is.
+    tables = [at for at, a in enumerate(choice.inputs) if a.split_dims and not a.picked]
+    for_rows = None if tables else kernel_for_any_rows(call, choice, rank, dims)
+
+    def run(*tensors: torch.Tensor) -> object:
+        pairs = list(zip(tensors, dims, strict=False))
+        rows = min(x.shape[dim] for x, dim in pairs if dim is not None)
+        if len(tables) > 1:  # The second is the mask itself.
+            rows = int(tensors[tables[1]].sum())
+        # A constant comes whole, and any of its entries will do.
+        cut = [x if dim is None else x.narrow(dim, 0, rows) for x, dim in pairs]
+        function, args, kwargs = for_rows(rows) if for_rows else (call.op, call.args, call.kwargs)
+        return function(*filled(args, cut), **filled(kwargs, cut))
+
+    return run
 
 
 def bytes_sent(size: float, source: Sbp, target: Sbp, ranks: int) -> float:

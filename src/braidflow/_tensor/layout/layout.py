@@ -94,6 +94,20 @@ class SequenceSplit(Split):
 
 
 @dataclass(frozen=True, repr=False)
+class Picked(Split):
+    """A split of the entries that a mask has picked: a rank has those in its shard of the mask.
+
+    Only a running step knows how many those are. So `held` is an estimate, and no tensor is ever
+    converted to or from such a split.
+    """
+
+    mask: int = 0
+    """The mask's number in its job."""
+    positions: tuple[int, ...] = ()
+    """If the entries are positions in the rank's shard of the mask, along which of its axes."""
+
+
+@dataclass(frozen=True, repr=False)
 class Broadcast(Sbp):
     """Each rank holds the whole tensor."""
 
@@ -136,7 +150,7 @@ def short_name(sbp: Sbp) -> str:
         factors = "" if (sbp.outer, sbp.inner) == (1, 1) else f":{sbp.outer}x_x{sbp.inner}"
         if isinstance(sbp, SequenceSplit):
             factors += ":folded" * sbp.folded + ":{}+_+{}".format(*sbp.margins) * any(sbp.margins)
-        return f"S({sbp.dim}{factors})"
+        return f"S({sbp.dim}{factors}{':picked' * isinstance(sbp, Picked)})"
     if isinstance(sbp, Partial):
         return "P" if sbp == P else f"P({sbp.reduction})"
     return "B"
@@ -267,6 +281,10 @@ class Layout:
             for sbp, size in zip(self.sbp, self.mesh, strict=True)
             if isinstance(sbp, Split) and size > 1
         )
+
+    @property
+    def picked(self) -> Picked | None:
+        return next((sbp for sbp in self.sbp if isinstance(sbp, Picked)), None)
 
     def parts_along(self, dim: int) -> int:
         """Return the number of parts into which a tensor axis is cut."""
