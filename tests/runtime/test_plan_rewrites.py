@@ -1,6 +1,7 @@
 """The rewrites of a plan take place, and leave PyTorch's numbers."""
 
 import copy
+import functools
 from dataclasses import replace
 from unittest import mock
 
@@ -29,9 +30,10 @@ from training import (
 
 import braidflow as flow
 from braidflow._compiler.passes.lowering import lower
-from braidflow._compiler.runtime import kernels, matmul, rewrites
+from braidflow._compiler.runtime import cross_entropy, kernels, matmul, rewrites
 from braidflow._compiler.runtime.binding import run_setup
 from braidflow._compiler.runtime.program import Program
+from braidflow._tensor.layout.calls import TensorSpec
 
 pytestmark = on_every_device
 WORDS = 11
@@ -91,6 +93,48 @@ def check_chunked_loss(kind, reduction, ignored, rows, chunk):
 
 def test_cross_entropy_in_chunks_or_in_place():
     check_chunked_loss()
+
+
+def under_autocast(dtype, model, tokens, labels):
+    """The logits are widened between two reshapes, as in Hugging Face's models."""
+    with torch.autocast(device_type(), dtype):
+        logits = model(tokens).view(*tokens.shape, -1)
+    return 0.7 * F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+
+
+@pytest.mark.parametrize("chunk", [4, 100])
+@pytest.mark.parametrize("kind", ["bias", "tied", "columns", "frozen"])
+def test_a_bfloat16_projection_is_chunked_too(kind, chunk, monkeypatch):
+    monkeypatch.setattr(kernels, "_CACHED_LOGITS", 3 * WORDS)
+    torch.manual_seed(0)
+    loss, data = functools.partial(under_autocast, torch.bfloat16), batches(5)
+    model = Head(kind)
+    first = copy.deepcopy(model)
+    with at_any_size(chunk):
+        found = Train(first, sgd(first.parameters()), loss)(*data[0])
+        assert_close(whole(found), whole(loss(model, *data[0])))  # To float32's precision.
+        graph = assert_trains_like_pytorch(model, loss, data, atol=2e-4, rtol=2e-3)
+    assert "projected_loss" in source(graph)
+
+
+def rounded_on_the_way(model, tokens, labels):
+    return F.cross_entropy(model(tokens).bfloat16().float(), labels.flatten())
+
+
+@pytest.mark.parametrize(
+    "loss", [functools.partial(under_autocast, torch.float16), rounded_on_the_way]
+)
+def test_other_roundings_of_the_logits_are_kept(loss):
+    torch.manual_seed(0)
+    with at_any_size():
+        graph = assert_trains_like_pytorch(Head("plain"), loss, batches(5), atol=2e-4, rtol=2e-3)
+    assert "projected_loss" not in source(graph)
+
+
+@pytest.mark.parametrize(("width", "rows"), [(8, 256), (384, 384), (1024, 512)])
+def test_a_narrow_layer_has_smaller_chunks(width, rows):
+    weight = TensorSpec.dense([width, 50_000], torch.float32, torch.device("cpu"))
+    assert cross_entropy._chunk_rows(weight) == rows
 
 
 @pytest.mark.parametrize("chunk", [4, 100])

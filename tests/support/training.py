@@ -9,7 +9,7 @@ from devices import device_type
 from torch.testing import assert_close
 
 import braidflow as flow
-from braidflow._compiler.runtime import matmul, rewrites
+from braidflow._compiler.runtime import cross_entropy, matmul, rewrites
 
 B, P, S = flow.sbp.broadcast, flow.sbp.partial_sum, flow.sbp.split
 
@@ -30,8 +30,8 @@ class Train(flow.nn.Graph):
 def at_any_size(rows=4):
     """Have small plans take the rewrites that are meant for large tensors."""
     with (
-        mock.patch.multiple(rewrites, SMALLEST_LOGITS_BYTES=0, FEWEST_CHUNK_ROWS=rows),
-        mock.patch.dict(rewrites.CHUNK_BYTES, cpu=0, cuda=0),
+        mock.patch.multiple(cross_entropy, SMALLEST_LOGITS_BYTES=0, FEWEST_CHUNK_ROWS=rows),
+        mock.patch.dict(cross_entropy.CHUNK_BYTES, cpu=0, cuda=0),
         mock.patch.object(rewrites, "SMALLEST_GRADIENT_BYTES", 0),
         mock.patch.object(matmul, "SMALLEST_MATMUL", 1),
     ):

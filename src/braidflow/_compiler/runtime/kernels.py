@@ -1,4 +1,4 @@
-"""The kernels that `rewrites.py` puts in place of ATen's ops."""
+"""The kernels that the rewrites of a plan put in place of ATen's ops."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ aten = torch.ops.aten
 
 MOST_SCORES = 1 << 18
 """How many attention scores are held at a time, so that they stay in the core's cache."""
+_CACHED_LOGITS, _WIDENED_LOGITS = 1 << 17, 1 << 27
+"""How many logits a softmax takes at a time: for each core, and on a GPU."""
 
 _nll_loss = aten.nll_loss_forward.default
 _packed = WeakTensorKeyDictionary()
@@ -37,7 +39,8 @@ def projected_loss(
 
     Returns the summed loss, the number of labels, and the sum's gradient for each name in
     `wanted`: "x", "weight", "weight.T" or "bias". The CPU leaves out the rows that have no label,
-    which a GPU could find only by stopping the host.
+    which a GPU could find only by stopping the host. For bfloat16 operands, the results and the
+    softmax are float32.
     """
     if x.is_cpu:
         (live,) = (target != ignored).nonzero(as_tuple=True)
@@ -52,7 +55,7 @@ def projected_loss(
     results = _loss_in_chunks(library, rows, wanted, part, weight, bias, labels, ignored)
     if "x" in wanted:
         at = 2 + wanted.index("x")
-        results[at] = x.new_zeros(x.shape).index_copy_(0, live, results[at][: len(live)])
+        results[at] = results[at].new_zeros(x.shape).index_copy_(0, live, results[at][: len(live)])
     return results
 
 
@@ -74,34 +77,45 @@ def _loss_in_chunks(
 ) -> list[Tensor]:
     width, classes = weight.shape
     shapes = {"x": x.shape, "weight": (width, classes), "weight.T": (classes, width)}
-    grads = {name: x.new_empty(shapes.get(name, (classes,))) for name in wanted}
+    wide = torch.promote_types(x.dtype, torch.float32)
+    grads = {name: x.new_empty(shapes.get(name, (classes,)), dtype=wide) for name in wanted}
     memory, sums = x.new_empty((rows, classes)), []
+
+    def into(out: Tensor, a: Tensor, b: Tensor, beta: int = 0) -> Tensor:
+        if x.dtype == wide:
+            return library.into(out, a, b, beta=beta)
+        return out.add_(a @ b) if beta else out.copy_(a @ b)
+
     for start in range(0, len(x), rows):
         part, labels = x[start : start + rows], target[start : start + rows]
         logits = memory[: len(part)] if bias is None else memory[: len(part)].copy_(bias)
         library.into(logits, part, weight, beta=int(bias is not None))
         counted, beta = (labels != ignored).unsqueeze(1), int(start > 0)
-        losses = _softmax_and_losses(logits, labels, ignored)
-        sums.append(torch.where(counted[:, 0], losses, 0).sum())
+        losses = torch.where(counted, _softmax_and_losses(logits, labels, ignored, wide), 0)
+        sums.append(losses.sum())
         if not grads:
             continue
+        # A label's probability less 1 is taken from its loss, which is not rounded to bfloat16.
+        columns = torch.where(counted, labels.unsqueeze(1), 0).long()
+        errors = logits.scatter_(1, columns, losses.neg().expm1_().to(x.dtype))
         # Rows without a label are masked in the small operands, which saves a pass over the logits.
-        errors = _subtract_labels(logits, labels, counted)
         if "x" in grads:
-            library.into(grads["x"][start : start + rows], errors, weight.t()).mul_(counted)
+            into(grads["x"][start : start + rows], errors, weight.t()).mul_(counted)
         if "weight" in grads:
-            library.into(grads["weight"], (part * counted).t(), errors, beta=beta)
+            into(grads["weight"], (part * counted).t(), errors, beta)
         if "weight.T" in grads:
-            library.into(grads["weight.T"], errors.t(), part * counted, beta=beta)
+            into(grads["weight.T"], errors.t(), part * counted, beta)
         if "bias" in grads:
-            grads["bias"].addmv_(errors.t(), counted[:, 0].to(x.dtype), beta=beta)
-    return [torch.stack(sums).sum(), (target != ignored).sum().to(x.dtype), *grads.values()]
+            into(grads["bias"][None], counted.t().to(x.dtype), errors, beta)
+    return [torch.stack(sums).sum(), (target != ignored).sum().to(wide), *grads.values()]
 
 
 def logits_gradient(log_probs: Tensor, target: Tensor, ignored: int, scale: Tensor) -> Tensor:
     """Return the gradient of `scale` times the summed loss, in the memory of `log_probs`."""
     counted = (target != ignored).unsqueeze(1)
-    return _subtract_labels(log_probs.exp_(), target, counted).mul_(torch.where(counted, scale, 0))
+    columns = torch.where(counted, target.unsqueeze(1), 0).long()  # Forward has checked them.
+    errors = log_probs.exp_().scatter_add_(1, columns, -counted.to(log_probs.dtype))
+    return errors.mul_(torch.where(counted, scale, 0))
 
 
 def per_label(grad: Tensor, labels: Tensor) -> Tensor:
@@ -109,19 +123,21 @@ def per_label(grad: Tensor, labels: Tensor) -> Tensor:
     return grad / labels.clamp(min=1)
 
 
-def _softmax_and_losses(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
-    """Turn logits into their softmax in place, and return each row's loss, with one `exp` pass.
+def _softmax_and_losses(logits: Tensor, labels: Tensor, ignored: int, wide: torch.dtype) -> Tensor:
+    """Turn logits into their softmax in place, and return a column of losses, with one `exp` pass.
 
     The label's probability may underflow but the largest cannot, so the loss is taken from that.
     """
-    below_largest = logits.amax(1) + _nll_loss(logits, labels, None, NO_REDUCTION, ignored)[0]
-    return below_largest - torch.softmax(logits, 1, out=logits).amax(1).log()
-
-
-def _subtract_labels(probs: Tensor, target: Tensor, counted: Tensor) -> Tensor:
-    """Subtract 1 at each row's label, in place. The forward pass has checked the labels."""
-    columns = torch.where(counted, target.unsqueeze(1), 0).long()
-    return probs.scatter_add_(1, columns, -counted.to(probs.dtype))
+    negated = _nll_loss(logits, labels, None, NO_REDUCTION, ignored)[0]
+    most = _CACHED_LOGITS * torch.get_num_threads() if logits.is_cpu else _WIDENED_LOGITS
+    largest, likeliest = [], []
+    for block in logits.split(max(1, most // logits.shape[1])):
+        scores = block.to(wide)
+        largest.append(scores.amax(1))
+        likeliest.append(torch.softmax(scores, 1, out=scores).amax(1))
+        if scores is not block:
+            block.copy_(scores)
+    return (torch.cat(largest) + negated - torch.cat(likeliest).log()).unsqueeze(1)
 
 
 def matmul_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:

@@ -7,9 +7,8 @@ that they call are in `kernels.py`.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -20,26 +19,17 @@ from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.plan import (
     Builtin,
     Instruction,
-    Operation,
     Plan,
     Register,
-    needed,
     spec_of,
 )
 from braidflow._compiler.runtime import kernels, matmul
+from braidflow._compiler.runtime.cross_entropy import merge_cross_entropy
+from braidflow._compiler.runtime.dataflow import Changes, Dataflow, with_changes
 from braidflow._tensor.layout.calls import TensorSpec
-from braidflow._tensor.layout.rules.layers import MEAN, NO_REDUCTION
 
 aten = torch.ops.aten
-Changes = dict[Instruction, list[Instruction]]
-"""What takes the place of each instruction that a rewrite changes."""
 
-SMALLEST_LOGITS_BYTES = 1 << 20
-"""A smaller cross entropy is left to ATen, or to kernel fusion."""
-CHUNK_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
-"""The size of the logits that a cross entropy holds at a time."""
-FEWEST_CHUNK_ROWS = 512
-"""Every chunk reads the whole weight again, which takes as long as some 25 rows do."""
 FEWEST_SCORES = 1 << 12
 """For one attention head. With fewer, little of the time goes to the matmuls."""
 FEWEST_PIXELS = 128
@@ -56,9 +46,6 @@ MOST_PACKED_BYTES = 1 << 30
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _EMBEDDING_BACKWARD = aten.embedding_dense_backward.default
-# Which gradient a matmul gives, by the side on which it takes the logits' gradient, and by whether
-# that is transposed.
-_GRADIENT_NAMES = {("left", False): "x", ("left", True): "weight.T", ("right", False): "weight"}
 
 
 def rewrite(plan: Plan, frozen: Collection[Register] = ()) -> Plan:
@@ -71,35 +58,6 @@ def rewrite(plan: Plan, frozen: Collection[Register] = ()) -> Plan:
     plan = write_to_destinations(plan)
     plan = keep_small_buckets(plan)
     return pack_weights(plan, frozen)
-
-
-class Dataflow:
-    """Which instruction computes each register of a plan, and which ones read it."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.results = plan, set(plan.results)
-        self.producers = {register: each for each in plan.instructions for register in each.outputs}
-        self.readers: dict[Register, list[Instruction]] = defaultdict(list)
-        for instruction in plan.instructions:
-            for register in instruction.inputs:
-                self.readers[register].append(instruction)
-
-    def private_producer(self, register: Register, *ops: Operation) -> Instruction | None:
-        """Return the producer of a register that is read just once, if it is one of these ops."""
-        producer = self.producers.get(register)
-        is_private = len(self.readers[register]) == 1 and register not in self.results
-        return producer if is_private and producer is not None and producer.op in ops else None
-
-    def in_one_section(self, first: Instruction, second: Instruction) -> bool:
-        return not self.plan.order or first.origin.section == second.origin.section
-
-
-def with_changes(plan: Plan, changes: Mapping[Instruction, Sequence[Instruction]]) -> Plan:
-    """Replace some instructions, and drop those that nothing needs any more."""
-    if not changes:
-        return plan
-    instructions = [new for old in plan.instructions for new in changes.get(old, [old])]
-    return replace(plan, instructions=needed(instructions, plan.results))
 
 
 def drop_reshapes(plan: Plan) -> Plan:
@@ -119,138 +77,6 @@ def drop_reshapes(plan: Plan) -> Plan:
         if inputs != instruction.inputs:
             changes[instruction] = [replace(instruction, inputs=inputs)]
     return with_changes(plan, changes)
-
-
-def merge_cross_entropy(plan: Plan) -> Plan:
-    """Save the memory of a large cross entropy, by merging it with its gradient and projection."""
-    flow, changes = Dataflow(plan), Changes()
-    for instruction in plan.instructions:
-        if instruction.op is aten._log_softmax.default and (loss := _match_loss(instruction, flow)):
-            changes |= _loss_in_chunks(loss, flow) or _gradient_in_place(loss)
-    return with_changes(plan, changes)
-
-
-@dataclass
-class _Loss:
-    """The instructions of one cross entropy."""
-
-    softmax: Instruction
-    forward: Instruction
-    backward: Instruction | None = None
-    """Takes the gradient from the loss to the log-softmax."""
-    softmax_backward: Instruction | None = None
-
-
-def _match_loss(softmax: Instruction, flow: Dataflow) -> _Loss | None:
-    """Match a summed or averaged loss without class weights, whose log-softmax is its own."""
-    (log_probs,), spec = softmax.outputs, spec_of(softmax.outputs[0])
-    is_plain = spec.dtype in (torch.float32, torch.float64) and softmax.args[1] in (1, -1)
-    if not is_plain or spec.ndim != 2 or estimate(spec.nbytes) < SMALLEST_LOGITS_BYTES:
-        return None
-    readers, forward = flow.readers[log_probs], aten.nll_loss_forward.default
-    trained = [forward, aten.nll_loss_backward.default, aten._log_softmax_backward_data.default]
-    if log_probs in flow.results or [reader.op for reader in readers] not in ([forward], trained):
-        return None
-    loss = _Loss(softmax, *readers)
-    _, _, class_weights, reduction, _ = loss.forward.arguments
-    if class_weights is not None or reduction == NO_REDUCTION:
-        return None
-    if (last := loss.softmax_backward) is not None:
-        source = flow.private_producer(last.inputs[0], aten.nll_loss_backward.default)
-        if source is not loss.backward or last.args[3] != spec.dtype:
-            return None
-    # A section that runs once sees only the last micro-batch's tensors.
-    return loss if softmax.origin.is_repeated or not flow.plan.order else None
-
-
-def _gradient_in_place(loss: _Loss) -> Changes:
-    """Compute the logits' gradient in the memory of their log-softmax."""
-    if loss.backward is None or (last := loss.softmax_backward) is None:
-        return {}
-    _, log_probs, target, _, _, ignored, _ = loss.backward.arguments
-    scaling, scale = _loss_scale(loss.backward)
-    arguments = [log_probs, target, ignored, scale]
-    call = Instruction.calling(kernels.logits_gradient, arguments, last.outputs, last.origin)
-    return {loss.backward: scaling, last: [call]}
-
-
-def _loss_in_chunks(loss: _Loss, flow: Dataflow) -> Changes:
-    """Never hold all logits: forward takes the gradients too, and backward only scales them."""
-    logits, spec = loss.softmax.inputs[0], spec_of(loss.softmax.outputs[0])
-    projection = flow.private_producer(logits, *matmul.MATMULS)
-    if projection is None or projection.kwargs or not flow.in_one_section(projection, loss.forward):
-        return {}
-    *bias, x, weight = projection.inputs
-    (count, classes), budget = spec.shape, CHUNK_BYTES.get(spec.device.type, estimate(spec.nbytes))
-    most_rows = max(FEWEST_CHUNK_ROWS, budget // estimate(classes * spec.dtype.itemsize))
-    is_one_chunk = not symbols_in(count) and count <= most_rows
-    last = loss.softmax_backward
-    uses = _projection_gradients(last.outputs[0], projection, flow) if last else {}
-    if is_one_chunk or uses is None or any(spec_of(b).shape != (classes,) for b in bias):
-        return {}
-    _, target, _, reduction, ignored = loss.forward.arguments
-    mean, labels = loss.forward.outputs
-    total = Register(mean.spec) if reduction == MEAN else mean
-    grads = {name: Register(spec_of(use.outputs[0])) for name, use in uses.items()}
-    if "bias" in grads:
-        grads["bias"] = Register(TensorSpec.dense([classes], spec.dtype, spec.device))
-    arguments = [matmul.library_for(projection), most_rows, tuple(grads)]
-    arguments += [x, weight, next(iter(bias), None), target, ignored]
-    outputs, origin = [total, labels, *grads.values()], loss.forward.origin
-    forward = [Instruction.calling(kernels.projected_loss, arguments, outputs, origin)]
-    if reduction == MEAN:
-        forward.append(Instruction.calling(aten.div.Tensor, [total, labels], [mean], origin))
-    changes = {loss.forward: forward}
-    if loss.backward is not None:
-        changes[loss.backward], scale = _loss_scale(loss.backward)
-        for name, use in uses.items():
-            grad, wanted = grads[name], spec_of(use.outputs[0])
-            shaped = Register(wanted, grad)
-            changes[use] = [
-                Instruction.calling(aten.view.default, [grad, wanted.shape], [shaped], use.origin),
-                Instruction.calling(aten.mul.Tensor, [shaped, scale], use.outputs, use.origin),
-            ]
-    return changes
-
-
-def _projection_gradients(
-    gradient: Register, projection: Instruction, flow: Dataflow
-) -> dict[str, Instruction] | None:
-    """Name the readers of the logits' gradient, if all are the projection's own backward."""
-    *_, x, weight = (spec_of(register).shape for register in projection.inputs)
-    shapes = {"x": x, "weight": weight, "weight.T": weight[::-1]}
-    uses, pending = {}, [(gradient, False)]
-    while pending:
-        register, transposed = pending.pop()
-        for use in flow.readers[register]:
-            origin = use.origin
-            if origin.node is None or origin.node != projection.origin.node or origin.is_custom:
-                return None
-            if use.op is aten.t.default:
-                pending.append((use.outputs[0], not transposed))
-                continue
-            if use.op is aten.mm.default:
-                side = "left" if use.inputs[0] is register else "right"
-                name = _GRADIENT_NAMES.get((side, transposed))
-                name = name if name and shapes[name] == spec_of(use.outputs[0]).shape else None
-            else:
-                sums_rows = use.op is aten.sum.dim_IntList and list(use.args[1]) == [0]
-                name = "bias" if sums_rows and not transposed else None
-            if name is None or name in uses:
-                return None
-            uses[name] = use
-        if register in flow.results:
-            return None
-    return uses
-
-
-def _loss_scale(backward: Instruction) -> tuple[list[Instruction], Register]:
-    """Return the instructions that compute the summed loss's gradient, and its register."""
-    grad, _, _, _, reduction, _, labels = backward.arguments
-    if reduction != MEAN:
-        return [], grad
-    scale = Register(grad.spec)
-    return [Instruction.calling(kernels.per_label, [grad, labels], [scale], backward.origin)], scale
 
 
 def attention_as_matmuls(plan: Plan) -> Plan:
