@@ -14,6 +14,9 @@ from benchmarks import models
 from benchmarks.steps import Trainer
 from benchmarks.workloads import MICRO_BATCHES, Model, Workload
 
+_SLOW_LINK_BUCKET_MB = 2
+"""DDP's default of 25 would hold nearly all of these models, and leave nothing to overlap."""
+
 
 def prepare(workload: Workload, compile_mode: str | None = None, threads: int = 1) -> Trainer:
     torch.set_num_threads(threads)
@@ -28,15 +31,20 @@ def prepare(workload: Workload, compile_mode: str | None = None, threads: int = 
     if workload.layout == "pp":
         step = _pipeline_step(module.network, model)
         return Trainer(torch.from_numpy, step, _last_stages_mean, dist.destroy_process_group)
-    wrap = {"zero": _fully_sharded, "tp": _columns_then_rows}.get(workload.layout, _replicated)
+    replicated = functools.partial(_replicated, has_slow_link=workload.has_slow_link)
+    wrap = {"zero": _fully_sharded, "tp": _columns_then_rows}.get(workload.layout, replicated)
     place = torch.from_numpy if workload.layout == "tp" else _own_rows
     step = _step(wrap(module), model, compile_mode)
     return Trainer(place, step, _mean_over_ranks, dist.destroy_process_group)
 
 
-def _replicated(module: Any) -> Any:
+def _replicated(module: Any, has_slow_link: bool) -> Any:
     return torch.nn.parallel.DistributedDataParallel(
-        module, static_graph=True, gradient_as_bucket_view=True, broadcast_buffers=False
+        module,
+        static_graph=True,
+        gradient_as_bucket_view=True,
+        broadcast_buffers=False,
+        bucket_cap_mb=_SLOW_LINK_BUCKET_MB if has_slow_link else None,
     )
 
 
@@ -73,7 +81,10 @@ def _step(module: Any, model: Model, compile_mode: str | None) -> Any:
     if model.bfloat16:
         forward = torch.autocast(model.device, torch.bfloat16)(forward)
 
-    def step(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def step(inputs: Any, labels: torch.Tensor) -> torch.Tensor:
+        if compile_mode and model.is_padded:  # Or it would first compile for one length alone.
+            for each in (*inputs.values(), labels):
+                torch._dynamo.maybe_mark_dynamic(each, 1)
         loss = forward(inputs, labels)
         loss.backward()
         optimizer.step()
