@@ -102,6 +102,7 @@ def test_a_longer_batch_is_fitted_anew_and_a_shorter_one_is_not():
         batches,
         configure=lambda graph: graph.config.enable_auto_parallel(memory_limit=limit),
     )
+    assert len(graph._cache._steps) == 3  # For 5, for up to 8, and for up to 12.
     graph.config.allow_recompile(False)
     assert 0.9 * limit < graph.explain(*batches[3]).data["peak_bytes"] <= limit
 
