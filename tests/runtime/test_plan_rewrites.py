@@ -30,7 +30,7 @@ from training import (
 
 import braidflow as flow
 from braidflow._compiler.passes.lowering import lower
-from braidflow._compiler.runtime import cross_entropy, kernels, matmul, rewrites
+from braidflow._compiler.runtime import attention, cross_entropy, kernels, matmul, rewrites
 from braidflow._compiler.runtime.binding import run_setup
 from braidflow._compiler.runtime.program import Program
 from braidflow._tensor.layout.calls import TensorSpec
@@ -250,7 +250,7 @@ def test_large_transposed_operands_are_not_overwritten_in_another_order(name, tu
 def test_short_attention_runs_as_matmuls(monkeypatch):
     skip_without("onednn")
     monkeypatch.setenv("BRAIDFLOW_MATMUL", "onednn")
-    monkeypatch.setattr(rewrites, "FEWEST_SCORES", 1)
+    monkeypatch.setattr(attention, "FEWEST_SCORES", 1)
     monkeypatch.setattr(kernels, "MOST_SCORES", 50)
     sizes, kinds = st.integers(1, 7), st.sampled_from(["plain", "causal", "masked"])
 
@@ -272,6 +272,36 @@ def test_short_attention_runs_as_matmuls(monkeypatch):
         assert ("matmul_attention_backward" in source(graph)) == (kind != "masked")
 
     check()
+
+
+@cpu_only
+@pytest.mark.parametrize("kind", ["causal", "masked", "grouped", "itself"])
+def test_short_bfloat16_attention_takes_its_gradients_in_float32(kind, monkeypatch):
+    monkeypatch.setattr(matmul, "has_matrix_units", lambda: False)
+    torch.manual_seed(0)
+    options = {"is_causal": kind == "causal", "enable_gqa": kind == "grouped"}
+    options["attn_mask"] = torch.randn(7, 7) if kind == "masked" else None
+
+    def loss(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            q, k, v = (t.unflatten(2, (2, 4)).transpose(1, 2) for t in model(x).chunk(3, -1))
+            k, v = {"grouped": (k[:, :1], v[:, :1]), "itself": (q, q)}.get(kind, (k, v))
+            return F.scaled_dot_product_attention(q, k, v, **options).float().square().mean()
+
+    data = torch.randn(3, 1, 3, 7, 5)
+    graph = assert_trains_like_pytorch(nn.Linear(5, 24), loss, data, atol=2e-4, rtol=2e-3)
+    plan = graph._latest.executable.program.plan
+    (backward,) = (each for each in plan.instructions if each.name.endswith("cpu_backward"))
+    assert {register.spec.dtype for register in backward.inputs} == {torch.float32}
+
+
+@pytest.mark.parametrize(("family", "is_padded"), [("25", False), ("26", True)])
+def test_only_from_zen_5_on_are_varying_sizes_padded_for_onednn(family, is_padded, monkeypatch):
+    monkeypatch.delenv("BRAIDFLOW_MATMUL", raising=False)
+    monkeypatch.setattr(matmul, "_for_this_cpu", lambda: "onednn")
+    monkeypatch.setattr(matmul, "_cpu", {"cpu family": family}.get)
+    assert matmul.library_with((False, False, False)) is matmul.ONEDNN
+    assert (matmul.library_with((True, False, False)).usual_size(17) == 32) == is_padded
 
 
 @cpu_only

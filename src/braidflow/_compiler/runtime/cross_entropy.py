@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -10,7 +10,7 @@ from braidflow._base.sizes import estimate, symbols_in
 from braidflow._compiler.ir.analysis import RESHAPES
 from braidflow._compiler.ir.plan import Instruction, Plan, Register, spec_of
 from braidflow._compiler.runtime import kernels, matmul
-from braidflow._compiler.runtime.dataflow import Changes, Dataflow, with_changes
+from braidflow._compiler.runtime.dataflow import Changes, Dataflow, cast, with_changes
 from braidflow._tensor.layout.calls import TensorSpec
 from braidflow._tensor.layout.rules.layers import MEAN, NO_REDUCTION
 
@@ -153,20 +153,18 @@ def _chunk_rows(weight: TensorSpec) -> int:
 
 def _scaled(grad: Register, scale: Register, use: Instruction, flow: Dataflow) -> Changes:
     """Give a gradient's readers `grad * scale`. It is not rounded only to be widened again."""
-    spec, cast = spec_of(grad), flow.only_reader(use.outputs[0], _CAST)
-    if cast and spec_of(cast.outputs[0]) == spec and flow.in_one_section(use, cast):
-        use = cast
+    spec, widening = spec_of(grad), flow.only_reader(use.outputs[0], _CAST)
+    if widening and spec_of(widening.outputs[0]) == spec and flow.in_one_section(use, widening):
+        use = widening
     (result,), origin = use.outputs, use.origin
-    wide, dtype = spec.resized(spec_of(result).shape), spec_of(result).dtype
-    shaped, scaled = Register(wide, grad), result if dtype == wide.dtype else Register(wide)
+    wide = spec.resized(spec_of(result).shape)
+    shaped = Register(wide, grad)
+    scaled = result if spec_of(result).dtype == wide.dtype else Register(wide)
     steps = [
         Instruction.calling(aten.view.default, [grad, wide.shape], [shaped], origin),
         Instruction.calling(aten.mul.Tensor, [shaped, scale], [scaled], origin),
     ]
-    if scaled is not result:
-        rounding = Instruction.calling(_CAST, [scaled], [result], origin)
-        steps.append(replace(rounding, kwargs={"dtype": dtype}))
-    return {use: steps}
+    return {use: steps if scaled is result else [*steps, cast(scaled, result, origin)]}
 
 
 def _projection_gradients(

@@ -6,7 +6,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from braidflow._compiler.ir.plan import Instruction, Operation, Plan, Register, needed
+import torch
+
+from braidflow._compiler.ir.job import Origin
+from braidflow._compiler.ir.plan import Instruction, Operation, Plan, Register, needed, spec_of
 
 Changes = dict[Instruction, list[Instruction]]
 """What takes the place of each instruction that a rewrite changes."""
@@ -37,6 +40,11 @@ class Dataflow:
 
     def in_one_section(self, first: Instruction, second: Instruction) -> bool:
         return not self.plan.order or first.origin.section == second.origin.section
+
+
+def cast(source: Register, result: Register, origin: Origin) -> Instruction:
+    call = Instruction.calling(torch.ops.aten._to_copy.default, [source], [result], origin)
+    return replace(call, kwargs={"dtype": spec_of(result).dtype})
 
 
 def with_changes(plan: Plan, changes: Mapping[Instruction, Sequence[Instruction]]) -> Plan:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import pathlib
+import re
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ MATMULS = (aten.mm.default, aten.addmm.default)
 # Below this many multiplications, calling another library costs more than its kernels save.
 SMALLEST_MATMUL = 1 << 22
 _SMALLEST_STEP, _SIZES_TO_A_DOUBLING = 16, 8
+_ZEN_5 = 26  # The number of its CPU family.
 _linear = torch_internals.onednn_linear()
 
 
@@ -175,7 +177,19 @@ def library_for(instruction: Instruction) -> Library:
 
 def library_with(free: tuple[bool, ...]) -> Library:
     """Return the library for a matmul whose rows, summed axis or columns may vary."""
-    return _padded_onednn(free) if library() is ONEDNN and any(free) else library()
+    if library() is not ONEDNN or not any(free):
+        return library()
+    return _padded_onednn(free) if onednn_is_far_ahead() else _LIBRARIES[_without_onednn()]
+
+
+def onednn_is_far_ahead() -> bool:
+    """Tell whether oneDNN is worth padding and copying for: when asked for, and from Zen 5 on."""
+    is_asked_for = os.environ.get("BRAIDFLOW_MATMUL") == "onednn"
+    return library() is ONEDNN and (is_asked_for or int(_cpu("cpu family") or 0) >= _ZEN_5)
+
+
+def has_matrix_units() -> bool:
+    return "amx_bf16" in _cpu("flags").split()
 
 
 def is_large_on_cpu(instruction: Instruction) -> bool:
@@ -207,11 +221,23 @@ def _for_this_cpu() -> str:
         and torch_internals.onednn_product() is not None
     ):
         return "onednn"
+    return _without_onednn()
+
+
+def _without_onednn() -> str:
     # OpenBLAS has a pool of threads of its own, which would fight with PyTorch's for the cores.
     return "openblas" if openblas.threads() == torch.get_num_threads() == 1 else "aten"
 
 
-@functools.cache
 def _is_amd() -> bool:
+    return _cpu("vendor_id") == "AuthenticAMD"
+
+
+@functools.cache
+def _cpu(field: str) -> str:
+    """Return what Linux says of the CPU, or elsewhere nothing."""
     info = pathlib.Path("/proc/cpuinfo")
-    return info.exists() and "AuthenticAMD" in info.read_text()
+    found = re.search(
+        rf"^{field}\s*: (.*)", info.read_text() if info.exists() else "", re.MULTILINE
+    )
+    return found[1] if found else ""

@@ -24,14 +24,13 @@ from braidflow._compiler.ir.plan import (
     spec_of,
 )
 from braidflow._compiler.runtime import kernels, matmul
+from braidflow._compiler.runtime.attention import attention_as_matmuls, widen_attention_backward
 from braidflow._compiler.runtime.cross_entropy import merge_cross_entropy
 from braidflow._compiler.runtime.dataflow import Changes, Dataflow, with_changes
 from braidflow._tensor.layout.calls import TensorSpec
 
 aten = torch.ops.aten
 
-FEWEST_SCORES = 1 << 12
-"""For one attention head. With fewer, little of the time goes to the matmuls."""
 FEWEST_PIXELS = 128
 """In one image. With fewer, reading the weights again for each image costs more than is saved."""
 LARGEST_CONSTANT_BYTES = 1 << 20
@@ -43,8 +42,6 @@ PACKED_ROWS = range(4, 257)
 MOST_PACKED_BYTES = 1 << 30
 """For one plan. A packed weight is a second copy."""
 
-_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
-_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _EMBEDDING_BACKWARD = aten.embedding_dense_backward.default
 
 
@@ -53,6 +50,7 @@ def rewrite(plan: Plan, frozen: Collection[Register] = ()) -> Plan:
     plan = drop_reshapes(plan)
     plan = merge_cross_entropy(plan)
     plan = attention_as_matmuls(plan)
+    plan = widen_attention_backward(plan)
     plan = convolutions_as_matmuls(plan)
     plan = fold_constants(plan)
     plan = write_to_destinations(plan)
@@ -77,39 +75,6 @@ def drop_reshapes(plan: Plan) -> Plan:
         if inputs != instruction.inputs:
             changes[instruction] = [replace(instruction, inputs=inputs)]
     return with_changes(plan, changes)
-
-
-def attention_as_matmuls(plan: Plan) -> Plan:
-    """Compute short attention from batched matmuls, where oneDNN beats PyTorch's own kernel."""
-    flow, changes = Dataflow(plan), Changes()
-    for forward in plan.instructions:
-        if forward.op is not _ATTENTION or not _is_short_attention(forward):
-            continue
-        result, log_sums = forward.outputs
-        backwards = flow.readers[log_sums]
-        if log_sums in flow.results or any(b.op is not _ATTENTION_BACKWARD for b in backwards):
-            continue
-        width, scale = spec_of(forward.inputs[0]).shape[-1], forward.kwargs.get("scale")
-        settings = [any(forward.args[4:]), width**-0.5 if scale is None else scale]
-        arguments = [*forward.inputs, *settings]
-        changes[forward] = [
-            Instruction.calling(kernels.matmul_attention, arguments, [result], forward.origin)
-        ]
-        for each in backwards:
-            kernel, arguments = kernels.matmul_attention_backward, [*each.inputs[:4], *settings]
-            changes[each] = [Instruction.calling(kernel, arguments, each.outputs, each.origin)]
-    return with_changes(plan, changes)
-
-
-def _is_short_attention(forward: Instruction) -> bool:
-    """Long heads, masks, and keys that several heads share, stay with PyTorch."""
-    q, k, v, *mask = map(spec_of, forward.inputs)
-    if mask or q.dtype != torch.float32 or not q.shape[:2] == k.shape[:2] == v.shape[:2]:
-        return False
-    scores = q.shape[2] * k.shape[2]
-    is_short = not symbols_in(scores) and FEWEST_SCORES <= scores <= kernels.MOST_SCORES
-    is_large = estimate(q.numel * k.shape[2]) >= matmul.SMALLEST_MATMUL
-    return is_short and is_large and matmul.library() is matmul.ONEDNN
 
 
 def convolutions_as_matmuls(plan: Plan) -> Plan:
