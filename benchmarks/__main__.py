@@ -9,10 +9,11 @@ import shutil
 import sys
 import time
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import loopback, report, results
-from benchmarks.contestants import CONTESTANTS, JAX, ONEFLOW
+from benchmarks.contestants import CONTESTANTS, EAGER, FUSED, FUSED_ATEN, JAX, ONEFLOW
 from benchmarks.processes import backend_rates
 from benchmarks.race import Race
 from benchmarks.results import Result
@@ -48,9 +49,15 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         choices=CONTESTANTS,
         metavar="NAME",
-        help=f"default: all but {', '.join(extras)}",
+        help=f"default: all but {', '.join(extras)}; "
+        f"{FUSED_ATEN} only where PyTorch's matmuls are slow",
     )
     add("--all-contestants", action="store_true", help="all that are installed")
+    add(
+        "--leaders",
+        action="store_true",
+        help="only the fused tier and the peer that is fastest in the rounds that --json holds",
+    )
     add("--rounds", type=int, default=3, help="fresh runs of each contestant (default: 3)")
     add("--steps", type=int, metavar="N", help="time at most N steps, except in a whole run")
     add(
@@ -76,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
         "--json",
         type=Path,
         metavar="FILE",
-        help="where the figures go after each workload (default: a new file beside the caches)",
+        help="the file to which the rounds are added (default: a new one, beside the caches)",
     )
     add(
         "--redraw",
@@ -142,6 +149,8 @@ def _gpu(parser: argparse.ArgumentParser) -> str:
 def _race(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Result]:
     if arguments.rounds < 1 or (arguments.steps is not None and arguments.steps < 1):
         parser.error("--rounds and --steps must be at least 1")
+    if arguments.leaders and not (arguments.json and arguments.json.exists()):
+        parser.error("--leaders needs earlier rounds, in the file that --json names")
     if arguments.fill and (arguments.warm or arguments.json or arguments.chart):
         parser.error("--fill times nothing, so it takes no --warm, --json or --chart")
     interpreters = _interpreters(parser, arguments)
@@ -160,6 +169,9 @@ def _race(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> lis
         caches.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"--caches: {error}")
+    rates = backend_rates()
+    if not (arguments.contestants or arguments.all_contestants or results.has_wide_gap(rates)):
+        names.remove(FUSED_ATEN)
     rounds, steps = 0 if arguments.fill else arguments.rounds, arguments.steps or sys.maxsize
     race = Race(names, rounds, caches, arguments.warm, interpreters, steps)
     if arguments.fill:
@@ -167,13 +179,33 @@ def _race(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> lis
         parser.exit(int(bool(failures)), "".join(f"{failure}\n" for failure in failures))
     path = arguments.json or caches / time.strftime("race-%Y%m%d-%H%M%S.json")
     print(f"The figures go to {path}", file=sys.stderr)
-    rates, done = backend_rates(), []
+    try:
+        done = {(e.work, e.machine): e for e in results.load([path] if path.exists() else [])}
+    except ValueError as error:
+        parser.error(f"--json: {error}")
+    code = results.code_digest()
+    for each in done.values():
+        if each.code == code and (eager := each.counted(EAGER["1"])):
+            race.eager_runs[WORKLOADS[each.work].model] = eager.runs[0]
     for workload in workloads:
         machine = f"{gpu}, {report.machine()}" if workload.on_gpu else report.machine()
-        done.append(Result(workload.name, machine, rates, race.on(workload)))
-        results.save(done, path)
-        print(report.details(done[-1]), end="\n\n", flush=True)
-    return done
+        earlier = done.get((workload.name, machine))
+        if earlier and earlier.code != code:
+            print(f"{workload.name}: the code has changed, so it starts anew", file=sys.stderr)
+            earlier = None
+        chosen = _leaders(names, earlier) if arguments.leaders and earlier else names
+        entries = replace(race, contestants=chosen).on(workload)
+        result = Result(workload.name, machine, rates, entries, code)
+        done[workload.name, machine] = result = result.after(earlier) if earlier else result
+        results.save(done.values(), path)
+        print(report.details(result), end="\n\n", flush=True)
+    return list(done.values())
+
+
+def _leaders(names: list[str], earlier: Result) -> list[str]:
+    ours = [name for name in (FUSED, FUSED_ATEN) if name in names]
+    rivals = [peer.name for peer in map(earlier.rival, ours) if peer]
+    return [name for name in names if name in (*ours, *rivals)] if rivals else names
 
 
 def _reload(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Result]:
@@ -197,11 +229,11 @@ def _draw(done: list[Result], path: Path | None) -> None:
 
     if path is None:
         # A partial race must not replace the README's chart.
-        complete = {each.work: each for each in done if chart.has_every_bar(each)}
+        complete = chart.common_bars(done)
         if missing := [name for name in DEFAULT_WORKLOADS if name not in complete]:
             print(f"No chart without {', '.join(missing)}; --chart draws one", file=sys.stderr)
             return
-        done, path = [complete[name] for name in DEFAULT_WORKLOADS], _README_CHART
+        done, path = [each for each in done if each.work in DEFAULT_WORKLOADS], _README_CHART
     chart.draw(done, path)
     print(f"The chart is in {path}", file=sys.stderr)
 
@@ -213,6 +245,8 @@ def main(words: list[str] | None = None) -> int:
         if path and (path.is_dir() or not path.parent.is_dir()):
             parser.error(f"{flag}: {path} is not a file in a folder that exists")
     done = (_reload if arguments.redraw else _race)(parser, arguments)
+    order = [*DEFAULT_WORKLOADS, *WORKLOADS]
+    done.sort(key=lambda result: order.index(result.work))
     print(report.summary(done), flush=True)
     _draw(done, arguments.chart)
     return int(any(entry.failure for result in done for entry in result.entries))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import matplotlib
@@ -10,13 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.contestants import FUSED, on_pytorchs_backend
-from benchmarks.results import Ratio, Result
-from benchmarks.workloads import DEFAULT_WORKLOADS, WORKLOADS
+from benchmarks.results import Ratio, Result, has_wide_gap
+from benchmarks.workloads import WORKLOADS
 
 # Mid tones on no background, which can be read on white and on black.
 _INK = "#7d8590"
-_COMMON = "On PyTorch's own matmul backend,\nas on most CPUs", "#3d8fd9"
-_OWN = "On the backend that braidflow picks\nfor this CPU, with any gain from that", "#9aa4af"
+_COMMON = "On a common CPU", "#3d8fd9"
+_WIDE_GAP = "On a CPU where PyTorch's matmuls\nare slow, such as Zen 5", "#9aa4af"
 _TICKS = (0.5, 1, 1.5, 2, 3, 5, 10, 20, 50)
 _STYLE = {
     "svg.fonttype": "none",  # Text stays text, which keeps the file small.
@@ -31,35 +31,47 @@ _STYLE = {
 }
 
 
-def has_every_bar(result: Result) -> bool:
-    return all(map(result.ratio, _contestants(result)))
+Bar = tuple[Result, str]
+"""A race, and the contestant in it that is shown."""
+
+
+def common_bars(results: list[Result]) -> dict[str, Bar]:
+    """By workload. Where no common CPU has raced, braidflow held to PyTorch's backend stands in."""
+    held = [(each, on_pytorchs_backend(WORKLOADS[each.work])) for each in results]
+    return _by_workload([*held, *((r, FUSED) for r in results if not has_wide_gap(r.rates))])
+
+
+def _by_workload(bars: Iterable[Bar]) -> dict[str, Bar]:
+    return {result.work: (result, name) for result, name in bars if result.ratio(name)}
 
 
 def draw(results: list[Result], path: Path) -> None:
-    """The fused tier in two panels: what any CPU gives, and what this one gives."""
-    order = [*DEFAULT_WORKLOADS, *WORKLOADS]
-    results = sorted(results, key=lambda result: order.index(result.work))
-    rows = [list(map(result.ratio, _contestants(result))) for result in results]
-    shown = [1, *(end for row in rows for ratio in row if ratio for end in ratio)]
+    """The fused tier on a common CPU, and beside that on one with a wide gap, if any has raced."""
+    works = list(dict.fromkeys(result.work for result in results))
+    columns = {_COMMON: common_bars(results)}
+    if apart := _by_workload((each, FUSED) for each in results if has_wide_gap(each.rates)):
+        columns[_WIDE_GAP] = apart
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(8.5, 1.4 + 0.28 * len(results)), layout="constrained")
-        panels = figure.subplots(1, 2, sharex=True, sharey=True)
-        columns = zip(*rows, strict=True)
-        for axes, ratios, style in zip(panels, columns, (_COMMON, _OWN), strict=True):
-            _panel(axes, ratios, *style)
+        figure = Figure(figsize=(8.5, 1.4 + 0.28 * len(works)), layout="constrained")
+        (panels,) = figure.subplots(1, len(columns), sharex=True, sharey=True, squeeze=False)
+        shown = [1.0]
+        for axes, ((title, color), bars) in zip(panels, columns.items(), strict=True):
+            ratios = {work: result.ratio(name) for work, (result, name) in bars.items()}
+            sources = "\n".join(dict.fromkeys(map(_source, bars.values())))
+            _panel(axes, list(map(ratios.get, works)), f"{title}\n{sources}", color)
+            shown += [end for ratio in ratios.values() if ratio for end in ratio]
         panels[0].set_xlim(0.95 * min(shown), 1.6 * max(shown))
-        panels[0].set_yticks(range(len(results)), list(map(_row_label, results)))
-        panels[0].set_ylim(len(results) - 0.4, -0.6)
-        cpus = ", ".join(dict.fromkeys(result.machine.split(",")[0] for result in results))
-        caption = (
-            f"training speed with kernel fusion over the fastest peer, with its range ({cpus})"
-        )
+        labels = [_row_label(work, columns.values()) for work in works]
+        panels[0].set_yticks(range(len(works)), labels)
+        panels[0].set_ylim(len(works) - 0.4, -0.6)
+        caption = "training speed with kernel fusion over the fastest peer, with its range"
         figure.supxlabel(caption, size=10)
         figure.savefig(path, format="svg", transparent=True, metadata={"Date": None})
 
 
-def _contestants(result: Result) -> tuple[str, str]:
-    return on_pytorchs_backend(WORKLOADS[result.work]), FUSED
+def _source(bar: Bar) -> str:
+    result, name = bar
+    return result.machine.split(",")[0] + (",\nheld to PyTorch's matmuls" if name != FUSED else "")
 
 
 def _panel(axes: Axes, ratios: Sequence[Ratio | None], title: str, color: str) -> None:
@@ -78,7 +90,8 @@ def _panel(axes: Axes, ratios: Sequence[Ratio | None], title: str, color: str) -
     axes.tick_params(axis="y", length=0)
 
 
-def _row_label(result: Result) -> str:
-    peers = dict.fromkeys(peer.name for peer in map(result.rival, _contestants(result)) if peer)
-    work = result.work + " (whole run)" * WORKLOADS[result.work].model.whole_run
+def _row_label(work: str, columns: Iterable[dict[str, Bar]]) -> str:
+    rivals = [result.rival(name) for result, name in filter(None, (c.get(work) for c in columns))]
+    peers = dict.fromkeys(peer.name for peer in rivals if peer)
+    work += " (whole run)" * WORKLOADS[work].model.whole_run
     return f"{work} over {' | '.join(peers)}" if peers else work

@@ -21,7 +21,8 @@ class Race:
     interpreters: dict[str, str] = field(default_factory=dict)
     """Of the contestants that have their own."""
     most_steps: int = sys.maxsize
-    _eager_runs: dict[Model, Run] = field(default_factory=dict, init=False)
+    eager_runs: dict[Model, Run] = field(default_factory=dict)
+    """What the losses are checked against. Those that are missing are run when needed."""
 
     def on(self, workload: Workload) -> list[Entry]:
         """Alternate the contestants, so that a slow spell of the machine falls on all of them."""
@@ -56,7 +57,7 @@ class Race:
         contestant = replace(contestant, most_timed_steps=steps)
         result = run(workload, contestant, python, self._cache(workload, name), timed)
         if name == EAGER["1"]:
-            self._eager_runs.setdefault(workload.model, result)
+            self.eager_runs.setdefault(workload.model, result)
         return result
 
     def _cache(self, workload: Workload, name: str) -> Path:
@@ -70,6 +71,6 @@ class Race:
 
     def _eager_run(self, model: Model) -> Run:
         """Every layout answers to eager PyTorch in one process."""
-        if model not in self._eager_runs:
+        if model not in self.eager_runs:
             self._run(Workload(model, "1"), EAGER["1"], timed=False)
-        return self._eager_runs[model]
+        return self.eager_runs[model]

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from benchmarks import targets
 from benchmarks.contestants import DEFAULT_TIER, EAGER, FUSED, FUSED_ATEN
-from benchmarks.results import Entry, Result
+from benchmarks.results import Entry, Result, backend_gap
 from benchmarks.workloads import WORKLOADS
 
 _LEGEND = """\
 - A ratio is the fastest peer's median step over ours, with its range over the rounds. Where
   a time is in seconds, it is that of a whole run, compiling included, with warm caches.
-- A target is for the fused tier on any CPU. Held to PyTorch's matmul backend, braidflow gains
-  nothing from a CPU on which that is slow. That ratio leaves out JAX, which has its own backend.
+- A target is for the fused tier on any CPU. Where PyTorch's matmul backend is far from the fastest,
+  braidflow also races held to it. That ratio leaves out JAX, which has its own backend.
 - The first step counts from the start of the process, with warm caches. Eager is the layout's
   uncompiled PyTorch.
 - Memory is the peak resident size of the largest rank, with the processes that it starts."""
@@ -26,9 +26,12 @@ _NONE = "-"
 
 
 def cpu_name() -> str:
+    """With the family's and the model's numbers, since a virtual CPU's name may tell little."""
     info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*:\s*(.+)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.processor() or platform.machine()
+    found = dict(re.findall(r"(.+?)\s*: (.+)", info.read_text())) if info.exists() else {}
+    if not {"model name", "cpu family", "model"} <= found.keys():
+        return platform.processor() or platform.machine()
+    return f"{found['model name']} (family {found['cpu family']} model {found['model']})"
 
 
 def machine() -> str:
@@ -64,6 +67,7 @@ def summary(results: list[Result]) -> str:
         "default",
         "fused",
         "fused, PyTorch's matmul backend",
+        "rounds",
         "target",
         "first step (s): default, fused, eager",
         "memory (MB): default, fused, leanest peer",
@@ -76,7 +80,9 @@ def summary(results: list[Result]) -> str:
         setting if len(settings) == 1 else f"{', '.join(workloads)}: {setting}"
         for setting, workloads in settings.items()
     ]
-    return "\n\n".join([table(header, list(map(_workload_row, results))), _LEGEND, *where])
+    columns = zip(header, *map(_workload_row, results), strict=True)
+    header, *rows = map(list, zip(*(c for c in columns if set(c[1:]) != {_NONE}), strict=True))
+    return "\n\n".join([table(header, rows), _LEGEND, *where])
 
 
 def _is_whole_run(result: Result) -> bool:
@@ -85,7 +91,7 @@ def _is_whole_run(result: Result) -> bool:
 
 def _backends(rates: dict[str, float]) -> str:
     each = ", ".join(f"{backend} {rate:.0f}" for backend, rate in rates.items())
-    gap = max(rates.values()) / rates["ATen"]
+    gap = backend_gap(rates)
     return f"Matmuls in GFLOP/s: {each}. The fastest is {gap:.2f}x PyTorch's own (ATen)."
 
 
@@ -97,6 +103,7 @@ def _workload_row(result: Result) -> list[str]:
         f"`{result.work}`",
         f"{peer.name}, {scale * peer.step_seconds:.4g} {unit}" if peer else _NONE,
         *(str(result.ratio(name) or _NONE) for name in (DEFAULT_TIER, FUSED, FUSED_ATEN)),
+        str(len(tiers[1].runs)) if tiers[1] else _NONE,
         f"{goal}x" if (goal := targets.SPEEDUPS.get(result.work)) else _NONE,
         ", ".join(f"{e.first_step_seconds:.1f}" if e else _NONE for e in (*tiers, eager)),
         ", ".join(

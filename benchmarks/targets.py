@@ -15,7 +15,7 @@ from benchmarks.contestants import (
     MATMULS,
     ONE_RANK,
 )
-from benchmarks.results import Entry, Result, speedup
+from benchmarks.results import Entry, Result, has_wide_gap, speedup
 from benchmarks.workloads import WORKLOADS
 
 # The fused tier over the fastest peer, on any CPU.
@@ -85,7 +85,7 @@ def _cpu_verdicts(result: Result) -> Iterator[Verdict]:
     if goal := SPEEDUPS.get(workload.name):
         target = f"{goal}x the fastest peer"
         yield Verdict("speed", target, *_compare(result, FUSED, fastest, _at_least(goal)))
-        if CONTESTANTS[FUSED_ATEN].runs(workload):
+        if CONTESTANTS[FUSED_ATEN].runs(workload) and has_wide_gap(result.rates):
             outcome = _compare(result, FUSED_ATEN, result.rival(FUSED_ATEN), _at_least(goal))
             yield Verdict("speed on PyTorch's backend", target, *outcome)
     if workload.model.through_trainer:

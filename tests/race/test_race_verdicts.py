@@ -9,7 +9,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from benchmarks import __main__ as command
-from benchmarks import report, results
+from benchmarks import race, report, results
 from benchmarks.results import Entry, Result, Run, speedup
 from benchmarks.targets import verdicts
 from benchmarks.workloads import DEFAULT_WORKLOADS
@@ -138,6 +138,52 @@ def test_redrawing_takes_each_workload_from_its_last_file(tmp_path, capsys, monk
     ]
     texts = [text[:4] for text in ElementTree.parse(chart).getroot().itertext()]
     assert texts.index("5.00") < texts.index("7.00"), "PyTorch's backend comes first"
+
+
+def test_a_common_cpu_is_charted_as_it_runs_and_zen_5_apart():
+    chart = pytest.importorskip("benchmarks.chart")
+    entries = [entry("braidflow-fused", 1), entry("braidflow-fused-aten", 2), entry("eager", 3)]
+    common = Result("gpt-1", "Another CPU", {"ATen": 80, "oneDNN": 90}, entries)
+    zen_5 = [result(workload, *entries) for workload in ("gpt-1", "llama-1")]
+    assert chart.common_bars([common, *zen_5]) == {
+        "gpt-1": (common, "braidflow-fused"),
+        "llama-1": (zen_5[1], "braidflow-fused-aten"),
+    }
+    assert "PyTorch's backend" not in "".join(verdict.topic for verdict in verdicts(common))
+
+
+def test_rounds_add_up_across_calls_until_the_code_changes(tmp_path, monkeypatch):
+    seconds, turns = {"eager": 4, "compile": 3, "ddp": 5}, []
+
+    def run(workload, contestant, python, cache, timed):
+        turns.append(contestant.name)
+        return Run(seconds.get(contestant.name, 1), 5.0, 1, 2.0)
+
+    def call(*words):
+        turns.clear()
+        fixed = ["--warm", "--rounds", "1", "--caches", str(tmp_path), "--json", str(path)]
+        assert command.main([*fixed, "--workloads", *words]) == 0
+        return {each.work: each for each in results.load([path])}
+
+    path = tmp_path / "race.json"
+    monkeypatch.setattr(race, "run", run)
+    monkeypatch.setattr(command, "backend_rates", lambda: {"ATen": 80, "oneDNN": 90})
+    call("llama-1")
+    assert turns == ["eager", "braidflow", "braidflow-fused", "compile"]
+    call("llama-dp", "--contestants", "ddp")
+    assert turns == ["ddp"], "eager's loss is in the file"
+    seconds["compile"] = 2
+    found = call("llama-1", "--leaders")
+    assert turns == ["braidflow-fused", "compile"] and list(found) == ["llama-1", "llama-dp"]
+    assert found["llama-1"].ratio("braidflow-fused") == (2.5, 2, 3)
+    assert found["llama-1"].ratio("braidflow") == (3, 3, 3), "it ran in the first round only"
+    monkeypatch.setattr(results, "code_digest", lambda: "another")
+    assert call("llama-1")["llama-1"].ratio("braidflow-fused") == (2, 2, 2)
+
+    path.write_text("not figures")
+    with pytest.raises(SystemExit):
+        call("llama-1")
+    assert path.read_text() == "not figures"
 
 
 @pytest.mark.parametrize("text", ["", "{}", "[1]", '{"works": {}}', '[{"work": "gpt-1"}]'])
