@@ -106,11 +106,12 @@ def bytes_of_rings(job, axis, ranks, rings_per_host):
             for before, after in zip(op.inputs, op.outputs, strict=True):
                 old, new = (before.layout or after.layout).sbp, after.layout.sbp
                 if old[axis] not in (B, new[axis]) and new[axis] != P:
-                    assert old[axis] == P or new[axis] == B
                     cuts = zip(new, after.layout.mesh, strict=True)
                     parts = math.prod(
                         n for a, (sbp, n) in enumerate(cuts) if a != axis and sbp not in (B, P)
                     )
+                    if old[axis] != P and new[axis] != B:  # The rows of a lookup, all to all.
+                        parts *= ranks
                     total += after.spec.nbytes / parts * (1 + ((old[axis], new[axis]) == (P, B)))
     return total * (ranks - 1) / ranks * rings_per_host
 

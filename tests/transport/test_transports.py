@@ -9,9 +9,10 @@ from devices import device_type, needs_gpus, using_device
 from rank_pool import RankPool
 from torch.testing import assert_close
 
-from braidflow._tensor.comm import groups, shared_memory, world
+from braidflow._tensor.comm import groups, health, shared_memory, world
 from braidflow._tensor.comm.backends import BackendGroup
 from braidflow._tensor.comm.shared_memory import SharedMemoryGroup
+from braidflow._tensor.comm.transport import TransferTag
 from braidflow.errors import RankError
 
 # Around one chunk, and past a whole ring of them.
@@ -73,6 +74,32 @@ def test_collectives(request, pool, kind):
 def test_collectives_through_nccl(request, pool):
     with using_device("cuda"):
         assert set(request.getfixturevalue(pool)(reduce_and_exchange, False)) == {BackendGroup}
+
+
+def run_ahead():
+    """Rank 1 starts its second bucket only when rank 0 has started all three."""
+    me, group = world.get_rank(), BackendGroup((0, 1), "cpu")
+    buckets = [torch.full((size,), me + 1.0) for size in (5, 3, 4)]
+    with TransferTag("a step"):
+        waits = [group.all_reduce(buckets[0])]
+        if me == 1:
+            health.hear("has run ahead", 0)
+        waits += map(group.all_reduce, buckets[1:])
+        if me == 0:
+            health.tell("has run ahead", "")
+        for wait in waits:
+            wait()
+    assert_close(torch.cat(buckets), torch.full((12,), 3.0))
+    with pytest.raises(RankError, match="out of step"), TransferTag("a step"):
+        group.all_reduce(torch.ones(1 + me))()
+
+
+def test_gloo_waits_for_its_neighbours_only_at_the_first_bucket_of_a_step():
+    pool = RankPool(2)
+    try:
+        pool(run_ahead)
+    finally:
+        pool.close()
 
 
 def one_rank_declines():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -23,6 +24,7 @@ from braidflow._compiler.ir.job import (
     ToLayout,
     Value,
 )
+from braidflow._compiler.passes.lookups import send_rows
 from braidflow._tensor.comm import rings
 from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.boxing_plan import AllReduce, Exchange
@@ -30,7 +32,11 @@ from braidflow._tensor.layout.choice import Choice
 from braidflow._tensor.layout.layout import B, Layout, Placement
 from braidflow._tensor.layout.regions import size_of
 
+TYPICAL_LINKS = {"cpu": (6e-5, 3e9), "cuda": (3e-5, 2.5e10)}
+"""The cost model's furthest link: the seconds of a message, and a rank's bytes in a second."""
 BUCKET_BYTES = 25 << 20
+SMALLEST_BUCKET_BYTES = 1 << 20
+"""The bounds of the limit for all-reduces."""
 SHARDED_BUCKET_BYTES = {"cuda": BUCKET_BYTES, "cpu": 1 << 19}
 """The limit for gathers and reduce-scatters. On a CPU, to pack more costs more than a message."""
 _FEWEST_SHARDED_BUCKETS = 4
@@ -79,6 +85,7 @@ def prefetch(job: Job) -> Job:
 
 def bucket_reductions(job: Job) -> Job:
     """Join reductions into buckets, each started as soon as its last member exists."""
+    job = send_rows(job)
     job = job.rewritten(new for op in job.ops for new in _in_single_steps(op))
     return _bucket_all_reduces(_bucket_reduce_scatters(job))
 
@@ -126,7 +133,7 @@ def _narrows(op: Op) -> bool:
 def _bucket_all_reduces(job: Job) -> Job:
     members = {op: member for op in job.ops if (member := _all_reduce_member(job, op))}
     ops = []
-    for item in _hoisted(job, members, lambda _: BUCKET_BYTES, {}):
+    for item in _hoisted(job, members, _all_reduce_limits(members), {}):
         if isinstance(item, Op):
             ops.append(item)
         else:
@@ -229,6 +236,27 @@ def _filled(
         filling[kind].append(op)
         room[kind] -= size
     return buckets
+
+
+def _all_reduce_limits(members: Mapping[Op, _Member]) -> Callable[[_Kind], int]:
+    """Each bucket costs a message, and the last one's transfer has nothing left to overlap.
+
+    The sum of the two is least at a square root, which a link of another speed hardly changes. So
+    the typical link serves all, and no rank's buckets depend on what it measures or is told.
+    """
+    totals = Counter[_Kind]()
+    for kind, size in members.values():
+        totals[kind] += size
+
+    def limit(kind: _Kind) -> int:
+        if kind.section is not None and kind.section[0] == "update":
+            return BUCKET_BYTES  # All micro-batches are over, and so is backward.
+        latency, bandwidth = TYPICAL_LINKS[kind.placement.type]
+        ranks = math.prod(kind.placement._mesh[axis] for axis in kind.axes)
+        best = math.sqrt(totals[kind] * latency * math.log2(ranks) * bandwidth)
+        return min(BUCKET_BYTES, max(SMALLEST_BUCKET_BYTES, round(best)))
+
+    return limit
 
 
 def _sharded_limits(members: Mapping[Op, _Member]) -> Callable[[_Kind], int]:

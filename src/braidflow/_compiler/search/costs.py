@@ -11,6 +11,7 @@ import msgspec
 
 from braidflow._base.errors import PlanningError
 from braidflow._compiler.ir.analysis import shares_memory
+from braidflow._compiler.passes.overlap import TYPICAL_LINKS
 from braidflow._compiler.search.files import Count, read_json, validated, write_json
 from braidflow._tensor.layout.boxing_plan import MOST_PADDING
 from braidflow._tensor.layout.calls import Call, TensorSpec
@@ -106,8 +107,10 @@ def _ranks_along(placement: Placement, axis: int) -> tuple[int, ...]:
 
 # Round figures for one core of a server, and for hosts of eight recent GPUs.
 TYPICAL = {
-    "cpu": Cluster(6e10, 1.5e10, 3e-6, (Link(6e-5, 3e9),)),
-    "cuda": Cluster(5e13, 2e12, 6e-6, (Link(1e-5, 2e11, 8), Link(3e-5, 2.5e10)), half_flops=5e14),
+    "cpu": Cluster(6e10, 1.5e10, 3e-6, (Link(*TYPICAL_LINKS["cpu"]),)),
+    "cuda": Cluster(
+        5e13, 2e12, 6e-6, (Link(1e-5, 2e11, 8), Link(*TYPICAL_LINKS["cuda"])), half_flops=5e14
+    ),
 }
 
 

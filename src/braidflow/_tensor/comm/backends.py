@@ -36,6 +36,9 @@ class BackendGroup(Group):
         self._others = [rank for rank in ranks if rank != world.get_rank()]
         neighbours = {ranks[position - 1], ranks[(position + 1) % len(ranks)]}
         self._neighbours = sorted(neighbours - {world.get_rank()})
+        self._comparisons: list[Wait] = []
+        """The group keeps them, since gloo stalls on a receive that an error has dropped."""
+        self._tag_under_way = 0
         # Only NCCL's own limit sees a stall on a GPU, where a wait does not block the host.
         on_gpu = device_type == "cuda"
         limit = datetime.timedelta(seconds=world.timeout()) if on_gpu else world.backend_timeout()
@@ -53,14 +56,31 @@ class BackendGroup(Group):
             raise health.lost(self._others, error) from None
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Wait:
+        """Start without waiting for the neighbours, if one that is under way found them in step.
+
+        A header queues behind the data on the link, so to wait for it would stop backward. The tag
+        of a step covers its job and sizes, so the buckets after its first cannot differ. A
+        neighbour that has left the step compares first, and raises before it sends any data.
+        """
         assert tensor.is_contiguous(), "gloo reduces a strided view wrongly, without an error"
-        self._compare_with_neighbours(tensor, reduction)
-        return self._reduce(tensor, reduction)
+        tag = transport.exchange_tag()
+        self._start_comparison(tensor, reduction)
+        if not tag or tag != self._tag_under_way:
+            self._finish_comparisons()
+        self._tag_under_way = tag
+        reduced = self._reduce(tensor, reduction)
+
+        def wait() -> None:
+            self._finish_comparisons()
+            reduced()
+
+        return wait
 
     def all_gather(self, rows: torch.Tensor, own: torch.Tensor) -> Wait:
         if self._device.type == "cpu" and len(self.ranks) == 2:
             return super().all_gather(rows, own)  # Gloo's own would copy the result once more.
-        self._compare_with_neighbours(own, "gather")
+        self._start_comparison(own, "gather")
+        self._finish_comparisons()
         return self._collective(
             torch_internals.all_gather_flat, self._backend, _bytes(rows), _bytes(own)
         )
@@ -90,12 +110,17 @@ class BackendGroup(Group):
         else:
             self._backend.shutdown()
 
-    def _compare_with_neighbours(self, tensor: torch.Tensor, operation: str) -> None:
+    def _start_comparison(self, tensor: torch.Tensor, operation: str) -> None:
         """Gloo's collectives go round a ring, so a rank's data reaches only its neighbours."""
         if self._device.type == "cpu":
             header = tensor.nbytes, transport.reduction_tag(tensor, operation)
             headers = dict.fromkeys(self._neighbours, header)
-            self._start(list, headers, headers)()  # Headers alone, with no transfers.
+            self._comparisons.append(self._start(list, headers, headers))  # With no transfers.
+
+    def _finish_comparisons(self) -> None:
+        self._tag_under_way = 0
+        while self._comparisons:
+            self._comparisons.pop(0)()
 
     def _collective(self, start: Callable[..., dist.Work], *arguments: object) -> Wait:
         return self._start(lambda: [(self._others, start(*arguments))], {}, {})

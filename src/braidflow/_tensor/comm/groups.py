@@ -31,6 +31,8 @@ _CARRIERS = {
 """The dtypes that the transports cannot reduce, each with a wider one that they can."""
 
 _VALUES = TransferTag("values")
+_ALONE = TransferTag("an all-reduce alone")
+"""A host call may start one of any size among a step's buckets, so it must not pass for those."""
 _GROUPS: dict[tuple[tuple[int, ...], str], Group] = {}
 _process: int | None = None
 """The process that has made the groups."""
@@ -118,5 +120,6 @@ def all_reduced(term: torch.Tensor, ranks: Sequence[int], reduction: str = "sum"
     total = term.to(carrier, copy=True, memory_format=torch.contiguous_format)
     if total.numel() and len(ranks) > 1:
         buffer = torch.view_as_real(total) if total.is_complex() else total
-        group(ranks, total.device.type).all_reduce(buffer, reduction)()
+        with _ALONE:
+            group(ranks, total.device.type).all_reduce(buffer, reduction)()
     return total.to(term.dtype)
