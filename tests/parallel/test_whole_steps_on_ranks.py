@@ -54,7 +54,7 @@ def test_a_step_in_a_layout(two_ranks, name, layout):
 
 def test_gradients_are_reduced_once(two_ranks):
     for _, kinds in two_ranks(compare, "usual", "data"):
-        assert kinds == ["all_reduce"] * 2  # The first is for the count of labels.
+        assert kinds == ["all_reduce"]  # The count of labels travels with them.
 
 
 def test_the_layout_search(two_ranks):
