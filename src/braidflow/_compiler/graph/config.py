@@ -63,6 +63,7 @@ class GraphConfig(FixedAttributes):
         self._plans = 16
         self._conventions = Conventions()
         self._exact: bool | None = None
+        self._names_schedule = False
         self._options = Options()
         self._automatic: AutomaticLayout | None = None
         self._search_settings: dict[str, Any] = {}
@@ -109,10 +110,14 @@ class GraphConfig(FixedAttributes):
         self._exact = None if exact is None else bool(exact)
 
     def set_pipeline_schedule(self, name: str) -> None:
-        """Choose among "1f1b" (the default), "gpipe", "interleaved" and "zero_bubble"."""
+        """Choose among "1f1b", "gpipe", "interleaved" and "zero_bubble".
+
+        The default is "1f1b", or "zero_bubble" if that is predicted to be faster and no larger.
+        """
         if name not in SCHEDULES:
             raise ArgumentError(f"the pipeline schedule is one of {list(SCHEDULES)}, not {name!r}")
         self._set("set_pipeline_schedule", schedule=name)
+        self._names_schedule = True
 
     def enable_zero(
         self,

@@ -609,6 +609,13 @@ def _compile(spec: GraphSpec, recording: Recording, symbols: Symbols | None) -> 
         with debug.phase("memory limit"):
             return within_limit(job, options, slots, limit)
 
+    def schedule(job: Job, options: Options, slots: Mapping[str, int]) -> tuple[Job, Options]:
+        if options.micro_batches == 1 or spec.config._names_schedule:
+            return job, options
+        from braidflow._compiler.search.scheduling import with_schedule
+
+        return with_schedule(job, options, slots)
+
     def executable(
         job: Job,
         bound: list[torch.Tensor | None],
@@ -631,7 +638,7 @@ def _compile(spec: GraphSpec, recording: Recording, symbols: Symbols | None) -> 
             options,
             trainers=trainers,
             loss_scale=spec.scale,
-            preparations=preparations + ([search] if automatic else [fit] if limit else []),
+            preparations=[*preparations, search if automatic else fit if limit else schedule],
             observe=debug.after_pass,
             symbols=symbols,
             hands_out=hands_out,
