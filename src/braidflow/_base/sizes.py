@@ -283,7 +283,7 @@ def symbols_in(x: object) -> Any:
 
 
 class Substitution:
-    """Copies data with numbers for its symbolic sizes. What has none is shared, not copied."""
+    """Copies data with numbers, or other symbols, for its symbolic sizes. The rest is shared."""
 
     def __init__(self, values: dict[str, int]) -> None:
         self._values = values
@@ -300,9 +300,8 @@ class Substitution:
         if isinstance(x, SYMBOLIC):
             if not isinstance(x := interned(x), _Term):
                 return x
-            return type(x.hint)(
-                eval(_compiled(x.source), torch_internals.guard_names(), self._values)
-            )
+            value = eval(_compiled(x.source), torch_internals.guard_names(), self._values)
+            return interned(value) if isinstance(value, SYMBOLIC) else type(x.hint)(value)
         if isinstance(x, PerSize):
             return x.make(self)
         old = _parts(x)

@@ -15,7 +15,13 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
 from braidflow._base.sizes import Substitution
 from braidflow._compiler.ir.job import Job, Origin, Update, Value
-from braidflow._compiler.ir.plan import CudaGraphPlan, FusedPlan, Instruction, Plan, Subplan
+from braidflow._compiler.ir.plan import (
+    CudaGraphPlan,
+    FusedPlan,
+    Instruction,
+    Plan,
+    Subplan,
+)
 from braidflow._compiler.passes.lowering import lower
 from braidflow._compiler.runtime.agreement import shared_text
 from braidflow._compiler.runtime.binding import UpdateFunction, bind, run_setup
@@ -26,6 +32,7 @@ from braidflow._compiler.runtime.codegen import (
     for_any_sizes,
     unroll,
 )
+from braidflow._compiler.runtime.dead_rows.step import skipping_dead_rows
 from braidflow._compiler.runtime.fusion.cuda_graphs import Replay, with_cuda_graph
 from braidflow._compiler.runtime.fusion.fused_regions import FusedRegions, fuser
 from braidflow._compiler.runtime.memory import keep_freed_memory, overlap
@@ -76,17 +83,26 @@ class Program:
         feeds = plan.feeds[: len(job.feeds)]
         tensors = dict(zip(reversed(feeds), reversed(frozen), strict=False))
         may_replay = fused and any(value.spec.device.type == "cuda" for value in job.outputs)
-        plan = rewrite(plan, tensors.keys())
-        plan, self.accumulated = add_to_earlier(plan, 0 if may_replay else gradients)
-        plan, self._constants = run_setup(plan, tensors)
         fuse = fuser(job) if fused else _unchanged
-        if plan.order:
-            plan = unroll(plan, fuse)
-        elif fused and wrap is None and agreed is None:
-            inputs = {r for r, feed in zip(feeds, job.feeds, strict=True) if feed.kind == "input"}
-            plan = with_cuda_graph(plan, inputs, fuse)
-        self.plan = fuse(plan)
-        self._step = self._generate(self.plan, "step")
+
+        def finished(plan: Plan) -> tuple[Plan, list[int]]:
+            plan = rewrite(plan, tensors.keys())
+            plan, accumulated = add_to_earlier(plan, 0 if may_replay else gradients)
+            plan, self._constants = run_setup(plan, tensors)
+            if plan.order:
+                plan = unroll(plan, fuse)
+            elif fused and wrap is None and agreed is None:
+                inputs = {r for r, f in zip(feeds, job.feeds, strict=True) if f.kind == "input"}
+                plan = with_cuda_graph(plan, inputs, fuse)
+            return fuse(plan), accumulated
+
+        def on_live_rows(plan: Plan) -> PlanFunction | None:
+            plan, accumulated = finished(plan)
+            return self._generate(plan, "live_rows") if accumulated == self.accumulated else None
+
+        self.plan, self.accumulated = finished(plan)
+        step = self._generate(self.plan, "step")
+        self._step = skipping_dead_rows(job, plan, step, on_live_rows, agreed is not None)
 
         positions = {feed.value: position for position, feed in enumerate(job.feeds)}
         self._global = [positions[f.value] for f in job.feeds if f.value.layout is not None]

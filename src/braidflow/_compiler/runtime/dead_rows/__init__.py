@@ -1,0 +1,1 @@
+"""Skip the rows of a batch that cannot reach a result, such as padding."""
