@@ -4,10 +4,12 @@ import copy
 import random
 from unittest import mock
 
+import context_cases
 import pytest
 import torch
 import torch.nn.functional as F
 from devices import device_type, on_every_device
+from layouts import CLIP, Settings, train_both
 from torch import nn
 from torch.testing import assert_close
 from training import S, Train, assert_same_state, op_types, sgd, train_plain, whole
@@ -17,6 +19,7 @@ from braidflow._compiler.ir.job import Bucket
 from braidflow._compiler.passes import lookups
 from braidflow._compiler.passes.driver import compile_job
 from braidflow._compiler.runtime import executable
+from braidflow._compiler.runtime.dead_rows import live, step
 from braidflow.parallel import Mesh, lay_out, simulate
 
 WORDS, WIDTH, LENGTH = 211, 6, 3
@@ -106,19 +109,52 @@ def test_the_table_travels_for_many_rows_and_under_accumulation(two_ranks, rows,
     assert two_ranks(train, [rows] * 2, {}, 1, 0, 0, accumulate) == [(0, 2)] * 2
 
 
+def with_other_settings(settings):
+    """The transformer's table is tied, and has fewer rows than a batch."""
+    with (
+        mock.patch.object(lookups, "_is_worth_it", return_value=True) as asked,
+        mock.patch.object(step, "FEWEST_MULTIPLICATIONS", 0),
+        mock.patch.object(live, "_ROW_STEP", 2),
+    ):
+        if settings is None:  # With learned positions, whose ids all ranks have.
+            torch.manual_seed(0)
+            batches = [context_cases.batch_of("padded")] * 2
+            graph = context_cases.compare(context_cases.Gpt(), batches, data=2, context=2)
+        else:
+            graph = train_both(settings)
+    assert asked.called
+    return next(graph.model.to(nn.Module).parameters()).to_local().tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "replica"),
+    [
+        (Settings(data=4, clip=CLIP, recompute=True), 1),
+        (Settings(data=4, amp=torch.float16, scale=True), 1),
+        (Settings(data=2, tensor=2, sequence=True), 2),
+        (Settings(data=2, pipeline=2), 1),
+        (None, 3),
+    ],
+    ids=["dead rows", "mixed precision", "sequence", "pipeline", "context"],
+)
+def test_replicas_keep_equal_bits_under_other_settings(four_ranks, settings, replica):
+    tables = four_ranks(with_other_settings, settings)
+    assert tables[0] == tables[replica] != []
+
+
 def clip_and_read(tied):
-    def step(model, tokens):
+    def backward(model, tokens):
         loss_of(model, tokens).backward()
         return nn.utils.clip_grad_norm_(model.parameters(), 0.1), model.embed.weight.grad * 1
 
     torch.manual_seed(0)
     model, mesh = Words(tied, padding_idx=0), Mesh(device_type(), data=2)
-    reference, traced = copy.deepcopy(model), flow.nn.Graph.trace(step)
+    reference, traced = copy.deepcopy(model), flow.nn.Graph.trace(backward)
     lay_out(model, mesh)
     with mock.patch.object(lookups, "SMALLEST_TABLE_BYTES", 0):
         for (tokens,) in token_batches(5, 5, 5):  # Nothing clears the gradients in between.
             found = traced(model, mesh.batch(tokens))
-            assert_close([*map(whole, found)], step(reference, tokens))
+            assert_close([*map(whole, found)], backward(reference, tokens))
             assert_close(whole(model.embed.weight.grad), reference.embed.weight.grad)
     return table_traffic(traced)
 
