@@ -63,13 +63,13 @@ def calls(matmul: Matmul) -> dict[str, Callable[[], Any]]:
 
 
 def seconds(by_backend: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
-    """The best time of each call. They take turns."""
+    """The best CPU time of each call, which a busy machine hardly changes. They take turns."""
     best = dict.fromkeys(by_backend, math.inf)
     for _ in range(repeats):
         for backend, call in by_backend.items():
-            start = time.perf_counter()
+            start = time.process_time()
             call()
-            best[backend] = min(best[backend], time.perf_counter() - start)
+            best[backend] = min(best[backend], time.process_time() - start)
     return best
 
 
