@@ -1,4 +1,4 @@
-"""Faster forms of short attention on the CPU, in one rank's plan."""
+"""Faster forms of attention on the CPU, in one rank's plan."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 
 from braidflow._base.sizes import estimate, symbols_in
-from braidflow._compiler.ir.plan import Instruction, Plan, Register, spec_of
-from braidflow._compiler.runtime import kernels, matmul
+from braidflow._compiler.ir.plan import Instruction, Operation, Plan, Register, spec_of
+from braidflow._compiler.runtime import attention_tiles, kernels, matmul
+from braidflow._compiler.runtime.attention_tiles import BACKWARD, FORWARD
 from braidflow._compiler.runtime.dataflow import Changes, Dataflow, cast, with_changes
 
 aten = torch.ops.aten
@@ -18,8 +19,10 @@ FEWEST_SCORES = 1 << 12
 MOST_WIDENED_KEYS = 511
 """With more, the half-precision kernel takes blocks that are large enough to pay."""
 
-_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
-_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_TILED: dict[Operation, Operation] = {
+    FORWARD: attention_tiles.tiled_attention,
+    BACKWARD: attention_tiles.tiled_attention_backward,
+}
 _HALF = (torch.bfloat16, torch.float16)
 
 
@@ -27,11 +30,11 @@ def attention_as_matmuls(plan: Plan) -> Plan:
     """Compute short attention from batched matmuls, where oneDNN beats PyTorch's own kernel."""
     flow, changes = Dataflow(plan), Changes()
     for forward in plan.instructions:
-        if forward.op is not _ATTENTION or not _is_short_attention(forward):
+        if forward.op is not FORWARD or not _is_short_attention(forward):
             continue
         result, log_sums = forward.outputs
         backwards = flow.readers[log_sums]
-        if log_sums in flow.results or any(b.op is not _ATTENTION_BACKWARD for b in backwards):
+        if log_sums in flow.results or any(b.op is not BACKWARD for b in backwards):
             continue
         width, scale = spec_of(forward.inputs[0]).shape[-1], forward.kwargs.get("scale")
         settings = [any(forward.args[4:]), width**-0.5 if scale is None else scale]
@@ -61,19 +64,21 @@ def widen_attention_backward(plan: Plan) -> Plan:
 
     Not on a CPU with matrix units for half precision.
     """
-    changes = Changes()
+    changes, masks = Changes(), dict[object, Register]()
     for each in plan.instructions:
-        if (
-            each.op is not _ATTENTION_BACKWARD
-            or (keys := spec_of(each.inputs[2])).dtype not in _HALF
-        ):
+        if each.op is not BACKWARD or (keys := spec_of(each.inputs[2])).dtype not in _HALF:
             continue
         if estimate(keys.shape[2]) > MOST_WIDENED_KEYS or matmul.has_matrix_units():
             continue
         wide = {r: _widened(r) for r in (*each.inputs, *each.outputs) if spec_of(r).dtype in _HALF}
+        operands = [r for r in dict.fromkeys(each.inputs) if r in wide]
+        for mask in wide.keys() & each.inputs[6:]:  # The layers of a section share its copy.
+            if (key := (mask, each.origin.section)) in masks:
+                operands.remove(mask)
+            wide[mask] = masks.setdefault(key, wide[mask])
         inputs = tuple(wide.get(register, register) for register in each.inputs)
         changes[each] = [
-            *(cast(r, wide[r], each.origin) for r in dict.fromkeys(each.inputs) if r in wide),
+            *(cast(r, wide[r], each.origin) for r in operands),
             replace(each, inputs=inputs, outputs=tuple(wide[r] for r in each.outputs)),
             *(cast(wide[r], r, each.origin) for r in each.outputs),
         ]
@@ -83,3 +88,27 @@ def widen_attention_backward(plan: Plan) -> Plan:
 def _widened(register: Register) -> Register:
     spec = spec_of(register)
     return Register(spec.resized(spec.shape)._replace(dtype=torch.float32))
+
+
+def skip_masked_scores(plan: Plan) -> Plan:
+    """Run masked attention on tiles, found once a step for the layers that share a mask."""
+    changes, found = Changes(), dict[object, Register]()
+    for each in plan.instructions:
+        if each.op not in (FORWARD, BACKWARD) or each.kwargs.get("attn_mask") is None:
+            continue
+        *tensors, mask = each.inputs
+        q, k = tensors[:2] if each.op is FORWARD else tensors[1:3]
+        length, is_causal_or_drops = spec_of(q).shape[2], any(each.args[len(tensors) :])
+        if is_causal_or_drops or (
+            not symbols_in(length) and length < attention_tiles.FEWEST_QUERIES
+        ):
+            continue
+        key = mask, each.origin.section, str(spec_of(q).shape), str(spec_of(k).shape)
+        changes[each] = steps = []
+        if key not in found:
+            found[key] = Register()
+            finder, operands = attention_tiles.find_tiles, [mask, q, k]
+            steps.append(Instruction.calling(finder, operands, [found[key]], each.origin))
+        arguments = [found[key], *tensors, mask, each.kwargs.get("scale")]
+        steps.append(Instruction.calling(_TILED[each.op], arguments, each.outputs, each.origin))
+    return with_changes(plan, changes)

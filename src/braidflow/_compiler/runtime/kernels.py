@@ -96,8 +96,8 @@ def _loss_in_chunks(
         if not grads:
             continue
         # A label's probability less 1 is taken from its loss, which is not rounded to bfloat16.
-        columns = torch.where(counted, labels.unsqueeze(1), 0).long()
-        errors = logits.scatter_(1, columns, losses.neg().expm1_().to(x.dtype))
+        places = torch.arange(len(part), device=x.device), (labels * counted[:, 0]).long()
+        errors = logits.index_put_(places, losses[:, 0].neg().expm1_().to(x.dtype))
         # Rows without a label are masked in the small operands, which saves a pass over the logits.
         if "x" in grads:
             into(grads["x"][start : start + rows], errors, weight.t()).mul_(counted)

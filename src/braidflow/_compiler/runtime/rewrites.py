@@ -1,7 +1,7 @@
 """Rewrites of one rank's plan. Each is a function from plan to plan that keeps its values.
 
-They run after lowering, where every tensor is local and no layout has to be respected. The kernels
-that they call are in `kernels.py`.
+They run after lowering, where every tensor is local and no layout has to be respected. Those of
+attention and of cross entropy have their own modules, and most kernels are in `kernels.py`.
 """
 
 from __future__ import annotations
@@ -23,8 +23,7 @@ from braidflow._compiler.ir.plan import (
     Register,
     spec_of,
 )
-from braidflow._compiler.runtime import kernels, matmul
-from braidflow._compiler.runtime.attention import attention_as_matmuls, widen_attention_backward
+from braidflow._compiler.runtime import attention, kernels, matmul
 from braidflow._compiler.runtime.cross_entropy import merge_cross_entropy
 from braidflow._compiler.runtime.dataflow import Changes, Dataflow, with_changes
 from braidflow._tensor.layout.calls import TensorSpec
@@ -49,8 +48,9 @@ def rewrite(plan: Plan, frozen: Collection[Register] = ()) -> Plan:
     """Apply every rewrite. `frozen` has the feeds whose tensors will never change."""
     plan = drop_reshapes(plan)
     plan = merge_cross_entropy(plan)
-    plan = attention_as_matmuls(plan)
-    plan = widen_attention_backward(plan)
+    plan = attention.attention_as_matmuls(plan)
+    plan = attention.widen_attention_backward(plan)
+    plan = attention.skip_masked_scores(plan)
     plan = convolutions_as_matmuls(plan)
     plan = fold_constants(plan)
     plan = write_to_destinations(plan)
