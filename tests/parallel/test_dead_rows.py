@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from training import Train, assert_same_state, assert_trains_like_pytorch, at_any_size, sgd, whole
 
 from braidflow._compiler.runtime import matmul
-from braidflow._compiler.runtime.dead_rows import live, step
+from braidflow._compiler.runtime.dead_rows import blocks, live, step
 
 LENGTH = 9
 
@@ -37,6 +37,8 @@ def skipping():
     with (
         at_any_size(),
         mock.patch.object(step, "FEWEST_MULTIPLICATIONS", 0),
+        mock.patch.multiple(blocks, FEWEST_MULTIPLICATIONS=0, FEWEST_QUERIES=2),
+        mock.patch.object(torch, "get_num_threads", lambda: 1),
         mock.patch.object(live, "_ROW_STEP", 2),
         mock.patch.object(matmul, "library", Counting),
     ):

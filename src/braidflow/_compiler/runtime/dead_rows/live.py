@@ -28,6 +28,7 @@ from braidflow._compiler.ir.plan import (
 from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.binding import bind
 from braidflow._compiler.runtime.codegen import PlanFunction, Source, for_any_sizes
+from braidflow._compiler.runtime.dead_rows.blocks import Block, blocks_of
 from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.calls import Call
 from braidflow._tensor.layout.rules.attention import ATTENTIONS, mask_of
@@ -76,6 +77,10 @@ class Clues(NamedTuple):
     losses: dict[Instruction, Labels]
     attentions: dict[Instruction, Sight]
     """Both of these have the backward instructions too."""
+
+    @property
+    def sights(self) -> list[Sight]:
+        return list(dict.fromkeys(self.attentions.values()))
 
 
 def call_of(instruction: Instruction) -> Call | None:
@@ -144,11 +149,34 @@ def _may_repeat(instruction: Instruction) -> bool:
     return (is_cheap or op in _VIEWS) and not instruction.has_effect
 
 
-class LiveRows(NamedTuple):
-    order: Tensor
-    """For each micro-batch, its rows by level."""
-    counts: tuple[int, int]
-    """How many of the first rows to take for `LABELLED` and for `SEEN`. The spare ones are dead."""
+class View(NamedTuple):
+    """A `Sight` in one micro-batch."""
+
+    visible: Tensor | None
+    """Flags by sequence, query and key, for what the mask leaves."""
+    is_causal: bool
+    sequences: int
+
+
+class LiveRows:
+    """The live rows of one step, for each of its micro-batches."""
+
+    def __init__(self, order: Tensor, counts: tuple[int, int], views: list[list[View]]) -> None:
+        """`order` has the rows by level, and `counts` how many of them each level takes."""
+        self._order, self.counts, self._views = order, counts, views
+        self._blocks: dict[object, list[Block]] = {}
+
+    def first(self, micro_batch: int, count: int) -> Tensor:
+        """Return the rows of a level, and as many dead ones as fill its count."""
+        return self._order[micro_batch, :count]
+
+    def blocks(self, micro_batch: int, sight: int, count: int) -> list[Block]:
+        if (key := (micro_batch, sight, count)) not in self._blocks:
+            visible, is_causal, sequences = self._views[micro_batch][sight]
+            flags = torch.zeros_like(self._order[0], dtype=torch.bool)
+            flags[self.first(micro_batch, count)] = True
+            self._blocks[key] = blocks_of(flags.view(sequences, -1), visible, is_causal)
+        return self._blocks[key]
 
 
 class Finder(NamedTuple):
@@ -163,14 +191,13 @@ class Finder(NamedTuple):
     @classmethod
     def of(cls, plan: Plan, clues: Clues) -> Finder:
         labels = list(dict.fromkeys(clues.losses.values()))
-        sights = list(dict.fromkeys(clues.attentions.values()))
         section = next(iter(clues.losses)).origin.section
         return cls(
             sum(each == section for each, _ in plan.order) or 1,
             _function(plan, [each.target for each in labels]),
             [each.ignored for each in labels],
-            _function(plan, [each.mask for each in sights]),
-            [(each.is_causal, each.sequences) for each in sights],
+            _function(plan, [each.mask for each in clues.sights]),
+            [(each.is_causal, each.sequences) for each in clues.sights],
         )
 
     def find(self, feeds: Sequence[Any]) -> LiveRows | None:
@@ -180,24 +207,22 @@ class Finder(NamedTuple):
         fewest = _count(labelled)
         if fewest > (most := (1 - LEAST_DEAD) * labelled.shape[1]):
             return None
-        seen = torch.stack(list(map(self._seen, batches, labelled)))
+        views = list(map(self._views, batches))
+        seen = torch.stack(list(map(_seen, labelled, views)))
         if (count := _count(seen)) > most:
             return None
         levels = Level.ALL - seen.byte() - labelled.byte()
-        return LiveRows(levels.argsort(stable=True), (fewest, count))
+        return LiveRows(levels.argsort(stable=True), (fewest, count), views)
 
     def _labelled(self, feeds: list[Any]) -> Tensor:
         pairs = zip(self.targets(feeds.copy()), self.ignored, strict=True)
         return _any(target != ignored for target, ignored in pairs)
 
-    def _seen(self, feeds: list[Any], live: Tensor) -> Tensor:
-        sights = [
-            (_visible(mask, is_causal), is_causal, sequences)
+    def _views(self, feeds: list[Any]) -> list[View]:
+        return [
+            View(_visible(mask, is_causal), is_causal, sequences)
             for mask, (is_causal, sequences) in zip(self.masks(feeds), self.sights, strict=True)
         ]
-        while not (wider := _any([live, *(_keys(live, *each) for each in sights)])).equal(live):
-            live = wider
-        return live
 
 
 def _function(plan: Plan, wanted: Sequence[Register | None]) -> PlanFunction:
@@ -232,6 +257,12 @@ def _visible(mask: Tensor | None, is_causal: bool) -> Tensor | None:
     if not is_causal and torch.finfo(mask.dtype).max > _HIDING:
         hidden |= mask < mask.amax(3, keepdim=True) - _HIDING
     return ~hidden.all(1)
+
+
+def _seen(live: Tensor, views: Sequence[View]) -> Tensor:
+    while not (wider := _any([live, *(_keys(live, *view) for view in views)])).equal(live):
+        live = wider
+    return live
 
 
 def _keys(live: Tensor, visible: Tensor | None, is_causal: bool, sequences: int) -> Tensor:

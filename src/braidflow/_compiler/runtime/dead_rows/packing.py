@@ -15,11 +15,12 @@ from torch import Tensor
 
 from braidflow._base.sizes import surely_equal
 from braidflow._compiler.ir.plan import Instruction, Operation, Plan, Register, needed, spec_of
-from braidflow._compiler.runtime.dead_rows.live import PRODUCTS, Clues, Level, aten_name
+from braidflow._compiler.runtime.dead_rows import blocks
+from braidflow._compiler.runtime.dead_rows.live import PRODUCTS, Clues, Level, LiveRows, aten_name
 from braidflow._compiler.runtime.dead_rows.proof import ABSENT, DROPOUT, RESHAPES, Axes, Form, Proof
 from braidflow._compiler.runtime.rewrites import with_changes
 from braidflow._tensor.layout import regions
-from braidflow._tensor.layout.calls import Call, TensorSpec
+from braidflow._tensor.layout.calls import Call, Operand, TensorSpec
 from braidflow._tensor.layout.signatures import Kernel, Shard, base_name, rule_for
 
 aten = torch.ops.aten
@@ -27,7 +28,7 @@ _COPIES = (*RESHAPES, "transpose", "permute", "expand", "clone")
 
 
 def pack_rows(plan: Plan, clues: Clues, counts: Sequence[int]) -> Plan | None:
-    """Return the plan with a further feed, `LiveRows.order`, or None if that saves no matmul.
+    """Return the plan with a further feed, the `LiveRows`, or None if that saves no matmul.
 
     `counts` has a symbolic size for each of `LiveRows.counts`.
     """
@@ -80,8 +81,8 @@ class _Packer:
         self, proof: Proof, packed: dict[Instruction, Level], counts: Sequence[int]
     ) -> None:
         self._proof, self._levels, self._counts = proof, packed, counts
-        self._plan, self._order = proof.flow.plan, Register()
-        self._rows = self._order, self._plan.micro_batch if self._plan.order else 0
+        self._plan, self._live = proof.flow.plan, Register()
+        self._rows = self._live, self._plan.micro_batch if self._plan.order else 0
         self._instructions: list[Instruction] = []
         self._packed: dict[Register, tuple[Register, Level]] = {}
         self._unpacked: set[Register] = set()
@@ -94,7 +95,7 @@ class _Packer:
             if each not in self._levels:
                 for register in each.inputs:
                     self._unpack(register, each)
-                self._instructions.append(each)
+                self._instructions.append(self._in_blocks(each))
                 continue
             self._add_packed(each)
             for register in each.outputs:
@@ -104,7 +105,18 @@ class _Packer:
                 ):
                     self._unpack(register, each)
         instructions = needed(self._instructions, plan.results)
-        return replace(plan, feeds=(*plan.feeds, self._order), instructions=instructions)
+        return replace(plan, feeds=(*plan.feeds, self._live), instructions=instructions)
+
+    def _in_blocks(self, each: Instruction) -> Instruction:
+        """Have an attention leave out its dead queries. Any other instruction stays as it is."""
+        clues, level = self._proof.clues, self._proof.levels.get(each, Level.ALL)
+        sight = clues.attentions.get(each)
+        if sight is None or level is Level.ALL or (kernel := blocks.kernel_for(each)) is None:
+            return each
+        arguments = [*self._rows, clues.sights.index(sight), self._counts[level]]
+        self._emit(LiveRows.blocks, arguments, found := Register(), each)
+        args = Operand(len(each.inputs)), *each.args
+        return replace(each, op=kernel, args=args, inputs=(*each.inputs, found))
 
     def _add_packed(self, each: Instruction) -> None:
         form, level = self._proof.forms[each], self._levels[each]
@@ -185,18 +197,18 @@ def _kernel(call: Call, form: Form, count: int) -> Kernel:
     return rule.localize(call, Shard(parts[:first], parts[first:], shapes[first:]))
 
 
-def pack(x: Tensor, axes: Axes, order: Tensor, micro_batch: int, count: int) -> Tensor:
-    rows = order[micro_batch, :count].to(x.device)
+def pack(x: Tensor, axes: Axes, live: LiveRows, micro_batch: int, count: int) -> Tensor:
+    rows = live.first(micro_batch, count).to(x.device)
     *outer, inner = axes
     if not outer or outer == [ABSENT]:
         return x.index_select(inner, rows % x.shape[inner] if outer else rows)
     return x.movedim(axes, (0, 1)).flatten(0, 1).index_select(0, rows)[None].movedim((0, 1), axes)
 
 
-def unpack(x: Tensor, axes: Axes, order: Tensor, micro_batch: int, spec: TensorSpec) -> Tensor:
+def unpack(x: Tensor, axes: Axes, live: LiveRows, micro_batch: int, spec: TensorSpec) -> Tensor:
     """The result lies in memory as it would have, since random draws follow that order."""
     whole = x.new_empty_strided(spec.shape, spec.stride).zero_()
-    rows, front = order[micro_batch, : x.shape[axes[-1]]].to(x.device), tuple(range(len(axes)))
+    rows, front = live.first(micro_batch, x.shape[axes[-1]]).to(x.device), tuple(range(len(axes)))
     target, values = whole.movedim(axes, front), x.movedim(axes, front).flatten(0, front[-1])
     if len(axes) == 1 or target.is_contiguous():
         target.flatten(0, front[-1]).index_copy_(0, rows, values)

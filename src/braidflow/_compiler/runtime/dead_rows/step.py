@@ -75,7 +75,7 @@ class _Chooser:
             live = None if self._is_useless else finder.find(feeds[:first])
             if live is None or (packed := self._bound((*sizes, *live.counts))) is None:
                 return whole(feeds)
-            feeds.insert(first, live.order)
+            feeds.insert(first, live)
             return packed(feeds)
 
         return step
