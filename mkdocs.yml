@@ -69,6 +69,7 @@ nav:
       - Launching: launching.md
       - Clusters: clusters.md
       - Speed: speed.md
+      - Padding: padding.md
       - Checkpoints: checkpoints.md
       - Serving: serving.md
       - Errors: errors.md

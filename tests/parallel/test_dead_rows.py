@@ -244,6 +244,29 @@ def test_any_mix_of_masks_losses_and_ops_across_rows(seed):
         assert_trains_like_pytorch(model, other_loss(LOSSES[seed % len(LOSSES)]), batches)
 
 
+@pytest.mark.parametrize(
+    ("cut", "extra", "expected"),
+    [(slice(-1), 0, 12), (slice(2, None), 0, 14), (slice(-1), 1, 27)],
+    ids=["last", "first", "read twice"],
+)
+def test_a_loss_on_a_slice_of_the_logits(cut, extra, expected):
+    def loss_of(model, tokens, present, labels):
+        logits = model(tokens, present)[:, cut].flatten(0, 1)
+        loss = F.cross_entropy(logits, labels[:, -(len(logits) // 3) :].flatten())
+        return loss + logits.square().mean() if extra else loss
+
+    with skipping() as rows:
+        assert_trains_like_pytorch(Masked(causal), loss_of, [batch([9, 2, 4])])
+    assert qkv_rows(rows) == [expected] * 2
+
+
+def test_attention_takes_blocks_of_live_queries_and_the_keys_that_they_see():
+    with skipping(), mock.patch.object(blocks, "_ATTEND", side_effect=blocks._ATTEND) as attend:
+        assert_trains_like_pytorch(Masked(window), masked_loss, [batch([6, 0, 4])])
+    sizes = [(call.args[0].shape[2], call.args[1].shape[2]) for call in attend.call_args_list]
+    assert sizes[:5] == [(2, 2), (2, 3), (2, 3), (2, 2), (2, 3)]
+
+
 def test_dropout_has_pytorchs_draws():
     with skipping() as rows:
         model = Masked(padded_causal, dropout=0.3)

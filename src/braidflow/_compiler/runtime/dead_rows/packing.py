@@ -1,7 +1,7 @@
 """Rewrite a plan so that its row-wise instructions run on the live rows alone.
 
 A packed tensor keeps all its axes, and holds the rows of one level as if they were one sequence.
-Attention still gets whole tensors, with zeros in the dead rows.
+Attention gets whole tensors, with zeros standing in for the dead rows.
 """
 
 from __future__ import annotations
@@ -14,17 +14,18 @@ import torch
 from torch import Tensor
 
 from braidflow._base.sizes import surely_equal
+from braidflow._compiler.ir.analysis import shares_memory
 from braidflow._compiler.ir.plan import Instruction, Operation, Plan, Register, needed, spec_of
+from braidflow._compiler.runtime.dataflow import with_changes
 from braidflow._compiler.runtime.dead_rows import blocks
 from braidflow._compiler.runtime.dead_rows.live import PRODUCTS, Clues, Level, LiveRows, aten_name
 from braidflow._compiler.runtime.dead_rows.proof import ABSENT, DROPOUT, RESHAPES, Axes, Form, Proof
-from braidflow._compiler.runtime.rewrites import with_changes
 from braidflow._tensor.layout import regions
 from braidflow._tensor.layout.calls import Call, Operand, TensorSpec
 from braidflow._tensor.layout.signatures import Kernel, Shard, base_name, rule_for
 
 aten = torch.ops.aten
-_COPIES = (*RESHAPES, "transpose", "permute", "expand", "clone")
+_COPIES = (*RESHAPES, "transpose", "permute", "expand", "clone", "_to_copy")
 
 
 def pack_rows(plan: Plan, clues: Clues, counts: Sequence[int]) -> Plan | None:
@@ -120,18 +121,18 @@ class _Packer:
 
     def _add_packed(self, each: Instruction) -> None:
         form, level = self._proof.forms[each], self._levels[each]
-        count = self._counts[level]
+        call, count = self._proof.calls[each], self._counts[level]
         inputs = tuple(
             self._operand(register, axes, each)
             for register, axes in zip(each.inputs, form, strict=False)
         )
-        outputs = list(each.outputs)
+        outputs, owner = list(each.outputs), inputs[0] if shares_memory(call) else None
         for index, axes in enumerate(form[len(inputs) :]):
             if axes:
                 whole = outputs[index]
-                outputs[index] = Register(_spec(whole, axes, count), whole.owner and inputs[0])
+                outputs[index] = Register(_spec(whole, axes, count), owner)
                 self._packed[whole] = outputs[index], level
-        op, args, kwargs = self._kernel(self._proof.calls[each], form, count)
+        op, args, kwargs = self._kernel(call, form, count)
         self._instructions.append(
             replace(each, op=op, args=args, kwargs=kwargs, inputs=inputs, outputs=tuple(outputs))
         )

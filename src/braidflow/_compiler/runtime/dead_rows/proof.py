@@ -21,13 +21,13 @@ import torch
 from braidflow._base import torch_internals
 from braidflow._base.sizes import surely_equal
 from braidflow._compiler.ir.plan import Instruction, Plan, Register, spec_of
+from braidflow._compiler.runtime.dataflow import Dataflow
 from braidflow._compiler.runtime.dead_rows.live import (
     Clues,
     Level,
     call_of,
     have_same_batch,
 )
-from braidflow._compiler.runtime.rewrites import Dataflow
 from braidflow._tensor.layout.calls import Call, Operand
 from braidflow._tensor.layout.choice import row_wise_signature, signatures
 from braidflow._tensor.layout.layout import B, P, Split

@@ -13,9 +13,11 @@ from braidflow._base.sizes import PerSize, Substitution, Symbols, admits, estima
 from braidflow._compiler.ir.job import HostCall, Job
 from braidflow._compiler.ir.plan import Plan, spec_of
 from braidflow._compiler.runtime import matmul
+from braidflow._compiler.runtime.attention import widen_attention_backward
 from braidflow._compiler.runtime.codegen import PlanFunction
 from braidflow._compiler.runtime.dead_rows.live import LOSS, Clues, Finder, find_clues
 from braidflow._compiler.runtime.dead_rows.packing import pack_rows
+from braidflow._compiler.runtime.dead_rows.shifts import losses_on_all_positions
 from braidflow._compiler.runtime.rewrites import drop_reshapes
 from braidflow._tensor.layout.layout import Split
 
@@ -35,7 +37,8 @@ def skipping_dead_rows(
     work = sum(estimate(spec_of(a).numel) * estimate(spec_of(b).shape[1]) for a, b in products)
     if work < FEWEST_MULTIPLICATIONS or not _may_skip(job, has_free_sizes):
         return step
-    if (clues := find_clues(plan := drop_reshapes(plan))) is None:
+    plan = losses_on_all_positions(widen_attention_backward(drop_reshapes(plan)))
+    if (clues := find_clues(plan)) is None:
         return step
     symbols = symbols_in(plan) if has_free_sizes else None
     chooser = _Chooser(plan, clues, step, build, symbols)
