@@ -15,8 +15,8 @@ from torch import nn
 from torch.testing import assert_close
 from training import Train, assert_same_state, assert_trains_like_pytorch, at_any_size, sgd, whole
 
-from braidflow._compiler.runtime import matmul
-from braidflow._compiler.runtime.dead_rows import blocks, live, step
+from braidflow._compiler.runtime import attention_tiles, matmul
+from braidflow._compiler.runtime.dead_rows import live, step, tiles
 
 LENGTH = 9
 
@@ -37,7 +37,7 @@ def skipping():
     with (
         at_any_size(),
         mock.patch.object(step, "FEWEST_MULTIPLICATIONS", 0),
-        mock.patch.multiple(blocks, FEWEST_MULTIPLICATIONS=0, FEWEST_QUERIES=2),
+        mock.patch.multiple(tiles, FEWEST_MULTIPLICATIONS=0, FEWEST_QUERIES=2),
         mock.patch.object(torch, "get_num_threads", lambda: 1),
         mock.patch.object(live, "_ROW_STEP", 2),
         mock.patch.object(matmul, "library", Counting),
@@ -260,8 +260,9 @@ def test_a_loss_on_a_slice_of_the_logits(cut, extra, expected):
     assert qkv_rows(rows) == [expected] * 2
 
 
-def test_attention_takes_blocks_of_live_queries_and_the_keys_that_they_see():
-    with skipping(), mock.patch.object(blocks, "_ATTEND", side_effect=blocks._ATTEND) as attend:
+def test_attention_takes_tiles_of_live_queries_and_the_keys_that_they_see():
+    attend = mock.Mock(side_effect=attention_tiles.FORWARD)
+    with skipping(), mock.patch.object(attention_tiles, "FORWARD", attend):
         assert_trains_like_pytorch(Masked(window), masked_loss, [batch([6, 0, 4])])
     sizes = [(call.args[0].shape[2], call.args[1].shape[2]) for call in attend.call_args_list]
     assert sizes[:5] == [(2, 2), (2, 3), (2, 3), (2, 2), (2, 3)]

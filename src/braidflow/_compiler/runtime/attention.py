@@ -19,7 +19,7 @@ FEWEST_SCORES = 1 << 12
 MOST_WIDENED_KEYS = 511
 """With more, the half-precision kernel takes blocks that are large enough to pay."""
 
-_TILED: dict[Operation, Operation] = {
+TILED: dict[Operation, Operation] = {
     FORWARD: attention_tiles.tiled_attention,
     BACKWARD: attention_tiles.tiled_attention_backward,
 }
@@ -110,5 +110,5 @@ def skip_masked_scores(plan: Plan) -> Plan:
             finder, operands = attention_tiles.find_tiles, [mask, q, k]
             steps.append(Instruction.calling(finder, operands, [found[key]], each.origin))
         arguments = [found[key], *tensors, mask, each.kwargs.get("scale")]
-        steps.append(Instruction.calling(_TILED[each.op], arguments, each.outputs, each.origin))
+        steps.append(Instruction.calling(TILED[each.op], arguments, each.outputs, each.origin))
     return with_changes(plan, changes)

@@ -57,17 +57,20 @@ def find_tiles(mask: Tensor, q: Tensor, k: Tensor) -> list[Tile]:
 
 
 def tiled_attention(
-    tiles: list[Tile], q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None
+    tiles: list[Tile], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Return the result, and the logarithm of each query's sum."""
+    """Return the result, and the logarithm of each query's sum. Queries in no tile get zeros.
+
+    Without a mask, each tile is causal.
+    """
     if not tiles:
         return FORWARD(q, k, v, attn_mask=mask, scale=scale)
-    out, mask = torch.empty_like(q), _for_every_score(mask, q, k)
+    out, mask = torch.zeros_like(q), _for_every_score(mask, q, k)
     log_sums = _zeros(q[..., :1]).squeeze(3)
     for rows, queries, keys in tiles:
         own, seen = (rows, slice(None), queries), (rows, slice(None), keys)
-        part = mask[rows, :, queries, keys]
-        out[own], log_sums[own] = FORWARD(q[own], k[seen], v[seen], attn_mask=part, scale=scale)
+        operands, part = (q[own], k[seen], v[seen]), None if mask is None else mask[(*own, keys)]
+        out[own], log_sums[own] = FORWARD(*operands, 0.0, part is None, attn_mask=part, scale=scale)
     return out, log_sums
 
 
@@ -79,7 +82,7 @@ def tiled_attention_backward(
     v: Tensor,
     out: Tensor,
     log_sums: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     scale: float | None,
 ) -> list[Tensor]:
     """Queries at a row's end whose gradient is zero, as padding's is, are left out too."""
@@ -93,14 +96,15 @@ def tiled_attention_backward(
             continue
         own, seen = (rows, slice(None), slice(queries.start, end)), (rows, slice(None), keys)
         operands = grad[own], q[own], k[seen], v[seen], out[own], log_sums[own]
-        terms = BACKWARD(*operands, 0.0, False, attn_mask=mask[(*own, keys)], scale=scale)
+        part = None if mask is None else mask[(*own, keys)]
+        terms = BACKWARD(*operands, 0.0, part is None, attn_mask=part, scale=scale)
         for total, place, term in zip(totals, (own, seen, seen), terms, strict=True):
             total[place].add_(term)
     return [total.to(q.dtype) for total in totals]
 
 
-def _for_every_score(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    return mask.expand(*q.shape[:3], k.shape[2])
+def _for_every_score(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    return None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
 
 
 def _zeros(like: Tensor) -> Tensor:

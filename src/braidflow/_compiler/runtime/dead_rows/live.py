@@ -26,9 +26,10 @@ from braidflow._compiler.ir.plan import (
     spec_of,
 )
 from braidflow._compiler.runtime import matmul
+from braidflow._compiler.runtime.attention_tiles import Tile
 from braidflow._compiler.runtime.binding import bind
 from braidflow._compiler.runtime.codegen import PlanFunction, Source, for_any_sizes
-from braidflow._compiler.runtime.dead_rows.blocks import Block, blocks_of
+from braidflow._compiler.runtime.dead_rows.tiles import tiles_for
 from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.calls import Call
 from braidflow._tensor.layout.rules.attention import ATTENTIONS, mask_of
@@ -38,8 +39,6 @@ aten = torch.ops.aten
 LOSS, LOSS_BACKWARD = aten.nll_loss_forward.default, aten.nll_loss_backward.default
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", *ATTENTIONS)
 
-LEAST_DEAD = 0.1
-"""With a smaller share of dead rows, moving the others costs more than is saved."""
 _ROW_STEP = 8
 """Counts of rows are multiples of this, so that few different ones occur."""
 _HIDING = 1e30
@@ -164,19 +163,19 @@ class LiveRows:
     def __init__(self, order: Tensor, counts: tuple[int, int], views: list[list[View]]) -> None:
         """`order` has the rows by level, and `counts` how many of them each level takes."""
         self._order, self.counts, self._views = order, counts, views
-        self._blocks: dict[object, list[Block]] = {}
+        self._tiles: dict[object, list[Tile]] = {}
 
     def first(self, micro_batch: int, count: int) -> Tensor:
         """Return the rows of a level, and as many dead ones as fill its count."""
         return self._order[micro_batch, :count]
 
-    def blocks(self, micro_batch: int, sight: int, count: int) -> list[Block]:
-        if (key := (micro_batch, sight, count)) not in self._blocks:
+    def tiles(self, micro_batch: int, sight: int, count: int) -> list[Tile]:
+        if (key := (micro_batch, sight, count)) not in self._tiles:
             visible, is_causal, sequences = self._views[micro_batch][sight]
             flags = torch.zeros_like(self._order[0], dtype=torch.bool)
             flags[self.first(micro_batch, count)] = True
-            self._blocks[key] = blocks_of(flags.view(sequences, -1), visible, is_causal)
-        return self._blocks[key]
+            self._tiles[key] = tiles_for(flags.view(sequences, -1), visible, is_causal)
+        return self._tiles[key]
 
 
 class Finder(NamedTuple):
@@ -200,19 +199,20 @@ class Finder(NamedTuple):
             [(each.is_causal, each.sequences) for each in clues.sights],
         )
 
-    def find(self, feeds: Sequence[Any]) -> LiveRows | None:
-        """Return None if so few rows are dead that the step should compute them all."""
+    def find(self, feeds: Sequence[Any], least_dead: float) -> LiveRows | None:
+        """Return None if the share of dead rows is less than `least_dead`."""
         batches = [[*feeds, number] for number in range(self.micro_batches)]
         labelled = torch.stack([self._labelled(batch) for batch in batches])
-        fewest = _count(labelled)
-        if fewest > (most := (1 - LEAST_DEAD) * labelled.shape[1]):
+        fewest, rows = int(labelled.sum(1).max()), labelled.shape[1]
+        if fewest > (most := (1 - least_dead) * rows) or rows < _ROW_STEP:
             return None
         views = list(map(self._views, batches))
         seen = torch.stack(list(map(_seen, labelled, views)))
-        if (count := _count(seen)) > most:
+        if (count := int(seen.sum(1).max())) > most:
             return None
         levels = Level.ALL - seen.byte() - labelled.byte()
-        return LiveRows(levels.argsort(stable=True), (fewest, count), views)
+        counts = _rounded(fewest, seen), _rounded(count, seen)
+        return LiveRows(levels.argsort(stable=True), counts, views)
 
     def _labelled(self, feeds: list[Any]) -> Tensor:
         pairs = zip(self.targets(feeds.copy()), self.ignored, strict=True)
@@ -241,10 +241,10 @@ def _any(masks: Iterable[Tensor]) -> Tensor:
     return torch.stack([first, *others]).any(0) if others else first
 
 
-def _count(live: Tensor) -> int:
-    """Return a size that holds the live rows of each micro-batch, and suits the matmuls."""
-    count = -(-max(int(live.sum(1).max()), 1) // _ROW_STEP) * _ROW_STEP
-    return matmul.library().usual_size(count) if live.is_cpu else count
+def _rounded(count: int, flags: Tensor) -> int:
+    """Round a number of rows up to one that suits the matmuls."""
+    count = -(-max(count, 1) // _ROW_STEP) * _ROW_STEP
+    return min(matmul.library().usual_size(count) if flags.is_cpu else count, flags.shape[1])
 
 
 def _visible(mask: Tensor | None, is_causal: bool) -> Tensor | None:

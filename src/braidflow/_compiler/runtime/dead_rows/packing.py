@@ -17,11 +17,11 @@ from braidflow._base.sizes import surely_equal
 from braidflow._compiler.ir.analysis import shares_memory
 from braidflow._compiler.ir.plan import Instruction, Operation, Plan, Register, needed, spec_of
 from braidflow._compiler.runtime.dataflow import with_changes
-from braidflow._compiler.runtime.dead_rows import blocks
 from braidflow._compiler.runtime.dead_rows.live import PRODUCTS, Clues, Level, LiveRows, aten_name
 from braidflow._compiler.runtime.dead_rows.proof import ABSENT, DROPOUT, RESHAPES, Axes, Form, Proof
+from braidflow._compiler.runtime.dead_rows.tiles import on_tiles
 from braidflow._tensor.layout import regions
-from braidflow._tensor.layout.calls import Call, Operand, TensorSpec
+from braidflow._tensor.layout.calls import Call, TensorSpec
 from braidflow._tensor.layout.signatures import Kernel, Shard, base_name, rule_for
 
 aten = torch.ops.aten
@@ -96,7 +96,7 @@ class _Packer:
             if each not in self._levels:
                 for register in each.inputs:
                     self._unpack(register, each)
-                self._instructions.append(self._in_blocks(each))
+                self._instructions.append(self._on_live_queries(each))
                 continue
             self._add_packed(each)
             for register in each.outputs:
@@ -108,16 +108,14 @@ class _Packer:
         instructions = needed(self._instructions, plan.results)
         return replace(plan, feeds=(*plan.feeds, self._live), instructions=instructions)
 
-    def _in_blocks(self, each: Instruction) -> Instruction:
+    def _on_live_queries(self, each: Instruction) -> Instruction:
         """Have an attention leave out its dead queries. Any other instruction stays as it is."""
         clues, level = self._proof.clues, self._proof.levels.get(each, Level.ALL)
-        sight = clues.attentions.get(each)
-        if sight is None or level is Level.ALL or (kernel := blocks.kernel_for(each)) is None:
+        if (sight := clues.attentions.get(each)) is None or level is Level.ALL:
             return each
         arguments = [*self._rows, clues.sights.index(sight), self._counts[level]]
-        self._emit(LiveRows.blocks, arguments, found := Register(), each)
-        args = Operand(len(each.inputs)), *each.args
-        return replace(each, op=kernel, args=args, inputs=(*each.inputs, found))
+        self._emit(LiveRows.tiles, arguments, tiles := Register(), each)
+        return on_tiles(each, sight.is_causal, tiles) or each
 
     def _add_packed(self, each: Instruction) -> None:
         form, level = self._proof.forms[each], self._levels[each]

@@ -26,6 +26,9 @@ Builder = Callable[[Plan], PlanFunction | None]
 
 FEWEST_MULTIPLICATIONS = 1 << 28
 """In all matmuls of a plan. A smaller step would be slowed by the search for its dead rows."""
+LEAST_DEAD, LEAST_DEAD_OF_FREE_SIZES = 0.1, 0.02
+"""With a smaller share of dead rows, moving the others costs more than is saved. But batches of
+free sizes mostly have many, and one with few should not compile the kernels for all rows."""
 _MOST_BOUND = 256
 
 
@@ -73,9 +76,10 @@ class _Chooser:
         known = known or Substitution({})
         sizes = known(self._symbols.sizes) if self._symbols else []
         finder, whole, first = known(self._finder), known(self._step), len(self._plan.feeds)
+        least_dead = LEAST_DEAD_OF_FREE_SIZES if sizes else LEAST_DEAD
 
         def step(feeds: list[Any]) -> list[Any]:
-            live = None if self._is_useless else finder.find(feeds[:first])
+            live = None if self._is_useless else finder.find(feeds[:first], least_dead)
             if live is None or (packed := self._bound((*sizes, *live.counts))) is None:
                 return whole(feeds)
             feeds.insert(first, live)
