@@ -4,6 +4,7 @@ import contextlib
 import copy
 import random
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import fused_tier
@@ -25,7 +26,14 @@ from training import (
 
 import braidflow as flow
 from braidflow._base import torch_internals
-from braidflow._compiler.runtime.fusion import cuda_graphs, fused_regions, inductor, region_sizes
+from braidflow._compiler.runtime.fusion import (
+    cuda_graphs,
+    fused_regions,
+    inductor,
+    native,
+    region_sizes,
+)
+from braidflow._compiler.runtime.memory import overlap
 from braidflow.parallel import Mesh, lay_out, set_stages
 
 pytestmark = [
@@ -195,7 +203,7 @@ def test_guards_that_admit_one_size_each_end_in_atens_kernels():
 
     def lookup(size):
         cpu = torch.device("cpu")
-        return inductor.kernel(lambda x: [x + 1], examples, "", cpu, contextlib.nullcontext, [size])
+        return inductor.kernel(inductor.Request(lambda x: [x + 1], examples, "", cpu, [size]))
 
     with fused_tier.interpreted_kernels():
         found = [lookup(size) is not None for size in (*range(2, 12), 3)]
@@ -275,12 +283,102 @@ def test_a_bad_label_is_an_error_and_changes_nothing():
 
 
 @cpu_only
-def test_a_warm_cache_needs_no_inductor(monkeypatch, capsys):
-    train()
+def test_a_cold_step_runs_the_compiler_once_and_a_warm_one_repeats_its_bits(
+    monkeypatch, tmp_path, capsys
+):
+    def weights():
+        monkeypatch.setattr(inductor, "_kernels", {})
+        fuse(graph := Train(model := network(), adamw(model.parameters()), class_loss))
+        for batch in batches():
+            graph(*batch)
+        return model.state_dict()
+
+    monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(inductor, "_foreseen", {})
+    monkeypatch.setattr(native, "build", build := mock.Mock(wraps=native.build))
+    cold = weights()
+    assert [len(call.args[0]) for call in build.call_args_list] == [2] and not inductor._foreseen
     capsys.readouterr()
-    monkeypatch.setattr(inductor, "_kernels", {})
-    monkeypatch.delattr(torch_internals, "inductor_library")
-    assert "fused" in train() and capsys.readouterr().err == ""
+    monkeypatch.delattr(torch_internals, "inductor_code")
+    assert_close(weights(), cold, rtol=0, atol=0)
+    assert capsys.readouterr().err == ""
+
+
+@cpu_only
+def test_an_upcoming_kernel_that_fails_spoils_no_other(monkeypatch, tmp_path):
+    def request(text):
+        return inductor.Request(lambda: text, lambda _: [], text, torch.device("cpu"))
+
+    def code(function, examples):
+        return function().encode("ascii")
+
+    def build(codes, folder):
+        assert b"bad C++" not in codes.values()
+        (path := tmp_path / "library").write_bytes(b" ".join(codes.values()))
+        return str(path)
+
+    monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(torch_internals, "inductor_code", code)
+    with (
+        mock.patch.multiple(inductor, _kernels={}, _foreseen={}),
+        mock.patch.multiple(native, build=build, load=lambda path, _: Path(path).read_text()),
+    ):
+        for texts, held in (("a", "né", "b"), "a b"), (("c", "bad C++", "d"), "c"), ("bd", "a b"):
+            first, *others = map(request, texts)
+            assert inductor._load(first, (), others).kernel == held
+
+
+@cpu_only
+def test_small_matmuls_of_any_shape_and_layout():
+    draw, cases = random.Random(0), []
+    torch.manual_seed(0)
+
+    def matrix(rows, columns):
+        is_turned, gap = draw.random() < 0.5, draw.choice([0, 3])
+        made = torch.randint(-9, 9, (columns, rows + gap) if is_turned else (rows, columns + gap))
+        return is_turned, gap, made.float()
+
+    def view(is_turned, gap, made):
+        kept = made[:, : made.shape[1] - gap]
+        return kept.T if is_turned else kept
+
+    sizes = (32, 64, 64), (5, 7, 3), (33, 17, 100), (2, 256, 2), (18, 257, 65), (64, 48, 81)
+    for m, k, n in sizes * 3:
+        bias = draw.choice([(), (), (n,), (n,), (m, n), (m, 1)])
+        cases.append((matrix(m, k), matrix(k, n), torch.randint(9, bias).float()))
+
+    def function(operands):
+        results = []
+        for (a, b, _), (x, y, bias) in zip(cases, operands, strict=True):
+            x, y = view(*a[:2], x), view(*b[:2], y)
+            results.append(torch.addmm(bias, x, y) if bias.ndim else x @ y)
+        return [*results, torch.addmm(y[0], x, y, alpha=2), x.double() @ y.double()]
+
+    fuse(graph := flow.nn.Graph.trace(function))
+    operands = [(a[2], b[2], bias) for a, b, bias in cases]
+    with counted_kernels() as (_, calls):
+        assert_close(graph(operands), function(operands), rtol=0, atol=0)
+    assert calls
+
+
+@cpu_only
+def test_a_library_tells_layouts_and_overlaps_as_python_does():
+    train()
+    draw, memory, seen = random.Random(0), torch.empty(12, 4), {}
+    for _ in range(500):
+        tensors = [
+            memory[(top := draw.randrange(11)) : top + draw.randint(1, 2), :: draw.randint(1, 2)]
+            for _ in range(2)
+        ]
+        tensors[0] = draw.choice([tensors[0], tensors[0].T, tensors[0].view(torch.int32)])
+        written = tuple(draw.sample(range(2), draw.randint(0, 2)))
+        layouts = native.layouts(tensors, written)
+        assert (layouts is None) == (overlap(tensors, set(written)) is not None)
+        facts = [(each.shape, each.stride(), each.dtype) for each in tensors]
+        assert layouts is None or seen.setdefault(layouts, facts) == facts
+    assert len(seen) == len(set(map(str, seen.values())))
+    with pytest.raises(RuntimeError, match="is no tensor"):
+        native.layouts([None], ())
 
 
 def warnings_of_training():
@@ -303,7 +401,7 @@ def test_a_region_that_inductor_cannot_compile_runs_on_aten(monkeypatch, tmp_pat
     monkeypatch.setenv("BRAIDFLOW_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(inductor, "_kernels", {})
     monkeypatch.setattr(inductor, "_warned", set())
-    monkeypatch.setattr(torch_internals, "inductor_library", lambda *_: 1 / 0)
+    monkeypatch.setattr(torch_internals, "inductor_code", lambda *_: 1 / 0)
     (message,) = warnings_of_training()
     assert "Inductor failed: ZeroDivisionError" in message
     assert "compiling fused kernel 2 of 2 for Train" in capsys.readouterr().err

@@ -56,8 +56,8 @@ def traced(function, examples):
     return torch_internals._traced(function, examples) if is_symbolic else function
 
 
-def interpreted(description, compiled, device):
-    function, guards = compiled(traced)
+def interpreted(request, hints, upcoming):
+    function, guards = request.compiled(hints, traced)
     return lambda tensors: function(*tensors), guards
 
 

@@ -13,8 +13,9 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils._python_dispatch
@@ -775,12 +776,21 @@ def inductor_kernel(function: Callable[..., object], examples: list[torch.Tensor
         return compile_fx(_traced(function, examples), examples)
 
 
-def inductor_library(function: Callable[..., object], examples: list[torch.Tensor]) -> str:
-    """Compile a function of CPU tensors to one shared library, and return its path.
+class InductorCode(NamedTuple):
+    text: str
+    results: int
+    entry: str = "inductor_entry_impl"
 
-    The library has none of the wrappers with which Inductor makes results views of operands.
+
+def inductor_code(function: Callable[..., object], examples: list[torch.Tensor]) -> InductorCode:
+    """Turn a function of CPU tensors into C++.
+
+    That has none of the wrappers with which Inductor makes results views of operands.
     """
+    from unittest import mock
+
     from torch._functorch import config
+    from torch._inductor.codecache import CppWrapperCodeCache, PyCodeCache
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     compiled: list[Any] = []
@@ -789,27 +799,57 @@ def inductor_library(function: Callable[..., object], examples: list[torch.Tenso
         compiled.append(compile_fx_inner(*args, **kwargs))
         return compiled[-1]
 
-    settings = {"cpp_wrapper": True, "fx_graph_cache": False, "compile_threads": 1}
-    with config.patch(enable_autograd_cache=False), _exact_casts():
-        compile_fx(_traced(function, examples), examples, keep, settings)
-    (graph,) = compiled
+    settings = {"cpp_wrapper": True, "cpp_wrapper_build_separate": False, "compile_threads": 1}
+    with (
+        config.patch(enable_autograd_cache=False),
+        _exact_casts(),
+        _atens_instruction_set(),
+        mock.patch.object(PyCodeCache, "modules_no_attr", {}),  # Equal code must be loaded again.
+        mock.patch.object(CppWrapperCodeCache, "load_pybinding") as build,
+    ):
+        traced = _traced(function, examples)
+        compile_fx(traced, examples, keep, settings | {"fx_graph_cache": False})
+    (graph,), (call,) = compiled, build.call_args_list
     if graph.constants:
-        raise RuntimeError("the library needs constants that Inductor keeps outside it")
-    return sys.modules[graph.current_callable.__module__].inductor_entry.__self__.__file__
+        raise RuntimeError("the code needs constants that Inductor keeps outside it")
+    return InductorCode(call.kwargs["main_code"], call.kwargs["num_outputs"])
 
 
-def load_inductor_library(path: str) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
-    """Load what `inductor_library` made. Importing Inductor would take seconds, and 50 MB."""
-    reader = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
-    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(reader)
-    spec = importlib.util.spec_from_file_location("inductor_entry_cpp", path)
-    assert spec is not None
-    entry, aoti = importlib.util.module_from_spec(spec).inductor_entry_cpp, torch._C._aoti
-    pack, unpack = (
-        aoti.unsafe_alloc_void_ptrs_from_tensors,
-        aoti.alloc_tensors_by_stealing_from_void_ptrs,
-    )
-    return lambda tensors: unpack(entry(pack(tensors)))
+def compile_inductor_code(source: Path) -> str:
+    """Build a shared library beside the source, with Inductor's flags, and return its path."""
+    from torch._inductor import cpp_builder, cpu_vec_isa
+
+    with _atens_instruction_set():
+        options = cpp_builder.CppTorchDeviceOptions(
+            cpu_vec_isa.pick_vec_isa(), True, device_type="cpu", extra_flags=("-g0", "-w")
+        )
+        builder = cpp_builder.CppBuilder(source.stem, str(source), options, str(source.parent))
+        builder.build()
+    return builder.get_target_file_path()
+
+
+def tensor_offset() -> int:
+    """Return how many bytes into a Python tensor its `at::Tensor` lies."""
+    probe, word = torch.empty(0, device="cpu"), ctypes.sizeof(ctypes.c_void_p)
+    words = (ctypes.c_void_p * (torch._C.TensorBase.__basicsize__ // word)).from_address(id(probe))
+    return list(words).index(probe._cdata) * word
+
+
+@contextlib.contextmanager
+def _atens_instruction_set() -> Iterator[None]:
+    """Inductor would try each x86 instruction set on the compiler, which takes ten seconds."""
+    from unittest import mock
+
+    from torch._inductor import cpu_vec_isa
+
+    kinds = {"AVX2": cpu_vec_isa.VecAVX2, "AVX512": cpu_vec_isa.VecAVX512}
+    with contextlib.ExitStack() as stack:
+        if kind := kinds.get(torch.backends.cpu.get_cpu_capability()):
+            trusted = type(kind.__name__, (kind,), {"__bool__": lambda _: True})()
+            stack.enter_context(
+                mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: [trusted])
+            )
+        yield
 
 
 @contextlib.contextmanager

@@ -75,6 +75,7 @@ class Program:
         `gradients` outputs are gradients that are handed out.
         """
         self.job, self.source, self._wrap = job, "", wrap
+        self._sizes: Substitution | None = None
         self._origins: dict[int, list[Origin]] = {}
         """For each generated function, by the id of its code, the origins of its lines."""
         self._tag, self._regions = TransferTag(shared_text(agreed or job)), FusedRegions(job.name)
@@ -117,7 +118,7 @@ class Program:
     def with_sizes(self, known: Substitution) -> Program:
         """Return the program for one value of each symbolic size. This compiles nothing."""
         program = copy.copy(self)
-        program._step = known(self._step)
+        program._step, program._sizes = known(self._step), known
         program._outputs = [_output_maker(known(value)) for value in self.job.outputs]
         return program
 
@@ -132,6 +133,7 @@ class Program:
         `earlier` has a contiguous shard, or None, for each of the gradients that are `accumulated`.
         """
         prepare_feeds(feeds)
+        self._regions.step = updates, self._sizes
         shards = list(feeds)
         for position in self._global:
             shards[position] = feeds[position]._shard()

@@ -10,7 +10,16 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -26,11 +35,17 @@ from braidflow._compiler.ir.plan import Builtin, FusedPlan, Instruction, Plan, R
 from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.binding import bind
 from braidflow._compiler.runtime.codegen import PlanFunction, Source, for_any_sizes
-from braidflow._compiler.runtime.fusion import inductor
+from braidflow._compiler.runtime.fusion import inductor, native
 from braidflow._compiler.runtime.fusion.region_sizes import RegionSizes, packing
 from braidflow._compiler.runtime.memory import overlap
-from braidflow._eager.optim.updates import COEFFICIENT_COUNT, FORMULAS, GroupUpdate, count_steps
-from braidflow._tensor.layout.calls import filled, flattened
+from braidflow._eager.optim.updates import (
+    COEFFICIENT_COUNT,
+    FORMULAS,
+    GroupUpdate,
+    Slots,
+    count_steps,
+)
+from braidflow._tensor.layout.calls import TensorSpec, filled, flattened
 from braidflow._tensor.layout.rules.layers import MEAN
 from braidflow._tensor.layout.signatures import base_name
 
@@ -218,35 +233,45 @@ class FusedRegions:
     """Makes the functions that run one job's regions."""
 
     def __init__(self, job: str) -> None:
-        self._progress = inductor.Progress(job)
-        self._symbolic: dict[str, PerSize] = {}
+        self.progress = inductor.Progress(job)
+        self.step: tuple[Sequence[Any], Substitution | None] = (), None
+        """The updates and the sizes of the step that is running."""
+        self._regions: list[weakref.ref[FusedRegion]] = []
+        self._symbolic = weakref.WeakValueDictionary[str, PerSize]()
 
     def function(self, plan: Plan) -> Any:
-        return FusedRegion(plan, self._progress).for_any_sizes(self._symbolic)
+        self._regions.append(weakref.ref(region := FusedRegion(plan, self)))
+        return region.for_any_sizes(self._symbolic)
+
+    def upcoming(self) -> Iterator[inductor.Request]:
+        """Yield what the regions will ask for, if their operands have the strides in the plan."""
+        for reference in self._regions:
+            if (region := reference()) and (request := region.expected_request(*self.step)):
+                yield request
 
 
 class FusedRegion:
-    """Runs a `FusedPlan` as one kernel, compiled at its first call for the strides it then gets."""
+    """Runs a `FusedPlan` as one kernel, which is made for the strides that it gets."""
 
     __name__ = "fused"
 
-    def __init__(self, plan: Plan, progress: inductor.Progress) -> None:
-        self._plan, self._progress, self._number = plan, progress, progress.add()
+    def __init__(self, plan: Plan, regions: FusedRegions) -> None:
+        self._plan, self._regions, self._number = plan, regions, regions.progress.add()
         updates = [each for each in plan.instructions if each.op is Builtin.UPDATE]
         self._updates = {update: _FusedUpdate(update) for update in updates}
         self._groups_at = plan.feeds.index(updates[0].inputs[0]) if updates else None
         """The position of the one feed that is no tensor: the list of the optimizers' updates."""
         self._operands = [feed for feed in plan.feeds if feed.spec is not None]
-        self._kernels: dict[tuple[object, ...], inductor.Kernel | None] = {}
+        self._kernels: dict[tuple[object, ...], native.Kernel | None] = {}
         self._written = self._written_operands()
         self._known_apart: tuple[object, ...] = ()
-        """The strides and addresses with which the operands were last found not to overlap."""
+        """The layouts and addresses with which the operands were last found not to overlap."""
         self._symbols, self._sizes = _symbols_of(plan.instructions), RegionSizes(plan)
         self._free_sizes: dict[str, int] = {}
         self._text = self._described()
         self._on_aten = functools.cache(functools.partial(_on_aten, plan))
 
-    def for_any_sizes(self, made: dict[str, PerSize]) -> Any:
+    def for_any_sizes(self, made: MutableMapping[str, PerSize]) -> Any:
         """Return the region, or if it has symbolic sizes, what makes it for their values.
 
         Equal regions share an entry in `made`, so a new size finds its kernel once for all layers.
@@ -266,24 +291,49 @@ class FusedRegion:
         return region
 
     def __call__(self, *feeds: Any) -> list[Tensor]:
-        tensors = list(feeds)
-        groups = () if self._groups_at is None else tensors.pop(self._groups_at)
-        forms = [update.add_operands(groups, tensors) for update in self._updates.values()]
-        key = (*map(_stride, tensors), *forms)
-        if self._written and (memory := (key, *map(_address, tensors))) != self._known_apart:
+        tensors, forms = list(feeds), ""
+        if self._groups_at is not None:
+            forms = self._add_operands(tensors.pop(self._groups_at), tensors)
+        layouts = (native.layouts or self._layouts)(tensors, self._written)
+        if layouts is None:
             # Inductor takes its operands to be separate, and may write one before it reads another.
-            if overlap(tensors, self._written) is not None:
-                return self._unfused(list(feeds))
-            self._known_apart = memory
+            return self._unfused(list(feeds))
         try:
-            kernel = self._kernels[key]
+            kernel = self._kernels[layouts, forms]
         except KeyError:
-            kernel = self._kernels[key] = self._compiled(tensors, forms)
+            request = self._request(list(map(TensorSpec.of, tensors)), forms)
+            kernel = self._compiled(request) if request else None
+            layouts = (native.layouts or self._layouts)(tensors, self._written)
+            self._kernels[layouts, forms] = kernel
         if kernel is None:
             return self._unfused(list(feeds))
         for update in self._updates.values():
             update.set_coefficients()
         return kernel(tensors)
+
+    def expected_request(
+        self, groups: Sequence[GroupUpdate], known: Substitution | None
+    ) -> inductor.Request | None:
+        region, specs, added = self, list(map(spec_of, self._operands)), list[Tensor]()
+        if known is not None:
+            region, specs = self._with_sizes(known) if self._symbols else self, known(specs)
+        forms = self._add_operands(groups, added)
+        return region._request([*specs, *map(TensorSpec.of, added)], forms)
+
+    def _add_operands(self, groups: Sequence[GroupUpdate], tensors: list[Tensor]) -> str:
+        forms = ""
+        for update in self._updates.values():
+            forms += update.add_operands(groups, tensors)
+        return forms
+
+    def _layouts(self, tensors: list[Tensor], written: tuple[int, ...]) -> object:
+        """Stands in for `native.layouts`, where only GPUs have kernels or none is loaded yet."""
+        layouts = (*map(_stride, tensors), *map(_dtype, tensors[len(self._operands) :]))
+        if written and (memory := (layouts, *map(_address, tensors))) != self._known_apart:
+            if overlap(tensors, set(written)) is not None:
+                return None
+            self._known_apart = memory
+        return layouts
 
     @functools.cached_property
     def _unfused(self) -> PlanFunction:
@@ -291,38 +341,47 @@ class FusedRegion:
             return self._on_aten()
         return self._symbols.substitution(list(self._free_sizes.values()))(self._on_aten())
 
-    def _compiled(self, tensors: list[Tensor], forms: Sequence[object]) -> inductor.Kernel | None:
+    def _compiled(self, request: inductor.Request) -> native.Kernel | None:
+        kernel = inductor.kernel(request, self._regions.upcoming())
+        first = list(map(_of_length, request.sizes))
+        return (lambda operands: kernel(first + operands)) if kernel and first else kernel
+
+    def _request(self, specs: list[TensorSpec], forms: str) -> inductor.Request | None:
+        device = next((s.device for s in specs if s.device.type == "cuda"), torch.device("cpu"))
+        announce = functools.partial(self._regions.progress.compiling, self._number)
         if self._symbols:
-            return self._compiled_for_any_sizes(tensors)
-        specs = [(tuple(t.shape), t.stride(), t.dtype, t.device) for t in tensors]
+            request = self._request_for_any_sizes(specs, device)
+            return request and request._replace(announce=announce)
+        facts = [(s.shape, _plain_strides(s), s.dtype, s.device) for s in specs]
 
         def examples(_: object) -> list[Tensor]:
-            return [torch.empty_strided(*spec[:2], dtype=spec[2], device=spec[3]) for spec in specs]
+            return [torch.empty_strided(*each[:2], dtype=each[2], device=each[3]) for each in facts]
 
-        return self._kernel(
-            functools.partial(self._evaluate, ()), examples, (forms, specs), tensors
-        )
+        evaluate, text = functools.partial(self._evaluate, ()), f"{self._text}\n{forms} {facts}"
+        return inductor.Request(evaluate, examples, text, device, (), announce)
 
-    def _compiled_for_any_sizes(self, tensors: list[Tensor]) -> inductor.Kernel | None:
+    def _request_for_any_sizes(
+        self, specs: list[TensorSpec], device: torch.device
+    ) -> inductor.Request | None:
         """The kernel reads each of its variables from the length of one more operand."""
         sizes = self._sizes
         if (values := sizes.values(self._free_sizes)) is None:
             return None
         shapes = [sizes.shapes[register] for register in self._operands]
         lengths = sizes.evaluate([formula for shape in shapes for formula in shape], values)
-        assert lengths == [length for tensor in tensors for length in tensor.shape]
-        packings = [packing(tensor.shape, tensor.stride()) for tensor in tensors]
-        values += [t.stride(a) for t, p in zip(tensors, packings, strict=True) for a in p.loose]
+        assert lengths == [length for spec in specs for length in spec.shape]
+        packings = [packing(spec.shape, spec.stride) for spec in specs]
+        values += [s.stride[axis] for s, p in zip(specs, packings, strict=True) for axis in p.loose]
         if 1 in values:  # Windows that overlap, for example.
             return None
 
         def examples(symbols: Sequence[Any]) -> list[Tensor]:
             made, loose = list(map(_of_length, symbols)), iter(symbols[sizes.count :])
-            for tensor, formulas, packed in zip(tensors, shapes, packings, strict=True):
+            for spec, formulas, packed in zip(specs, shapes, packings, strict=True):
                 shape = sizes.evaluate(formulas, symbols)
                 strides = packed.strides(shape, loose)
                 made.append(
-                    torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+                    torch.empty_strided(shape, strides, dtype=spec.dtype, device=spec.device)
                 )
             return made
 
@@ -330,29 +389,13 @@ class FusedRegion:
             symbols = [operand.shape[0] for operand in operands[: len(values)]]
             return self._evaluate(sizes.evaluate(sizes.numbers, symbols), *operands[len(values) :])
 
-        specs = shapes, list(map(tuple, packings)), [(t.dtype, t.device.type) for t in tensors]
-        kernel = self._kernel(evaluate, examples, specs, tensors, values)
-        first = list(map(_of_length, values))
-        return kernel and (lambda operands: kernel(first + operands))
+        facts = shapes, list(map(tuple, packings)), [(s.dtype, s.device.type) for s in specs]
+        return inductor.Request(evaluate, examples, f"{self._text}\n{facts}", device, values)
 
-    def _kernel(
-        self,
-        function: Callable[..., list[Tensor]],
-        examples: Callable[[Sequence[Any]], list[Tensor]],
-        specs: object,
-        tensors: list[Tensor],
-        values: Sequence[int] = (),
-    ) -> inductor.Kernel | None:
-        announce = functools.partial(self._progress.compiling, self._number)
-        device = next((t.device for t in tensors if t.is_cuda), torch.device("cpu"))
-        return inductor.kernel(
-            function, examples, f"{self._text}\n{specs}", device, announce, values
-        )
-
-    def _written_operands(self) -> set[int]:
+    def _written_operands(self) -> tuple[int, ...]:
         written = {each.inputs[0] for each in self._plan.instructions if each.op is Builtin.COPY}
         written.update(r for update in self._updates.values() for r in update.variables)
-        return {position for position, r in enumerate(self._operands) if r in written}
+        return tuple([position for position, r in enumerate(self._operands) if r in written])
 
     def _evaluate(self, numbers: Sequence[Any], *tensors: Tensor) -> list[Tensor]:
         """The region as ordinary PyTorch code, for Inductor to trace."""
@@ -389,6 +432,12 @@ def _on_aten(plan: Plan) -> Any:
     return for_any_sizes(Source(plan, bind(plan), {}).function("<braidflow fused region>"))
 
 
+def _plain_strides(spec: TensorSpec) -> tuple[int, ...]:
+    """The stride of an axis of length 1 means nothing, and must not call for another kernel."""
+    packed = packing(spec.shape, spec.stride)
+    return tuple(packed.strides(spec.shape, map(spec.stride.__getitem__, packed.loose)))
+
+
 def _of_length(length: Any) -> Tensor:
     return torch.empty_strided((length,), (0,), dtype=torch.float32, device="cpu")
 
@@ -410,15 +459,17 @@ class _FusedUpdate:
                 len(self.variables), COEFFICIENT_COUNT, dtype=dtype, device="cpu"
             )
         self._array = self._coefficients.numpy()
+        self._slots: Slots | None = None
 
-    def add_operands(
-        self, groups: Sequence[GroupUpdate], tensors: list[Tensor]
-    ) -> tuple[object, ...]:
+    def add_operands(self, groups: Sequence[GroupUpdate], tensors: list[Tensor]) -> str:
         """Append the coefficients and the slots, and return what else the kernel depends on."""
         group = self._group = groups[self._number]
-        slots = [slot for name, column in group.slots.items() if name != "step" for slot in column]
-        tensors += [self._coefficients, *slots]
-        return group.algorithm.name, *group.slots, *map(_dtype, slots)
+        if (slots := group.slots) is not self._slots:
+            added = [slot for name, column in slots.items() if name != "step" for slot in column]
+            self._slots, self._added = slots, [self._coefficients, *added]
+            self._form = f"{group.algorithm.name}{list(slots)}"
+        tensors += self._added
+        return self._form
 
     def set_coefficients(self) -> None:
         """Count the step, and write its coefficients where the kernel reads them."""

@@ -1,6 +1,6 @@
 """Compile a function of tensors with Inductor, and keep the kernel in a cache on disk.
 
-A CPU kernel is one shared library, which later processes load without importing Inductor. If
+A CPU kernel lies in a shared library, which later processes load without importing Inductor. If
 compiling is not possible, a warning says why, once, and the caller stays on ATen's kernels.
 
 A kernel for symbolic sizes comes with guards, which hold all that Inductor has assumed of them.
@@ -9,13 +9,12 @@ A kernel for symbolic sizes comes with guards, which hold all that Inductor has 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import shutil
 import sys
+import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,16 +23,42 @@ from torch import Tensor
 from braidflow._base import torch_internals
 from braidflow._base.progress import ProgressLine
 from braidflow._base.sizes import admits
-from braidflow._compiler.runtime.fusion import kernel_cache
+from braidflow._compiler.runtime.fusion import kernel_cache, native
+from braidflow._compiler.runtime.fusion.native import Kernel
 from braidflow._tensor.comm import world
-
-Kernel = Callable[[list[Tensor]], list[Tensor]]
-Announce = Callable[[], AbstractContextManager[None]]
-"""Makes a context that is entered while Inductor runs."""
 
 MOST_VARIANTS = 6
 """How many kernels one function may have. Sizes that fail the guards of all stay on ATen."""
 _SMALLEST_HINT_BITS = 6
+
+
+class Request(NamedTuple):
+    """A function to compile."""
+
+    function: Callable[..., list[Tensor]]
+    examples: Callable[[Sequence[Any]], list[Tensor]]
+    """Makes new operands from symbols for the `sizes`."""
+    text: str
+    """Tells the function and its operands from all others."""
+    device: torch.device
+    sizes: Sequence[int] = ()
+    """Each is at least 2."""
+    announce: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Makes a context that is entered while Inductor runs."""
+
+    def description(self, *hints: int) -> str:
+        settings = torch.get_num_threads(), torch.get_default_dtype()
+        return f"{self.text}\n{self.device} {settings} {hints}"
+
+    def compiled(self, hints: Sequence[int], compile_with: Callable[..., Any]) -> tuple[Any, str]:
+        """Return what the compiler makes of it for these values of the sizes, and the guards."""
+        with self.announce(), _outside_the_step():
+            if not hints:
+                return compile_with(self.function, self.examples(())), "True"
+            fake_mode, symbols, guards = torch_internals.symbolic_examples(hints)
+            with fake_mode:
+                operands = self.examples(symbols)
+            return compile_with(self.function, operands), guards()
 
 
 class Compiled(NamedTuple):
@@ -43,46 +68,26 @@ class Compiled(NamedTuple):
 
 _kernels: dict[str, list[Compiled | None]] = {}
 """None stands for a failure, after which no more is compiled."""
+_foreseen: dict[str, Compiled | None] = {}
+"""The kernels that were built before anyone asked for them. None stands for a failure."""
 _warned: set[str] = set()
 
 
-def kernel(
-    function: Callable[..., list[Tensor]],
-    examples: Callable[[Sequence[Any]], list[Tensor]],
-    text: str,
-    device: torch.device,
-    announce: Announce,
-    sizes: Sequence[int] = (),
-) -> Kernel | None:
-    """Return the function compiled for some values of its sizes, or None if it cannot be.
+def kernel(request: Request, upcoming: Iterable[Request] = ()) -> Kernel | None:
+    """Return the compiled function, or None if there can be none.
 
-    `examples` makes new operands from symbols for the `sizes`, each of which is at least 2.
-    `text` must tell the function and its operands from all others.
+    If the C++ compiler has to run, it also builds the `upcoming` kernels. Those are only guesses.
     """
-    description = f"{text}\n{device} {torch.get_num_threads()} {torch.get_default_dtype()}"
-    variants = _kernels.setdefault(description, [])
-    for variant in filter(None, variants):
-        if admits([variant.guards], sizes):
-            return variant.kernel
-
-    def compiled(hints: Sequence[int], compile_with: Callable[..., object]) -> tuple[object, str]:
-        with announce(), _outside_the_step():
-            if not hints:
-                return compile_with(function, examples(())), "True"
-            fake_mode, symbols, guards = torch_internals.symbolic_examples(hints)
-            with fake_mode:
-                operands = examples(symbols)
-            return compile_with(function, operands), guards()
-
-    for hints in dict.fromkeys([_rounded(sizes), tuple(sizes)]):
+    if found := _known(request):
+        return found
+    variants, sizes = _kernels.setdefault(request.description(), []), tuple(request.sizes)
+    for hints in dict.fromkeys([_rounded(sizes), sizes]):
         if None in variants or len(variants) >= MOST_VARIANTS:
             break
         try:
-            run, guards = _load(
-                f"{description} {hints}", functools.partial(compiled, hints), device
-            )
+            run, guards = _load(request, hints, upcoming)
         except Exception as error:  # Inductor's errors have no common class.
-            if hints == tuple(sizes):  # Rounded sizes may just not fit each other.
+            if hints == sizes:  # Rounded sizes may just not fit each other.
                 variants.append(None)
                 warn_once("part of a step stays on ATen's kernels, since Inductor failed", error)
             continue
@@ -92,6 +97,11 @@ def kernel(
         if admits([guards], sizes):
             return made.kernel
     return None
+
+
+def _known(request: Request) -> Kernel | None:
+    variants = filter(None, _kernels.get(request.description(), ()))
+    return next((each.kernel for each in variants if admits([each.guards], request.sizes)), None)
 
 
 def _rounded(sizes: Sequence[int]) -> tuple[int, ...]:
@@ -145,16 +155,47 @@ class Progress:
             yield
 
 
-def _load(description: str, compiled: Callable[..., Any], device: torch.device) -> Compiled:
-    if device.type == "cuda":
-        on_gpu, guards = compiled(torch_internals.inductor_kernel)
+def _load(request: Request, hints: tuple[int, ...], upcoming: Iterable[Request]) -> Compiled:
+    if request.device.type == "cuda":
+        on_gpu, guards = request.compiled(hints, torch_internals.inductor_kernel)
         return Compiled(lambda tensors: on_gpu(*tensors), guards)
+    description = request.description(*hints)
+    if ready := _foreseen.pop(description, None):
+        return ready
+    with contextlib.ExitStack() as stack:
 
-    def build() -> kernel_cache.Library:
-        return kernel_cache.Library(*compiled(torch_internals.inductor_library))
+        def build() -> kernel_cache.Library:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="braidflow-"))
+            return _build(request, hints, upcoming, folder)
 
-    with kernel_cache.library(description, build) as found:
-        return Compiled(torch_internals.load_inductor_library(found.path), found.guards)
+        found = stack.enter_context(kernel_cache.library(description, build))
+        return Compiled(native.load(found.path, description), found.guards)
+
+
+def _build(
+    request: Request, hints: tuple[int, ...], upcoming: Iterable[Request], folder: str
+) -> kernel_cache.Library:
+    """Return the request's library. Store and load the upcoming kernels, which it holds too."""
+    own = request.description(*hints)
+    code, own_guards = request.compiled(hints, torch_internals.inductor_code)
+    codes, guards = {own: code}, {}
+    for other in upcoming:
+        key = other.description(*(rounded := _rounded(other.sizes)))
+        is_new = key != own and key not in _foreseen and other.device.type == "cpu"
+        if is_new and not _known(other) and not kernel_cache.has(key):
+            _foreseen[key] = None
+            with contextlib.suppress(Exception):  # If it is ever asked for, it will fail again.
+                codes[key], guards[key] = other.compiled(rounded, torch_internals.inductor_code)
+    try:
+        path = native.build(codes, folder)
+    except Exception:
+        if not guards:
+            raise
+        return kernel_cache.Library(native.build({own: code}, folder), own_guards)
+    for key, text in guards.items():
+        with kernel_cache.added(key, kernel_cache.Library(path, text)) as stored:
+            _foreseen[key] = Compiled(native.load(stored.path, key), stored.guards)
+    return kernel_cache.Library(path, own_guards)
 
 
 @contextlib.contextmanager

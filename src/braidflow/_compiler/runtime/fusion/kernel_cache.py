@@ -37,13 +37,30 @@ class Library(NamedTuple):
 @contextlib.contextmanager
 def library(description: str, build: Callable[[], Library]) -> Iterator[Library]:
     """Yield the library that `build` makes, calling it only if the cache has none."""
-    entry = _folder() / hashlib.sha256(f"{_environment()}\n{description}".encode()).hexdigest()
+    entry = _entry(description)
     # Ranks with the same region wait here for the first, instead of compiling as well.
     with _locked(entry, waits=True) as is_locked:
         found = _intact_library(entry)
         yield found or (_stored(build(), entry) if is_locked else build())
     if is_locked and found is None:
         _trim(entry.parent)
+
+
+def has(description: str) -> bool:
+    return _intact_library(_entry(description)) is not None
+
+
+@contextlib.contextmanager
+def added(description: str, built: Library) -> Iterator[Library]:
+    """Store a library that was built along with another, unless some process is at it already.
+
+    The caller holds that other's lock, so two that waited here could wait for each other.
+    """
+    entry = _entry(description)
+    with contextlib.suppress(OSError):
+        entry.mkdir(exist_ok=True)
+    with _locked(entry, waits=False) as is_locked:
+        yield (_intact_library(entry) or _stored(built, entry)) if is_locked else built
 
 
 def size_limit() -> float:
@@ -55,11 +72,12 @@ def size_limit() -> float:
     raise ValueError(f"BRAIDFLOW_CACHE_MB is a number of megabytes, not {text!r}")
 
 
-def _folder() -> Path:
+def _entry(description: str) -> Path:
     from platformdirs.unix import Unix  # The same folder on macOS as on Linux.
 
     root = os.environ.get("BRAIDFLOW_CACHE_DIR") or Unix("braidflow").user_cache_dir
-    return Path(root, "kernels")
+    key = hashlib.sha256(f"{_environment()}\n{description}".encode()).hexdigest()
+    return Path(root, "kernels", key)
 
 
 @contextlib.contextmanager
@@ -140,7 +158,8 @@ def _environment() -> str:
     text = info.read_text() if info.exists() else platform.processor()
     cpu = sorted(set(re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", text, re.M)))
     modules = (Path(updates.__file__), Path(torch_internals.__file__))
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), *modules]
+    own = [path for path in Path(__file__).parent.iterdir() if path.suffix in (".py", ".h")]
+    sources = [*sorted(own), *modules]
     versions = torch.__version__, torch.version.git_version, sys.version, platform.libc_ver()
     chip = platform.machine(), cpu or text, torch.backends.cpu.get_cpu_capability()
     return repr((versions, chip, [_checksum(source) for source in sources]))
