@@ -70,9 +70,10 @@ def train(parallel=False):
     return graph._latest.executable.program.source
 
 
-def test_a_small_step_is_two_kernels_with_the_update_inside(device):
+def test_a_small_step_is_one_kernel_with_the_update_inside(device):
     source = train()
-    assert source.count("fused") == 2 and ("update" in source) == (device == "cuda")
+    assert source.count("fused") == 1 + (device == "cuda")
+    assert ("update" in source) == ("nll_loss" in source) == (device == "cuda")
     assert ("cuda_graph" in source) == (device == "cuda")
 
 
@@ -277,18 +278,39 @@ def test_a_bad_label_is_an_error_and_changes_nothing():
     model, (x, labels) = network(), batches()[0]
     before = copy.deepcopy(model)
     fuse(graph := Train(model, adamw(model.parameters()), class_loss))
-    with pytest.raises(IndexError, match="out of bounds"):
-        graph(x, torch.full_like(labels, -1))
+    for label in -1, 3:
+        with pytest.raises(IndexError, match="out of bounds") as caught:
+            graph(x, labels.where(labels != 1, label))
+        assert "the forward part" in caught.value.__notes__[0]
     assert_same_state(model, before)
+
+
+@cpu_only
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_small_class_loss_skips_the_ignored_rows(reduction):
+    def function(x, labels):
+        made = F.nll_loss(x * 2, labels - labels // 2, reduction=reduction)
+        return made, F.nll_loss(x + 1, labels, ignore_index=1, reduction=reduction)
+
+    fuse(graph := flow.nn.Graph.trace(function))
+    x = torch.randn(4, 3)
+    x[0, 0], x[1, 1] = torch.nan, -torch.inf
+    with fused_tier.interpreted_kernels():
+        for labels in torch.tensor([[1, 0, 2, 2], [1, 1, 1, 1], [2, 2, 0, 1]]):
+            assert_close(graph(x, labels), function(x, labels), equal_nan=True)
+    assert graph._latest.executable.program.source.count("nll_loss") == 1 + (reduction == "none")
 
 
 @cpu_only
 def test_a_cold_step_runs_the_compiler_once_and_a_warm_one_repeats_its_bits(
     monkeypatch, tmp_path, capsys
 ):
+    def loss(model, x, labels):
+        return model(x.exp().sin().cumsum(1)).square().mean()
+
     def weights():
         monkeypatch.setattr(inductor, "_kernels", {})
-        fuse(graph := Train(model := network(), adamw(model.parameters()), class_loss))
+        fuse(graph := Train(model := network(), adamw(model.parameters()), loss))
         for batch in batches():
             graph(*batch)
         return model.state_dict()
@@ -404,7 +426,7 @@ def test_a_region_that_inductor_cannot_compile_runs_on_aten(monkeypatch, tmp_pat
     monkeypatch.setattr(torch_internals, "inductor_code", lambda *_: 1 / 0)
     (message,) = warnings_of_training()
     assert "Inductor failed: ZeroDivisionError" in message
-    assert "compiling fused kernel 2 of 2 for Train" in capsys.readouterr().err
+    assert "compiling fused kernel 1 of 1 for Train" in capsys.readouterr().err
 
 
 def test_results_that_inductor_finds_equal_stay_apart():

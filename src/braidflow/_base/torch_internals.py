@@ -785,12 +785,14 @@ class InductorCode(NamedTuple):
 def inductor_code(function: Callable[..., object], examples: list[torch.Tensor]) -> InductorCode:
     """Turn a function of CPU tensors into C++.
 
-    That has none of the wrappers with which Inductor makes results views of operands.
+    That has none of the wrappers with which Inductor makes results views of operands, and leaves
+    it to the caller to check the operands' sizes and strides.
     """
     from unittest import mock
 
     from torch._functorch import config
     from torch._inductor.codecache import CppWrapperCodeCache, PyCodeCache
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     compiled: list[Any] = []
@@ -805,6 +807,7 @@ def inductor_code(function: Callable[..., object], examples: list[torch.Tensor])
         _exact_casts(),
         _atens_instruction_set(),
         mock.patch.object(PyCodeCache, "modules_no_attr", {}),  # Equal code must be loaded again.
+        mock.patch.object(PythonWrapperCodegen, "codegen_input_size_asserts"),
         mock.patch.object(CppWrapperCodeCache, "load_pybinding") as build,
     ):
         traced = _traced(function, examples)

@@ -34,6 +34,8 @@ Preparation = Callable[[Job, Options, Mapping[str, int]], tuple[Job, Options]]
 """Runs before the passes and may change their options, as the layout search does. Its last
 argument says how many tensors of its own size the optimizer keeps for each variable."""
 
+_NO_SEEDS = nullcontext()
+
 
 class Executable:
     """Making one only compiles. `load` readies it to `run`, and is collective."""
@@ -145,7 +147,7 @@ class Executable:
         `earlier` is that of `Program.run`.
         """
         functions = self.updates.begin()
-        seeds = random_ops.seeds_shared_once() if self._draws_only_seeds else nullcontext()
+        seeds = random_ops.seeds_shared_once() if self._draws_only_seeds else _NO_SEEDS
         with torch_internals.no_torch_functions(), seeds:
             results = self.program.run(feeds, functions, earlier)
         count = len(self.recorded.outputs)  # What the optimizers need comes after those.

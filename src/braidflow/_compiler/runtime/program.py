@@ -78,7 +78,8 @@ class Program:
         self._sizes: Substitution | None = None
         self._origins: dict[int, list[Origin]] = {}
         """For each generated function, by the id of its code, the origins of its lines."""
-        self._tag, self._regions = TransferTag(shared_text(agreed or job)), FusedRegions(job.name)
+        self._tag = TransferTag(shared_text(agreed or job))
+        self._regions = FusedRegions(job.name, self._origins)
 
         plan = lower(job, world.get_rank())
         feeds = plan.feeds[: len(job.feeds)]
@@ -140,8 +141,12 @@ class Program:
         if self._written:
             self._refuse_shared_writes(shards)
         try:
-            with torch_internals.below_autograd(), torch_internals.no_autocast(), self._tag:
-                results = self._step([*shards, updates, *earlier])
+            with torch_internals.below_autograd(), self._tag:
+                if torch_internals.any_autocast():
+                    with torch_internals.no_autocast():
+                        results = self._step([*shards, updates, *earlier])
+                else:
+                    results = self._step([*shards, updates, *earlier])
         except Exception as error:
             self._add_location(error)
             raise

@@ -30,7 +30,7 @@ from torch import Tensor
 from braidflow._base.sizes import PerSize, Real, Substitution, estimate, symbols_in
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.analysis import RESHAPES
-from braidflow._compiler.ir.job import Job, Update
+from braidflow._compiler.ir.job import Job, Origin, Update
 from braidflow._compiler.ir.plan import Builtin, FusedPlan, Instruction, Plan, Register, spec_of
 from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.binding import bind
@@ -55,6 +55,8 @@ LONGEST_REGION = 256
 """Inductor's time grows faster than the number of ops."""
 MOST_UPDATED = 32
 """For more variables, PyTorch's multi-tensor kernel is as quick, and needs no compiling."""
+MOST_SCORES = 1 << 14
+"""A fused class loss reads all scores, where ATen's looks up one for each label."""
 
 _VIEWS = """
     alias detach expand permute select slice split split_with_sizes squeeze t transpose unbind
@@ -70,6 +72,7 @@ _COMPUTATIONS = """
     slice_backward select_backward slice_scatter select_scatter ones_like zeros_like full_like
 """
 _VIEW_NAMES, _COMPUTATION_NAMES = set(_VIEWS.split()), set(_COMPUTATIONS.split())
+_CLASS_LOSS = aten.nll_loss_forward.default
 _MATMULS = ("mm", "addmm", "bmm")
 # In a compiled kernel, dividing an integer by zero would end the process.
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
@@ -92,8 +95,12 @@ def fuser(job: Job) -> Callable[[Plan], Plan]:
 
 def _fuse(plan: Plan, fusable_updates: Collection[int]) -> Plan:
     views = {r: each for each in plan.instructions if _is_view(each) for r in each.outputs}
+    makers = {register: each for each in plan.instructions for register in each.outputs}
 
     def is_fusable(instruction: Instruction) -> bool:
+        if _is_small_class_loss(instruction):  # The labels are checked before the region runs.
+            maker = makers.get(instruction.inputs[1])
+            return maker is None or not (_is_view(maker) or is_fusable(maker))
         is_update = instruction.op is Builtin.UPDATE
         if is_update and _symbols_of(_with_views([instruction], views, set())):
             return False
@@ -213,6 +220,15 @@ def _is_fusable(instruction: Instruction, fusable_updates: Collection[int]) -> b
     return name in _COMPUTATION_NAMES or torch.Tag.pointwise in op.tags
 
 
+def _is_small_class_loss(instruction: Instruction) -> bool:
+    if instruction.op is not _CLASS_LOSS or _symbols_of([instruction]):
+        return False
+    scores, (_, _, weight, reduction, _) = spec_of(instruction.inputs[0]), instruction.args
+    is_plain = _has_plain_tensors(instruction) and scores.dtype in _FULL_PRECISION
+    is_small = scores.device.type == "cpu" and scores.ndim == 2 and scores.numel <= MOST_SCORES
+    return is_plain and is_small and weight is None and bool(reduction)
+
+
 def _takes_sizes(instruction: Instruction) -> bool:
     """A kernel's variables are integers, which Inductor would round to an operand's precision."""
     arguments = (*instruction.args, *instruction.kwargs.values())
@@ -232,8 +248,9 @@ def _has_plain_tensors(instruction: Instruction) -> bool:
 class FusedRegions:
     """Makes the functions that run one job's regions."""
 
-    def __init__(self, job: str) -> None:
-        self.progress = inductor.Progress(job)
+    def __init__(self, job: str, origins: dict[int, list[Origin]]) -> None:
+        """`origins` gets those of the lines of each generated function, by the id of its code."""
+        self.progress, self.origins = inductor.Progress(job), origins
         self.step: tuple[Sequence[Any], Substitution | None] = (), None
         """The updates and the sizes of the step that is running."""
         self._regions: list[weakref.ref[FusedRegion]] = []
@@ -264,12 +281,17 @@ class FusedRegion:
         self._operands = [feed for feed in plan.feeds if feed.spec is not None]
         self._kernels: dict[tuple[object, ...], native.Kernel | None] = {}
         self._written = self._written_operands()
+        self._labels = [
+            (self._operands.index(each.inputs[1]), _valid_labels(each))
+            for each in plan.instructions
+            if each.op is _CLASS_LOSS
+        ]
         self._known_apart: tuple[object, ...] = ()
         """The layouts and addresses with which the operands were last found not to overlap."""
         self._symbols, self._sizes = _symbols_of(plan.instructions), RegionSizes(plan)
         self._free_sizes: dict[str, int] = {}
         self._text = self._described()
-        self._on_aten = functools.cache(functools.partial(_on_aten, plan))
+        self._on_aten = functools.cache(functools.partial(_on_aten, plan, regions.origins))
 
     def for_any_sizes(self, made: MutableMapping[str, PerSize]) -> Any:
         """Return the region, or if it has symbolic sizes, what makes it for their values.
@@ -298,6 +320,9 @@ class FusedRegion:
         if layouts is None:
             # Inductor takes its operands to be separate, and may write one before it reads another.
             return self._unfused(list(feeds))
+        for position, valid in self._labels:
+            if not valid.issuperset(tensors[position].tolist()):
+                return self._unfused(list(feeds))  # ATen says what is wrong.
         try:
             kernel = self._kernels[layouts, forms]
         except KeyError:
@@ -428,8 +453,14 @@ class FusedRegion:
         return "\n".join(map(str, [*lines, numbered(self._plan.outputs)]))
 
 
-def _on_aten(plan: Plan) -> Any:
-    return for_any_sizes(Source(plan, bind(plan), {}).function("<braidflow fused region>"))
+def _on_aten(plan: Plan, origins: dict[int, list[Origin]]) -> Any:
+    function = Source(plan, bind(plan), {}).function("<braidflow fused region>")
+    origins[id(function.__code__)] = [each.origin for each in plan.instructions]
+    return for_any_sizes(function)
+
+
+def _valid_labels(loss: Instruction) -> set[object]:
+    return {*range(spec_of(loss.inputs[0]).shape[1]), loss.args[-1]}
 
 
 def _plain_strides(spec: TensorSpec) -> tuple[int, ...]:
@@ -474,9 +505,10 @@ class _FusedUpdate:
     def set_coefficients(self) -> None:
         """Count the step, and write its coefficients where the kernel reads them."""
         group = self._group
-        count_steps(group.slots.get("step", []))
-        formula = FORMULAS[group.algorithm.name]
-        self._array[:] = formula.coefficients(group.slots, group.options, group.step)
+        if steps := group.slots.get("step"):
+            count_steps(steps)
+        rows = FORMULAS[group.algorithm.name].coefficients(group.slots, group.options, group.step)
+        self._array[:] = rows[0] if len(rows) == 1 else rows
 
     def evaluate(self, operands: Sequence[Tensor], added: Iterator[Tensor]) -> None:
         """Apply the formula, for tracing. `added` yields what `add_operands` appended."""
@@ -489,6 +521,15 @@ class _FusedUpdate:
                 coefficients[row, place].to(variable.dtype) for place in range(COEFFICIENT_COUNT)
             ]
             FORMULAS[self._group.algorithm.name].apply(variable, grad, slots, *own)
+
+
+def _class_loss(
+    x: Tensor, target: Tensor, weight: None, reduction: int, ignored: int
+) -> tuple[Tensor, Tensor]:
+    labels, classes = target.unsqueeze(1), torch.arange(x.shape[1], device=x.device)
+    total = torch.where((labels == classes) & (labels != ignored), -x, 0).sum(1).sum()
+    count = (target != ignored).to(x.dtype).sum()
+    return total / count if reduction == MEAN else total, count
 
 
 def _class_loss_backward(
@@ -522,6 +563,7 @@ def _layer_norm(
 _TRACED_AS: dict[object, Callable[..., object]] = {
     **dict.fromkeys(RESHAPES, torch.reshape),
     Builtin.COPY: Tensor.copy_,
+    _CLASS_LOSS: _class_loss,
     aten.nll_loss_backward.default: _class_loss_backward,
     aten.native_layer_norm.default: _layer_norm,
 }
