@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib.util
 import logging
+import operator
 import os
 import platform
 import sys
@@ -466,6 +467,25 @@ def call_module(module: torch.nn.Module, args: Any, kwargs: Any) -> object:
 def calls_modules(code: CodeType) -> bool:
     """Whether this is part of `Module.__call__`, which runs the hooks and `forward`."""
     return code.co_filename == torch.nn.modules.module.__file__ and "call_impl" in code.co_qualname
+
+
+def unchanged_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
+    """Return a quick test that distinct tensors have no hooks, and are still as they are now.
+
+    That covers their classes, dtypes, devices, shapes, strides and `requires_grad`.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    return lambda: (
+        guards.check(*tensors)
+        and not any(map(_gradient_hooks, tensors))
+        and not any(map(_accumulation_hooks, tensors))
+    )
+
+
+_gradient_hooks = operator.attrgetter("_backward_hooks")
+_accumulation_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
 def module_hook_tables(module: torch.nn.Module) -> list[Mapping[int, object]]:

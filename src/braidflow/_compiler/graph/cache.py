@@ -18,8 +18,9 @@ from braidflow._compiler.graph.building import Modes
 from braidflow._compiler.graph.free_sizes import Axis, FreeCounts, FreeSizes, Shapes, Variation
 from braidflow._compiler.graph.guards.watcher import collector_paused
 from braidflow._compiler.graph.lockstep import Calls
-from braidflow._compiler.graph.step import GraphSpec, Step, Variables, first_positions
+from braidflow._compiler.graph.step import GraphSpec, Step
 from braidflow._compiler.graph.symbolic_step import FixedSizes, SymbolicStep
+from braidflow._compiler.graph.variables import Variables, first_positions
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.runtime.agreement import AGREEMENT
 from braidflow._compiler.runtime.executable import Traits, VariableTraits, traits, variable_traits
@@ -90,12 +91,10 @@ class StepCache:
         with torch_internals.no_torch_functions():
             if self.spec.trainers and (trainable := [x for x in inputs if x.requires_grad]):
                 self._refuse_parameters(trainable, variables)
-            distinct = len(set(map(id, variables))) == len(variables)
             signature = Signature(
                 arguments,
                 tuple(map(traits, inputs)),
-                variable_traits(variables),
-                None if distinct else tuple(first_positions(variables).values()),
+                *self._variables.assumed(),
                 tuple([trainer.traits() for trainer in self.spec.trainers]),
                 self._variables.hooks(),
                 torch_internals.any_autocast() and _autocast_state(),

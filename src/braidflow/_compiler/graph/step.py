@@ -6,11 +6,10 @@ import functools
 import gc
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, repeat
-from operator import is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -35,6 +34,7 @@ from braidflow._compiler.graph.traced.parts import Parts
 from braidflow._compiler.graph.traced.roster import Roster, RosterChanged
 from braidflow._compiler.graph.traced.script import Script
 from braidflow._compiler.graph.traced.stand_ins import StandIns
+from braidflow._compiler.graph.variables import first_positions
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Feed, Job, Value
 from braidflow._compiler.ir.options import Options
@@ -102,41 +102,6 @@ class GraphSpec:
     def compiler_cuts_batch(self) -> bool:
         """Whether `build` is recorded on the whole batch, although the step accumulates."""
         return self.micro_batches > 1 and self.config._is_exact
-
-
-class Variables:
-    """Every attribute of a graph's modules that holds a parameter or a buffer, in a fixed order."""
-
-    def __init__(self, blocks: Sequence[ModuleBlock]) -> None:
-        self.names: list[str] = []
-        # Live views of the modules' dicts, which are read at every call.
-        self._tables: list[Iterable[torch.Tensor | None]] = []
-        self._structure: list[Iterable[object]] = []
-        self._hook_tables: list[Mapping[int, object]] = []
-        for block in blocks:
-            for prefix, module in block._block_origin.named_modules(
-                prefix=block._block_settings.name
-            ):
-                self._structure += [module._modules.values(), module._parameters.values()]
-                self._hook_tables += torch_internals.module_hook_tables(module)
-                for table in (module._parameters, module._buffers):
-                    self._tables.append(table.values())
-                    self.names += [f"{prefix}.{name}" for name in table]
-        self._members = [*chain(*self._structure)]
-        for name, tensor in zip(self.names, chain(*self._tables), strict=True):
-            if tensor is not None and torch.nn.parameter.is_lazy(tensor):
-                raise GraphSetupError(f"{name} has no shape yet: call its module once, eagerly")
-
-    def hooks(self) -> tuple[int, ...]:
-        """Return the ids of the modules' hooks."""
-        return tuple(chain.from_iterable(filter(None, self._hook_tables)))
-
-    def tensors(self) -> list[torch.Tensor | None] | None:
-        """Return what each attribute holds now; None if a module or a parameter was replaced."""
-        members, tensors = [*chain(*self._structure)], [*chain(*self._tables)]
-        if len(members) != len(self._members) or len(tensors) != len(self.names):
-            return None
-        return tensors if all(map(is_, members, self._members)) else None
 
 
 class Recording(NamedTuple):
@@ -662,11 +627,6 @@ def _compile(spec: GraphSpec, recording: Recording, symbols: Symbols | None) -> 
 
 def _differentiates(job: Job) -> bool:
     return any(op.origin.phase == "backward" for op in job.ops)
-
-
-def first_positions(tensors: Sequence[torch.Tensor | None]) -> dict[int, int]:
-    """Map each tensor's id to its first position in the list. Tied weights have several."""
-    return {id(tensor): position for position, tensor in reversed(list(enumerate(tensors)))}
 
 
 def find_stages(roots: Sequence[ModuleBlock], has_global_inputs: bool) -> list[Placement]:

@@ -20,7 +20,8 @@ from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.debugging import Debug
 from braidflow._compiler.graph.free_sizes import Shapes
 from braidflow._compiler.graph.graph import Graph
-from braidflow._compiler.graph.step import GraphSpec, Variables, first_positions, record
+from braidflow._compiler.graph.step import GraphSpec, record
+from braidflow._compiler.graph.variables import Variables, first_positions
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Feed, Job, Value
 from braidflow._compiler.trace.recorder import Recorder

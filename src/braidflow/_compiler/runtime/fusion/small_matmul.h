@@ -11,6 +11,7 @@
 namespace braidflow {
 
 using Vector = at::vec::Vectorized<float>;
+using Register [[gnu::vector_size(sizeof(Vector))]] = float;
 
 // A tile of the result stays in registers, and a panel of the right operand in the cache.
 constexpr int64_t LANES = Vector::size(), TILE_ROWS = 4, TILE_VECTORS = LANES / 4;
@@ -54,36 +55,41 @@ inline void fill_panel(float* panel, const View& b, int64_t first, int64_t width
   }
 }
 
+// Multiplies rows of the left operand, whose elements lie `step` apart, by a panel.
+[[gnu::noinline]] inline void fill_tile(float* tile, const float* const* left, int64_t step,
+                                        const float* panel, int64_t terms) {
+  Vector sums[TILE_ROWS * TILE_VECTORS];
+  for (Vector& sum : sums) sum = Vector(0.f);
+  for (int64_t k = 0; k < terms; ++k, panel += PANEL_WIDTH) {
+    for (int64_t v = 0; v < TILE_VECTORS; ++v) {
+      Register right = Vector::loadu(panel + v * LANES);
+      asm("" : "+v"(right));  // Or the compiler loads it again for each row.
+      for (int64_t r = 0; r < TILE_ROWS; ++r) {
+        Vector& sum = sums[r * TILE_VECTORS + v];
+        sum = at::vec::fmadd(Vector(left[r][k * step]), Vector(right), sum);
+      }
+    }
+  }
+  for (int64_t n = 0; n < TILE_ROWS * TILE_VECTORS; ++n) sums[n].store(tile + n * LANES);
+}
+
 [[gnu::noinline]] inline void multiply(View out, View a, View b, const float* bias) {
-  alignas(64) float panel[MOST_TERMS * PANEL_WIDTH];
-  int64_t rows = a.sizes[0], terms = a.sizes[1], columns = b.sizes[1], step = a.strides[1];
+  alignas(64) float panel[MOST_TERMS * PANEL_WIDTH], tile[TILE_ROWS * PANEL_WIDTH];
+  int64_t rows = a.sizes[0], columns = b.sizes[1];
   for (int64_t first = 0; first < columns; first += PANEL_WIDTH) {
     int64_t width = std::min(PANEL_WIDTH, columns - first);
     fill_panel(panel, b, first, width);
     for (int64_t top = 0; top < rows; top += TILE_ROWS) {
       const float* left[TILE_ROWS];
-      Vector sums[TILE_ROWS][TILE_VECTORS];
       for (int64_t r = 0; r < TILE_ROWS; ++r) {  // Past the last row, a tile repeats that one.
         left[r] = reinterpret_cast<float*>(a.data) + std::min(top + r, rows - 1) * a.strides[0];
-        for (int64_t v = 0; v < TILE_VECTORS; ++v) sums[r][v] = Vector(0.f);
       }
-      for (int64_t k = 0; k < terms; ++k) {
-        for (int64_t r = 0; r < TILE_ROWS; ++r) {
-          for (int64_t v = 0; v < TILE_VECTORS; ++v) {
-            Vector right = Vector::loadu(panel + k * PANEL_WIDTH + v * LANES);
-            sums[r][v] = at::vec::fmadd(Vector(left[r][k * step]), right, sums[r][v]);
-          }
-        }
-      }
-      alignas(64) float tile[TILE_ROWS][PANEL_WIDTH];
-      for (int64_t r = 0; r < TILE_ROWS; ++r) {
-        for (int64_t v = 0; v < TILE_VECTORS; ++v) sums[r][v].store(tile[r] + v * LANES);
-      }
+      fill_tile(tile, left, a.strides[1], panel, a.sizes[1]);
       for (int64_t r = 0; r < std::min(TILE_ROWS, rows - top); ++r) {
         float* row = reinterpret_cast<float*>(out.data) + (top + r) * out.strides[0] + first;
         for (int64_t at = 0; at < width; at += LANES) {
           int64_t count = std::min(LANES, width - at);
-          Vector sum = Vector::loadu(tile[r] + at);
+          Vector sum = Vector::loadu(tile + r * PANEL_WIDTH + at);
           (bias ? sum + Vector::loadu(bias + first + at, count) : sum).store(row + at, count);
         }
       }
