@@ -167,6 +167,38 @@ def test_tied_weights_get_every_gradient_once():
     assert model[3].weight is model[0].weight
 
 
+def new_data(change):
+    return lambda layer: setattr(layer.weight, "data", change(layer.weight.data))
+
+
+CHANGES = {
+    "strides": new_data(lambda old: old.T.contiguous().T),
+    "shape": new_data(lambda old: old[:1]),
+    "dtype": lambda layer: layer.double(),
+    "frozen": lambda layer: layer.weight.requires_grad_(False),
+    "hook": lambda layer: layer.weight.register_hook(lambda grad: grad * 2),
+    "buffer": lambda layer: setattr(layer, "shift", layer.shift.new_ones(1, 1)),
+    "tie": lambda layer: setattr(layer, "shift", layer.scale),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_variable_that_changes_after_warm_calls_gets_another_plan(change):
+    def loss(layer, x):
+        return ((x.to(layer.weight.dtype) @ layer.weight.T + layer.shift) * layer.scale).mean()
+
+    model = nn.Linear(4, 2)
+    model.scale, model.shift = nn.Buffer(torch.full((2,), 2.0)), nn.Buffer(torch.zeros(2))
+    reference, x = copy.deepcopy(model), torch.randn(3, 4)
+    graph = graph_of(loss, model)
+    for _ in range(3):
+        graph(x)
+    first = graph._latest
+    CHANGES[change](model), CHANGES[change](reference)
+    assert_close(graph(x), loss(reference, x))
+    assert graph._latest is not first
+
+
 def test_frozen_and_unused_parameters_are_left_alone():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 2))
     model.unused = nn.Parameter(torch.ones(2))

@@ -75,11 +75,11 @@ class Program:
         `gradients` outputs are gradients that are handed out.
         """
         self.job, self.source, self._wrap = job, "", wrap
-        self._sizes: Substitution | None = None
+        self._updates: list[Any] = []
+        """Those of the step that is running."""
         self._origins: dict[int, list[Origin]] = {}
         """For each generated function, by the id of its code, the origins of its lines."""
         self._tag = TransferTag(shared_text(agreed or job))
-        self._regions = FusedRegions(job.name, self._origins)
 
         plan = lower(job, world.get_rank())
         feeds = plan.feeds[: len(job.feeds)]
@@ -88,6 +88,7 @@ class Program:
         fuse = fuser(job) if fused else _unchanged
 
         def finished(plan: Plan) -> tuple[Plan, list[int]]:
+            self._regions = FusedRegions(job.name, self._updates, self._origins)
             plan = rewrite(plan, tensors.keys())
             plan, accumulated = add_to_earlier(plan, 0 if may_replay else gradients)
             plan, self._constants = run_setup(plan, tensors)
@@ -119,7 +120,7 @@ class Program:
     def with_sizes(self, known: Substitution) -> Program:
         """Return the program for one value of each symbolic size. This compiles nothing."""
         program = copy.copy(self)
-        program._step, program._sizes = known(self._step), known
+        program._step = known(self._step)
         program._outputs = [_output_maker(known(value)) for value in self.job.outputs]
         return program
 
@@ -134,7 +135,7 @@ class Program:
         `earlier` has a contiguous shard, or None, for each of the gradients that are `accumulated`.
         """
         prepare_feeds(feeds)
-        self._regions.step = updates, self._sizes
+        self._updates[:] = updates
         shards = list(feeds)
         for position in self._global:
             shards[position] = feeds[position]._shard()

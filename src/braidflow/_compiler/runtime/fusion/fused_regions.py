@@ -246,13 +246,15 @@ def _has_plain_tensors(instruction: Instruction) -> bool:
 
 
 class FusedRegions:
-    """Makes the functions that run one job's regions."""
+    """Makes the functions that run one plan's regions."""
 
-    def __init__(self, job: str, origins: dict[int, list[Origin]]) -> None:
-        """`origins` gets those of the lines of each generated function, by the id of its code."""
-        self.progress, self.origins = inductor.Progress(job), origins
-        self.step: tuple[Sequence[Any], Substitution | None] = (), None
-        """The updates and the sizes of the step that is running."""
+    def __init__(
+        self, job: str, updates: Sequence[GroupUpdate], origins: dict[int, list[Origin]]
+    ) -> None:
+        """During a step, `updates` must hold that step's. `origins` is `Program`'s, to add to."""
+        self.progress, self._updates, self.origins = inductor.Progress(job), updates, origins
+        self.sizes: Substitution | None = None
+        """The latest values of any symbolic sizes."""
         self._regions: list[weakref.ref[FusedRegion]] = []
         self._symbolic = weakref.WeakValueDictionary[str, PerSize]()
 
@@ -262,8 +264,8 @@ class FusedRegions:
 
     def upcoming(self) -> Iterator[inductor.Request]:
         """Yield what the regions will ask for, if their operands have the strides in the plan."""
-        for reference in self._regions:
-            if (region := reference()) and (request := region.expected_request(*self.step)):
+        for region in filter(None, [reference() for reference in self._regions]):
+            if request := region.expected_request(self._updates, self.sizes):
                 yield request
 
 
@@ -308,7 +310,7 @@ class FusedRegion:
 
     def _with_sizes(self, known: Substitution) -> FusedRegion:
         region, symbols = copy.copy(self), self._symbols
-        region._kernels = {}
+        region._kernels, self._regions.sizes = {}, known
         region._free_sizes = dict(zip(symbols.names, known(symbols.sizes), strict=True))
         return region
 
