@@ -190,7 +190,7 @@ def test_a_variable_that_changes_after_warm_calls_gets_another_plan(change):
     model = nn.Linear(4, 2)
     model.scale, model.shift = nn.Buffer(torch.full((2,), 2.0)), nn.Buffer(torch.zeros(2))
     reference, x = copy.deepcopy(model), torch.randn(3, 4)
-    graph = graph_of(loss, model)
+    graph = graph_of(lambda x: loss(model, x))
     for _ in range(3):
         graph(x)
     first = graph._latest

@@ -178,14 +178,17 @@ def _build(
     """Return the request's library. Store and load the upcoming kernels, which it holds too."""
     own = request.description(*hints)
     code, own_guards = request.compiled(hints, torch_internals.inductor_code)
-    codes, guards = {own: code}, {}
+    codes, guards, variants = {own: code}, {}, [(request.description(), own_guards)]
     for other in upcoming:
-        key = other.description(*(rounded := _rounded(other.sizes)))
-        is_new = key != own and key not in _foreseen and other.device.type == "cpu"
-        if is_new and not _known(other) and not kernel_cache.has(key):
+        text, key = other.description(), other.description(*(rounded := _rounded(other.sizes)))
+        if key == own or key in _foreseen or other.device.type != "cpu" or _known(other):
+            continue
+        is_served = any(text == each and admits([held], other.sizes) for each, held in variants)
+        if not is_served and not kernel_cache.has(key):
             _foreseen[key] = None
             with contextlib.suppress(Exception):  # If it is ever asked for, it will fail again.
                 codes[key], guards[key] = other.compiled(rounded, torch_internals.inductor_code)
+                variants.append((text, guards[key]))
     try:
         path = native.build(codes, folder)
     except Exception:
