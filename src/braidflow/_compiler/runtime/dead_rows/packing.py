@@ -150,9 +150,9 @@ class _Packer:
             if (key, section) in self._converted:
                 return self._converted[key, section]
         count = self._counts[level]
-        result = self._converted[key, origin.section] = Register(
-            _spec(register, axes, count), source
-        )
+        spec = _spec(register, axes, count)
+        spec = _with_rows_outermost(spec, axes) if source is None else spec
+        result = self._converted[key, origin.section] = Register(spec, source)
         if source is None:
             self._emit(pack, [register, axes, *self._rows, count], result, reader)
         else:
@@ -181,7 +181,14 @@ def _shape(shape: Sequence[int], axes: Axes, count: int) -> tuple[int, ...]:
 
 def _spec(whole: Register, axes: Axes, count: int) -> TensorSpec:
     spec = spec_of(whole)
-    return TensorSpec.dense(_shape(spec.shape, axes, count), spec.dtype, spec.device)
+    return spec.resized(_shape(spec.shape, axes, count))
+
+
+def _with_rows_outermost(spec: TensorSpec, axes: Axes) -> TensorSpec:
+    """Describe what `pack` gives. Fused kernels are built ahead for the strides in the plan."""
+    order = sorted(range(spec.ndim), key=lambda axis: axis not in axes)
+    dense = TensorSpec.dense([spec.shape[axis] for axis in order], spec.dtype, spec.device)
+    return spec._replace(stride=tuple(dense.stride[order.index(a)] for a in range(spec.ndim)))
 
 
 def _kernel(call: Call, form: Form, count: int) -> Kernel:
