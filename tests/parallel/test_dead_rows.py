@@ -275,6 +275,14 @@ def test_dropout_has_pytorchs_draws():
     assert qkv_rows(rows) == [16] * 4
 
 
+def test_a_slice_of_all_positions_takes_more_rows_than_a_sequence_has():
+    model = Masked(causal)
+    model.layers[0].down.register_forward_hook(lambda _, x, y: (y.mT[..., -LENGTH:] * y.mT).mT)
+    with skipping() as rows:
+        assert_trains_like_pytorch(model, masked_loss, [batch([9, 2, 4])])
+    assert qkv_rows(rows) == [16, 16]
+
+
 def test_a_bad_token_in_a_dead_row_is_still_an_error():
     model, (tokens, present, labels) = Masked(causal), batch([9, 2, 4])
     tokens[1, -1] = WORDS

@@ -287,7 +287,9 @@ def _slice_kernel(call: Call, shard: Shard) -> Kernel:
     region = (shard.outputs if _is_backward(call) else shard.inputs)[0]
     held = Positions(length, region[call["dim"]])
     sizes = {"input_sizes": list(shape_of(region))} if _is_backward(call) else {}
-    return Kernel(call.op, *call.replacing(start=held.before(start), end=held.before(end), **sizes))
+    # An open end also serves packed rows, of which there may be more than the axis had.
+    end = sys.maxsize if surely_equal(end, length) else held.before(end)
+    return Kernel(call.op, *call.replacing(start=held.before(start), end=end, **sizes))
 
 
 @rule("slice slice_scatter slice_backward", _slice_kernel)
