@@ -26,7 +26,7 @@ _FEWEST_NARROW_ROWS = 256
 """For a narrow layer, whose weight is quick to read again."""
 
 _CAST = aten._to_copy.default
-_RELABELLING = (*RESHAPES, _CAST)
+_RELABELLING = (*RESHAPES, aten.reshape.default, _CAST)  # A shard is viewed by `reshape`.
 # Which gradient a matmul gives, by the side on which it takes the logits' gradient, and by whether
 # that is transposed.
 _GRADIENT_NAMES = {("left", False): "x", ("left", True): "weight.T", ("right", False): "weight"}
