@@ -60,6 +60,15 @@ class Head(nn.Module):
         return (x @ self.head[0] if self.kind == "columns" else self.head(x)).flatten(0, 1)
 
 
+class Score(flow.nn.Graph):
+    def __init__(self, model, loss_of):
+        super().__init__()
+        self.model, self.loss_of = model, loss_of
+
+    def build(self, *batch):
+        return self.loss_of(self.model, *batch)
+
+
 def batches(rows, ignored=-100, share=0.3):
     tokens, labels = torch.randint(WORDS, (2, 3, rows, 3))
     labels = labels.masked_fill(torch.rand(labels.shape) < share, ignored)
@@ -128,7 +137,8 @@ def test_other_roundings_of_the_logits_are_kept(loss):
     torch.manual_seed(0)
     with at_any_size():
         graph = assert_trains_like_pytorch(Head("plain"), loss, batches(5), atol=2e-4, rtol=2e-3)
-    assert "projected_loss" not in source(graph)
+        (score := Score(Head("plain"), loss))(*batches(5)[0])
+    assert "projected_loss" not in source(graph) + source(score)
 
 
 @pytest.mark.parametrize(("width", "rows"), [(8, 256), (384, 384), (1024, 512)])
@@ -359,16 +369,9 @@ def test_a_label_out_of_range_is_still_an_error():
 def test_a_loss_without_backward_is_chunked_too():
     model, ((tokens, labels), *_) = Head("bias"), batches(5)
 
-    class Score(flow.nn.Graph):
-        def __init__(self):
-            super().__init__()
-            self.model = model
-
-        def build(self, tokens, labels):
-            return token_loss(self.model, tokens, labels)
-
+    graph = Score(model, token_loss)
     with at_any_size():
-        assert_close(whole((graph := Score())(tokens, labels)), token_loss(model, tokens, labels))
+        assert_close(whole(graph(tokens, labels)), token_loss(model, tokens, labels))
     assert "projected_loss" in source(graph)
 
 
