@@ -101,7 +101,7 @@ def _workload_row(result: Result) -> list[str]:
     scale, unit = (1, "s") if _is_whole_run(result) else (1000, "ms")
     return [
         f"`{result.work}`",
-        f"{peer.name}, {scale * peer.step_seconds:.4g} {unit}" if peer else _NONE,
+        f"{peer.name}, {_short(scale * peer.step_seconds)} {unit}" if peer else _NONE,
         *(str(result.ratio(name) or _NONE) for name in (DEFAULT_TIER, FUSED, FUSED_ATEN)),
         str(len(tiers[1].runs)) if tiers[1] else _NONE,
         f"{goal}x" if (goal := targets.SPEEDUPS.get(result.work)) else _NONE,
@@ -125,15 +125,19 @@ def _verdict(result: Result) -> str:
 def _contestant_row(result: Result, entry: Entry) -> list[str]:
     scale = 1 if _is_whole_run(result) else 1000
     times = [scale * run.step_seconds for run in entry.runs]
-    spread, loss = f"({min(times):.4g} to {max(times):.4g})", entry.runs[0].loss
+    spread, loss = f"({_short(min(times))} to {_short(max(times))})", entry.runs[0].loss
     return [
         entry.name,
-        f"{scale * entry.step_seconds:.4g} {spread}{_cold(entry.cold_run_seconds)}",
+        f"{_short(scale * entry.step_seconds)} {spread}{_cold(entry.cold_run_seconds)}",
         str(result.ratio(entry.name) or _NONE),
         f"{entry.first_step_seconds:.1f}{_cold(entry.cold_first_step_seconds)}",
         f"{entry.peak_bytes / 1e6:.0f}",
         _NONE if loss is None else f"{loss:.5f}",
     ]
+
+
+def _short(time: float) -> str:
+    return f"{time:.4g}" if time < 1000 else f"{time:.0f}"
 
 
 def _cold(seconds: float | None) -> str:
