@@ -9,16 +9,28 @@ import fused_tier
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from devices import on_every_device
 from layouts import HEAD, HEADS, WIDTH, WORDS, Settings, Transformer, token_loss, train_both
 from torch import nn
 from torch.testing import assert_close
-from training import Train, assert_same_state, assert_trains_like_pytorch, at_any_size, sgd, whole
+from training import (
+    Train,
+    assert_same_state,
+    assert_trains_like_pytorch,
+    at_any_size,
+    sgd,
+    train_plain,
+    whole,
+)
 
 from braidflow._compiler.runtime import attention_tiles, matmul
 from braidflow._compiler.runtime.dead_rows import live, step, tiles
+from braidflow.parallel import Mesh, lay_out
 
 LENGTH = 9
+SIZES = {"hidden_size": WIDTH, "intermediate_size": 3 * WIDTH, "vocab_size": WORDS}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
 
 
 @contextlib.contextmanager
@@ -305,10 +317,7 @@ def test_lengths_that_vary(fused):
 
 
 def test_a_llama_from_transformers():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 3 * WIDTH, "vocab_size": WORDS}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
 
     def loss_of(model, tokens, present, labels):
         return model(tokens, attention_mask=present.long(), labels=labels).loss
@@ -352,3 +361,30 @@ def test_settings_on_one_rank(settings, counts):
 )
 def test_each_rank_skips_its_own_rows(two_ranks, settings, counts):
     assert two_ranks(_in_layout, settings) == counts
+
+
+def _along(axis):
+    torch.manual_seed(1)
+    model, batches = Transformer(), [batch([9, 2, 4])[::2], batch([3, 0, 7])[::2]]
+    if axis == "expert":
+        config = transformers.MixtralConfig(**SIZES, num_local_experts=4)
+        model = transformers.MixtralForCausalLM(config)
+
+    def loss_of(model, tokens, labels):
+        if axis == "expert":
+            return model(tokens, labels=labels).loss
+        return token_loss(model, tokens, labels)
+
+    reference, mesh = copy.deepcopy(model), Mesh("cpu", **{axis: 2})
+    expected = train_plain(reference, sgd(reference.parameters()), loss_of, batches)
+    lay_out(model, mesh)
+    graph = Train(model, sgd(model.parameters()), loss_of)
+    with skipping(), mock.patch.object(step, "admits", side_effect=step.admits) as bound:
+        assert_close([whole(graph(*mesh.batch(each))) for each in batches], expected)
+    assert_same_state(model, reference)
+    return bound.called
+
+
+@pytest.mark.parametrize(("axis", "skips"), [("context", False), ("expert", True)])
+def test_axes_along_which_rows_travel(two_ranks, axis, skips):
+    assert two_ranks(_along, axis) == [skips, skips]
