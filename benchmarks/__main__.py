@@ -169,7 +169,13 @@ def _race(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> lis
         caches.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"--caches: {error}")
-    rates = backend_rates()
+    path = arguments.json or caches / time.strftime("race-%Y%m%d-%H%M%S.json")
+    try:
+        done = {(e.work, e.machine): e for e in results.load([path] if path.exists() else [])}
+    except ValueError as error:
+        parser.error(f"--json: {error}")
+    rates = {each.machine: each.rates for each in done.values()}.get(report.machine())
+    rates = rates or backend_rates()
     if not (arguments.contestants or arguments.all_contestants or results.has_wide_gap(rates)):
         names.remove(FUSED_ATEN)
     rounds, steps = 0 if arguments.fill else arguments.rounds, arguments.steps or sys.maxsize
@@ -177,12 +183,7 @@ def _race(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> lis
     if arguments.fill:
         failures = [each.failure for work in workloads for each in race.on(work) if each.failure]
         parser.exit(int(bool(failures)), "".join(f"{failure}\n" for failure in failures))
-    path = arguments.json or caches / time.strftime("race-%Y%m%d-%H%M%S.json")
     print(f"The figures go to {path}", file=sys.stderr)
-    try:
-        done = {(e.work, e.machine): e for e in results.load([path] if path.exists() else [])}
-    except ValueError as error:
-        parser.error(f"--json: {error}")
     code = results.code_digest()
     for each in done.values():
         if each.code == code and (eager := each.counted(EAGER["1"])):
