@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from braidflow._base import rank_variables, torch_internals
+from braidflow._base.collector import collector_paused
 from braidflow._base.errors import GraphArgumentError, RecompileError, SimulatedCall
 from braidflow._base.sizes import admits
 from braidflow._base.source_lines import advise
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.building import Modes
 from braidflow._compiler.graph.free_sizes import Axis, FreeCounts, FreeSizes, Shapes, Variation
-from braidflow._compiler.graph.guards.watcher import collector_paused
 from braidflow._compiler.graph.lockstep import Calls
 from braidflow._compiler.graph.step import GraphSpec, Step
 from braidflow._compiler.graph.symbolic_step import FixedSizes, SymbolicStep

@@ -11,7 +11,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import gc
 import io
 import itertools
 import math
@@ -32,6 +31,7 @@ import numpy as np
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.collector import collector_paused
 from braidflow._compiler.graph.blocks import ModuleBlock
 from braidflow._compiler.graph.guards.code import (
     Access,
@@ -437,18 +437,6 @@ class Watcher:
     def _touch(self, locations: Iterable[Location], touch: Touch) -> None:
         for location in locations:
             self._touches[location].add(touch)
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Finalizers would look like part of `build`, and compiling makes many objects that last."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
 
 
 def _goes_through_block(owner: object, name: object) -> bool:

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from braidflow._base.collector import collector_paused
 from braidflow._base.sizes import PerSize, Substitution, Symbols, admits, estimate, symbols_in
 from braidflow._compiler.ir.job import HostCall, Job
 from braidflow._compiler.ir.plan import Plan, spec_of
@@ -95,6 +96,7 @@ class _Chooser:
         return symbols.substitution(values)(function) if admits([guards], values) else None
 
     @functools.cached_property
+    @collector_paused()
     def _packed(self) -> tuple[PlanFunction, Symbols, str] | None:
         """The job's guards are settled by now, so this plan has symbols and guards of its own."""
         plan, clues, old = self._plan, self._clues, self._symbols

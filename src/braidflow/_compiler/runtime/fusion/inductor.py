@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from braidflow._base import torch_internals
+from braidflow._base.collector import collector_paused
 from braidflow._base.progress import ProgressLine
 from braidflow._base.sizes import admits
 from braidflow._compiler.runtime.fusion import kernel_cache, native
@@ -172,6 +173,7 @@ def _load(request: Request, hints: tuple[int, ...], upcoming: Iterable[Request])
         return Compiled(native.load(found.path, description), found.guards)
 
 
+@collector_paused()
 def _build(
     request: Request, hints: tuple[int, ...], upcoming: Iterable[Request], folder: str
 ) -> kernel_cache.Library:
