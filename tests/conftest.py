@@ -67,6 +67,13 @@ def device(request):
         yield request.param
 
 
+@pytest.fixture(params=["unfrozen", "frozen"])
+def maybe_freeze(request):
+    """A function to call where a program might call `gc.freeze`."""
+    yield gc.freeze if request.param == "frozen" else lambda: None
+    gc.unfreeze()
+
+
 def _pool(size):
     @pytest.fixture(scope="session")
     def ranks():

@@ -95,7 +95,7 @@ def test_unused_heads_and_old_buffers_are_left_out(tmp_path, recwarn):
 
 
 @pytest.mark.parametrize("deferred", [False, True])
-def test_tied_names_with_two_values_are_untied(deferred, tmp_path, monkeypatch):
+def test_tied_names_with_two_values_are_untied(deferred, tmp_path, monkeypatch, maybe_freeze):
     monkeypatch.setattr(formulas, "_BLOCK", 50)
     make = maker("LlamaForCausalLM", tie_word_embeddings=True)
     model, path = built(make) if deferred else make(), tmp_path / "model.safetensors"
@@ -106,6 +106,7 @@ def test_tied_names_with_two_values_are_untied(deferred, tmp_path, monkeypatch):
     state["lm_head.weight"][-1, -1] += 1
     save_file(state, path := tmp_path / "apart.safetensors")
     optimizer = torch.optim.SGD(model.parameters())
+    maybe_freeze()
     for strict in True, False:
         with pytest.raises(CheckpointError, match=r"lm_head\.weight differ.*tie_word_embeddings"):
             flow.load_pretrained(model, path, strict=strict)

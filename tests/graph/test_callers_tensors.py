@@ -70,8 +70,9 @@ def test_buffers_and_statistics_are_still_updated():
         assert_close(statistics, torch.full((2,), 0.1))
 
 
-def test_a_buffer_that_is_reached_only_through_a_list_is_updated():
+def test_a_buffer_that_is_reached_only_through_a_list_is_updated(maybe_freeze):
     norm = nn.BatchNorm1d(2)
+    maybe_freeze()
     tensors = [norm.running_mean, torch.zeros(2)]
     graph = Graph.trace(lambda x: [each.add_(x) for each in tensors])
     graph(torch.ones(2)), graph(torch.ones(2))

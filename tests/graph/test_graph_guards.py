@@ -217,10 +217,11 @@ def test_state_behind_native_code_is_followed(monkeypatch):
         assert_close(graph(X), build(X))
 
 
-def test_hooks_and_backward_are_watched_too():
+def test_hooks_and_backward_are_watched_too(maybe_freeze):
     model, backward, forward = nn.Linear(1, 1, bias=False), 1, 1
     model.weight.register_hook(lambda grad: grad * backward)
     model.register_forward_hook(lambda module, args, y: y * forward)
+    maybe_freeze()
 
     class Train(Infer):
         def build(self, x):

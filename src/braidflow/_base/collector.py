@@ -1,10 +1,14 @@
-"""Hold off Python's garbage collector."""
+"""Hold off Python's garbage collector, and ask it for objects."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 
 @contextlib.contextmanager
@@ -17,3 +21,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         if collects:
             gc.enable()
+
+
+def live_instances(kind: type[_T]) -> list[_T]:
+    """Return every instance of a class that the program can still reach. This is slow."""
+    gc.unfreeze()  # The collector does not list what `gc.freeze` has set aside.
+    gc.collect()  # Or a dropped object might still count on some ranks, and not on others.
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def functions_of(code: CodeType) -> list[FunctionType]:
+    """Return the functions that run a piece of code. This is slow."""
+    gc.unfreeze()
+    return [each for each in gc.get_referrers(code) if type(each) is FunctionType]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import gc
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,6 +12,7 @@ from pathlib import Path
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.collector import live_instances
 from braidflow._base.context import this_thread
 from braidflow._base.errors import ArgumentTypeError, CheckpointError
 from braidflow._base.source_lines import advise
@@ -265,8 +265,7 @@ def _has_optimizer(tensor: torch.Tensor) -> bool:
     """Whether an optimizer holds the tensor, and so would miss one that is untied from it."""
     return any(
         parameter is tensor
-        for each in gc.get_objects()
-        if issubclass(type(each), torch.optim.Optimizer)
+        for each in live_instances(torch.optim.Optimizer)
         for group in getattr(each, "param_groups", ())
         for parameter in group["params"]
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.collector import live_instances
 from braidflow._base.context import this_thread
 from braidflow._base.errors import GraphSetupError
 from braidflow._base.sizes import Symbols
@@ -293,11 +293,9 @@ def _state_of_all_modules(seen: list[torch.nn.Module]) -> set[int]:
 
     A buffer does not know its module, and `build` may reach it through a list.
     """
-    gc.collect()  # Or a dropped module might still count on some ranks, and not on others.
-    modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
     return {
         id(tensor)
-        for module in chain(seen, modules)
+        for module in chain(seen, live_instances(torch.nn.Module))
         if not isinstance(module, ModuleBlock)
         for table in ("_parameters", "_buffers")
         for tensor in vars(module).get(table, {}).values()

@@ -24,6 +24,7 @@ import numpy as np
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.collector import functions_of
 from braidflow._compiler.graph.blocks import ModuleBlock
 from braidflow._compiler.graph.guards.code import Link, is_library_object
 from braidflow._compiler.graph.guards.locations import (
@@ -164,8 +165,8 @@ class ObjectGraph:
         is_unknown = id(code) not in self._closures and id(code) not in self._inner
         if is_unknown and set(code.co_freevars) - {"__class__"}:
             # Only native code holds the function, as with a tensor's hook. This is slow, but rare.
-            for function in gc.get_referrers(code):
-                self.add(None, function if is_a(function, FunctionType) else None, code.co_name)
+            for function in functions_of(code):
+                self.add(None, function, code.co_name)
         for function in tuple(self._closures.get(id(code), ())):
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
             locations = {name: slot_location(cell, "cell_contents", name) for name, cell in cells}
