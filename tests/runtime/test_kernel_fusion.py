@@ -26,6 +26,7 @@ from training import (
 
 import braidflow as flow
 from braidflow._base import torch_internals
+from braidflow._base.collector import live_instances
 from braidflow._compiler.runtime.fusion import (
     cuda_graphs,
     fused_regions,
@@ -133,6 +134,11 @@ def test_one_compiled_kernel_takes_all_lengths_and_the_first_shape_keeps_its_own
         for length in 5, 7, 2, 4, 33, 300, 5:
             assert_close(graph(x := torch.randn(3, length, 4)), function(x))
     assert loads == [0, 1] and calls == [0, 1, 1, 1, 1, 1, 0]
+    # A tensor that stayed behind for each length would fragment the heap.
+    before = len(live_instances(torch.Tensor))
+    for length in range(8, 20):
+        graph(torch.randn(3, length, 4))
+    assert len(live_instances(torch.Tensor)) <= before
 
 
 @cpu_only

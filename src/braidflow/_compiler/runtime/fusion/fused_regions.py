@@ -370,8 +370,10 @@ class FusedRegion:
 
     def _compiled(self, request: inductor.Request) -> native.Kernel | None:
         kernel = inductor.kernel(request, self._regions.upcoming())
-        first = list(map(_of_length, request.sizes))
-        return (lambda operands: kernel(first + operands)) if kernel and first else kernel
+        if not kernel or not (sizes := request.sizes):
+            return kernel
+        # Small tensors that outlast the step would pin the heap between its large ones.
+        return lambda operands: kernel([*map(_of_length, sizes), *operands])
 
     def _request(self, specs: list[TensorSpec], forms: str) -> inductor.Request | None:
         device = next((s.device for s in specs if s.device.type == "cuda"), torch.device("cpu"))
