@@ -17,7 +17,7 @@ from benchmarks.workloads import WORKLOADS
 _INK = "#7d8590"
 _COMMON = "On a common CPU", "#3d8fd9"
 _WIDE_GAP = "On a CPU where PyTorch's matmuls\nare slow, such as Zen 5", "#9aa4af"
-_TICKS = (0.5, 1, 1.5, 2, 3, 5, 10, 20, 50)
+_TICKS = (0.5, 1, 2, 3, 5, 10, 20, 50)
 _STYLE = {
     "svg.fonttype": "none",  # Text stays text, which keeps the file small.
     "svg.hashsalt": "speed",
@@ -57,7 +57,7 @@ def draw(results: list[Result], path: Path) -> None:
         shown = [1.0]
         for axes, ((title, color), bars) in zip(panels, columns.items(), strict=True):
             ratios = {work: result.ratio(name) for work, (result, name) in bars.items()}
-            sources = "\n".join(dict.fromkeys(map(_source, bars.values())))
+            sources = _sources(bars.values())
             _panel(axes, list(map(ratios.get, works)), f"{title}\n{sources}", color)
             shown += [end for ratio in ratios.values() if ratio for end in ratio]
         panels[0].set_xlim(0.95 * min(shown), 1.6 * max(shown))
@@ -69,9 +69,12 @@ def draw(results: list[Result], path: Path) -> None:
         figure.savefig(path, format="svg", transparent=True, metadata={"Date": None})
 
 
-def _source(bar: Bar) -> str:
-    result, name = bar
-    return result.machine.split(",")[0] + (",\nheld to PyTorch's matmuls" if name != FUSED else "")
+def _sources(bars: Iterable[Bar]) -> str:
+    notes: dict[str, str] = {}
+    for result, name in bars:
+        cpu, note = result.machine.split(",")[0], ",\nheld to PyTorch's matmuls" * (name != FUSED)
+        notes[cpu] = notes.get(cpu) or note
+    return "\n".join(cpu + note for cpu, note in notes.items())
 
 
 def _panel(axes: Axes, ratios: Sequence[Ratio | None], title: str, color: str) -> None:
