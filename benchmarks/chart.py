@@ -70,11 +70,10 @@ def draw(results: list[Result], path: Path) -> None:
 
 
 def _sources(bars: Iterable[Bar]) -> str:
-    notes: dict[str, str] = {}
-    for result, name in bars:
-        cpu, note = result.machine.split(",")[0], ",\nheld to PyTorch's matmuls" * (name != FUSED)
-        notes[cpu] = notes.get(cpu) or note
-    return "\n".join(cpu + note for cpu, note in notes.items())
+    shown = [(result.machine.split(",")[0], name) for result, name in bars]
+    held = {cpu for cpu, name in shown if name != FUSED}
+    cpus = dict.fromkeys(cpu for cpu, _ in shown)
+    return "\n".join(f"{cpu},\nheld to PyTorch's matmuls" if cpu in held else cpu for cpu in cpus)
 
 
 def _panel(axes: Axes, ratios: Sequence[Ratio | None], title: str, color: str) -> None:
