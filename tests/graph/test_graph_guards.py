@@ -744,9 +744,10 @@ def test_a_saved_model_has_the_modes_that_its_graph_keeps(tmp_path):
         assert session.run("net", x=X.numpy())[0].tolist() == [1, 1, 1]
 
 
-def test_a_graph_that_is_gone_does_not_fix_the_modes_of_a_later_one():
+def test_a_graph_that_is_gone_does_not_fix_the_modes_of_a_later_one(maybe_freeze):
     model = moded()
     Infer(model.eval())(X)
+    maybe_freeze()
     graph = Infer(model.train())
     assert graph(X)[0] == 2
     model.eval()

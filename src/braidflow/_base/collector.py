@@ -23,10 +23,15 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def collect_all() -> None:
+    """Free every dropped object, or one might still count on some ranks and not on others."""
+    gc.unfreeze()  # The collector neither frees nor lists what `gc.freeze` has set aside.
+    gc.collect()
+
+
 def live_instances(kind: type[_T]) -> list[_T]:
     """Return every instance of a class that the program can still reach. This is slow."""
-    gc.unfreeze()  # The collector does not list what `gc.freeze` has set aside.
-    gc.collect()  # Or a dropped object might still count on some ranks, and not on others.
+    collect_all()
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 

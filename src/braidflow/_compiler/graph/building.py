@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import gc
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.collector import collect_all
 from braidflow._base.errors import GraphArgumentError, JobError
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.blocks import (
@@ -263,7 +263,7 @@ class Modes:
             self._seen[block._block_origin] = block.training
             block._block_settings._in_modes = self.applied
         if self._conflicting():
-            gc.collect()  # Or a dropped graph might still count on some ranks, and not on others.
+            collect_all()  # The other graph may have been dropped.
         conflicting = self._conflicting()
         for graph in (self, *conflicting) if conflicting or keep else ():
             graph._kept = {} if graph.always_follows else graph._first
