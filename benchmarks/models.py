@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib
 import math
-import statistics
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,9 @@ from benchmarks.workloads import Model
 _MOST_BATCHES = 64
 _IMAGE = (3, 224, 224)
 _UNLABELLED = -100
-# In tokens: the system prompt with the turns' markers, then log-normals' medians and sigmas.
-_TEMPLATE, _QUESTION, _REPLY = 30, (30, 0.9), (70, 0.8)
+# The lengths of databricks-dolly-15k's conversations in tokens: see docs/benchmarks.md.
+_PROMPTS = (40, 43, 43, 44, 47, 49, 51, 54, 63, 76, 105, 128, 166, 216, 299, 401)
+_REPLIES = (8, 14, 21, 31, 41, 51, 62, 75, 83, 93, 94, 103, 109, 122, 148, 111)
 
 Batch = tuple[Any, np.ndarray]
 """The inputs and the labels. The inputs of padded rows are a dict, with their mask."""
@@ -103,16 +103,9 @@ def _padded_batch(model: Model, rng: np.random.RandomState) -> Batch:
 
 def _conversations(model: Model, rng: np.random.RandomState) -> list[Batch]:
     """Only the replies have labels. The warm steps get short rows, since they only compile."""
-    rows, longest = model.labels
-
-    def lengths(median: int, sigma: float) -> np.ndarray:
-        """Evenly spaced quantiles, shuffled, so that a few rows stand for the distribution."""
-        count, logs = rows * model.timed_steps, statistics.NormalDist(math.log(median), sigma)
-        drawn = np.exp([logs.inv_cdf((n + 0.5) / count) for n in rng.permutation(count)])
-        return drawn.round().astype(np.int64).reshape(-1, rows, 1)
-
-    prompts = _TEMPLATE + lengths(*_QUESTION)
-    timed = list(zip(prompts, np.minimum(prompts + lengths(*_REPLY), longest), strict=True))
+    order = rng.permutation(len(_PROMPTS)).reshape(model.timed_steps, model.labels[0], 1)
+    prompts, replies = np.take(_PROMPTS, order), np.take(_REPLIES, order)
+    timed = list(zip(prompts, prompts + replies, strict=True))
     warm = [(prompt // 6, whole // 6) for prompt, whole in timed[: model.warm_steps]]
     return [_padded(model, rng, *each) for each in (*warm, *timed)]
 

@@ -1,7 +1,6 @@
 """That the benchmark measures what it says. Nothing here is timed."""
 
 import dataclasses
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -91,8 +90,11 @@ def test_conversations_have_the_stated_lengths_and_only_replies_are_labelled():
             assert list(labelled) == list(range(labelled[0], mask.sum()))
             prompts.append(labelled[0])
             replies.append(len(labelled))
-    assert statistics.median(prompts) == pytest.approx(30 + 30, abs=1)
-    assert statistics.median(replies) == pytest.approx(70, abs=1)
+    lengths = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+    assert (len(set(lengths)), min(lengths), max(lengths)) == (16, 48, model.labels[1])
+    positions = sum(labels.size for _, labels in batches[model.warm_steps :])
+    assert 1 - sum(lengths) / positions == pytest.approx(0.44, abs=0.005)
+    assert sum(replies) / positions == pytest.approx(0.22, abs=0.005)
 
 
 def test_a_slow_link_is_slow_only_in_its_own_network():
