@@ -18,6 +18,7 @@ from braidflow._base import torch_internals
 from braidflow._base.errors import LayoutError, RankError, TensorKindError
 from braidflow._base.source_lines import located
 from braidflow._tensor import first_use
+from braidflow._tensor.arrivals import Arrival
 from braidflow._tensor.comm import world
 from braidflow._tensor.comm.exchange import converter, dense_in_order
 from braidflow._tensor.formulas import Formula, evaluate
@@ -38,7 +39,7 @@ SIGN_VIEWS = {
 _STORAGE_FIELDS = ("_spec", "_layout", "_local", "_writes", "_copied", "_formula")
 _OWN_FIELDS = (
     *_STORAGE_FIELDS, "_aligns_gradient", "_memory", "_built_deferred", "_waiting",
-    "_moved_from", "_batch_number",
+    "_moved_from", "_batch_number", "_arrival",
 )  # fmt: skip
 
 
@@ -57,6 +58,8 @@ class GlobalTensor(WrapperTensor):
     _aligns_gradient = False
     """Whether the tensor has a `GradientAligner` among its hooks."""
     _moved_from: MovedFrom | None = None
+    _arrival: Arrival | None = None
+    """Has the shard in the place of `_local`, while other ranks' rows of it are on their way."""
 
     @classmethod
     def _of(cls, shard: torch.Tensor | None, spec: TensorSpec, layout: Layout) -> GlobalTensor:
@@ -74,6 +77,9 @@ class GlobalTensor(WrapperTensor):
     @functools.cached_property
     def _local(self) -> torch.Tensor:
         """This rank's shard, empty outside the placement. Only a deferred tensor computes it."""
+        if (arrival := self._arrival) is not None:
+            shard, self._arrival = arrival.finish(), None
+            return shard
         assert self._formula is not None
         (shape, *_, dtype, device), rank = self._spec, world.get_rank()
         if self._layout.holds(rank):
@@ -82,7 +88,7 @@ class GlobalTensor(WrapperTensor):
             return torch.empty(self._layout.local_shape(shape, rank), dtype=dtype, device=device)
 
     def _has_values(self) -> bool:
-        return "_local" in vars(self)
+        return "_local" in vars(self) or self._arrival is not None
 
     def _materialize(self) -> None:
         self._local = self._local
@@ -95,6 +101,10 @@ class GlobalTensor(WrapperTensor):
         if layout is None or layout is self._layout:
             return shard
         return converter(self._spec, self._layout, layout)(shard)
+
+    def _arriving_shard(self) -> torch.Tensor | None:
+        """As `_shard`, but without waiting. Pass the result through `arrivals.arrived`."""
+        return self._shard() if self._arrival is None else self._arrival.shard
 
     def _note_write(self) -> None:
         self._writes[0] += 1
@@ -142,6 +152,7 @@ class GlobalTensor(WrapperTensor):
             tensors = [self, other]
             raise mixed_error("data", map(spec_of, tensors), [*map(layout_of, tensors)])
         torch_internals.set_data(self, other)
+        self._arrival = None
         for name in _STORAGE_FIELDS:
             setattr(self, name, getattr(other, name))
         self._take_layout(other._layout)

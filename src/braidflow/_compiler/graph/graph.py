@@ -131,7 +131,7 @@ class Graph:
             return self._prepare(args, kwargs)
         self._called.add(prepared[0])
         if self._is_just_loaded:
-            state.place_loaded_state(self._trainers)
+            state.place_loaded_state(self._trainers, prepared[0].executable.parts)
             self._is_just_loaded = False
         return prepared
 

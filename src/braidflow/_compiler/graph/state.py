@@ -8,7 +8,7 @@ step count alone.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from braidflow._checkpoint.restoring import (
     resume_scheduler,
     with_tensors,
 )
+from braidflow._compiler.runtime.executable import Executable
 from braidflow._compiler.runtime.optimizers import (
     LossScale,
     Trainer,
@@ -157,15 +158,17 @@ def plan_load(
         plan.call(random_state.restorer(state[RANDOM_STATE]))
 
 
-def place_loaded_state(trainers: list[Trainer]) -> None:
+def place_loaded_state(trainers: list[Trainer], parts: Sequence[Executable]) -> None:
     """Once the compiler has laid the parameters out, move loaded slots to match, and read both."""
+    pairs = (pair for part in parts for pair in zip(part.job.feeds, part.bound, strict=True))
+    shares = {id(tensor): feed.share for feed, tensor in pairs if feed.share}
     for trainer in trainers:
         optimizer = trainer.optimizer
         for param in (param for group in optimizer.param_groups for param in group["params"]):
             for slot, make in trainer.spare_slots.get(id(param), {}).items():
                 optimizer.state[param][slot] = make()
         trainer.spare_slots = {}
-        follow_parameters(optimizer, adopts_local=not trainer.steps)
+        follow_parameters(optimizer, not trainer.steps, shares)
         for param in (param for group in optimizer.param_groups for param in group["params"]):
             for tensor in (param, *optimizer.state.get(param, {}).values()):
                 if isinstance(tensor, GlobalTensor) and tensor._formula is not None:

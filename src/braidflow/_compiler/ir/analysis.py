@@ -122,6 +122,13 @@ def data_axes(job: Job, placement: Placement) -> set[int]:
     return {axis for each in layouts for axis, sbp in enumerate(each.sbp) if isinstance(sbp, Split)}
 
 
+def sharing_ranks(variable: Value, share: Layout, rank: int) -> tuple[int, ...]:
+    """Return the ranks that share out the update of a variable with this one, itself included."""
+    assert variable.layout is not None
+    pairs = enumerate(zip(variable.layout.sbp, share.sbp, strict=True))
+    return share.peers(rank, tuple(axis for axis, (whole, own) in pairs if whole != own))
+
+
 def adopted_values(ops: Sequence[Op]) -> set[Value]:
     """Return the local values that flow into global ones, and so must be equal on all ranks."""
     adopted: set[Value] = set()

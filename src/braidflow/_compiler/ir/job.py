@@ -56,6 +56,13 @@ class Feed:
     whole: Layout | None = None
     """After compiling: the layout that the tensor would have if ZeRO had not sharded it."""
     scope: Scope | None = field(default=None, compare=False)
+    share: Layout | None = None
+    """If each replica updates only some rows: their layout, and that of the gradient and slots."""
+
+    @property
+    def updated(self) -> Value:
+        """Describe what the optimizer works on."""
+        return replace(self.value, layout=self.share) if self.share else self.value
 
 
 @dataclass(frozen=True)
@@ -427,6 +434,7 @@ def _job_text(job: Job) -> str:
     ]
     for word, pairs in (("gradient", job.gradients), ("write", job.writes)):
         lines += [f"{word} {names[key]} <- {names.get(value)}" for key, value in pairs.items()]
+    lines += [f"gather {names[f.value]} from {f.share}" for f in job.feeds if f.share]
     lines.append(f"return {', '.join(names.get(value, '%?') for value in job.outputs)}")
     return "\n  ".join([f"job {job.name}:", *lines])
 

@@ -44,6 +44,8 @@ class Options:
     zero: Zero | None = None
     parameters: frozenset[str] = frozenset()
     """The variables that ZeRO may split, which a module's buffers are not."""
+    aliased: frozenset[str] = frozenset()
+    """The global variables that are views of one tensor with another variable."""
     sequence_axis: int | None = None
     """The axis along which to split activations where tensor parallelism would replicate them."""
     context: Layout | None = None

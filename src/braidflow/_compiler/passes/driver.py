@@ -23,6 +23,7 @@ from braidflow._compiler.passes.normalize import normalize, number_draws, prune,
 from braidflow._compiler.passes.overlap import bucket_reductions, prefetch
 from braidflow._compiler.passes.recompute import recompute
 from braidflow._compiler.passes.schedules import sort_sections
+from braidflow._compiler.passes.shares import share_updates
 from braidflow._compiler.passes.stages import assign_stages
 from braidflow._compiler.passes.unsorting import unsort
 from braidflow._compiler.passes.zero import shard_variables
@@ -54,6 +55,7 @@ def compile_job(job: Job, options: Options | None = None, observe: Observer | No
     run("stages", lambda job: assign_stages(job, options))
     run("recompute", recompute)
     run("zero", lambda job: shard_variables(job, options))
+    run("shares", lambda job: share_updates(job, options))
 
     # Complete the training step.
     run("gradients", lambda job: collect_gradients(job, options))

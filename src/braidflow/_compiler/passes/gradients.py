@@ -177,6 +177,7 @@ class _Collector:
     def __init__(self, job: Job, options: Options) -> None:
         self._job, self._options = job, options
         self._named = {feed.name: feed.value for feed in job.feeds}
+        self._layouts = {feed.value: feed.updated.layout for feed in job.feeds}
         self._gathered = {op.inputs[0] for op in job.ops if isinstance(op.action, ToLayout)}
         self._producers = analysis.producers(job.ops)
         self._early: list[Op] = []
@@ -218,7 +219,7 @@ class _Collector:
         gradients = {
             variable: value
             if (variable, value) in final
-            else _converted(value, variable.layout, UPDATE, ops)
+            else _converted(value, self._layouts[variable], UPDATE, ops)
             for variable, value in job.gradients.items()
         }
         return replace(job, ops=tuple(ops), outputs=(*job.outputs, *flags), gradients=gradients)
@@ -228,7 +229,7 @@ class _Collector:
     ) -> Tensor:
         """Add up a gradient's terms, in its variable's layout and dtype."""
         options, variable = self._options, self._named[action.variable]
-        count, layout = 1 if action.is_total else options.micro_batches, variable.layout
+        count, layout = 1 if action.is_total else options.micro_batches, self._layouts[variable]
         shards_first = options.zero and options.zero.stage > 1 and variable in self._gathered
         totals: dict[tuple[int, Placement | None], Value] = {}
         for sweep_term in terms:
@@ -308,7 +309,7 @@ def accumulator(term: Value) -> TensorSpec:
 def add_updates(job: Job, options: Options) -> Job:
     """Append what follows the gradients: clip each parameter group, and update it."""
     recorder, named = Recorder(job.name), {feed.name: feed.value for feed in job.feeds}
-    handed_out: list[Value] = []
+    updated, handed_out = {feed.value: feed.updated for feed in job.feeds}, list[Value]()
     with recorder, recorder.at(UPDATE), torch_internals.no_autocast():
         gradients = {v: recorder.tensor(gradient) for v, gradient in job.gradients.items()}
         groups = [[named[name] for name in group.variables] for group in options.groups]
@@ -319,7 +320,7 @@ def add_updates(job: Job, options: Options) -> Job:
                 _, factor = clip_coefficient(grads, *group.clipping)
                 grads = [grad * beside(factor, grad) for grad in grads]
             if group.algorithm is not None or not options.leaves_partial_sums:
-                grads = list(map(_in_layout_of, grads, variables))
+                grads = list(map(_in_layout_of, grads, map(updated.__getitem__, variables)))
             if group.algorithm is None:
                 handed_out += [recorder.value(grad) for grad in grads]
             else:

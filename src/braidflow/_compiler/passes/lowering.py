@@ -13,9 +13,16 @@ from typing import NamedTuple
 
 import torch
 
+from braidflow._base.sizes import estimate
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir import job as ir
-from braidflow._compiler.ir.analysis import OPTIMIZER, producers, ranks_of, shares_memory
+from braidflow._compiler.ir.analysis import (
+    OPTIMIZER,
+    producers,
+    ranks_of,
+    shares_memory,
+    sharing_ranks,
+)
 from braidflow._compiler.ir.job import Job, Op, Origin, Value
 from braidflow._compiler.ir.plan import (
     Builtin,
@@ -43,6 +50,8 @@ _MOST_IN_FLIGHT = 3
 """How many conversions, or buckets of them, may be under way. Each holds a source and a result."""
 _MOST_BUCKETS_IN_FLIGHT = 2
 """The same for buckets of gathers alone, and for those of reduce-scatters."""
+_SHARES_IN_FLIGHT_BYTES = 25 << 20
+"""Where updates are shared out, further conversions may be under way until they hold this much."""
 _BUCKET_ALIGNMENT = 64
 """In bytes, for each member of a bucket."""
 
@@ -62,6 +71,8 @@ class _Lowering:
         self._feeds = {feed.value: Register(out.local_spec(feed.value)) for feed in job.feeds}
         self._feed_registers = set(self._feeds.values())
         out.registers |= {value: fed for value, fed in self._feeds.items() if out.holds(value)}
+        self._shared = {f.value: f.updated for f in job.feeds if f.share and out.holds(f.value)}
+        self._arrived: dict[tuple[Value, ir.Section | None], Register] = {}
         self._carried: dict[Register, Register] = {}
         self._totals: dict[Register, Register] = {}
         shapes = {feed.value.spec.shape for feed in job.feeds if feed.kind == "variable"} - {()}
@@ -80,11 +91,13 @@ class _Lowering:
             if not isinstance(op.action, ir.Update):
                 self._enter(op.origin)
                 transfers.wait_for(op.inputs)
+                self._await_shares(op.inputs)
                 self._lower(op)
                 for value in op.outputs:
                     transfers.pack(value)
         self._enter(self._end)
         transfers.wait_for_all()
+        self._await_shares(self._shared)
         outputs = self._finish()
         return Plan(
             job.name,
@@ -103,6 +116,17 @@ class _Lowering:
         if self._job.order and origin.section != self._out.origin.section:
             self._transfers.wait_for_all()
         self._out.origin = origin
+
+    def _await_shares(self, values: Iterable[Value]) -> None:
+        """Wait, where a section first reads a variable, for the rows that other ranks updated."""
+        out = self._out
+        for value in filter(self._shared.__contains__, values):
+            key = value, out.origin.section if self._job.order else None
+            if key not in self._arrived:
+                fed = self._feeds[value]
+                self._arrived[key] = Register(fed.spec, fed)
+                out.emit(Builtin.ARRIVED, [fed], self._arrived[key], has_effect=False)
+            out.registers[value] = self._arrived[key]
 
     def _lower(self, op: Op) -> None:
         out = self._out
@@ -254,10 +278,20 @@ class _Lowering:
         held = [index for index in range(half) if self._out.holds(inputs[index])]
         if not held:
             return []
-        variables = [self._feeds[inputs[index]] for index in held]
+        variables = [self._updated_part(inputs[index]) for index in held]
         grads = [self._apart_from_feeds(inputs[half + index]) for index in held]
         flag = self._out.registers[inputs[-1]] if update.guarded else None
         return [self._updates, update.number, flag, *variables, *grads]
+
+    def _updated_part(self, variable: Value) -> Register:
+        if (share := self._shared.get(variable)) is None:
+            return self._feeds[variable]
+        out, whole = self._out, self._out.registers[variable]
+        assert share.layout is not None
+        peers, part = sharing_ranks(variable, share.layout, out.rank), out.define(share, whole)
+        rows = variable.spec.shape[0] // len(peers)
+        out.emit(Builtin.OWN_SHARE, [whole, 0, peers.index(out.rank) * rows, rows], part)
+        return part
 
     def _apart_from_feeds(self, value: Value) -> Register:
         """Return a register with the value that shares no memory with a feed."""
@@ -329,6 +363,7 @@ class _Transfers:
         self._inputs = {feed.value for feed in job.feeds if feed.kind == "input"}
         self._in_flight: dict[Op, Callable[[], None]] = {}
         """For each op that has started, a function that emits its wait."""
+        self._spare_bytes = _SHARES_IN_FLIGHT_BYTES * any(feed.share for feed in job.feeds)
         self._buffers: dict[Op, _Buffer] = {}
         self._packed_into: dict[Value, list[tuple[Op, int]]] = {}
         self._members: dict[ir.InBucket, list[Op]] = {}
@@ -400,7 +435,7 @@ class _Transfers:
             for each in self._in_flight
             if isinstance(each.action, ir.InBucket) and each.action.collective == kind
         ]
-        self._finish([*alike[:-_MOST_BUCKETS_IN_FLIGHT], *self._oldest_conversions()])
+        self._finish([*self._oldest(alike, _MOST_BUCKETS_IN_FLIGHT), *self._oldest_conversions()])
 
     def reduce_bucket(self, op: Op) -> None:
         out, layout, reducing = self._out, op.inputs[0].layout, Register()
@@ -444,7 +479,18 @@ class _Transfers:
     def _oldest_conversions(self) -> list[Op]:
         """Return those that must finish, for no more than the limit to be under way."""
         conversions = [op for op in self._in_flight if isinstance(op.action, ir.ToLayout)]
-        return conversions[:-_MOST_IN_FLIGHT]
+        return self._oldest(conversions, _MOST_IN_FLIGHT)
+
+    def _oldest(self, started: list[Op], most: int) -> list[Op]:
+        """Return all but the newest `most`, and but the gradients that fit in the spare bytes."""
+        ops, room = started[:-most], self._spare_bytes
+        while ops and room and ops[-1].origin.scope is OPTIMIZER:
+            action = ops[-1].action
+            members = self._members[action] if isinstance(action, ir.InBucket) else ops[-1:]
+            if (room := room - sum(estimate(m.inputs[0].spec.nbytes) for m in members)) < 0:
+                break
+            ops.pop()
+        return ops
 
     def _sending_origin(self, op: Op) -> Origin:
         """What one stage hands to the next leaves at the end of the section that computes it."""

@@ -39,6 +39,7 @@ from braidflow._compiler.runtime import matmul
 from braidflow._compiler.runtime.codegen import Function, last_uses
 from braidflow._compiler.runtime.routed import routed_function
 from braidflow._tensor import attention_masks, batch_norm
+from braidflow._tensor.arrivals import arrived
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.exchange import (
     async_converter,
@@ -317,6 +318,7 @@ _BUILTINS: dict[Builtin, Function] = {
     Builtin.ACCUMULATE: _accumulate,
     Builtin.ADOPT_PIECE: adopt_piece,
     Builtin.APPEND: _append,
+    Builtin.ARRIVED: arrived,
     Builtin.BUCKET_PART: torch.as_strided,
     Builtin.CLONE: torch.clone,
     Builtin.CONTIGUOUS: Tensor.contiguous,
@@ -327,6 +329,7 @@ _BUILTINS: dict[Builtin, Function] = {
     Builtin.IN_ORDER: dense_in_order,
     Builtin.LIST: list,
     Builtin.NEW_BUCKET: _empty,
+    Builtin.OWN_SHARE: torch.narrow,
     Builtin.RESTRIDE: _restride,
     Builtin.SELECT: operator.getitem,
     Builtin.SHARED_SEED: shared_seed,

@@ -7,6 +7,7 @@ saved models. So each of them can ask for any pass, through `Options`.
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -72,6 +73,7 @@ class Executable:
             groups=(*self.updates.groups, *handed_out),
             parameters=options.parameters
             | {f.name for f, t in variables if isinstance(t, torch.nn.Parameter)},
+            aliased=_aliased({feed.name: tensor for feed, tensor in variables}),
             skips_overflow=self.updates.may_skip,
             positional_draws=random_ops.is_layout_independent(),
         )
@@ -81,6 +83,7 @@ class Executable:
         self.options = options
         self.job = compile_job(job, options, observe)
         """The job after the passes."""
+        self.updates.share_out({feed.name: feed.share for feed in self.job.feeds})
         self._draws_only_seeds = _draws_only_seeds(self.job)
         self.example, self._symbolic = self.job, None
         """The job as the ranks compare it: with the hints for any symbolic sizes."""
@@ -163,6 +166,12 @@ class Executable:
                 "rank trains a copy of its own. Call flow.parallel.lay_out(model, mesh), and pass "
                 "mesh.batch(data)"
             )
+
+
+def _aliased(tensors: Mapping[str, torch.Tensor | None]) -> frozenset[str]:
+    bases = {name: id(t._writes) for name, t in tensors.items() if isinstance(t, GlobalTensor)}
+    counts = Counter(bases.values())
+    return frozenset(name for name, base in bases.items() if counts[base] > 1)
 
 
 def _draws_only_seeds(job: Job) -> bool:

@@ -31,6 +31,7 @@ from braidflow._eager.optim.standard import Stepper, stepper_for
 from braidflow._eager.optim.updates import GroupUpdate, count_steps
 from braidflow._tensor.comm import world
 from braidflow._tensor.comm.transport import untagged
+from braidflow._tensor.layout.layout import Layout
 from braidflow._tensor.wrapper import layout_of, local_piece
 
 TrainerTraits = tuple[bool, tuple[tuple[tuple[int, ...], tuple[float, float] | None], ...]]
@@ -207,6 +208,12 @@ class Updates:
             else:
                 self._planned.append((stepper, planned))
 
+    def share_out(self, shares: Mapping[str, Layout | None]) -> None:
+        """Have the slots follow the rows that each rank updates, given by the variables' names."""
+        for group, function in zip(self.groups, self.functions, strict=True):
+            if function is not None:
+                function.shares = [shares[name] for name in group.variables]
+
     def begin(self) -> StepUpdates:
         """Make sure that every slot exists, and return the functions that the plan calls."""
         for trainer in self._trainers:
@@ -252,6 +259,7 @@ class _PlannedGroup(GroupUpdate):
         self._optimizer, self._stepper, self._index = optimizer, stepper, index
         self._params, self.algorithm = params, stepper.algorithm
         self._other_counts: list[torch.Tensor] = []
+        self.shares: Sequence[Layout | None] = ()
 
     @functools.cached_property
     def _held(self) -> list[int]:
@@ -261,7 +269,7 @@ class _PlannedGroup(GroupUpdate):
 
     def prepare(self, step: int) -> None:
         self.options = self._optimizer.param_groups[self._index]
-        self.slots, self.step = self._stepper.slots(self.options, self._params), step
+        self.slots, self.step = self._stepper.slots(self.options, self._params, self.shares), step
         if len(self._held) < len(self._params):
             held = set(self._held)
             counts = self.slots.get("step", ())

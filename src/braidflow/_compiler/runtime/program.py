@@ -14,6 +14,7 @@ from torch import Tensor
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
 from braidflow._base.sizes import Substitution
+from braidflow._compiler.ir.analysis import sharing_ranks
 from braidflow._compiler.ir.job import Job, Origin, Update, Value
 from braidflow._compiler.ir.plan import (
     CudaGraphPlan,
@@ -37,6 +38,7 @@ from braidflow._compiler.runtime.fusion.cuda_graphs import Replay, with_cuda_gra
 from braidflow._compiler.runtime.fusion.fused_regions import FusedRegions, fuser
 from braidflow._compiler.runtime.memory import keep_freed_memory, overlap
 from braidflow._compiler.runtime.rewrites import add_to_earlier, rewrite
+from braidflow._tensor.arrivals import gather_shares
 from braidflow._tensor.comm import world
 from braidflow._tensor.comm.exchange import dense_in_order
 from braidflow._tensor.comm.health import explain_lines
@@ -108,7 +110,9 @@ class Program:
         self._step = skipping_dead_rows(job, plan, step, on_live_rows, agreed is not None)
 
         positions = {feed.value: position for position, feed in enumerate(job.feeds)}
-        self._global = [positions[f.value] for f in job.feeds if f.value.layout is not None]
+        self._shared = _shared_feeds(job)
+        laid_out = (positions[feed.value] for feed in job.feeds if feed.value.layout is not None)
+        self._global = [position for position in laid_out if position not in self._shared]
         self._written = [positions[value] for value in job.writes]
         updates = [op.inputs for op in job.ops if isinstance(op.action, Update)]
         updated = [positions[value] for each in updates for value in each[: len(each) // 2]]
@@ -139,6 +143,8 @@ class Program:
         shards = list(feeds)
         for position in self._global:
             shards[position] = feeds[position]._shard()
+        for position in self._shared:
+            shards[position] = feeds[position]._arriving_shard()
         if self._written:
             self._refuse_shared_writes(shards)
         try:
@@ -151,6 +157,10 @@ class Program:
         except Exception as error:
             self._add_location(error)
             raise
+        if self._shared:
+            del shards  # They would count as other users of the parameters' memory.
+            with self._tag:
+                gather_shares([(feeds[at], ranks) for at, ranks in self._shared.items()])
         if self._changed:
             # So that an eager backward which saved the old values fails, as it would in eager.
             torch.autograd.graph.increment_version([feeds[position] for position in self._changed])
@@ -194,6 +204,17 @@ class Program:
             if part := _part_at(self._origins.get(id(frame.f_code), []), line):
                 error.add_note(f"in {part}")
                 return
+
+
+def _shared_feeds(job: Job) -> dict[int, tuple[int, ...]]:
+    """Map the positions of feeds with a share to the ranks that gather them, in order of use."""
+    rank = world.get_rank()
+    shared = {
+        feed.value: (position, sharing_ranks(feed.value, feed.share, rank))
+        for position, feed in enumerate(job.feeds)
+        if feed.share and feed.share.holds(rank)
+    }
+    return dict(shared[value] for op in job.ops for value in op.inputs if value in shared)
 
 
 def _unchanged(plan: Plan) -> Plan:

@@ -61,7 +61,7 @@ class Prediction:
 
     def __init__(self, job: Job, slots: Mapping[str, int], cluster: Cluster) -> None:
         self.job, self._cluster = job, cluster
-        self._slots = {feed.value: slots.get(feed.name, 0) for feed in job.feeds}
+        self._slots = {feed: slots.get(feed.name, 0) for feed in job.feeds}
         self.timelines = list(map(StageTimeline, _stage_placements(job))) or [StageTimeline(None)]
         self._timelines_of = functools.cache(self._find_timelines)
         self._shards = functools.cache(self._find_shards)
@@ -88,6 +88,11 @@ class Prediction:
             for at, (old, new) in enumerate(zip(op.inputs, op.outputs, strict=True))
             if new.layout is not None
         ]
+
+    def gather(self, feed: ir.Feed) -> Traffic:
+        """Estimate the gather that follows a shared-out update."""
+        assert feed.value.layout is not None
+        return traffic(feed.value.spec, feed.share, feed.value.layout, self._cluster)
 
     def travel(self, op: Op, action: ir.Routed) -> Traffic:
         """Estimate the step that counts an op's rows, takes them to their experts, or back."""
@@ -122,7 +127,7 @@ class Prediction:
         """Go through the step in order, advancing the clocks and allocating and freeing tensors."""
         for feed in self.job.feeds:
             self._hold(feed.value, "variables" if feed.kind == "variable" else "inputs", 1)
-            self._hold(feed.value, "optimizer", self._slots[feed.value])
+            self._hold(feed.updated, "optimizer", self._slots[feed])
         steps = list(self._steps())
         variables = {feed.value for feed in self.job.feeds if feed.kind == "variable"}
         casts = (op for op in self.job.ops if only_rearranges(op) and op.inputs[0] in variables)
@@ -146,15 +151,12 @@ class Prediction:
             for owner in dying:
                 self._hold(owner[0], kinds.pop(owner), -1)
         # Updates come last, in one op for all stages.
-        for variable, slots in self._slots.items():
-            for timeline in self._timelines_of(variable.layout and variable.layout.placement):
-                if variable in self._updated:
-                    timeline.clock += update_seconds(_shard_bytes(variable), slots, self._cluster)
-
-    @functools.cached_property
-    def _updated(self) -> set[Value]:
-        updates = [op for op in self.job.ops if isinstance(op.action, ir.Update)]
-        return {v for op in updates for v in op.inputs} | {v for v, n in self._slots.items() if n}
+        updated = {v for op in self.job.ops if isinstance(op.action, ir.Update) for v in op.inputs}
+        for feed, slots in self._slots.items():
+            size, timelines = self._shards(feed.updated)
+            for timeline in timelines if slots or feed.value in updated else ():
+                timeline.clock += update_seconds(size, slots, self._cluster)
+                timeline.clock += self.gather(feed).seconds if feed.share else 0
 
     def _steps(self) -> Iterator[_Execution]:
         """Yield the ops in the order in which they run, once for each micro-batch."""

@@ -203,10 +203,26 @@ def _modules(prediction: Prediction) -> dict[str, ModuleData]:
                         "source": owner.origin.line,
                     }
                 )
-    for value, name in variables.items():
-        path, _, leaf = name.rpartition(".")
-        modules[path]["variables"][leaf] = _tensor(value)
+    for feed in (feed for feed in job.feeds if feed.value in variables):
+        path, _, leaf = feed.name.rpartition(".")
+        modules[path]["variables"][leaf] = _tensor(feed.value)
+        if feed.share:
+            modules[path]["collectives"].append(_gather(feed, prediction.gather(feed)))
     return dict(modules)
+
+
+def _gather(feed: ir.Feed, sent: Traffic) -> CollectiveData:
+    return {
+        "kind": sent.kind,
+        "way": sent.way,
+        "bytes": round(sent.bytes),
+        "times": 1,
+        "phase": "update",
+        "tensor": _tensor(feed.updated),
+        "to": _sbp(feed.value.layout),
+        "cause": f"each rank updates a share of {feed.name}",
+        "source": "",
+    }
 
 
 def _trip(op: Op, action: ir.Routed, sent: Traffic, times: int) -> CollectiveData:

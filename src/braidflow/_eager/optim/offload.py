@@ -14,6 +14,7 @@ from braidflow._base import torch_internals
 from braidflow._eager.optim.updates import Algorithm, Options, Slots, Tensors
 from braidflow._tensor.global_tensor import GlobalTensor
 from braidflow._tensor.layout.layout import Layout, Placement
+from braidflow._tensor.wrapper import spec_of
 
 CHUNK_BYTES = 64 << 20
 """The slots of this many bytes of parameters are on the GPU at a time, or of one parameter."""
@@ -21,8 +22,12 @@ CHUNK_BYTES = 64 << 20
 OFFLOADING: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
-def slot_home(optimizer: torch.optim.Optimizer, param: Tensor) -> Tensor:
+def slot_home(
+    optimizer: torch.optim.Optimizer, param: Tensor, share: Layout | None = None
+) -> Tensor:
     """Return a tensor that lies where a parameter's slots belong. Its values mean nothing."""
+    if share is not None:
+        param = GlobalTensor._of(None, spec_of(param).resized(param.shape), share)
     if optimizer not in OFFLOADING or param.device.type == "cpu":
         return param
     if not isinstance(param, GlobalTensor):

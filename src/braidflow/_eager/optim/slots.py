@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -23,19 +25,24 @@ SCALAR_SLOTS = ("step", "mu_product", "eta", "mu")
 
 
 def ensure_slots(
-    optimizer: torch.optim.Optimizer, algorithm: Algorithm, group: Options, params: list[Tensor]
+    optimizer: torch.optim.Optimizer,
+    algorithm: Algorithm,
+    group: Options,
+    params: list[Tensor],
+    shares: Sequence[Layout | None] = (),
 ) -> Slots:
     """Return the slots of `params` from `optimizer.state`, making the missing ones.
 
-    A slot follows its parameter if that has changed dtype, device or layout.
+    A slot follows its parameter if that has changed dtype, device or layout. It takes the layout
+    in `shares`, if that has one for the parameter.
     """
     fills = algorithm.slots(group)
     slots: Slots = {name: [] for name in fills}
     with torch.no_grad(), torch_internals.no_subclass_functions():
-        for param in params:
+        for param, share in zip_longest(params, shares):
             if (layout := layout_of(param)) is not None and P in layout.sbp:
                 raise LayoutError("a parameter cannot be a partial sum; make it broadcast or split")
-            state, home = optimizer.state[param], slot_home(optimizer, param)
+            state, home = optimizer.state[param], slot_home(optimizer, param, share)
             for name, fill in fills.items():
                 if name == "step":
                     state[name] = _step_counter(state.get(name, fill), param, group)
@@ -69,11 +76,13 @@ def laid_out_like(tensor: Tensor, param: Tensor) -> Tensor:
     return laid_out(tag(tensor.detach()) if own is None else tensor, wanted)
 
 
-def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> None:
+def follow_parameters(
+    optimizer: torch.optim.Optimizer, adopts_local: bool, shares: Mapping[int, Layout] = {}
+) -> None:
     """Move every slot to its parameter, which may have gone to a stage or been sharded.
 
     With `adopts_local`, a local slot of the parameter's shape moves too: it is taken to date from
-    when the parameter was local.
+    when the parameter was local. `shares` has other layouts for the slots, by a parameter's id.
     """
     adopts_local = adopts_local or has_known_slots(optimizer)
 
@@ -92,7 +101,8 @@ def follow_parameters(optimizer: torch.optim.Optimizer, adopts_local: bool) -> N
 
     with torch.no_grad():
         for param in (param for group in optimizer.param_groups for param in group["params"]):
-            slots, home = optimizer.state.get(param, {}), slot_home(optimizer, param)
+            slots = optimizer.state.get(param, {})
+            home = slot_home(optimizer, param, shares.get(id(param)))
             slots.update({slot: follow(value, home, slot) for slot, value in slots.items()})
 
 

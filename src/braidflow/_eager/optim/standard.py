@@ -21,6 +21,7 @@ from braidflow._eager.optim.offload import OFFLOADING, for_slots_of, slot_home
 from braidflow._eager.optim.optimizer import Optimizer, Parameters, ParamGroup
 from braidflow._eager.optim.slots import ensure_slots, laid_out_like
 from braidflow._eager.optim.updates import ALGORITHMS, Algorithm, Options, Slots
+from braidflow._tensor.layout.layout import Layout
 from braidflow._tensor.wrapper import local_piece
 
 _NON_NEGATIVE_OPTIONS = (
@@ -288,13 +289,17 @@ class Stepper:
         if not _same(self._current_state(), self._state):
             self._cached.clear()
 
-    def slots(self, group: Options, params: list[Tensor]) -> Slots:
+    def slots(
+        self, group: Options, params: list[Tensor], shares: Sequence[Layout | None] = ()
+    ) -> Slots:
         """This rank's shards of the slots of `params`, as `optimizer.state` holds them now."""
-        names, shards = self.algorithm.slots(group), [*map(local_piece, params)]
+        # A parameter whose update is shared out gets a new alias of its shard at each step.
+        shards = params if any(shares) else [*map(local_piece, params)]
+        names = self.algorithm.slots(group)
         cached = self._cached.get(id(params[0]))
         if cached is None or cached[0] != names or not _same(cached[1], shards):
             _compiled_with.add(self._optimizer)
-            whole = ensure_slots(self._optimizer, self.algorithm, group, params)
+            whole = ensure_slots(self._optimizer, self.algorithm, group, params, shares)
             slots = {name: list(map(local_piece, column)) for name, column in whole.items()}
             cached = self._cached[id(params[0])] = names, shards, slots
             self._state = self._current_state()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import datetime
 import struct
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -39,6 +39,8 @@ class BackendGroup(Group):
         self._comparisons: list[Wait] = []
         """The group keeps them, since gloo stalls on a receive that an error has dropped."""
         self._tag_under_way = 0
+        self._rings: list[Iterator[bool]] = []
+        """The reduce-scatters with turns left. Each starts one, and says if it has more."""
         # Only NCCL's own limit sees a stall on a GPU, where a wait does not block the host.
         on_gpu = device_type == "cuda"
         limit = datetime.timedelta(seconds=world.timeout()) if on_gpu else world.backend_timeout()
@@ -56,34 +58,14 @@ class BackendGroup(Group):
             raise health.lost(self._others, error) from None
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> Wait:
-        """Start without waiting for the neighbours, if one that is under way found them in step.
-
-        A header queues behind the data on the link, so to wait for it would stop backward. The tag
-        of a step covers its job and sizes, so the buckets after its first cannot differ. A
-        neighbour that has left the step compares first, and raises before it sends any data.
-        """
         assert tensor.is_contiguous(), "gloo reduces a strided view wrongly, without an error"
-        tag = transport.exchange_tag()
-        self._start_comparison(tensor, reduction)
-        if not tag or tag != self._tag_under_way:
-            self._finish_comparisons()
-        self._tag_under_way = tag
-        reduced = self._reduce(tensor, reduction)
-
-        def wait() -> None:
-            self._finish_comparisons()
-            reduced()
-
-        return wait
+        return self._compared(tensor, reduction, lambda: self._reduce(tensor, reduction))
 
     def all_gather(self, rows: torch.Tensor, own: torch.Tensor) -> Wait:
         if self._device.type == "cpu" and len(self.ranks) == 2:
             return super().all_gather(rows, own)  # Gloo's own would copy the result once more.
-        self._start_comparison(own, "gather")
-        self._finish_comparisons()
-        return self._collective(
-            torch_internals.all_gather_flat, self._backend, _bytes(rows), _bytes(own)
-        )
+        arguments = torch_internals.all_gather_flat, self._backend, _bytes(rows), _bytes(own)
+        return self._compared(own, "gather", lambda: self._collective(*arguments))
 
     def reduce_scatter(self, total: torch.Tensor, rows: torch.Tensor) -> Wait:
         if self._device.type == "cuda":
@@ -93,15 +75,30 @@ class BackendGroup(Group):
         # Gloo's own is an all-reduce, of twice the bytes. So pass each row's sum round the ring.
         count, at = len(self.ranks), self.ranks.index(world.get_rank())
         before, after = self.ranks[at - 1], self.ranks[(at + 1) % count]
-        first_turn = self.exchange({after: rows[at - 1]}, {before: total})
+        wait = self.exchange({after: rows[at - 1]}, {before: total})
+
+        def later_turns() -> Iterator[bool]:
+            nonlocal wait
+            for turn in range(2, count):
+                wait()
+                wait = self.exchange({after: total + rows[at - turn]}, {before: total})
+                yield turn < count - 1
 
         def finish() -> None:
-            first_turn()
-            for turn in range(2, count):
-                self.exchange({after: total + rows[at - turn]}, {before: total})()
+            while turns in self._rings:
+                self._turn_rings()
+            wait()
             total.add_(rows[at])
 
+        self._turn_rings()
+        turns = later_turns()
+        self._rings += [turns] * (count > 2)
         return finish
+
+    def _turn_rings(self) -> None:
+        """Start the next turn of each reduce-scatter, so that all of them overlap computation."""
+        rings, self._rings = self._rings, []  # An error ends them all.
+        self._rings = [turns for turns in rings if next(turns)]
 
     def close(self, failed: bool) -> None:
         """Release NCCL's communicators. After a failure, do not wait for their transfers."""
@@ -109,6 +106,26 @@ class BackendGroup(Group):
             self._backend.abort()
         else:
             self._backend.shutdown()
+
+    def _compared(self, tensor: torch.Tensor, operation: str, start: Callable[[], Wait]) -> Wait:
+        """Start without waiting for the neighbours, if one that is under way found them in step.
+
+        A header queues behind the data on the link, so to wait for it would stop backward. The tag
+        of a step covers its job and sizes, so the collectives after its first cannot differ. A
+        neighbour that has left the step compares first, and raises before it sends any data.
+        """
+        tag = transport.exchange_tag()
+        self._start_comparison(tensor, operation)
+        if not tag or tag != self._tag_under_way:
+            self._finish_comparisons()
+        self._tag_under_way = tag
+        finish = start()
+
+        def wait() -> None:
+            self._finish_comparisons()
+            finish()
+
+        return wait
 
     def _start_comparison(self, tensor: torch.Tensor, operation: str) -> None:
         """Gloo's collectives go round a ring, so a rank's data reaches only its neighbours."""

@@ -120,11 +120,13 @@ class _Exchange:
         # The sender, where its piece goes, and whether it is the first term to arrive there.
         self._receives: list[tuple[int, Window, bool]] = []
         landed: set[regions.Region] = set()
-        for piece in step.pieces:
-            if piece.receiver == rank:
-                window = Window(target.region(step.shape, rank), piece.region)
-                self._receives.append((piece.sender, window, piece.region not in landed))
-                landed.add(piece.region)
+        pieces = [piece for piece in step.pieces if piece.receiver == rank]
+        if len(pieces) == 2:  # Two terms add up alike in either order, and this one saves a copy.
+            pieces.sort(key=lambda piece: piece.sender == rank)
+        for piece in pieces:
+            window = Window(target.region(step.shape, rank), piece.region)
+            self._receives.append((piece.sender, window, piece.region not in landed))
+            landed.add(piece.region)
         self._shape = target.local_shape(step.shape, rank) if target.holds(rank) else None
         filled = sum(map(regions.size_of, landed)) == torch.Size(self._shape or ()).numel()
         self._allocate = torch.empty if filled else torch.zeros
