@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -17,6 +18,8 @@ from braidflow._tensor.layout.layout import Layout, Placement, Split, moved
 from braidflow._tensor.layout.signatures import base_name
 
 aten = torch.ops.aten
+
+_T = TypeVar("_T")
 
 OPTIMIZER = ROOT.child("optimizer")
 """The scope of the ops that complete the gradients and apply them."""
@@ -66,6 +69,25 @@ def trace_back(
         if not reached.isdisjoint(op.outputs):
             reached.update(through(op))
     return reached
+
+
+def fold_back(
+    value: Value,
+    operands_of: Callable[[Value], Sequence[Value]],
+    combine: Callable[[Value, list[_T]], _T],
+) -> _T:
+    """Combine a value with the results for its operands, and those with theirs.
+
+    It does not recurse, since a recurrent model's gradient is a sum of thousands of terms.
+    """
+    results, pending = dict[Value, _T](), [value]
+    while pending:
+        operands = operands_of(last := pending[-1])
+        if missing := [operand for operand in operands if operand not in results]:
+            pending += missing
+        else:
+            results[pending.pop()] = combine(last, [results[operand] for operand in operands])
+    return results[value]
 
 
 def first_equal_values(job: Job) -> dict[Value, Value]:

@@ -72,7 +72,10 @@ class Register:
 
     @property
     def root(self) -> Register:
-        return self if self.owner is None else self.owner.root
+        register = self
+        while register.owner is not None:
+            register = register.owner
+        return register
 
 
 @dataclass(frozen=True, eq=False)

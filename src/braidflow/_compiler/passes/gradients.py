@@ -275,20 +275,23 @@ def all_finite(grads: Sequence[Tensor]) -> Tensor:
 
 def _terms_by_stage(gradient: Value, producers: dict[Value, Op]) -> list[Value]:
     """Split a tied weight's gradient by stage, so that each accumulates its own until the end."""
-    op = producers.get(gradient)
-    if op is None or op.call is None:
-        return [gradient]
-    is_sum = op.call.op is aten.add.Tensor and op.call["alpha"] == 1 and len(op.inputs) == 2
-    operands = op.inputs if is_sum else op.inputs[-1:]
-    if not (is_sum or op.call.op in (aten.clone.default, aten.copy.default)):
-        return [gradient]
-    if any(
-        (v.spec.shape, v.spec.dtype) != (gradient.spec.shape, gradient.spec.dtype) for v in operands
-    ):
-        return [gradient]
-    terms = [term for operand in operands for term in _terms_by_stage(operand, producers)]
-    placements = {producers[term].origin.placement for term in terms if term in producers}
-    return terms if len(placements) > 1 else [gradient]
+
+    def addends(value: Value) -> Sequence[Value]:
+        if (op := producers.get(value)) is None or op.call is None:
+            return ()
+        is_sum = op.call.op is aten.add.Tensor and op.call["alpha"] == 1 and len(op.inputs) == 2
+        if not (is_sum or op.call.op in (aten.clone.default, aten.copy.default)):
+            return ()
+        operands, own = op.inputs if is_sum else op.inputs[-1:], value.spec
+        are_alike = all((v.spec.shape, v.spec.dtype) == (own.shape, own.dtype) for v in operands)
+        return operands if are_alike else ()
+
+    def split(value: Value, parts: list[list[Value]]) -> list[Value]:
+        terms = [term for part in parts for term in part]
+        placements = {producers[term].origin.placement for term in terms if term in producers}
+        return terms if len(placements) > 1 else [value]
+
+    return analysis.fold_back(gradient, addends, split)
 
 
 def _converted(value: Value, layout: Layout | None, origin: Origin, ops: list[Op]) -> Value:

@@ -14,7 +14,8 @@ from dataclasses import replace
 import torch
 
 from braidflow._base.sizes import estimate, surely_equal
-from braidflow._compiler.ir.analysis import OPTIMIZER, producers
+from braidflow._base.torch_internals import OpOverload
+from braidflow._compiler.ir.analysis import OPTIMIZER, fold_back, producers
 from braidflow._compiler.ir.job import Job, Op, Origin, Sharded, ToLayout, Value
 from braidflow._compiler.passes.normalize import prune
 from braidflow._tensor.layout.choice import Choice, choose
@@ -22,6 +23,7 @@ from braidflow._tensor.layout.layout import B, Layout, P, Split
 from braidflow._tensor.relayout import boxed_spec
 
 aten = torch.ops.aten
+_Terms = tuple[list[Op], list[Value], list[Op]]
 
 SMALLEST_TABLE_BYTES = 1 << 20
 """A smaller table joins a bucket, which costs less than two more messages."""
@@ -78,22 +80,34 @@ class _RowSender:
             ops.append(Op(action, (total, term), (total := replace(result),), op.origin))
         return [*ops[:-1], replace(ops[-1], outputs=(result,))]
 
-    def _terms(self, value: Value, reduction: Op) -> tuple[list[Op], list[Value], list[Op]]:
+    def _terms(self, gradient: Value, reduction: Op) -> _Terms:
         """Take a sum apart, into lookups' gradients, its other terms and its additions."""
-        op, (result,) = self._producers.get(value), reduction.outputs
-        if op is None or not isinstance(op.action, Sharded) or self._readers[value] > 1:
+        spec = reduction.outputs[0].spec
+
+        def own_op(value: Value, kind: OpOverload) -> Op | None:
+            op = self._producers.get(value)
+            if op is None or not isinstance(op.action, Sharded) or self._readers[value] > 1:
+                return None
+            is_near = not self._has_sections or op.origin.section == reduction.origin.section
+            return op if is_near and op.action.call.op is kind else None
+
+        def addends(value: Value) -> list[Value]:
+            op = own_op(value, aten.add.Tensor)
+            if op is None or op.call is None or op.call["alpha"] != 1:
+                return []
+            same = [v for v in op.inputs if v.layout is value.layout and surely_equal(v.spec, spec)]
+            return same if len(same) == 2 else []
+
+        def joined(value: Value, parts: list[_Terms]) -> _Terms:
+            lookup = own_op(value, aten.embedding_dense_backward.default)
+            if lookup and surely_equal(value.spec, spec):
+                return [lookup], [], []
+            if parts and len(rest := parts[0][1] + parts[1][1]) < 2:  # Two would each be reduced.
+                first, second = parts
+                return first[0] + second[0], rest, [*first[2], *second[2], self._producers[value]]
             return [], [value], []
-        if self._has_sections and op.origin.section != reduction.origin.section:
-            return [], [value], []
-        call, spec = op.action.call, result.spec
-        if call.op is aten.embedding_dense_backward.default and surely_equal(value.spec, spec):
-            return [op], [], []
-        alike = [v for v in op.inputs if v.layout is value.layout and surely_equal(v.spec, spec)]
-        if call.op is aten.add.Tensor and len(alike) == 2 and call["alpha"] == 1:
-            first, second = (self._terms(term, reduction) for term in op.inputs)
-            if len(rest := first[1] + second[1]) < 2:  # Two would each be reduced by itself.
-                return first[0] + second[0], rest, [*first[2], *second[2], op]
-        return [], [value], []
+
+        return fold_back(gradient, addends, joined)
 
 
 def _is_worth_it(rows: int, table: int, is_tied: bool) -> bool:

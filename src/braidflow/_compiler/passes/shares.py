@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -17,6 +18,7 @@ import torch
 from braidflow._base.torch_internals import OpOverload
 from braidflow._compiler.ir.analysis import (
     data_axes,
+    fold_back,
     from_whole_gradients,
     only_rearranges,
     producers,
@@ -95,14 +97,12 @@ def _share(variable: Value, summed: set[int]) -> Layout | None:
 
 def _terms(gradient: Value, made_by: dict[Value, Op]) -> set[Value]:
     """Return what a gradient is the sum of, before any casts and views."""
-    terms, seen, pending = set(), set(), {gradient}
-    while pending:
-        seen.add(value := pending.pop())
-        if (op := made_by.get(value)) and (only_rearranges(op) or _is_from(op, _ADD)):
-            pending |= set(op.inputs) - seen
-        else:
-            terms.add(value)
-    return terms
+
+    def operands(value: Value) -> Sequence[Value]:
+        op = made_by.get(value)
+        return op.inputs if op and (only_rearranges(op) or _is_from(op, _ADD)) else ()
+
+    return fold_back(gradient, operands, lambda value, parts: set().union(*parts) or {value})
 
 
 def _is_from(op: Op | None, kind: OpOverload) -> bool:

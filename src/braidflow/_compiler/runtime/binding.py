@@ -258,11 +258,11 @@ def _last_readers(plan: Plan) -> set[Instruction]:
 
 def _covers_its_memory(register: Register) -> bool:
     """Tell whether no view on the way to the register has expanded or sliced its owner."""
-    spec, owner = register.spec, register.owner
-    if spec is None or owner is None:
-        return spec is not None
-    is_whole = owner.spec is not None and surely_equal(owner.spec.numel, spec.numel)
-    return is_whole and _covers_its_memory(owner)
+    while (spec := register.spec) is not None and (owner := register.owner) is not None:
+        if owner.spec is None or not surely_equal(owner.spec.numel, spec.numel):
+            return False
+        register = owner
+    return spec is not None
 
 
 def _is_large_on_cpu(register: Register) -> bool:

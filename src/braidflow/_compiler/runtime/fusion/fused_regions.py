@@ -184,9 +184,12 @@ def _views_for(
     """Return the views that lead to the registers and are not yet in `placed`, and add them."""
     found = []
     for register in registers:
-        if (view := views.get(register)) is not None and view not in placed:
+        chain = []
+        while (view := views.get(register)) is not None and view not in placed:
             placed.add(view)
-            found += [*_views_for(view.inputs, views, placed), view]
+            chain.append(view)
+            (register,) = view.inputs
+        found += reversed(chain)
     return found
 
 
