@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,9 +25,6 @@ from braidflow._base.errors import RankError
 from braidflow._tensor.comm import groups, world
 from braidflow._tensor.comm.backends import BackendGroup
 from braidflow._tensor.comm.transport import Wait
-
-if TYPE_CHECKING:
-    from braidflow._tensor.global_tensor import GlobalTensor
 
 _by_shard: weakref.WeakValueDictionary[int, Arrival] = weakref.WeakValueDictionary()
 _on_gloo: list[Arrival] = []
@@ -73,8 +70,8 @@ def arrived(shard: Tensor) -> Tensor:
     return shard if arrival is None else arrival.finish()
 
 
-def gather_shares(parameters: Sequence[tuple[GlobalTensor, Sequence[int]]]) -> None:
-    """Start gathering each parameter among its ranks, each of which has an equal block of it."""
+def gather_shares(parameters: Sequence[tuple[Any, Sequence[int]]]) -> None:
+    """Start gathering each global tensor among its ranks, each of which has an equal block of it."""
     _finish_on_gloo()
     awaited: list[Callable[[], object]] = []
     for parameter, ranks in parameters:

@@ -75,7 +75,10 @@ class Nccl:
             self._meet_for_ring(3, "all_gather", output, part)
             sent, got = _host(part), torch.empty_like(output, device="cpu")
             self._gloo._allgather_base(got, sent).wait()
-            return _Work([output], [got], [(part, sent)])
+            rows, values = (list(each.view(self._size, -1)) for each in (output, got))
+            if part.data_ptr() == rows[self._rank].data_ptr():  # NCCL's in-place form.
+                del rows[self._rank], values[self._rank]
+            return _Work(rows, values, [(part, sent)])
 
     def _reduce_scatter_base(self, output, terms):
         with torch._C.DisableTorchFunction(), torch.no_grad():
