@@ -71,7 +71,7 @@ def arrived(shard: Tensor) -> Tensor:
 
 
 def gather_shares(parameters: Sequence[tuple[Any, Sequence[int]]]) -> None:
-    """Start gathering each global tensor among its ranks, each of which has an equal block of it."""
+    """Start gathering each global tensor among its ranks, which have equal blocks of it."""
     _finish_on_gloo()
     awaited: list[Callable[[], object]] = []
     for parameter, ranks in parameters:

@@ -152,9 +152,9 @@ class GlobalTensor(WrapperTensor):
             tensors = [self, other]
             raise mixed_error("data", map(spec_of, tensors), [*map(layout_of, tensors)])
         torch_internals.set_data(self, other)
-        self._arrival = None
         for name in _STORAGE_FIELDS:
             setattr(self, name, getattr(other, name))
+        self._arrival = None
         self._take_layout(other._layout)
         other._note_views(self)
 
