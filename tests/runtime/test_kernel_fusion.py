@@ -340,7 +340,7 @@ def test_an_upcoming_kernel_that_fails_spoils_no_other(monkeypatch, tmp_path):
     def code(function, examples):
         return function().encode("ascii")
 
-    def build(codes, folder):
+    def build(codes, compiler):
         assert b"bad C++" not in codes.values()
         (path := tmp_path / "library").write_bytes(b" ".join(codes.values()))
         return str(path)
@@ -354,6 +354,30 @@ def test_an_upcoming_kernel_that_fails_spoils_no_other(monkeypatch, tmp_path):
         for texts, held in (("a", "né", "b"), "a b"), (("c", "bad C++", "d"), "c"), ("bd", "a b"):
             first, *others = map(request, texts)
             assert inductor._load(first, (), others).kernel == held
+
+
+@cpu_only
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions always use it")
+@pytest.mark.parametrize(
+    ("function", "runs"),
+    [
+        (lambda x, y: [F.silu(x.bfloat16()).T.reshape(-1)[1:].float().clone()], 0),
+        (lambda x, y: [x.copy_(y.exp()) + 1], 1),
+        (lambda x, y: [x * (2 / y.shape[0])], 1),
+    ],
+)
+def test_only_writes_and_symbolic_floats_need_aot_autograd(function, runs):
+    from torch._dynamo.backends import common
+
+    def examples(sizes):
+        return [torch.empty(*sizes, 3), torch.empty(*sizes, 3)]
+
+    request = inductor.Request(function, examples, "", torch.device("cpu"))
+    real = common.aot_module_simplified
+    with mock.patch.object(common, "aot_module_simplified", autograd := mock.Mock(wraps=real)):
+        code, _ = request.compiled([63], torch_internals.inductor_code)
+    assert autograd.call_count == runs
+    assert ("BFloat16" in code.text) == (runs == 0)
 
 
 @cpu_only

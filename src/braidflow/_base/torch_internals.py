@@ -10,12 +10,13 @@ import logging
 import operator
 import os
 import platform
+import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -831,11 +832,12 @@ def inductor_code(function: Callable[..., object], examples: list[torch.Tensor])
         config.patch(enable_autograd_cache=False),
         _exact_casts(),
         _atens_instruction_set(),
+        _quick_index_algebra(),
         mock.patch.object(PyCodeCache, "modules_no_attr", {}),  # Equal code must be loaded again.
         mock.patch.object(PythonWrapperCodegen, "codegen_input_size_asserts"),
         mock.patch.object(CppWrapperCodeCache, "load_pybinding") as build,
+        _traced_for_inductor(function, examples) as traced,
     ):
-        traced = _traced(function, examples)
         compile_fx(traced, examples, keep, settings | {"fx_graph_cache": False})
     (graph,), (call,) = compiled, build.call_args_list
     if graph.constants:
@@ -843,17 +845,17 @@ def inductor_code(function: Callable[..., object], examples: list[torch.Tensor])
     return InductorCode(call.kwargs["main_code"], call.kwargs["num_outputs"])
 
 
-def compile_inductor_code(source: Path) -> str:
-    """Build a shared library beside the source, with Inductor's flags, and return its path."""
+def cpp_command(source: Path) -> tuple[list[str], str]:
+    """Return the command with which Inductor would build a shared library, and that one's path."""
     from torch._inductor import cpp_builder, cpu_vec_isa
 
+    flags = "-g0", "-w", "-UTORCH_INDUCTOR_PRECOMPILE_HEADERS"
     with _atens_instruction_set():
         options = cpp_builder.CppTorchDeviceOptions(
-            cpu_vec_isa.pick_vec_isa(), True, device_type="cpu", extra_flags=("-g0", "-w")
+            cpu_vec_isa.pick_vec_isa(), True, device_type="cpu", extra_flags=flags
         )
         builder = cpp_builder.CppBuilder(source.stem, str(source), options, str(source.parent))
-        builder.build()
-    return builder.get_target_file_path()
+    return shlex.split(builder.get_command_line()), builder.get_target_file_path()
 
 
 def tensor_offset() -> int:
@@ -896,9 +898,54 @@ def _exact_casts() -> Iterator[None]:
         yield
 
 
-def _traced(function: Callable[..., object], examples: list[torch.Tensor]) -> torch.fx.GraphModule:
+@contextlib.contextmanager
+def _quick_index_algebra() -> Iterator[None]:
+    """Inductor finds each stride with `sympy.simplify`. A polynomial only needs expanding."""
+    from unittest import mock
+
+    import sympy
+
+    def simplify(index: Any, in_full: Any = sympy.simplify) -> Any:
+        is_polynomial = isinstance(index, sympy.Expr) and index.is_polynomial()
+        return index.expand() if is_polynomial else in_full(index)
+
+    with mock.patch.object(sympy, "simplify", simplify):
+        yield
+
+
+@contextlib.contextmanager
+def _traced_for_inductor(
+    function: Callable[..., object], examples: list[torch.Tensor]
+) -> Iterator[torch.fx.GraphModule]:
+    """Skip AOTAutograd, which traces twice more, unless there is a write or a symbolic float."""
+    from unittest import mock
+
+    from torch._inductor import compile_fx
+    from torch._inductor.decomposition import select_decomp_table
+
+    def no_autograd(inference_compiler: Any, **_: object) -> Any:
+        return inference_compiler
+
+    def needs_autograd(node: torch.fx.Node) -> bool:
+        writes = isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+        return writes or isinstance(node.meta.get("val"), torch.SymFloat)
+
+    traced = _traced(function, examples, select_decomp_table())
+    if any(map(needs_autograd, traced.graph.nodes)):
+        yield _traced(function, examples)  # A decomposition may return an alias for a copy.
+        return
+    traced.graph.eliminate_dead_code()
+    traced.recompile()
+    stand_in = SimpleNamespace(aot_autograd=no_autograd)  # Older versions do not look there.
+    with mock.patch.object(compile_fx, "dynamo_common", stand_in, create=True):
+        yield traced
+
+
+def _traced(
+    function: Callable[..., object], examples: list[torch.Tensor], decompositions: Any = None
+) -> torch.fx.GraphModule:
     from torch._dispatch.python import enable_python_dispatcher
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with enable_python_dispatcher():  # Some of ATen's own shape functions would fix every size.
-        return make_fx(function, tracing_mode="fake")(*examples)
+        return make_fx(function, decompositions, tracing_mode="fake")(*examples)
