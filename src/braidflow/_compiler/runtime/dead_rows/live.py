@@ -178,6 +178,24 @@ class LiveRows:
         return self._tiles[key]
 
 
+class Flags(NamedTuple):
+    """Which rows are of each level, by micro-batch."""
+
+    labelled: Tensor
+    seen: Tensor
+    views: list[list[View]]
+
+    def live_rows(self, least_dead: float) -> LiveRows | None:
+        """Return None if the share of dead rows is less than `least_dead`."""
+        labelled, seen, views = self
+        fewest, count = torch.stack([labelled, seen]).sum(2).amax(1).tolist()
+        if count > (1 - least_dead) * seen.shape[1]:
+            return None
+        levels = Level.ALL - seen.byte() - labelled.byte()
+        counts = _rounded(fewest, seen), _rounded(count, seen)
+        return LiveRows(levels.argsort(stable=True), counts, views)
+
+
 class Finder(NamedTuple):
     """Repeats the parts of a plan that make the labels and the masks."""
 
@@ -199,20 +217,15 @@ class Finder(NamedTuple):
             [(each.is_causal, each.sequences) for each in clues.sights],
         )
 
-    def find(self, feeds: Sequence[Any], least_dead: float) -> LiveRows | None:
-        """Return None if the share of dead rows is less than `least_dead`."""
+    def find(self, feeds: Sequence[Any], least_dead: float) -> Flags | None:
+        """Return None if the share of rows without a label is less than `least_dead`."""
         batches = [[*feeds, number] for number in range(self.micro_batches)]
         labelled = torch.stack([self._labelled(batch) for batch in batches])
-        fewest, rows = int(labelled.sum(1).max()), labelled.shape[1]
-        if fewest > (most := (1 - least_dead) * rows) or rows < _ROW_STEP:
+        rows = labelled.shape[1]
+        if int(labelled.sum(1).max()) > (1 - least_dead) * rows or rows < _ROW_STEP:
             return None
         views = list(map(self._views, batches))
-        seen = torch.stack(list(map(_seen, labelled, views)))
-        if (count := int(seen.sum(1).max())) > most:
-            return None
-        levels = Level.ALL - seen.byte() - labelled.byte()
-        counts = _rounded(fewest, seen), _rounded(count, seen)
-        return LiveRows(levels.argsort(stable=True), counts, views)
+        return Flags(labelled, torch.stack(list(map(_seen, labelled, views))), views)
 
     def _labelled(self, feeds: list[Any]) -> Tensor:
         pairs = zip(self.targets(feeds.copy()), self.ignored, strict=True)

@@ -67,14 +67,7 @@ class Proof:
         origin, shared = next(iter(clues.losses)).origin, dict[object, Call]()
         for each in plan.instructions:
             if (call := call_of(each)) and have_same_batch(plan, each.origin, origin):
-                key = (
-                    call.op,
-                    _hashable(call.args),
-                    _hashable(call.kwargs),
-                    call.inputs,
-                    call.outputs,
-                )
-                self.calls[each] = shared.setdefault(key, call)
+                self.calls[each] = shared.setdefault(call_key(call), call)
         self._find_forms()
         self._find_levels(self._find_zeros())
 
@@ -155,6 +148,11 @@ class Proof:
                 if is_attention and Operand(index) in (call["key"], call["value"]):
                     need = max(level, Level.SEEN)
                 needs[register] = max(needs[register], need)
+
+
+def call_key(call: Call) -> object:
+    """Return what equal calls have in common."""
+    return call.op, _hashable(call.args), _hashable(call.kwargs), call.inputs, call.outputs
 
 
 def _hashable(argument: object) -> object:
