@@ -167,7 +167,7 @@ def _layouts(model: Model) -> list[str]:
     if model.experts:
         return ["1", "dp", "ep"]
     if model.from_transformers:
-        return ["1", "dp"] if model.through_trainer or model == _LLAMA else ["1"]
+        return ["1", "dp"] if model.whole_run or model == _LLAMA else ["1"]
     return ["1", "dp", "zero", *["tp"] * (not model.heads), "pp"]
 
 
@@ -184,6 +184,7 @@ DEFAULT_WORKLOADS = (
     "distilgpt2-1",
     "resnet50-1",
     "sft-1",
+    "sft-dp",
     "trainer-dp",
     "llama-1",
     "bf16-1",

@@ -35,6 +35,7 @@ def prepare(workload: Workload, compile_mode: str | None = None, threads: int = 
     wrap = {"zero": _fully_sharded, "tp": _columns_then_rows}.get(workload.layout, replicated)
     place = torch.from_numpy if workload.layout == "tp" else _own_rows
     step = _step(wrap(module), model, compile_mode)
+    step = _on_own_batch(step) if model.is_padded else step
     return Trainer(place, step, _mean_over_ranks, dist.destroy_process_group)
 
 
@@ -81,17 +82,34 @@ def _step(module: Any, model: Model, compile_mode: str | None) -> Any:
     if model.bfloat16:
         forward = torch.autocast(model.device, torch.bfloat16)(forward)
 
-    def step(inputs: Any, labels: torch.Tensor) -> torch.Tensor:
+    def step(inputs: Any, labels: torch.Tensor, weight: float | None = None) -> torch.Tensor:
         if compile_mode and model.is_padded:  # Or it would first compile for one length alone.
             for each in (*inputs.values(), labels):
                 torch._dynamo.maybe_mark_dynamic(each, 1)
         loss = forward(inputs, labels)
+        loss = loss if weight is None else loss * weight
         loss.backward()
         optimizer.step()
         optimizer.zero_grad(set_to_none=True)
         return loss
 
     return step
+
+
+def _on_own_batch(step: Any) -> Any:
+    """Pad a rank's rows only to its own longest, as its loader would, and weight its mean loss.
+
+    The ranks have different numbers of labels, so the plain mean would not be one process's loss.
+    """
+
+    def weighted(inputs: dict[str, torch.Tensor], labels: torch.Tensor) -> torch.Tensor:
+        length = int(inputs["attention_mask"].sum(1).max())
+        inputs = {name: each[:, :length].contiguous() for name, each in inputs.items()}
+        count = float((labels[:, 1:] >= 0).sum())
+        weight = count * dist.get_world_size() / _sum_over_ranks(count)
+        return step(inputs, labels[:, :length].contiguous(), weight)
+
+    return weighted
 
 
 def _pipeline_step(network: Any, model: Model) -> Any:
