@@ -692,7 +692,20 @@ def test_a_debugger_keeps_its_hook_and_state_is_still_followed():
         sys.settrace(outer)
     model.held.scale = 2.0
     assert_close(graph(X), X * 2)
-    assert "forward" in seen and sys.getprofile() is None
+    assert {"forward", "_append_call"} <= seen and sys.getprofile() is None
+
+
+def test_state_is_still_followed_after_an_op_that_fails():
+    def scale(model):
+        with contextlib.suppress(flow.errors.ShapeError):
+            torch.ones(2) + torch.ones(3)
+        return model.held.scale
+
+    graph = Infer(model := Holder(scale, held=Options()))
+    for model.held.scale in (2.0, 3.0):
+        assert_close(graph(X), X * model.held.scale)
+        assert_close(graph(X), X * model.held.scale)
+    assert graph.builds == 2
 
 
 def test_what_the_garbage_collector_runs_is_no_part_of_build():

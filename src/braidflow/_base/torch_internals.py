@@ -207,7 +207,7 @@ def fake_tensors(symbolic_mode: Any = None) -> Iterator[None]:
 
 def new_fake_mode(shape_env: object) -> contextlib.AbstractContextManager[object]:
     mode = _fake_mode_class()(allow_fallback_kernels=False, shape_env=shape_env)
-    mode.cache_enabled &= shape_env is None  # With symbolic sizes, it costs more than it saves.
+    mode.cache_enabled = False  # Each call is inferred once, so it costs more than it saves.
     return mode
 
 

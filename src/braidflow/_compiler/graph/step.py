@@ -208,6 +208,7 @@ def record(
         is_long = causal_masks.has_long_sequences(inputs.values())
         may_train = bool(spec.trainers) or spec.takes_own_steps
         recorder.reads_masks = (is_long and may_train) or spec.context is not None
+    is_global = has_global_inputs or any(_placements(b) - {None} for b in spec.blocks)
     batches: MicroBatches | None = None
     owners = owners_in({block._block_settings.name: block._block_origin for block in spec.blocks})
     supplies = Supplies(recorder, spec.sources, owners, spec.micro_batches, lambda: batches)
@@ -226,7 +227,6 @@ def record(
             batches = MicroBatches(recorder, spec.micro_batches, named, by_shard)
         reads = None
         if reads_values:
-            is_global = has_global_inputs or any(_placements(b) - {None} for b in spec.blocks)
             reads = ValueReads(recorder, [*inputs.values()], is_global, batches is not None, freer)
             capture.is_symbolic |= freer is not None
         args, kwargs = nest.rebuild(arguments, map(batches.cut, fed) if batches else iter(fed))

@@ -7,6 +7,7 @@ and passes use it to write new ops as plain PyTorch code.
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -453,11 +454,28 @@ class _Dispatch(torch_internals.DispatchMode):
         recorder = self._recorder
         with torch_internals.no_torch_functions():
             if not recorder.is_paused:
-                return recorder.record(op, args, kwargs or {})
+                return _unwatched(recorder.record, op, args, kwargs or {})
             result = op(*args, **(kwargs or {}))
             if recorder._draws is not None and torch.Tag.nondeterministic_seeded in op.tags:
                 recorder._draws.note_eager_draw()
             return result
+
+
+def _unwatched(function: Callable[..., object], *args: object) -> object:
+    """Call without a graph's trace hook, which ignores dispatch but would halve Python's speed.
+
+    Any other hook stays. From Python 3.12 on, changing the hook costs more than it saves.
+    """
+    hook = sys.gettrace()
+    is_own = str(getattr(hook, "__module__", "")).startswith("braidflow.")
+    if not is_own or sys.version_info >= (3, 12):
+        return function(*args)
+    sys.settrace(None)
+    try:
+        return function(*args)
+    finally:
+        if sys.gettrace() is None:  # Or else a debugger has started.
+            sys.settrace(hook)
 
 
 def open_recorder() -> Recorder | None:
