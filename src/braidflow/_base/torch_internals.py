@@ -7,7 +7,6 @@ import ctypes
 import functools
 import importlib.util
 import logging
-import operator
 import os
 import platform
 import shlex
@@ -29,6 +28,8 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
     register_optimizer_step_pre_hook,
 )
+
+from braidflow._base.watch import Read, attributes, current
 
 # Tensors and their subclasses.
 
@@ -475,23 +476,20 @@ def calls_modules(code: CodeType) -> bool:
     return code.co_filename == torch.nn.modules.module.__file__ and "call_impl" in code.co_qualname
 
 
-def unchanged_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
-    """Return a quick test that distinct tensors have no hooks, and are still as they are now.
+def likeness_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Return a quick test that as many arguments are distinct, and like these tensors are now.
 
     That covers their classes, dtypes, devices, shapes, strides and `requires_grad`.
     """
-    guards = torch._C._dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    )
-    return lambda: (
-        guards.check(*tensors)
-        and not any(map(_gradient_hooks, tensors))
-        and not any(map(_accumulation_hooks, tensors))
-    )
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-_gradient_hooks = operator.attrgetter("_backward_hooks")
-_accumulation_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+def tensors_watch(tensors: Sequence[torch.Tensor]) -> tuple[list[Read], list[Any]]:
+    """Return the arguments of a `Watch` on distinct tensors' likeness and gradient hooks."""
+    hooks = attributes(tensors, "_backward_hooks", "_post_accumulate_grad_hooks")
+    tables = [table for _, table in hooks if table is not None]
+    return [(functools.partial(likeness_check(tensors), *tensors), True), *hooks], tables
 
 
 def module_hook_tables(module: torch.nn.Module) -> list[Mapping[int, object]]:
@@ -606,6 +604,14 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
         or optimizer._optimizer_step_post_hooks
         or (replaced is not None and not hasattr(replaced, "_wrapped_by_lr_sched"))
     )
+
+
+def step_hooks_watch(optimizer: torch.optim.Optimizer) -> tuple[list[Read], list[Any]]:
+    """Return the arguments of a `Watch` on all that `has_step_hooks` reads."""
+    own = attributes([optimizer], "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    tables = [table for _, table in own if table is not None]
+    reads = [*own, *attributes([optimizer], "__dict__"), current(vars(optimizer).get, "step")]
+    return reads, [*tables, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:

@@ -6,7 +6,6 @@ drift apart. A graph compares them as part of its step, and a hook does so for a
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 import zlib
@@ -60,11 +59,6 @@ def of_global_groups(optimizer: torch.optim.Optimizer, name: str) -> list[Hyperp
 def compare_at_every_step() -> None:
     """Add the check to every optimizer. It is called only once a global tensor is trained."""
     torch_internals.add_own_step_hook(_require_agreement)
-
-
-def already_compared() -> contextlib.AbstractContextManager[None]:
-    """Wrap a graph's call, which may end with an optimizer's own `step()`."""
-    return this_thread.using(hyperparameters_compared=True)
 
 
 def _require_agreement(optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import logging
 import zlib
 from collections.abc import Collection, Sequence
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import torch
 
 from braidflow._base import rank_variables, torch_internals
 from braidflow._base.collector import collector_paused
+from braidflow._base.context import this_thread
 from braidflow._base.errors import GraphArgumentError, RecompileError, SimulatedCall
 from braidflow._base.sizes import admits
 from braidflow._base.source_lines import advise
+from braidflow._base.watch import Read, attributes, current
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.building import Modes
 from braidflow._compiler.graph.free_sizes import Axis, FreeCounts, FreeSizes, Shapes, Variation
@@ -32,6 +35,8 @@ from braidflow._tensor.creation import GlobalMode, current_global_mode
 
 _log = logging.getLogger("braidflow.graph")
 _FEW_PLANS = 16
+_REPEATS_FOR_A_SHORTCUT = 16
+_requires_grad, _traits = attrgetter("requires_grad"), methodcaller("traits")
 
 
 _StepParts = tuple[
@@ -74,7 +79,9 @@ class StepCache:
         self._steps: dict[Step, Signature] = {}
         """The one used last is last. Steps of one signature differ in their Python state."""
         self._variables = Variables(self.spec.blocks)
-        self.modes, self._calls = Modes(), Calls()
+        self.modes, self.calls = Modes(), Calls()
+        self._repeats = 0
+        """How many searches in a row have found that nothing has changed."""
         self._mixes_local_inputs = self._has_recorded_again = self._has_advised = False
         self._compilations, self._variation = 1, Variation()
 
@@ -82,30 +89,32 @@ class StepCache:
         self, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[Step, list[torch.Tensor], list[torch.Tensor | None]]:
         """Return the step for a call, compiled if need be, with the tensors to run it on."""
-        self._calls.begun += 1
+        self.calls.begun += 1
         inputs: list[torch.Tensor] = []
         arguments = nest.flatten_arguments(args, kwargs, inputs)
-        if (variables := self._variables.tensors()) is None:
-            self.start_again("a module or a parameter was replaced")
-            variables = self._variables.tensors() or []
         with torch_internals.no_torch_functions():
-            if self.spec.trainers and (trainable := [x for x in inputs if x.requires_grad]):
-                self._refuse_parameters(trainable, variables)
+            while (described := self._variables.described()) is None:
+                self.start_again("a module or a parameter was replaced")
+            variables, assumed, ties, hooks = described
+            if self.spec.trainers and any(map(_requires_grad, inputs)):
+                self._refuse_parameters([x for x in inputs if x.requires_grad], variables)
             signature = Signature(
                 arguments,
                 tuple(map(traits, inputs)),
-                *self._variables.assumed(),
-                tuple([trainer.traits() for trainer in self.spec.trainers]),
-                self._variables.hooks(),
+                assumed,
+                ties,
+                tuple(map(_traits, self.spec.trainers)),
+                hooks,
                 torch_internals.any_autocast() and _autocast_state(),
                 random_ops.is_layout_independent(),
                 current_global_mode(),
             )
             if self._mixes_local_inputs:
                 signature = _with_other_ranks(signature)
-            step = self.latest
+            step, repeats, self._repeats = self.latest, self._repeats, 0
             is_same = signature == self._latest_signature
             if is_same and step is not None and step.value_guards is None and step.fits():
+                self._repeats = repeats + 1
                 return step, inputs, variables
             shapes, rest = signature.shapes, signature.apart_from_sizes()
             related = [
@@ -121,7 +130,7 @@ class StepCache:
                 step = self._compile(parts, shapes, alike, related)
                 self._load(step, alike, change, state)
                 if step.is_reordered and not _still_takes(step, shapes):
-                    (step := Step(*parts)).load(self._calls, None)
+                    (step := Step(*parts)).load(self.calls, None)
             signature = self._once_loaded(signature, step, variables)
         step.use_shapes(shapes)
         self._steps.pop(step, None)
@@ -130,6 +139,30 @@ class StepCache:
         while len(self._steps) > self._config._plans:
             del self._steps[next(iter(self._steps))]
         return step, inputs, variables
+
+    def reads_of_repeat(self, inputs: list[torch.Tensor]) -> list[Read] | None:
+        """Return all that `prepare` has just read beside the arguments, if a shortcut may follow.
+
+        Whatever `prepare` comes to read must be added here.
+        """
+        step, signature = self.latest, self._latest_signature
+        # Some programs spoil every shortcut, and should not pay for one at each call.
+        if self._repeats % _REPEATS_FOR_A_SHORTCUT != 1 or step is None or signature is None:
+            return None
+        if signature.autocast or self._mixes_local_inputs:
+            return None
+        with torch_internals.no_torch_functions():
+            if any(x.requires_grad or x.layout != torch.strided for x in inputs):
+                return None
+        return [
+            *attributes([self], "latest", "_latest_signature"),
+            *attributes([this_thread], "global_mode"),
+            (torch_internals.any_autocast, False),
+            current(random_ops.is_layout_independent),
+            self._variables.watch.as_read(),
+            *(trainer.watch.as_read() for trainer in self.spec.trainers),
+            *step.reads_that_fit(),
+        ]
 
     def start_again(self, change: str) -> None:
         """Drop all steps, since the graph has other variables."""
@@ -211,7 +244,7 @@ class StepCache:
             self._allow(change)
         news = {health.NEWS: f"is compiling {self.spec.name} again, because {change}"}
         with health.SharedFacts(news if change else {}):
-            step.load(self._calls, twin)
+            step.load(self.calls, twin)
         if self.latest is None:
             step.executable.warn_of_unused_zero()
             step.note_first_modes()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from braidflow._base.context import active_recorder
+from braidflow._base.context import active_recorder, this_thread
 from braidflow._base.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -24,6 +24,7 @@ from braidflow._base.errors import (
     JobError,
     UnsupportedError,
 )
+from braidflow._base.watch import Read, Watch, attributes
 from braidflow._checkpoint.restoring import LoadPlan
 from braidflow._compiler.graph import state
 from braidflow._compiler.graph.blocks import (
@@ -36,6 +37,7 @@ from braidflow._compiler.graph.blocks import (
 from braidflow._compiler.graph.cache import StepCache
 from braidflow._compiler.graph.config import GraphConfig
 from braidflow._compiler.graph.debugging import Debug
+from braidflow._compiler.graph.shortcut import Shortcut
 from braidflow._compiler.graph.step import GraphSpec, Step
 from braidflow._compiler.graph.traced.roster import Roster, RosterChanged
 from braidflow._compiler.graph.traced.scan import unbound
@@ -82,6 +84,7 @@ class Graph:
 
     _roster: Roster | None = None
     """What the function of `Graph.trace` reaches."""
+    _shortcut: Shortcut | None = None
 
     train, eval, to, cuda, parameters = map(_Absent, [_NOT_A_MODULE] * 5)
 
@@ -96,6 +99,7 @@ class Graph:
         self._debug = Debug(f"(GRAPH:{self._name}:{kind})")
         self._sources = Sources()
         self._cache: StepCache | None = None
+        self._shortcut = None
         self._called: weakref.WeakSet[Step] = weakref.WeakSet()
         self._is_just_loaded = self._loaded_random_state = False
 
@@ -105,9 +109,13 @@ class Graph:
             f"{type(self).__name__} must define build(), which takes the place of forward()"
         )
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: Any, **kwargs: object) -> Any:
         """Run one step, compiling a plan first if none suits the arguments."""
-        step, inputs, variables = self._prepare(args, kwargs)
+        shortcut = self._shortcut
+        if shortcut is not None and not kwargs and shortcut.takes(args):
+            step, inputs, variables = shortcut.step, [*args], shortcut.variables
+        else:
+            step, inputs, variables = self._prepare(args, kwargs)
         try:
             return step.run(inputs, variables)
         except Exception as error:
@@ -119,6 +127,7 @@ class Graph:
     ) -> tuple[Step, list[torch.Tensor], list[torch.Tensor | None]]:
         """Return the step for a call, with its inputs and variables."""
         cache = self._steps()
+        vars(self)["_shortcut"] = None
         for trainer in self._trainers:
             if pending := PendingGroups.of(trainer.optimizer):
                 pending.complete(is_stepping=True)
@@ -133,7 +142,24 @@ class Graph:
         if self._is_just_loaded:
             state.place_loaded_state(self._trainers, prepared[0].executable.parts)
             self._is_just_loaded = False
+        if not kwargs and all(isinstance(each, torch.Tensor) for each in args):
+            vars(self)["_shortcut"] = self._new_shortcut(cache, *prepared)
         return prepared
+
+    def _new_shortcut(
+        self,
+        cache: StepCache,
+        step: Step,
+        inputs: list[torch.Tensor],
+        variables: list[torch.Tensor | None],
+    ) -> Shortcut | None:
+        """Watch all that `_prepare` has just read."""
+        if (reads := cache.reads_of_repeat(inputs)) is None:
+            return None
+        own: list[Read] = [(functools.partial(getattr, this_thread, "recorder"), None)]
+        own += attributes([self], "_cache", "_is_just_loaded")
+        own += [(functools.partial(PendingGroups.of, t.optimizer), None) for t in self._trainers]
+        return Shortcut(step, inputs, variables, cache.calls, Watch(own + reads, [self._trainers]))
 
     def _follow_roster(self) -> None:
         if self._cache is not None and self.is_compiled:

@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 
 from braidflow._base import torch_internals
+from braidflow._base.context import this_thread
 from braidflow._base.errors import RankError
 from braidflow._compiler.ir.analysis import ranks_of
 from braidflow._compiler.ir.job import Bucket, Job
@@ -113,25 +114,28 @@ class Lockstep:
         for position, constant in self._constants.items():
             facts[constant.fact] = found = constant.checksum(feeds[position])
             digest = zlib.crc32(str(found).encode(), digest % 2**32)
-        with (
-            health.SharedFacts(facts),
-            TransferTag(digest, number, batch, sizes),
-            hyperparameters.already_compared(),
-        ):
-            if not self._sends:
-                return step()
-            wait = groups.group(self._ranks).exchange(self._sends, self._receives)
-            if self._changes_state:
-                wait()
-                return step()
-            try:  # The first stage of an inference pipeline may start while the next is busy.
-                result = step()
-            except Exception as error:
-                if not isinstance(error, RankError):
-                    wait()
-                raise
+        # The call may end with an optimizer's own `step()`, which need not compare them again.
+        outer, this_thread.hyperparameters_compared = this_thread.hyperparameters_compared, True
+        try:
+            with health.SharedFacts(facts), TransferTag(f"{digest} {number} {batch} {sizes}"):
+                return self._after_greeting(step) if self._sends else step()
+        finally:
+            this_thread.hyperparameters_compared = outer
+
+    def _after_greeting(self, step: Callable[[], _T]) -> _T:
+        """Exchange a byte with the neighbours, so that they check the tag, and take the step."""
+        wait = groups.group(self._ranks).exchange(self._sends, self._receives)
+        if self._changes_state:
             wait()
-            return result
+            return step()
+        try:  # The first stage of an inference pipeline may start while the next is busy.
+            result = step()
+        except Exception as error:
+            if not isinstance(error, RankError):
+                wait()
+            raise
+        wait()
+        return result
 
 
 def _reduces_among_all(job: Job) -> bool:

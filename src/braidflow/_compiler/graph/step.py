@@ -18,6 +18,7 @@ from braidflow._base.collector import live_instances
 from braidflow._base.context import this_thread
 from braidflow._base.errors import GraphSetupError
 from braidflow._base.sizes import Symbols
+from braidflow._base.watch import Read
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.blocks import ModuleBlock, blocks_in
 from braidflow._compiler.graph.building import Modes, building
@@ -441,14 +442,13 @@ class Step:
             tensors += map(self._gradients.incoming, self._gradients.fed)
         if self._recording.supplier is not None:
             tensors += self._recording.supplier()
-        feeds = [tensors[position] for position in self._feed_order]
+        feeds = [*map(tensors.__getitem__, self._feed_order)]
         rebind = self._rebind if self._recording.rebound else None
         try:
             for trainer in self._spec.trainers:
                 trainer.begin_call()
-            outputs = self._lockstep.run(
-                lambda: executable.run(feeds, rebind), inputs, feeds, self._values
-            )
+            step = functools.partial(executable.run, feeds, rebind)
+            outputs = self._lockstep.run(step, inputs, feeds, self._values)
         finally:
             for trainer in self._spec.trainers:
                 trainer.end_call()
@@ -476,10 +476,16 @@ class Step:
 
     def fits(self) -> bool:
         """Tell whether the Python state that `build` read is still as it was."""
+        return self._fits_apart_from_guards() and self._footprint.guards.hold()
+
+    def reads_that_fit(self) -> list[Read]:
+        """Return what a `Watch` takes to hold only while the step `fits`."""
+        return [(self._fits_apart_from_guards, True), self._footprint.guards.as_read()]
+
+    def _fits_apart_from_guards(self) -> bool:
         footprint = self._footprint
         return (
             footprint.unrepeatable is None
-            and footprint.guards.hold()
             and (not self._read_modes or self._modes.of(footprint.modes) == self._read_modes)
             and (not self._free or variable_traits(self._free) == self._free_traits)
             and (self._gradients is None or self._gradients.fits())

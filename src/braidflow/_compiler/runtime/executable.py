@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from operator import attrgetter
 
@@ -34,8 +33,6 @@ from braidflow._tensor.moving import move_in_place
 Preparation = Callable[[Job, Options, Mapping[str, int]], tuple[Job, Options]]
 """Runs before the passes and may change their options, as the layout search does. Its last
 argument says how many tensors of its own size the optimizer keeps for each variable."""
-
-_NO_SEEDS = nullcontext()
 
 
 class Executable:
@@ -150,9 +147,12 @@ class Executable:
         `earlier` is that of `Program.run`.
         """
         functions = self.updates.begin()
-        seeds = random_ops.seeds_shared_once() if self._draws_only_seeds else _NO_SEEDS
-        with torch_internals.no_torch_functions(), seeds:
-            results = self.program.run(feeds, functions, earlier)
+        with torch_internals.no_torch_functions():
+            if self._draws_only_seeds:
+                with random_ops.seeds_shared_once():
+                    results = self.program.run(feeds, functions, earlier)
+            else:
+                results = self.program.run(feeds, functions, earlier)
         count = len(self.recorded.outputs)  # What the optimizers need comes after those.
         if before_update is not None:
             before_update(results[:count])

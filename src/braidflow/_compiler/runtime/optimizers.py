@@ -19,13 +19,14 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import ArgumentError, GraphSetupError
+from braidflow._base.watch import NEVER, Watch, attributes, current
 from braidflow._checkpoint.restoring import LoadPlan
 from braidflow._compiler.ir.options import Group
 from braidflow._compiler.runtime.binding import StepUpdates
 from braidflow._eager.optim import muon
 from braidflow._eager.optim.gradients import GradScaler, StaticGradScaler
 from braidflow._eager.optim.offload import OFFLOADING
-from braidflow._eager.optim.optimizer import clip_settings, refuse_misspelt_options
+from braidflow._eager.optim.optimizer import CLIP_OPTIONS, clip_settings, refuse_misspelt_options
 from braidflow._eager.optim.slots import follow_parameters
 from braidflow._eager.optim.standard import Stepper, stepper_for
 from braidflow._eager.optim.updates import GroupUpdate, count_steps
@@ -78,6 +79,8 @@ class Trainer:
     def __post_init__(self) -> None:
         self._first_groups = len(self.optimizer.param_groups)
         self._updates = _UpdateCount.of(self.optimizer)
+        self.watch = NEVER
+        """Holds while `traits` gives what it gave last."""
 
     @property
     def _steps_scheduler(self) -> bool:
@@ -89,10 +92,19 @@ class Trainer:
 
     def traits(self) -> TrainerTraits:
         """Return what a plan assumes. All other hyperparameters are read at each step."""
-        groups = self.optimizer.param_groups
-        return torch_internals.has_step_hooks(self.optimizer), tuple(
-            [(tuple(map(id, group["params"])), clip_settings(group)) for group in groups]
-        )
+        if self.watch.holds():
+            return self._traits
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        described = [(tuple(map(id, group["params"])), clip_settings(group)) for group in groups]
+        self._traits: TrainerTraits = torch_internals.has_step_hooks(optimizer), tuple(described)
+        reads, tables = torch_internals.step_hooks_watch(optimizer)
+        reads += attributes([optimizer], "param_groups")
+        reads += [current(group.get, "params") for group in groups]
+        clipping = [current(group.get, key) for group in groups for key in CLIP_OPTIONS]
+        tables += [groups, *(group["params"] for group in groups)]
+        is_fixed = all(value is None or isinstance(value, (int, float)) for _, value in clipping)
+        self.watch = Watch(reads + clipping, tables) if is_fixed else NEVER
+        return self._traits
 
     def steps_done(self) -> int:
         """A flow optimizer also counts its steps in eager code and in other graphs."""
@@ -184,6 +196,7 @@ class Updates:
         self._planned: list[tuple[Stepper, list[_PlannedGroup]]] = []
         self._eager: list[tuple[Trainer, list[torch.Tensor]]] = []
         self.functions: list[Any] = []
+        self._watch = NEVER
         for trainer in trainers:
             optimizer, stepper = trainer.optimizer, stepper_for(trainer.optimizer)
             planned, eager = [], []
@@ -217,14 +230,31 @@ class Updates:
     def begin(self) -> StepUpdates:
         """Make sure that every slot exists, and return the functions that the plan calls."""
         for trainer in self._trainers:
-            trainer.refuse_extra_scheduler_steps()
+            if trainer.scheduler is not None:
+                trainer.refuse_extra_scheduler_steps()
+        is_as_before = self._watch.holds()
+        if not is_as_before:
+            self._watch = NEVER  # In case a group is refused below.
         for stepper, groups in self._planned:
-            stepper.notice_changes()
+            if not is_as_before:
+                stepper.notice_changes()
             for group in groups:
-                group.prepare(stepper.next_step)
+                is_as_before = group.prepare(stepper.next_step, is_as_before)
+        if not is_as_before:
+            self._watch = self._new_watch()
         for trainer, _ in self._eager:
             follow_parameters(trainer.optimizer, adopts_local=not trainer.steps)
         return StepUpdates(self.functions)
+
+    def _new_watch(self) -> Watch:
+        """Watch what the planned groups' slots come from: the optimizers' state, and the shards."""
+        groups = [group for _, groups in self._planned for group in groups]
+        reads = attributes(dict.fromkeys(group.optimizer for group in groups), "state")
+        states: list[Any] = [state for _, state in reads]
+        # To read the shard of a shared-out parameter would be to wait for it.
+        params = [param for group in groups if not any(group.shares) for param in group.params]
+        reads += attributes(params, "_local")
+        return Watch(reads, [*states, *(slots for state in states for slots in state.values())])
 
     def finish(self, step: StepUpdates, grads: Iterator[torch.Tensor]) -> None:
         """Count the step, and take it for the optimizers that the plan does not hold."""
@@ -236,7 +266,8 @@ class Updates:
         for stepper, groups in self._planned:
             stepper.advance()
             for group in groups:
-                group.count_elsewhere()
+                if group.other_counts:
+                    group.count_elsewhere()
         for trainer, params in self._eager:
             given = {id(param): next(grads) for param in params}
             # An `item()` in there reaches ranks outside the plan too, which lack its transfer tag.
@@ -256,31 +287,40 @@ class _PlannedGroup(GroupUpdate):
         index: int,
         params: list[torch.Tensor],
     ) -> None:
-        self._optimizer, self._stepper, self._index = optimizer, stepper, index
-        self._params, self.algorithm = params, stepper.algorithm
-        self._other_counts: list[torch.Tensor] = []
+        self.optimizer, self._stepper, self._index = optimizer, stepper, index
+        self.params, self.algorithm = params, stepper.algorithm
+        self.other_counts: list[torch.Tensor] = []
+        self._slot_names: dict[str, float] | None = None
         self.shares: Sequence[Layout | None] = ()
 
     @functools.cached_property
     def _held(self) -> list[int]:
         """Known only after compiling, which may take a parameter to its stage."""
-        layouts = map(layout_of, self._params)
+        layouts = map(layout_of, self.params)
         return [i for i, a in enumerate(layouts) if a is None or a.holds(world.get_rank())]
 
-    def prepare(self, step: int) -> None:
-        self.options = self._optimizer.param_groups[self._index]
-        self.slots, self.step = self._stepper.slots(self.options, self._params, self.shares), step
-        if len(self._held) < len(self._params):
+    def prepare(self, step: int, is_as_before: bool) -> bool:
+        """Ready the update, and tell whether it has kept its slots.
+
+        `is_as_before` says that the optimizer's state and the shards are the latest step's.
+        """
+        self.options, self.step = self.optimizer.param_groups[self._index], step
+        names = self.algorithm.slots(self.options)
+        if is_as_before and names == self._slot_names:
+            return True
+        self.slots = self._stepper.slots(self.options, self.params, self.shares)
+        self._slot_names = names
+        if len(self._held) < len(self.params):
             held = set(self._held)
             counts = self.slots.get("step", ())
-            self._other_counts = [count for i, count in enumerate(counts) if i not in held]
+            self.other_counts = [count for i, count in enumerate(counts) if i not in held]
             self.slots = {n: [column[i] for i in self._held] for n, column in self.slots.items()}
+        return False
 
     def count_elsewhere(self) -> None:
         """Step counts are local tensors, so a rank also counts for other stages' parameters."""
-        if self._other_counts:
-            with torch_internals.no_torch_functions():
-                count_steps(self._other_counts)
+        with torch_internals.no_torch_functions():
+            count_steps(self.other_counts)
 
 
 def _count_slots(optimizer: torch.optim.Optimizer, stepper: Stepper | None, group: Any) -> int:

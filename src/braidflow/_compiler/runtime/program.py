@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -111,8 +112,11 @@ class Program:
 
         positions = {feed.value: position for position, feed in enumerate(job.feeds)}
         self._shared = _shared_feeds(job)
-        laid_out = (positions[feed.value] for feed in job.feeds if feed.value.layout is not None)
-        self._global = [position for position in laid_out if position not in self._shared]
+        self._global = [
+            (position, value.layout.holds(plan.rank))
+            for value, position in positions.items()
+            if value.layout is not None and position not in self._shared
+        ]
         self._written = [positions[value] for value in job.writes]
         updates = [op.inputs for op in job.ops if isinstance(op.action, Update)]
         updated = [positions[value] for each in updates for value in each[: len(each) // 2]]
@@ -141,8 +145,9 @@ class Program:
         prepare_feeds(feeds)
         self._updates[:] = updates
         shards = list(feeds)
-        for position in self._global:
-            shards[position] = feeds[position]._shard()
+        for position, is_held in self._global:
+            feed = feeds[position]
+            shards[position] = feed._local if is_held and feed._copied is None else feed._shard()
         for position in self._shared:
             shards[position] = feeds[position]._arriving_shard()
         if self._written:
@@ -163,11 +168,11 @@ class Program:
                 gather_shares([(feeds[at], ranks) for at, ranks in self._shared.items()])
         if self._changed:
             # So that an eager backward which saved the old values fails, as it would in eager.
-            torch.autograd.graph.increment_version([feeds[position] for position in self._changed])
+            torch.autograd.graph.increment_version([*map(feeds.__getitem__, self._changed)])
         for position in self._written:
             if isinstance(feeds[position], GlobalTensor):
                 feeds[position]._note_write()
-        return [make(result) for make, result in zip(self._outputs, results, strict=True)]
+        return [*map(operator.call, self._outputs, results)]
 
     def _generate(self, plan: Plan, name: str) -> PlanFunction:
         """Bind a plan and the plans inside it, and write its function."""

@@ -25,6 +25,8 @@ from braidflow._tensor.local import tag
 
 # OneFlow saves these beside the options, though they follow from the step count.
 _DERIVED_OPTIONS = ("bias_correction1", "bias_correction2")
+CLIP_OPTIONS = ("clip_grad_max_norm", "clip_grad_norm_type")
+"""All that `clip_settings` reads."""
 
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
 """What an optimizer is given: tensors, or groups of them with their options."""
@@ -295,7 +297,7 @@ def _number(option: Any) -> float:
 
 def refuse_misspelt_options(group: Mapping[str, object], defaults: Mapping[str, object]) -> None:
     """Refuse a key that is nearly an option's name. Other unknown keys are the program's own."""
-    known = [*defaults, "params", "clip_grad_max_norm", "clip_grad_norm_type"]
+    known = [*defaults, "params", *CLIP_OPTIONS]
     for key in (key for key in group if isinstance(key, str) and key not in known):
         alike = [name for name in known if abs(len(name) - len(key)) < 2 and name not in key]
         if near := difflib.get_close_matches(key, alike, 1, 0.84):

@@ -19,6 +19,7 @@ import torch
 
 from braidflow._base import torch_internals
 from braidflow._base.sizes import SYMBOLIC, PerSize, Size, interned
+from braidflow._base.watch import Read, Watch
 from braidflow._compiler.graph import nest
 from braidflow._compiler.graph.blocks import Block
 from braidflow._compiler.graph.guards.code import Use
@@ -64,20 +65,23 @@ class Guards:
 
     def __init__(self, locations: Iterable[Location], by_value: bool) -> None:
         self._locations, self._by_value = list(locations), by_value
-        # Nearly every call finds the very same objects, and that check needs no loop in Python.
-        single = [at for at in self._locations if at.key is not None]
-        self._getters, self._values = [at.get for at in single], [at.before for at in single]
         copies = [at for at in self._locations if at.key is None]
         empty = {at for at in copies if isinstance(at.owner, CONTAINERS) and not at.before}
-        self._empty = [at.owner for at in empty]
+        self._empty: list[Any] = [at.owner for at in empty]
         self._copies = [at for at in copies if at not in empty]
+        reads = [(at.get, at.before) for at in self._locations if at.key is not None]
+        self._watch = Watch(reads, empty=self._empty)
 
     def hold(self) -> bool:
-        if any(self._empty):
-            return False
-        if not all(map(operator.is_, map(operator.call, self._getters), self._values)):
-            return not any(map(self._fails, self._locations))
+        if not self._watch.holds():  # An equal object may do as well.
+            return not (any(self._empty) or any(map(self._fails, self._locations)))
         return not (self._copies and any(map(self._fails, self._copies)))
+
+    def as_read(self) -> Read:
+        """Return what a `Watch` takes to hold only while the guards do."""
+        return (
+            self._watch.as_read() if not self._copies and self._watch.holds() else (self.hold, True)
+        )
 
     def owners(self) -> set[int]:
         """Return the ids of the objects that hold the locations."""
