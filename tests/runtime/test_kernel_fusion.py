@@ -1,9 +1,14 @@
 """The fused tier. `scripts/test --fused` runs every other test of graphs in it as well."""
 
+import collections
 import contextlib
 import copy
+import functools
+import os
 import random
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -25,7 +30,7 @@ from training import (
 )
 
 import braidflow as flow
-from braidflow._base import torch_internals
+from braidflow._base import torch_internals, watch
 from braidflow._base.collector import live_instances
 from braidflow._compiler.runtime.fusion import (
     cuda_graphs,
@@ -35,6 +40,7 @@ from braidflow._compiler.runtime.fusion import (
     region_sizes,
 )
 from braidflow._compiler.runtime.memory import overlap
+from braidflow._tensor.comm import groups, health, hosts, shared_memory
 from braidflow.parallel import Mesh, lay_out, set_stages
 
 pytestmark = [
@@ -431,6 +437,114 @@ def test_a_library_tells_layouts_and_overlaps_as_python_does():
     assert len(seen) == len(set(map(str, seen.values())))
     with pytest.raises(RuntimeError, match="is no tensor"):
         native.layouts([None], ())
+
+
+@cpu_only
+def test_the_native_watch_answers_as_python_does():
+    train()
+    assert watch.compare is not watch.compare_in_python
+    draw, things, answers = random.Random(0), [[] for _ in range(3)], set()
+
+    def some():
+        return draw.choices(things, k=draw.randrange(3))
+
+    def entries():
+        return zip(draw.sample("ab", 2), some(), strict=False)
+
+    def state():
+        contents = [
+            [*each.items()] if isinstance(each, dict) else [*enumerate(each)] for each in held
+        ]
+        return [[(key, id(item)) for key, item in each] for each in contents], id(read.get("a"))
+
+    for _ in range(2000):
+        held = [
+            some(),
+            dict(entries()),
+            collections.OrderedDict(entries()),
+            collections.deque(some()),
+        ]
+        read = dict(entries())
+        reads = [watch.current(read.get, "a"), (functools.partial(max, 1, 2, key=abs), 2)]
+        made, before = watch.Watch(reads, held), state()
+        changed = draw.choice([*held, read])
+        changed.clear()
+        changed.update(entries()) if isinstance(changed, dict) else changed.extend(some())
+        assert made.holds() == watch.compare_in_python(made._parts) == (state() == before)
+        answers.add(made.holds())
+    assert answers == {True, False}
+    with pytest.raises(ZeroDivisionError):
+        watch.Watch([(lambda: 1 / 0, None)]).holds()
+
+
+@cpu_only
+def test_a_kernel_shares_its_temporaries_with_no_result_and_no_other_thread():
+    def function(x):
+        return (x @ x).tanh() @ x, ((x + 1) @ x).flatten()
+
+    graphs, inputs = [flow.nn.Graph.trace(function) for _ in range(2)], torch.randn(2, 200, 48, 48)
+    for graph in graphs:
+        fuse(graph)
+        with torch.inference_mode():
+            graph(inputs[0, 0])
+        graph(inputs[0, 0])
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda graph, xs: list(map(graph, xs)), graphs, inputs))
+    assert_close(found, [list(map(function, xs)) for xs in inputs], rtol=1e-4, atol=1e-3)
+
+
+def sum_natively():
+    train(parallel=True)
+    rank, group, native_form = flow.env.get_rank(), groups.group([0, 1]), shared_memory.swap_and_add
+    outcomes = []
+
+    def noted(*args):
+        outcomes.append(outcome := native_form(*args))
+        return outcome
+
+    with mock.patch.object(shared_memory, "swap_and_add", noted):
+        for turn, count in enumerate([1, 7, 8, 1003, 1 << 17, 0] * 4):
+            terms = torch.randn(2, count, generator=torch.Generator().manual_seed(turn))
+            time.sleep(0.02 * (turn % 2 == rank and turn < 12))  # Longer than the peer spins.
+            for dtype, reduction in (torch.float32, "sum"), (torch.float32, "max"), (int, "sum"):
+                group.all_reduce(own := terms[rank].to(dtype).clone(), reduction)()
+                expected = terms.to(dtype).sum(0) if reduction == "sum" else terms.amax(0)
+                assert torch.equal(own, expected)
+    return {has_added for has_added, _ in outcomes}
+
+
+needs_shared_memory = pytest.mark.skipif(not hosts.identity(), reason="needs shared memory")
+
+
+@cpu_only
+@needs_shared_memory
+def test_native_sums_with_a_prompt_or_a_late_peer(two_ranks):
+    assert set.union(*two_ranks(sum_natively)) == {True, False}
+
+
+@cpu_only
+@needs_shared_memory
+@pytest.mark.parametrize(
+    ("count", "tag", "problem"), [(3, 8, "out_of_step"), (4, 7, "out_of_step"), (0, 7, "lost")]
+)
+def test_a_native_sum_leaves_a_diverged_or_dead_peer_to_python(count, tag, problem):
+    train()
+    own, peers = links = shared_memory.Link(1), shared_memory.Link(0)
+    own.connect(peers.address), peers.connect(own.address)
+    own.close_setup_files(), peers.close_setup_files()
+    if count:
+        peers.send(shared_memory.Message(torch.ones(count), tag))
+    os.close(peers._outgoing)
+    total, native_form = torch.ones(3), mock.Mock(wraps=shared_memory.swap_and_add)
+    with (
+        mock.patch.multiple(shared_memory, _busy=set(), swap_and_add=native_form),
+        mock.patch.object(health, problem, return_value=LookupError(problem)),
+        pytest.raises(LookupError, match=problem),
+    ):
+        own.swap(total, 7, torch.add)
+    for pipe in own._outgoing, *(link.incoming for link in links):
+        os.close(pipe)
+    assert native_form.called and total.tolist() == [1, 1, 1]
 
 
 def warnings_of_training():

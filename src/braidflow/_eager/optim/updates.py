@@ -184,7 +184,8 @@ class _Adam(Formula):
         self, param: Tensor, grad: Tensor, slots: Mapping[str, Tensor], *coefficients: Tensor
     ) -> None:
         sign, l2, shrink, mean_rate, square_rate, eps, step_size, correction = coefficients
-        grad = grad * sign + _l2_gradient(param, l2)
+        if not self.decoupled:  # Otherwise the sign is always 1, and `l2` is 0.
+            grad = grad * sign + _l2_gradient(param, l2)
         mean, square = slots["exp_avg"], slots["exp_avg_sq"]
         mean += (grad - mean) * mean_rate
         square.copy_(square * (1 - square_rate) + grad * grad * square_rate)

@@ -39,6 +39,8 @@ _links: dict[int, Link | None] = {}
 """The link to each peer met so far, or None if the two cannot share memory."""
 _busy: set[Link] = set()
 """The links with messages under way."""
+swap_and_add: Callable[..., tuple[bool, bytes]] | None = None
+"""The function of that name in `swap.h`, once any library of fused kernels is loaded."""
 
 
 class SharedMemoryGroup(Group):
@@ -193,6 +195,8 @@ class Link:
         self._outbox = mmap.mmap(self._memory_file, 0)
         self._inbox_start, self._outbox_start = map(_start_of, (self._inbox, self._outbox))
         self._outgoing = os.open(f"/proc/{int(process)}/fd/{int(pipe)}", os.O_WRONLY)
+        slots = CHUNK_BYTES, self._outbox_start, self._inbox_start
+        self._places = *slots, self._outgoing, self.incoming
 
     def close_setup_files(self) -> None:
         """Call once the peer has connected, so that only it keeps the pipe open."""
@@ -218,12 +222,19 @@ class Link:
 
         Small steps spend most of their time here, so while the link is idle it skips the queues.
         """
-        size = tensor.nbytes
+        size, seconds = tensor.nbytes, _SPIN_SECONDS * _has_own_core()
+        is_float_sum = size and combine is torch.add and tensor.dtype is torch.float32
         if _busy or len(self._free_slots) <= _SLOTS - _WINDOW:
             wait([self.send(Message(tensor, tag))])
+        elif swap_and_add and is_float_sum and not self._announced:
+            message = tensor.data_ptr(), size, tag, self._free_slots.pop()
+            has_added, tokens = swap_and_add(*message, *self._places, seconds)
+            self._note(tokens)
+            if has_added:
+                return
         else:
             self._put(tensor.data_ptr(), size, size, tag)
-            spin_until = time.monotonic() + _SPIN_SECONDS * _has_own_core()
+            spin_until = time.monotonic() + seconds
             while not self._announced and time.monotonic() < spin_until:
                 self._read_tokens()
         if _busy or not (size and self._announced) or self._announced[0][1:] != (size, tag):
@@ -249,6 +260,9 @@ class Link:
         except BlockingIOError:
             return
         self._peer_is_gone = not tokens
+        self._note(tokens)
+
+    def _note(self, tokens: bytes) -> None:
         for token in _TOKEN.iter_unpack(tokens):
             if token[1] == _FREED:
                 self._free_slots.append(token[0])

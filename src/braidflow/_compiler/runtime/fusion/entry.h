@@ -1,7 +1,10 @@
 // How Python calls the kernels of a library. See native.py.
 #pragma once
 
-#include <torch/csrc/inductor/cpp_wrapper/cpu.h>
+#include "scratch.h"
+#include "swap.h"
+#include "view.h"
+#include "watch.h"
 
 // PyTorch's own header for this takes seconds to compile.
 namespace at {
@@ -23,40 +26,35 @@ static AtenTensorHandle tensor_at(PyObject* list, Py_ssize_t position) {
   return reinterpret_cast<AtenTensorHandle>(reinterpret_cast<char*>(item) + tensor_offset);
 }
 
-struct View {
-  char* data;
-  int64_t ndim, *sizes, *strides;
-  int32_t dtype;
-
-  explicit View(AtenTensorHandle tensor) {
-    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(tensor, reinterpret_cast<void**>(&data)));
-    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(tensor, &ndim));
-    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(tensor, &sizes));
-    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(tensor, &strides));
-    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor, &dtype));
-  }
-
-  char* end() const {
-    int64_t reach = 1;
-    for (int64_t axis = 0; axis < ndim; ++axis) {
-      if (sizes[axis] == 0) return data;
-      reach += (sizes[axis] - 1) * strides[axis];
-    }
-    return data + reach * aoti_torch_dtype_element_size(dtype);
-  }
-};
-
 static PyObject* failure(const std::exception& error) {
   if (!PyErr_Occurred()) PyErr_SetString(PyExc_RuntimeError, error.what());
   return nullptr;
 }
 
-// Takes a list of tensors, and a tuple of the positions of those that will be written. Returns
-// their dtypes, sizes and strides as bytes, or None if a written one overlaps another.
+// Takes a position in the list, a number of classes, and the label that is ignored.
+static bool are_labels(PyObject* tensors, PyObject* rule) {
+  auto number = [rule](int at) { return PyLong_AsLongLong(PyTuple_GetItem(rule, at)); };
+  View view(tensor_at(tensors, number(0)));
+  int64_t classes = number(1), ignored = number(2);
+  if (view.ndim != 1 || view.dtype != aoti_torch_dtype_int64()) return false;
+  for (int64_t at = 0; at < view.sizes[0]; ++at) {
+    int64_t label = reinterpret_cast<int64_t*>(view.data)[at * view.strides[0]];
+    if ((label < 0 || label >= classes) && label != ignored) return false;
+  }
+  return true;
+}
+
+// Takes a list of tensors, a tuple of the positions of those that will be written, and one of rules
+// for labels. Returns their dtypes, sizes and strides as bytes, or None if a written one overlaps
+// another or a label is wrong.
 static PyObject* layouts(PyObject*, PyObject* args) try {
-  PyObject *tensors, *written;
-  if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &tensors, &PyTuple_Type, &written)) {
+  PyObject *tensors, *written, *labels = nullptr;
+  PyTypeObject* tuple = &PyTuple_Type;
+  if (!PyArg_ParseTuple(args, "O!O!|O!", &PyList_Type, &tensors, tuple, &written, tuple, &labels)) {
     return nullptr;
+  }
+  for (Py_ssize_t at = 0; labels && at < PyTuple_GET_SIZE(labels); ++at) {
+    if (!are_labels(tensors, PyTuple_GET_ITEM(labels, at))) Py_RETURN_NONE;
   }
   std::vector<int64_t> facts;
   std::vector<std::pair<char*, char*>> spans(PyList_GET_SIZE(tensors));
@@ -84,7 +82,8 @@ static PyObject* layouts(PyObject*, PyObject* args) try {
 // Inductor's function owns the handles that it gets, and gives away those of its results.
 using Kernel = void (*)(AtenTensorHandle* operands, AtenTensorHandle* results);
 
-[[gnu::noinline]] static PyObject* run(Kernel kernel, size_t count, PyObject* tensors) try {
+[[gnu::noinline]] static PyObject* run(Kernel kernel, size_t count, Scratch& scratch,
+                                       PyObject* tensors) try {
   std::vector<AtenTensorHandle> operands(PyList_Size(tensors)), results(count);
   for (size_t position = 0; position < operands.size(); ++position) {
     operands[position] = tensor_at(tensors, position);
@@ -92,11 +91,13 @@ using Kernel = void (*)(AtenTensorHandle* operands, AtenTensorHandle* results);
   for (auto& operand : operands) {
     AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(operand, &operand));
   }
+  Scratch::Use use(scratch);
   kernel(operands.data(), results.data());
   if (PyErr_Occurred()) return nullptr;
   PyObject* list = PyList_New(count);
   for (size_t position = 0; position < count; ++position) {
     RAIIAtenTensorHandle result(results[position]);
+    Scratch::let_go(result);
     auto* tensor = reinterpret_cast<at::TensorBase*>(result.get());
     PyList_SET_ITEM(list, position, THPVariable_Wrap(*tensor));
   }
@@ -105,13 +106,18 @@ using Kernel = void (*)(AtenTensorHandle* operands, AtenTensorHandle* results);
   return failure(error);
 }
 
-// Returns two Python functions: the kernel, and `layouts`.
+// Returns the kernel as a Python function, and then the helpers that every library has.
 template <Kernel kernel, size_t results>
 PyObject* functions(PyTypeObject* type, Py_ssize_t offset) {
   tensor_type = type, tensor_offset = offset;
-  auto call = [](PyObject*, PyObject* tensors) { return run(kernel, results, tensors); };
-  static PyMethodDef both[] = {{"kernel", call, METH_O}, {"layouts", layouts, METH_VARARGS}};
-  return Py_BuildValue("NN", PyCFunction_New(both, nullptr), PyCFunction_New(both + 1, nullptr));
+  static Scratch* scratch = new Scratch;  // Never freed: at exit, PyTorch may be gone.
+  auto call = [](PyObject*, PyObject* tensors) { return run(kernel, results, *scratch, tensors); };
+  static PyMethodDef all[] = {{"kernel", call, METH_O},
+                              {"layouts", layouts, METH_VARARGS},
+                              {"compare", compare, METH_O},
+                              {"swap_and_add", swap_and_add, METH_VARARGS}};
+  auto made = [](int at) { return PyCFunction_New(all + at, nullptr); };
+  return Py_BuildValue("NNNN", made(0), made(1), made(2), made(3));
 }
 
 }  // namespace braidflow

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import struct
 import weakref
 from collections.abc import (
     Callable,
@@ -182,7 +183,7 @@ def _views_for(
     registers: Iterable[Register], views: Mapping[Register, Instruction], placed: set[Instruction]
 ) -> list[Instruction]:
     """Return the views that lead to the registers and are not yet in `placed`, and add them."""
-    found = []
+    found: list[Instruction] = []
     for register in registers:
         chain = []
         while (view := views.get(register)) is not None and view not in placed:
@@ -286,11 +287,11 @@ class FusedRegion:
         self._operands = [feed for feed in plan.feeds if feed.spec is not None]
         self._kernels: dict[tuple[object, ...], native.Kernel | None] = {}
         self._written = self._written_operands()
-        self._labels = [
-            (self._operands.index(each.inputs[1]), _valid_labels(each))
+        self._labels: native.Labels = tuple(
+            (self._operands.index(each.inputs[1]), spec_of(each.inputs[0]).shape[1], each.args[-1])
             for each in plan.instructions
             if each.op is _CLASS_LOSS
-        ]
+        )
         self._known_apart: tuple[object, ...] = ()
         """The layouts and addresses with which the operands were last found not to overlap."""
         self._symbols, self._sizes = _symbols_of(plan.instructions), RegionSizes(plan)
@@ -321,19 +322,17 @@ class FusedRegion:
         tensors, forms = list(feeds), ""
         if self._groups_at is not None:
             forms = self._add_operands(tensors.pop(self._groups_at), tensors)
-        layouts = (native.layouts or self._layouts)(tensors, self._written)
+        layouts = (native.layouts or self._layouts)(tensors, self._written, self._labels)
         if layouts is None:
             # Inductor takes its operands to be separate, and may write one before it reads another.
+            # Of a wrong label, ATen says what is wrong.
             return self._unfused(list(feeds))
-        for position, valid in self._labels:
-            if not valid.issuperset(tensors[position].tolist()):
-                return self._unfused(list(feeds))  # ATen says what is wrong.
         try:
             kernel = self._kernels[layouts, forms]
         except KeyError:
             request = self._request(list(map(TensorSpec.of, tensors)), forms)
             kernel = self._compiled(request) if request else None
-            layouts = (native.layouts or self._layouts)(tensors, self._written)
+            layouts = (native.layouts or self._layouts)(tensors, self._written, self._labels)
             self._kernels[layouts, forms] = kernel
         if kernel is None:
             return self._unfused(list(feeds))
@@ -356,8 +355,13 @@ class FusedRegion:
             forms += update.add_operands(groups, tensors)
         return forms
 
-    def _layouts(self, tensors: list[Tensor], written: tuple[int, ...]) -> object:
+    def _layouts(
+        self, tensors: list[Tensor], written: tuple[int, ...], labels: native.Labels
+    ) -> object:
         """Stands in for `native.layouts`, where only GPUs have kernels or none is loaded yet."""
+        for position, classes, ignored in labels:
+            if not all(0 <= x < classes or x == ignored for x in tensors[position].tolist()):
+                return None
         layouts = (*map(_stride, tensors), *map(_dtype, tensors[len(self._operands) :]))
         if written and (memory := (layouts, *map(_address, tensors))) != self._known_apart:
             if overlap(tensors, set(written)) is not None:
@@ -466,10 +470,6 @@ def _on_aten(plan: Plan, origins: dict[int, list[Origin]]) -> Any:
     return for_any_sizes(function)
 
 
-def _valid_labels(loss: Instruction) -> set[object]:
-    return {*range(spec_of(loss.inputs[0]).shape[1]), loss.args[-1]}
-
-
 def _plain_strides(spec: TensorSpec) -> tuple[int, ...]:
     """The stride of an axis of length 1 means nothing, and must not call for another kernel."""
     packed = packing(spec.shape, spec.stride)
@@ -496,7 +496,10 @@ class _FusedUpdate:
             self._coefficients = torch.zeros(
                 len(self.variables), COEFFICIENT_COUNT, dtype=dtype, device="cpu"
             )
-        self._array = self._coefficients.numpy()
+        self._memory = memoryview(self._coefficients.numpy().data).cast("B")
+        self._pack = struct.Struct(
+            ("f" if dtype == torch.float32 else "d") * COEFFICIENT_COUNT
+        ).pack
         self._slots: Slots | None = None
 
     def add_operands(self, groups: Sequence[GroupUpdate], tensors: list[Tensor]) -> str:
@@ -515,7 +518,10 @@ class _FusedUpdate:
         if steps := group.slots.get("step"):
             count_steps(steps)
         rows = FORMULAS[group.algorithm.name].coefficients(group.slots, group.options, group.step)
-        self._array[:] = rows[0] if len(rows) == 1 else rows
+        if len(rows) == 1:
+            self._memory[:] = self._pack(*rows[0]) * len(self.variables)
+        else:
+            self._memory[:] = b"".join(itertools.starmap(self._pack, rows))
 
     def evaluate(self, operands: Sequence[Tensor], added: Iterator[Tensor]) -> None:
         """Apply the formula, for tracing. `added` yields what `add_operands` appended."""

@@ -1,6 +1,7 @@
 """Build Inductor's C++ for several kernels into one shared library, and load a kernel from one.
 
 PyTorch's headers take the compiler far longer than a kernel does, so kernels share one run of it.
+Each library also has native forms of the work round a kernel, which then serve the whole process.
 """
 
 from __future__ import annotations
@@ -12,12 +13,15 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from braidflow._base import torch_internals
+from braidflow._base import torch_internals, watch
 from braidflow._compiler.runtime.fusion.cpp import Compiler
+from braidflow._tensor.comm import shared_memory
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
+Labels = tuple[tuple[int, int, int], ...]
+"""For each operand with labels: its position, the number of classes, and the ignored label."""
 
-layouts: Callable[[list[Tensor], tuple[int, ...]], bytes | None] | None = None
+layouts: Callable[[list[Tensor], tuple[int, ...], Labels], bytes | None] | None = None
 """The function of that name in `entry.h`, once any library is loaded."""
 
 _INCLUDE = re.compile(r"^#include .*$", re.M)
@@ -46,7 +50,8 @@ def load(path: str, description: str) -> Kernel:
     global layouts
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_ssize_t)
     functions = prototype((_name(description), ctypes.PyDLL(path)))
-    kernel, layouts = functions(Tensor, torch_internals.tensor_offset())
+    kernel, *helpers = functions(Tensor, torch_internals.tensor_offset())
+    layouts, watch.compare, shared_memory.swap_and_add = helpers
     return kernel
 
 

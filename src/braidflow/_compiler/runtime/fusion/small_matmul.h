@@ -16,6 +16,7 @@ using Register [[gnu::vector_size(sizeof(Vector))]] = float;
 // A tile of the result stays in registers, and a panel of the right operand in the cache.
 constexpr int64_t LANES = Vector::size(), TILE_ROWS = 4, TILE_VECTORS = LANES / 4;
 constexpr int64_t PANEL_WIDTH = TILE_VECTORS * LANES, MOST_TERMS = 256, MOST_WORK = 1 << 20;
+constexpr int64_t MOST_UNCOPIED = 1 << 12;
 
 inline bool is_small(const View& out, const View& a, const View& b) {
   int64_t rows = a.sizes[0], terms = a.sizes[1], columns = b.sizes[1];
@@ -55,14 +56,20 @@ inline void fill_panel(float* panel, const View& b, int64_t first, int64_t width
   }
 }
 
+struct Strip {
+  float* data;
+  int64_t stride;  // From one row to the next. Each has `PANEL_WIDTH` adjacent elements.
+};
+
 // Multiplies rows of the left operand, whose elements lie `step` apart, by a panel.
-[[gnu::noinline]] inline void fill_tile(float* tile, const float* const* left, int64_t step,
-                                        const float* panel, int64_t terms) {
+inline void fill_tile(Strip tile, const float* const* left, int64_t step, Strip panel,
+                      int64_t terms, const float* bias) {
   Vector sums[TILE_ROWS * TILE_VECTORS];
   for (Vector& sum : sums) sum = Vector(0.f);
-  for (int64_t k = 0; k < terms; ++k, panel += PANEL_WIDTH) {
+#pragma GCC unroll 4
+  for (int64_t k = 0; k < terms; ++k, panel.data += panel.stride) {
     for (int64_t v = 0; v < TILE_VECTORS; ++v) {
-      Register right = Vector::loadu(panel + v * LANES);
+      Register right = Vector::loadu(panel.data + v * LANES);
       asm("" : "+v"(right));  // Or the compiler loads it again for each row.
       for (int64_t r = 0; r < TILE_ROWS; ++r) {
         Vector& sum = sums[r * TILE_VECTORS + v];
@@ -70,28 +77,43 @@ inline void fill_panel(float* panel, const View& b, int64_t first, int64_t width
       }
     }
   }
-  for (int64_t n = 0; n < TILE_ROWS * TILE_VECTORS; ++n) sums[n].store(tile + n * LANES);
+  for (int64_t r = 0; r < TILE_ROWS; ++r) {
+    for (int64_t v = 0; v < TILE_VECTORS; ++v) {
+      Vector sum = sums[r * TILE_VECTORS + v];
+      if (bias) sum = sum + Vector::loadu(bias + v * LANES);
+      sum.store(tile.data + r * tile.stride + v * LANES);
+    }
+  }
 }
 
-[[gnu::noinline]] inline void multiply(View out, View a, View b, const float* bias) {
-  alignas(64) float panel[MOST_TERMS * PANEL_WIDTH], tile[TILE_ROWS * PANEL_WIDTH];
-  int64_t rows = a.sizes[0], columns = b.sizes[1];
+[[gnu::noinline]] inline void multiply(const View& out, const View& a, const View& b,
+                                       const float* bias) {
+  alignas(64) float copy[MOST_TERMS * PANEL_WIDTH], edge[TILE_ROWS * PANEL_WIDTH];
+  alignas(64) float padded[PANEL_WIDTH] = {};
+  int64_t rows = a.sizes[0], terms = a.sizes[1], columns = b.sizes[1], stride = out.strides[0];
+  // Rows that lie far apart would compete for a few sets of the cache.
+  bool is_compact = b.strides[1] == 1 && b.strides[0] * terms <= MOST_UNCOPIED;
   for (int64_t first = 0; first < columns; first += PANEL_WIDTH) {
     int64_t width = std::min(PANEL_WIDTH, columns - first);
-    fill_panel(panel, b, first, width);
+    Strip panel{copy, PANEL_WIDTH};
+    if (is_compact && width == PANEL_WIDTH) {
+      panel = {reinterpret_cast<float*>(b.data) + first, b.strides[0]};
+    } else {
+      fill_panel(copy, b, first, width);
+    }
+    const float* added = bias ? bias + first : nullptr;
+    if (bias && width < PANEL_WIDTH) std::copy_n(added, width, padded), added = padded;
     for (int64_t top = 0; top < rows; top += TILE_ROWS) {
       const float* left[TILE_ROWS];
       for (int64_t r = 0; r < TILE_ROWS; ++r) {  // Past the last row, a tile repeats that one.
         left[r] = reinterpret_cast<float*>(a.data) + std::min(top + r, rows - 1) * a.strides[0];
       }
-      fill_tile(tile, left, a.strides[1], panel, a.sizes[1]);
-      for (int64_t r = 0; r < std::min(TILE_ROWS, rows - top); ++r) {
-        float* row = reinterpret_cast<float*>(out.data) + (top + r) * out.strides[0] + first;
-        for (int64_t at = 0; at < width; at += LANES) {
-          int64_t count = std::min(LANES, width - at);
-          Vector sum = Vector::loadu(tile + r * PANEL_WIDTH + at);
-          (bias ? sum + Vector::loadu(bias + first + at, count) : sum).store(row + at, count);
-        }
+      float* corner = reinterpret_cast<float*>(out.data) + top * stride + first;
+      bool is_inside = width == PANEL_WIDTH && top + TILE_ROWS <= rows;
+      Strip tile = is_inside ? Strip{corner, stride} : Strip{edge, PANEL_WIDTH};
+      fill_tile(tile, left, a.strides[1], panel, terms, added);
+      for (int64_t r = 0; !is_inside && r < std::min(TILE_ROWS, rows - top); ++r) {
+        std::copy_n(edge + r * PANEL_WIDTH, width, corner + r * stride);
       }
     }
   }
