@@ -77,7 +77,7 @@ def gather_shares(parameters: Sequence[tuple[Any, Sequence[int]]]) -> None:
     for parameter, ranks in parameters:
         # A new alias, so that whoever still has the old one counts as sharing the memory.
         shard = parameter._local = parameter._local.detach()
-        group = groups.group(ranks, shard.device.type)
+        group = groups.background_group(ranks, shard.device.type)
         # In shared memory, data moves only while both ranks wait for it.
         goes_on = isinstance(group, BackendGroup) and not torch_internals.shares_memory(shard)
         rows = shard.contiguous().view(len(ranks), -1)

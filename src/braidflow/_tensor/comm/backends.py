@@ -28,10 +28,11 @@ _abandoned: list[object] = []
 
 
 class BackendGroup(Group):
-    def __init__(self, ranks: tuple[int, ...], device_type: str) -> None:
+    def __init__(self, ranks: tuple[int, ...], device_type: str, label: str = "") -> None:
+        """`label` tells it from other groups of the same ranks."""
         self.ranks = ranks
         self._device = world.device_for(device_type)
-        store = dist.PrefixStore(f"{device_type}{ranks}", world.store())
+        store = dist.PrefixStore(f"{device_type}{ranks}{label}", world.store())
         position = ranks.index(world.get_rank())
         self._others = [rank for rank in ranks if rank != world.get_rank()]
         neighbours = {ranks[position - 1], ranks[(position + 1) % len(ranks)]}

@@ -52,6 +52,19 @@ def group(ranks: Sequence[int], device_type: str = "cpu") -> Group:
     return _GROUPS[key]
 
 
+def background_group(ranks: Sequence[int], device_type: str) -> Group:
+    """Return the group for transfers that outlast a step.
+
+    On gloo it has connections of its own, so that the next step's first messages need not queue.
+    """
+    usual = group(ranks, device_type)
+    if device_type != "cpu" or not isinstance(usual, BackendGroup):
+        return usual
+    if (key := (usual.ranks, "background")) not in _GROUPS:
+        _GROUPS[key] = BackendGroup(usual.ranks, device_type, "background")
+    return _GROUPS[key]
+
+
 def send_and_receive(
     sends: Mapping[int, torch.Tensor],
     receives: Mapping[int, torch.Tensor],
