@@ -346,7 +346,7 @@ def test_an_upcoming_kernel_that_fails_spoils_no_other(monkeypatch, tmp_path):
     def code(function, examples):
         return function().encode("ascii")
 
-    def build(codes, compiler):
+    def build(codes, folder):
         assert b"bad C++" not in codes.values()
         (path := tmp_path / "library").write_bytes(b" ".join(codes.values()))
         return str(path)

@@ -9,7 +9,6 @@ import importlib.util
 import logging
 import os
 import platform
-import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -851,8 +850,8 @@ def inductor_code(function: Callable[..., object], examples: list[torch.Tensor])
     return InductorCode(call.kwargs["main_code"], call.kwargs["num_outputs"])
 
 
-def cpp_command(source: Path) -> tuple[list[str], str]:
-    """Return the command with which Inductor would build a shared library, and that one's path."""
+def compile_inductor_code(source: Path) -> str:
+    """Build a shared library beside the source, with Inductor's flags, and return its path."""
     from torch._inductor import cpp_builder, cpu_vec_isa
 
     flags = "-g0", "-w", "-UTORCH_INDUCTOR_PRECOMPILE_HEADERS"
@@ -861,7 +860,8 @@ def cpp_command(source: Path) -> tuple[list[str], str]:
             cpu_vec_isa.pick_vec_isa(), True, device_type="cpu", extra_flags=flags
         )
         builder = cpp_builder.CppBuilder(source.stem, str(source), options, str(source.parent))
-    return shlex.split(builder.get_command_line()), builder.get_target_file_path()
+        builder.build()
+    return builder.get_target_file_path()
 
 
 def tensor_offset() -> int:

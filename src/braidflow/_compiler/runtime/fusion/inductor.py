@@ -24,7 +24,7 @@ from braidflow._base import torch_internals
 from braidflow._base.collector import collector_paused
 from braidflow._base.progress import ProgressLine
 from braidflow._base.sizes import admits
-from braidflow._compiler.runtime.fusion import cpp, kernel_cache, native
+from braidflow._compiler.runtime.fusion import kernel_cache, native
 from braidflow._compiler.runtime.fusion.native import Kernel
 from braidflow._tensor.comm import world
 
@@ -165,18 +165,17 @@ def _load(request: Request, hints: tuple[int, ...], upcoming: Iterable[Request])
         return ready
     with contextlib.ExitStack() as stack:
 
-        @collector_paused()
         def build() -> kernel_cache.Library:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="braidflow-"))
-            with contextlib.closing(cpp.Compiler(folder)) as compiler:
-                return _build(request, hints, upcoming, compiler)
+            return _build(request, hints, upcoming, folder)
 
         found = stack.enter_context(kernel_cache.library(description, build))
         return Compiled(native.load(found.path, description), found.guards)
 
 
+@collector_paused()
 def _build(
-    request: Request, hints: tuple[int, ...], upcoming: Iterable[Request], compiler: cpp.Compiler
+    request: Request, hints: tuple[int, ...], upcoming: Iterable[Request], folder: str
 ) -> kernel_cache.Library:
     """Return the request's library. Store and load the upcoming kernels, which it holds too."""
     own = request.description(*hints)
@@ -193,11 +192,11 @@ def _build(
                 codes[key], guards[key] = other.compiled(rounded, torch_internals.inductor_code)
                 variants.append((text, guards[key]))
     try:
-        path = native.build(codes, compiler)
+        path = native.build(codes, folder)
     except Exception:
         if not guards:
             raise
-        return kernel_cache.Library(native.build({own: code}, compiler), own_guards)
+        return kernel_cache.Library(native.build({own: code}, folder), own_guards)
     for key, text in guards.items():
         with kernel_cache.added(key, kernel_cache.Library(path, text)) as stored:
             _foreseen[key] = Compiled(native.load(stored.path, key), stored.guards)

@@ -10,11 +10,11 @@ import ctypes
 import hashlib
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from torch import Tensor
 
 from braidflow._base import torch_internals, watch
-from braidflow._compiler.runtime.fusion.cpp import Compiler
 from braidflow._tensor.comm import shared_memory
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -35,14 +35,15 @@ extern "C" PyObject* {name}(PyTypeObject* type, Py_ssize_t offset) {{
 """
 
 
-def build(codes: Mapping[str, torch_internals.InductorCode], compiler: Compiler) -> str:
+def build(codes: Mapping[str, torch_internals.InductorCode], folder: str) -> str:
     """Compile the kernels, which go by their descriptions, and return the library's path."""
     includes = dict.fromkeys(_INCLUDE.findall("\n".join(code.text for code in codes.values())))
-    parts = list(includes)
+    parts = [f'#include "{Path(__file__).with_name("small_matmul.h")}"', *includes]
     for description, code in codes.items():
         text = _INCLUDE.sub("", code.text).replace('extern "C"', "static")
         parts.append(_KERNEL.format(name=_name(description), text=text, code=code))
-    return compiler.library("\n".join(parts))
+    (source := Path(folder, "kernels.cpp")).write_text("\n".join(parts))
+    return torch_internals.compile_inductor_code(source)
 
 
 def load(path: str, description: str) -> Kernel:
