@@ -26,6 +26,7 @@ from training import (
 
 from braidflow._compiler.runtime import attention_tiles, matmul
 from braidflow._compiler.runtime.dead_rows import live, step, tiles
+from braidflow._compiler.runtime.fusion import inductor
 from braidflow.parallel import Mesh, lay_out
 
 LENGTH = 9
@@ -325,6 +326,24 @@ def test_a_llama_from_transformers():
     with skipping() as rows:
         assert_trains_like_pytorch(model, loss_of, [batch([9, 2, 4]), batch([9, 3, 4], True)])
     assert max(qkv_rows(rows)) == 14
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_later_lengths_need_new_kernels_only_if_whole_layers_keep_their_rows(attention):
+    config = transformers.LlamaConfig(**SIZES, attn_implementation=attention)
+    model = transformers.LlamaForCausalLM(config)
+
+    def loss_of(model, tokens, present, labels):
+        return model(tokens, attention_mask=present.long(), labels=labels).loss
+
+    with skipping(), fused_tier.everywhere("interpreted"):
+        first, later = (batch([n, n - 1, n - 3], length=n) for n in (9, 11))
+        graph = assert_trains_like_pytorch(model, loss_of, [first])
+        kernels = set(inductor._kernels)
+        expected = loss_of(model, *later).item()
+        assert graph(*later).item() == pytest.approx(expected, rel=1e-5)
+        assert kernels and (kernels == set(inductor._kernels)) == (attention == "sdpa")
+    assert any("aten._softmax.default" in text for text in kernels) == (attention == "eager")
 
 
 def _in_layout(settings):

@@ -38,6 +38,7 @@ from braidflow._compiler.runtime.binding import bind
 from braidflow._compiler.runtime.codegen import PlanFunction, Source, for_any_sizes
 from braidflow._compiler.runtime.fusion import inductor, native
 from braidflow._compiler.runtime.fusion.region_sizes import RegionSizes, packing
+from braidflow._compiler.runtime.fusion.row_glue import row_glue
 from braidflow._compiler.runtime.memory import overlap
 from braidflow._eager.optim.updates import (
     COEFFICIENT_COUNT,
@@ -108,8 +109,10 @@ def _fuse(plan: Plan, fusable_updates: Collection[int]) -> Plan:
         return _is_fusable(instruction, fusable_updates)
 
     computing = [each for each in plan.instructions if not _is_view(each)]
+    fusable = set(filter(is_fusable, computing))
+    fusable -= row_glue(plan, fusable)
     # A view costs nothing inside a kernel, so each region repeats those it needs, and returns none.
-    runs = [_with_views(run, views, set()) for run in _runs(computing, is_fusable)]
+    runs = [_with_views(run, views, set()) for run in _runs(computing, fusable.__contains__)]
     runs = [part for run in runs for part in _updates_apart(run, views)]
     ending = _views_for(filter(None, plan.outputs), views, set())
     wanted = {*plan.outputs, *(register for each in ending for register in each.inputs)}
