@@ -1,5 +1,7 @@
 """One run of transformers' Trainer is the reference for every layout, and for resuming."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -14,6 +16,8 @@ from trainer_runs import (
     texts,
     trainer_class,
 )
+
+from braidflow._tensor import creation
 
 LAYOUTS = {
     "data": {},
@@ -114,3 +118,36 @@ def test_a_run_resumes_from_transformers_and_then_in_another_layout(reference, t
     for found, *_ in two_ranks(fine_tune, second, LAYOUTS["pipeline"], first / "checkpoint-3"):
         assert_same_logs(found[:-1], logs[:-1])  # The last has the mean loss of the resumed steps.
     assert_same_weights(second, folder)
+
+
+def change_a_batch(folder, layout):
+    """Return the logs, and how many tensors the ranks have compared after each early batch."""
+    args, counts = (
+        arguments(folder, rows_for(layout), gradient_accumulation_steps=4, max_steps=1),
+        [],
+    )
+
+    class Changing(trainer_class(layout)):
+        def get_batch_samples(self, *args):
+            self.batches, count = super().get_batch_samples(*args)
+            compare.reset_mock()
+            return self.batches, count
+
+    class Change(transformers.TrainerCallback):
+        def on_substep_end(self, *_, **__):
+            counts.append(compare.call_count)
+            trainer.batches[2]["input_ids"][:, 0] = 1
+
+    trainer = Changing(llama(layers=1), args, pad, texts(16), callbacks=[Change()])
+    with mock.patch.object(
+        creation, "difference_between_ranks", wraps=creation.difference_between_ranks
+    ) as compare:
+        trainer.train()
+    return logs_of(trainer), counts
+
+
+def test_an_updates_batches_are_compared_at_once_and_again_if_changed(two_ranks, tmp_path):
+    expected, _ = change_a_batch(tmp_path, None)
+    for logs, counts in two_ranks(change_a_batch, tmp_path, {}):
+        assert_same_logs(logs, expected)
+        assert counts == [16, 16, 20]

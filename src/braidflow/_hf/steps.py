@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +13,11 @@ from accelerate.utils.memory import clear_device_cache
 from braidflow._base.context import active_recorder, replaced
 from braidflow._compiler.graph.free_sizes import Shapes
 from braidflow._compiler.graph.graph import Graph
-from braidflow._hf.layouts import Layouts
+from braidflow._compiler.mesh.contents import outline_of
+from braidflow._hf.layouts import Layouts, is_laid_out
 from braidflow._hf.trl_adapter import TrlAdapter
 from braidflow._hf.updates import reduce_partial_gradients
+from braidflow._tensor.creation import checksum
 
 
 class Steps:
@@ -31,8 +34,10 @@ class Steps:
         self._logs: list[tuple[tuple[object, ...], dict[str, object]]] | None = None
         """The calls of `log` in the step that is being recorded."""
         self._batches_in_update = torch.ones((), dtype=torch.int64, device=trainer.args.device)
-        self._coming: list[object] = []
+        self._coming: list[tuple[object, object]] = []
         """The arguments of the present update's calls of `training_step`."""
+        self._placed: list[tuple[bytes, Any]] = []
+        """Those of the later calls, laid out ahead, each with what it held then."""
         for name in ("get_batch_samples", "training_step", "prediction_step", "log"):
             setattr(trainer, name, getattr(self, name))
 
@@ -40,7 +45,7 @@ class Steps:
         batches, count = type(self._trainer).get_batch_samples(self._trainer, *args, **kwargs)
         if isinstance(count, int | float):  # Each number would get its own plan.
             count = torch.tensor(count, device=self._trainer.args.device)
-        self._coming = [(batch, count) for batch in batches]
+        self._coming, self._placed = [(batch, count) for batch in batches], []
         return batches, count
 
     def training_step(
@@ -51,7 +56,7 @@ class Steps:
     ) -> torch.Tensor:
         trainer, args = self._trainer, self._trainer.args
         model.train()
-        batch = self._layouts.place_batch(model, (inputs, num_items_in_batch))
+        batch = self._place(model, (inputs, num_items_in_batch))
         count = self._batches_in_update.fill_(
             getattr(trainer, "current_gradient_accumulation_steps", 1)
         )
@@ -87,6 +92,16 @@ class Steps:
             self._logs.append((args, kwargs))
         else:
             type(self._trainer).log(self._trainer, *args, **kwargs)
+
+    def _place(self, model: torch.nn.Module, arguments: tuple[object, object]) -> Any:
+        """To lay a batch out, the ranks compare it. So they do that for a whole update at once."""
+        place = functools.partial(self._layouts.place_batch, model)
+        if self._placed:
+            contents, batch = self._placed.pop(0)
+            return batch if contents == _contents(arguments) else place(arguments)
+        if self._coming and self._coming[0][0] is arguments[0] and is_laid_out(model):
+            self._placed = [(_contents(each), place(each)) for each in self._coming[1:]]
+        return place(arguments)
 
     def _call(self, name: str, model: torch.nn.Module, /, *args: object, **kwargs: object) -> Any:
         if model is not self._model:  # `model_init` makes one for each run.
@@ -140,3 +155,7 @@ def _shapes(arguments: object) -> Shapes:
     shapes: list[tuple[int, ...]] = []
     recursively_apply(lambda tensor: shapes.append(tuple(tensor.shape)), arguments)
     return tuple(shapes)
+
+
+def _contents(arguments: object) -> bytes:
+    return outline_of(arguments, lambda x: f"{x.dtype} {tuple(x.shape)} {checksum(x)}", [])

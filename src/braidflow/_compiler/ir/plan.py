@@ -196,6 +196,10 @@ class StartAllReduce:
     reduction: str
 
 
+class StartLossSum(StartAllReduce):
+    """For a few numbers that are only returned. No rank waits for another before `Builtin.WAIT`."""
+
+
 @dataclass(frozen=True)
 class ReadRegion:
     """Take a part of the whole tensor from a shard that holds it, as a view if possible."""

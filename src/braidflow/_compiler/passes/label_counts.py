@@ -16,6 +16,7 @@ from braidflow._base import torch_internals
 from braidflow._base.sizes import estimate
 from braidflow._compiler.ir.analysis import producers
 from braidflow._compiler.ir.job import Job, Op, Sharded, ToLayout, Value
+from braidflow._compiler.passes.normalize import prune
 from braidflow._compiler.trace.recorder import Recorder
 from braidflow._tensor.layout.choice import Choice, signatures
 from braidflow._tensor.layout.layout import B, P
@@ -31,6 +32,25 @@ _LINEAR_IN_FIRST = """
     sigmoid_backward native_dropout_backward _softmax_backward_data _log_softmax_backward_data
 """
 """The rules pass no partial sums through these, since that would save no transfer."""
+
+
+def drop_unread_counts(job: Job) -> Job:
+    """A summed loss's backward is given the count, but does not read it. So none is waited for."""
+
+    def without_count(op: Op) -> Op:
+        if (
+            not isinstance(op.action, Sharded)
+            or op.action.call.op is not aten.nll_loss_backward.default
+        ):
+            return op
+        first, count = op.inputs[0], op.inputs[-1]
+        is_unread = op.action.call["reduction"] == SUM and first.layout is count.layout
+        return (
+            replace(op, inputs=(*op.inputs[:-1], first)) if is_unread and first is not count else op
+        )
+
+    ops = tuple(map(without_count, job.ops))
+    return job if ops == job.ops else prune(job.rewritten(ops))
 
 
 def send_counts_late(job: Job) -> Job:

@@ -36,6 +36,7 @@ from braidflow._compiler.ir.plan import (
     ShardKernel,
     StartAllReduce,
     StartBucket,
+    StartLossSum,
     StartTransfer,
     needed,
 )
@@ -445,7 +446,8 @@ class _Transfers:
                 if not self._is_made_in_section(value, op):
                     self._pack(op, index)
             buffer, peers = self._buffers[op], tuple(layout.peers(out.rank, op.action.axes))
-            start = StartAllReduce(buffer.spec, peers, boxing_plan.reduction_of(layout))
+            kind = StartLossSum if self._only_reports(op) else StartAllReduce
+            start = kind(buffer.spec, peers, boxing_plan.reduction_of(layout))
             out.emit(start, [buffer.register], reducing)
 
         def wait() -> None:
@@ -453,6 +455,17 @@ class _Transfers:
                 out.emit(Builtin.WAIT, [reducing])
 
         self._in_flight[op] = wait
+
+    def _only_reports(self, op: Op) -> bool:
+        """Tell whether a bucket is a CPU step's only one, and has scalars that backward ignores."""
+        ops, results = self._job.ops, set(op.outputs)
+        if any(value.spec.shape or value.spec.device.type != "cpu" for value in results):
+            return False
+        others = [each for each in ops if each is not op]
+        return any(each.origin.phase == "backward" for each in others) and not any(
+            isinstance(each.action, ir.Bucket) or results.intersection(each.inputs)
+            for each in others
+        )
 
     def pack(self, value: Value) -> None:
         """Copy a new value into its buckets at once, so that its own memory can be freed."""

@@ -24,7 +24,7 @@ from braidflow._compiler.ir.job import (
     ToLayout,
     Value,
 )
-from braidflow._compiler.passes.label_counts import send_counts_late
+from braidflow._compiler.passes.label_counts import drop_unread_counts, send_counts_late
 from braidflow._compiler.passes.lookups import send_rows
 from braidflow._tensor.comm import rings
 from braidflow._tensor.layout import boxing_plan
@@ -86,7 +86,7 @@ def prefetch(job: Job) -> Job:
 
 def bucket_reductions(job: Job) -> Job:
     """Join reductions into buckets, each started as soon as its last member exists."""
-    job = send_rows(send_counts_late(job))
+    job = send_rows(drop_unread_counts(send_counts_late(job)))
     job = job.rewritten(new for op in job.ops for new in _in_single_steps(op))
     return _bucket_all_reduces(_bucket_reduce_scatters(job))
 

@@ -32,6 +32,7 @@ from braidflow._compiler.ir.plan import (
     ShardKernel,
     StartAllReduce,
     StartBucket,
+    StartLossSum,
     StartTransfer,
     Subplan,
 )
@@ -51,7 +52,7 @@ from braidflow._tensor.comm.exchange import (
 from braidflow._tensor.dispatch import rank_kernel
 from braidflow._tensor.layout import boxing_plan
 from braidflow._tensor.layout.calls import Operand, TensorSpec, filled, flattened
-from braidflow._tensor.layout.regions import Window
+from braidflow._tensor.layout.regions import COMBINE, Window
 from braidflow._tensor.layout.signatures import base_name
 from braidflow._tensor.random_ops import derived_seed, positional, shared_seed
 from braidflow._tensor.relayout import adopt_piece
@@ -182,6 +183,8 @@ def _function(
             return async_converter(op.spec, op.source, op.target)
         case StartBucket():
             return bucket_converter([(c.spec, c.source, c.target) for c in op.conversions])
+        case StartLossSum():
+            return functools.partial(_start_loss_sum, op)
         case StartAllReduce():
             return functools.partial(_start_all_reduce, op)
         case ReadRegion():
@@ -274,6 +277,18 @@ def _start_all_reduce(op: StartAllReduce, bucket: Tensor) -> Callable[[], object
     if op.spec.shape == (0,):
         return lambda: None
     return groups.group(op.ranks, op.spec.device.type).all_reduce(bucket, op.reduction)
+
+
+def _start_loss_sum(op: StartLossSum, bucket: Tensor) -> Callable[[], object]:
+    """In shared memory an all-reduce ends before it returns, while a gather only sends."""
+    terms = bucket.new_empty((len(op.ranks), len(bucket)))
+    wait = groups.group(op.ranks).all_gather(terms, bucket)
+
+    def finish() -> None:
+        wait()
+        bucket.copy_(functools.reduce(COMBINE[op.reduction], terms.unbind()))
+
+    return finish
 
 
 def _finish_transfer(finish: Callable[[], Tensor | None], sent: Tensor | None) -> Tensor | None:
