@@ -63,7 +63,6 @@ CHANGES = {
     "mode": lambda m, o: m.eval(),
     "buffer": lambda m, o: setattr(m, "offset", torch.ones(4)),
     "frozen": lambda m, o: m.first.bias.requires_grad_(False),
-    "strides": lambda m, o: setattr(m.last.weight, "data", m.last.weight.data.T.contiguous().T),
     "module hook": lambda m, o: m.first.register_forward_hook(lambda _, x, y: -y),
     "gradient hook": lambda m, o: m.last.bias.register_hook(torch.neg),
     "step hook": lambda m, o: o.register_step_post_hook(lambda *_: halve_weight(m)),
@@ -97,6 +96,13 @@ def positional_draws():
         flow.parallel.set_layout_independent_random(False)
 
 
+@contextlib.contextmanager
+def other_strides(param):
+    param.data = param.data.T.contiguous().T
+    yield
+    param.data = param.data.contiguous()
+
+
 def test_other_arguments_and_modes_need_another_plan():
     model, x = Network(), torch.randn(5, 3)
     graph = Train(model, optimizer := optimizer_of(model), loss_of)
@@ -105,6 +111,7 @@ def test_other_arguments_and_modes_need_another_plan():
     modes = [
         torch.autocast("cpu"),
         positional_draws(),
+        other_strides(model.last.weight),
         global_mode(True, everyone(), B),
         mock.patch.dict(optimizer.param_groups[0], clip_grad_max_norm=1.0),
         mock.patch.dict(model._modules, last=nn.Linear(4, 2)),

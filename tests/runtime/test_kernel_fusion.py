@@ -48,6 +48,9 @@ pytestmark = [
     pytest.mark.skipif(inductor.cpp_compiler() is None, reason="needs a C++ compiler"),
     pytest.mark.filterwarnings("error:.*(ATen's kernels|CUDA graph)"),
 ]
+needs_a_library = pytest.mark.skipif(
+    os.environ.get(fused_tier.VARIABLE) == "interpreted", reason="needs compiled kernels"
+)
 
 
 def fuse(graph):
@@ -420,6 +423,7 @@ def test_small_matmuls_of_any_shape_and_layout():
 
 
 @cpu_only
+@needs_a_library
 def test_a_library_tells_layouts_and_overlaps_as_python_does():
     train()
     draw, memory, seen = random.Random(0), torch.empty(12, 4), {}
@@ -440,6 +444,7 @@ def test_a_library_tells_layouts_and_overlaps_as_python_does():
 
 
 @cpu_only
+@needs_a_library
 def test_the_native_watch_answers_as_python_does():
     train()
     assert watch.compare is not watch.compare_in_python
@@ -517,12 +522,14 @@ needs_shared_memory = pytest.mark.skipif(not hosts.identity(), reason="needs sha
 
 
 @cpu_only
+@needs_a_library
 @needs_shared_memory
 def test_native_sums_with_a_prompt_or_a_late_peer(two_ranks):
     assert set.union(*two_ranks(sum_natively)) == {True, False}
 
 
 @cpu_only
+@needs_a_library
 @needs_shared_memory
 @pytest.mark.parametrize(
     ("count", "tag", "problem"), [(3, 8, "out_of_step"), (4, 7, "out_of_step"), (0, 7, "lost")]
