@@ -162,8 +162,9 @@ class Swaps(NamedTuple):
     """With the axis along which each has the sequences."""
 
     def make(self, feeds: list[Any]) -> None:
+        """Between GPUs, the inputs would queue behind the gathers of a shared-out update."""
         for position in self.inputs:
-            feeds[position] = self._moved(feeds[position], self.order)
+            feeds[position] = self._moved(feeds[position].cpu(), self.order).to(feeds[position])
 
     def undo(self, results: list[Any]) -> list[Any]:
         back = {number: place for place, number in self.order.items()}
