@@ -157,6 +157,15 @@ def test_the_last_layer_takes_only_labelled_rows_past_its_attention():
     assert [shape[:2] for shape in shapes[-2:]] == [[1, 16], [1, 8]]
 
 
+def test_a_fused_step_that_skips_rows_can_be_profiled(tmp_path):
+    with skipping() as rows, fused_tier.everywhere("interpreted"):
+        model, data = Masked(causal), batch([9, 2, 4])
+        expected = masked_loss(model, *data).detach()
+        loss = Train(model, sgd(model.parameters()), masked_loss).profile(tmp_path / "a", *data)
+    assert_close(whole(loss), expected)
+    assert qkv_rows(rows) == [16, 16] and ": fused" in (tmp_path / "a").read_text()
+
+
 def test_a_query_that_a_finite_mask_blinds_sees_every_key():
     tokens, present, labels = batch([9, 2, 4], left=True)
     labels[1, 0] = 3

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from braidflow._base import torch_internals
 from braidflow._base.errors import JobError
-from braidflow._base.sizes import Substitution
+from braidflow._base.sizes import PerSize, Substitution
 from braidflow._compiler.ir.analysis import sharing_ranks
 from braidflow._compiler.ir.job import Job, Origin, Update, Value
 from braidflow._compiler.ir.plan import (
@@ -179,7 +179,9 @@ class Program:
         inner = dict.fromkeys(each.op for each in plan.instructions if isinstance(each.op, Subplan))
         functions = bind(plan, {subplan: self._bind_subplan(subplan) for subplan in inner})
         if self._wrap is not None:
-            functions = list(map(self._wrap, functions, plan.instructions))
+            functions = list(
+                map(functools.partial(_wrapped, self._wrap), functions, plan.instructions)
+            )
         source = Source(plan, functions, self._constants, name)
         function = source.function(_FILENAME)
         self.source += f"{source.text}\n"
@@ -220,6 +222,13 @@ def _shared_feeds(job: Job) -> dict[int, tuple[int, ...]]:
         if feed.share and feed.share.holds(rank)
     }
     return dict(shared[value] for op in job.ops for value in op.inputs if value in shared)
+
+
+def _wrapped(wrap: Wrapper, function: Any, instruction: Instruction) -> Any:
+    if not isinstance(function, PerSize):
+        return wrap(function, instruction)
+    name, symbols = function.__name__, function.symbols
+    return PerSize(lambda known: wrap(known(function), instruction), symbols, name)
 
 
 def _unchanged(plan: Plan) -> Plan:
