@@ -2,12 +2,16 @@
 
 import itertools
 import os
+import random
 import subprocess
 import sys
+from contextlib import nullcontext
 
+import fused_tier
 import pytest
 import torch
 from torch.testing import assert_close
+from training import assert_trains_like_pytorch, at_any_size
 
 from braidflow._base import torch_internals
 from braidflow._compiler.runtime import matmul
@@ -112,3 +116,41 @@ def test_onednn_is_chosen_only_where_it_is_fast(monkeypatch, capability, is_dire
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(torch_internals, "onednn_product", lambda: print if is_direct else None)
     assert (chosen(monkeypatch, "auto") is matmul.ONEDNN) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("seed", range(6))
+def test_half_precision_is_multiplied_in_float32_and_rounded_once(monkeypatch, dtype, seed):
+    """Small integers have exact sums in float32, which half precision cannot hold on the way."""
+    monkeypatch.setattr(torch_internals, "has_half_matmul", lambda dtype: False)
+    monkeypatch.setattr(matmul, "_WIDENED_ELEMENTS", 0)
+    pick, library = random.Random(seed).choice, matmul.library_with((False,) * 3, dtype)
+    rows, inner, columns = pick([0, 1, 5]), pick([0, 70, 300]), pick([3, 600])
+    torch.manual_seed(seed)
+    a, b, bias = (torch.randint(-9, 10, s) for s in [(rows, inner), (columns, inner), (columns,)])
+    left, right = a.to(dtype), pick([b.t(), b.t().contiguous()]).to(dtype)
+    assert library is not matmul.ATEN
+    assert library.mm(left, right).equal((a @ b.t()).to(dtype))
+    assert library.bmm(left[None], right[None])[0].equal((a @ b.t()).to(dtype))
+    assert_close(library.addmm(bias.to(dtype), left, right), (a @ b.t() + bias).to(dtype))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_makes_no_half_precision_matmul_that_the_cpu_lacks(monkeypatch, fused):
+    monkeypatch.setattr(torch_internals, "has_half_matmul", lambda dtype: False)
+
+    def loss_of(model, x, labels):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = model[0](x)
+            logits = model[1](hidden @ hidden.mT @ hidden / 64)
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels)
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 50))
+    batch = torch.randn(2, 32, 32), torch.randint(50, (64,))
+    with at_any_size(32), fused_tier.everywhere("interpreted") if fused else nullcontext():
+        graph = assert_trains_like_pytorch(model, loss_of, [batch] * 2, rtol=0, atol=1e-2)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            graph(*batch)
+    products = [each for each in profile.events() if each.name.rstrip("_").endswith("mm")]
+    assert products and not any("BFloat16" in str(each.input_dtypes) for each in products)

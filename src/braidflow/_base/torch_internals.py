@@ -728,6 +728,14 @@ def reduce_scatter_flat(backend: Any, result: torch.Tensor, terms: torch.Tensor)
     return backend._reduce_scatter_base(result, terms)
 
 
+def has_half_matmul(dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies bfloat16 or float16 on this CPU. Otherwise ATen's loops do."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
+
+
 def onednn_linear() -> Callable[..., torch.Tensor] | None:
     """oneDNN's `x @ weight.T + bias`, if this build of PyTorch has it."""
     if not torch.backends.mkldnn.is_available():

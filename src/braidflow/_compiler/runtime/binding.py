@@ -207,7 +207,8 @@ def _aten_function(op: OpOverload, instruction: Instruction, overwrites: bool) -
         return _with_out(op)
     if overwrites and op in _IN_PLACE:
         return _IN_PLACE[op]
-    if op in matmul.MATMULS and (library := matmul.library_for(instruction)) is not matmul.ATEN:
+    is_matmul = op in matmul.MATMULS or (op is aten.bmm.default and matmul.is_widened(instruction))
+    if is_matmul and (library := matmul.library_for(instruction)) is not matmul.ATEN:
         return getattr(library, base_name(op))
     if op is batch_norm.BACKWARD:
         return batch_norm.backward

@@ -84,7 +84,7 @@ def _loss_in_chunks(
     def into(out: Tensor, a: Tensor, b: Tensor, beta: int = 0) -> Tensor:
         if x.dtype == wide:
             return library.into(out, a, b, beta=beta)
-        return out.add_(a @ b) if beta else out.copy_(a @ b)
+        return out.add_(library.mm(a, b)) if beta else out.copy_(library.mm(a, b))
 
     for start in range(0, len(x), rows):
         part, labels = x[start : start + rows], target[start : start + rows]

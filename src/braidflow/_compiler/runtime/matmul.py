@@ -1,4 +1,4 @@
-"""Send large float32 matmuls to the fastest CPU library that PyTorch or NumPy brings."""
+"""Send large matmuls to the fastest CPU library that PyTorch or NumPy brings."""
 
 from __future__ import annotations
 
@@ -20,13 +20,16 @@ aten = torch.ops.aten
 MATMULS = (aten.mm.default, aten.addmm.default)
 # Below this many multiplications, calling another library costs more than its kernels save.
 SMALLEST_MATMUL = 1 << 22
+SMALLEST_WIDENED = 1 << 15
+"""Below this many multiplications, half-precision operands are not worth copying to float32."""
+_FEWEST_WIDENED_ROWS, _FEWEST_WIDENED_COLUMNS, _WIDENED_ELEMENTS = 4, 256, 1 << 20
 _SMALLEST_STEP, _SIZES_TO_A_DOUBLING = 16, 8
 _ZEN_5 = 26  # The number of its CPU family.
 _linear = torch_internals.onednn_linear()
 
 
 class Library:
-    """ATen, which takes any matmul. Its subclasses take large float32 ones on the CPU."""
+    """ATen, which takes any matmul. Its subclasses take large ones on the CPU."""
 
     has_free_sizes = False
     """Whether it is for a matmul whose sizes vary between steps."""
@@ -120,6 +123,33 @@ class _PaddedOneDnn(_OneDnn):
         return _with_zeros(a, rows, inner), _with_zeros(b, inner, columns)
 
 
+class _Widened(Library):
+    """Multiplies half precision in float32, and rounds once, as ATen's far slower loops do."""
+
+    def __init__(self, wide: Library) -> None:
+        self._wide = wide
+
+    def mm(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.into(a.new_empty((len(a), b.shape[1])), a, b)
+
+    def bmm(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.bmm(a.float(), b.float()).to(a.dtype)
+
+    def addmm(self, bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self.into(a.new_empty((len(a), b.shape[1])).copy_(bias), a, b, beta=1)
+
+    def into(self, out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, beta: int = 0) -> Tensor:
+        # For a row or two, ATen's dot products take less time than copying the weight.
+        if not (a.numel() and b.numel()) or (len(a) < _FEWEST_WIDENED_ROWS and b.stride(0) == 1):
+            return super().into(out, a, b, alpha, beta)
+        left, width = a.float(), max(_FEWEST_WIDENED_COLUMNS, _WIDENED_ELEMENTS // len(b))
+        for part, right in zip(out.split(width, 1), b.split(width, 1), strict=True):
+            total = left.new_empty(part.shape)
+            self._wide.into(total.copy_(part) if beta else total, left, right.float(), alpha, beta)
+            part.copy_(total)
+        return out
+
+
 def _with_zeros(matrix: Tensor, rows: int, columns: int) -> Tensor:
     """Enlarge a matrix, and keep it transposed if it is."""
     height, width = matrix.shape
@@ -152,7 +182,7 @@ def _dense(matrix: Tensor) -> Tensor:
 
 
 ATEN, ONEDNN = Library(), _OneDnn()
-_padded_onednn = functools.cache(_PaddedOneDnn)
+_padded_onednn, _widened = functools.cache(_PaddedOneDnn), functools.cache(_Widened)
 _LIBRARIES = {"aten": ATEN, "onednn": ONEDNN, "openblas": _OpenBlas()}
 
 
@@ -169,14 +199,17 @@ def library() -> Library:
 
 
 def library_for(instruction: Instruction) -> Library:
-    if not is_large_on_cpu(instruction):
+    if not (is_widened(instruction) or is_large_on_cpu(instruction)):
         return ATEN
     a, b = map(spec_of, instruction.inputs[-2:])
-    return library_with(tuple(bool(symbols_in(size)) for size in (*a.shape, b.shape[1])))
+    free = tuple(bool(symbols_in(size)) for size in (*a.shape[-2:], b.shape[-1]))
+    return library_with(free, a.dtype)
 
 
-def library_with(free: tuple[bool, ...]) -> Library:
-    """Return the library for a matmul whose rows, summed axis or columns may vary."""
+def library_with(free: tuple[bool, ...], dtype: torch.dtype = torch.float32) -> Library:
+    """Return the library for a CPU's matmul whose rows, summed axis or columns may vary."""
+    if dtype != torch.float32:
+        return _widened(library_with(free)) if _lacks_kernels(dtype) else ATEN
     if library() is not ONEDNN or not any(free):
         return library()
     return _padded_onednn(free) if onednn_is_far_ahead() else _LIBRARIES[_without_onednn()]
@@ -201,6 +234,20 @@ def is_large_on_cpu(instruction: Instruction) -> bool:
         return False
     plain = all(s and s.dtype == torch.float32 and s.device.type == "cpu" for s in specs)
     return plain and all(s and s.shape == b.shape[1:] for s in bias)
+
+
+def is_widened(instruction: Instruction) -> bool:
+    """Tell whether an `mm`, `addmm` or `bmm` is of a precision that the CPU has no kernels for."""
+    *_, a, b = (register.spec for register in instruction.inputs)
+    if a is None or b is None or instruction.kwargs or a.device.type != "cpu":
+        return False
+    return _lacks_kernels(a.dtype) and estimate(a.numel * b.shape[-1]) >= SMALLEST_WIDENED
+
+
+def _lacks_kernels(dtype: torch.dtype) -> bool:
+    is_half = dtype in (torch.bfloat16, torch.float16)
+    is_free = os.environ.get("BRAIDFLOW_MATMUL") != "aten"
+    return is_half and is_free and not torch_internals.has_half_matmul(dtype)
 
 
 def may_use_onednn() -> bool:

@@ -30,8 +30,8 @@ def routed_function(action: Routed) -> Callable[..., object]:
         assert action.choice is not None
         return _on_any_rows(call, action.choice, action.routing.expert_axes[0])
     spec, is_mm = call.inputs[0], call.op is ROUTED_MM
-    is_plain = spec.dtype == torch.float32 and spec.device.type == "cpu"
-    library = matmul.library_with((is_mm, not is_mm, False)) if is_plain else matmul.ATEN
+    free = is_mm, not is_mm, False
+    library = matmul.library_with(free, spec.dtype) if spec.device.type == "cpu" else matmul.ATEN
     multiply = functools.partial(_multiply, library)
     if is_mm:
         return lambda x, weight, route: route.mm(x, weight, multiply, library.usual_size)
@@ -39,7 +39,8 @@ def routed_function(action: Routed) -> Callable[..., object]:
 
 
 def _multiply(library: matmul.Library, out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    if library is matmul.ATEN or a.numel() * b.shape[1] < matmul.SMALLEST_MATMUL:
+    smallest = matmul.SMALLEST_MATMUL if a.dtype == torch.float32 else matmul.SMALLEST_WIDENED
+    if library is matmul.ATEN or a.numel() * b.shape[1] < smallest:
         return torch.mm(a, b, out=out)
     return library.into(out, a, b)
 

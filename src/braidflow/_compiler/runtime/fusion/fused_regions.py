@@ -221,7 +221,8 @@ def _is_fusable(instruction: Instruction, fusable_updates: Collection[int]) -> b
         return False
     if (name := base_name(op)) in _MATMULS:
         *_, a, b = map(spec_of, instruction.inputs)
-        return estimate(a.numel * b.shape[-1]) < matmul.SMALLEST_MATMUL
+        is_small = estimate(a.numel * b.shape[-1]) < matmul.SMALLEST_MATMUL
+        return is_small and not matmul.is_widened(instruction)
     if name in _DIVISIONS:
         return spec_of(instruction.outputs[0]).dtype.is_floating_point
     return name in _COMPUTATION_NAMES or torch.Tag.pointwise in op.tags
