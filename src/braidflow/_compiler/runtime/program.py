@@ -227,8 +227,8 @@ def _shared_feeds(job: Job) -> dict[int, tuple[int, ...]]:
 def _wrapped(wrap: Wrapper, function: Any, instruction: Instruction) -> Any:
     if not isinstance(function, PerSize):
         return wrap(function, instruction)
-    name, symbols = function.__name__, function.symbols
-    return PerSize(lambda known: wrap(known(function), instruction), symbols, name)
+    late: Any = function
+    return PerSize(lambda known: wrap(known(late), instruction), late.symbols, late.__name__)
 
 
 def _unchanged(plan: Plan) -> Plan:
