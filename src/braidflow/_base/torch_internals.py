@@ -82,7 +82,7 @@ def is_held_elsewhere(tensor: torch.Tensor) -> bool:
     return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
-def shares_memory(tensor: torch.Tensor) -> bool:
+def shares_storage(tensor: torch.Tensor) -> bool:
     """Whether another tensor, such as a view of it or the one behind an array, has its storage."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # One is this call's.
 

@@ -79,7 +79,7 @@ def gather_shares(parameters: Sequence[tuple[Any, Sequence[int]]]) -> None:
         shard = parameter._local = parameter._local.detach()
         group = groups.background_group(ranks, shard.device.type)
         # In shared memory, data moves only while both ranks wait for it.
-        goes_on = isinstance(group, BackendGroup) and not torch_internals.shares_memory(shard)
+        goes_on = isinstance(group, BackendGroup) and not torch_internals.shares_storage(shard)
         rows = shard.contiguous().view(len(ranks), -1)
         wait = group.all_gather(rows, rows[group.ranks.index(world.get_rank())])
         if not shard.is_contiguous():

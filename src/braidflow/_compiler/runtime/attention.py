@@ -11,6 +11,7 @@ from braidflow._compiler.ir.plan import Instruction, Operation, Plan, Register, 
 from braidflow._compiler.runtime import attention_tiles, kernels, matmul
 from braidflow._compiler.runtime.attention_tiles import BACKWARD, FORWARD
 from braidflow._compiler.runtime.dataflow import Changes, Dataflow, cast, with_changes
+from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION
 
 aten = torch.ops.aten
 
@@ -23,7 +24,6 @@ TILED: dict[Operation, Operation] = {
     FORWARD: attention_tiles.tiled_attention,
     BACKWARD: attention_tiles.tiled_attention_backward,
 }
-_HALF = (torch.bfloat16, torch.float16)
 
 
 def attention_as_matmuls(plan: Plan) -> Plan:
@@ -66,11 +66,12 @@ def widen_attention_backward(plan: Plan) -> Plan:
     """
     changes, masks = Changes(), dict[object, Register]()
     for each in plan.instructions:
-        if each.op is not BACKWARD or (keys := spec_of(each.inputs[2])).dtype not in _HALF:
+        if each.op is not BACKWARD or (keys := spec_of(each.inputs[2])).dtype not in HALF_PRECISION:
             continue
         if estimate(keys.shape[2]) > MOST_WIDENED_KEYS or matmul.has_matrix_units():
             continue
-        wide = {r: _widened(r) for r in (*each.inputs, *each.outputs) if spec_of(r).dtype in _HALF}
+        registers = *each.inputs, *each.outputs
+        wide = {r: _widened(r) for r in registers if spec_of(r).dtype in HALF_PRECISION}
         operands = [r for r in dict.fromkeys(each.inputs) if r in wide]
         for mask in wide.keys() & each.inputs[6:]:  # The layers of a section share its copy.
             if (key := (mask, each.origin.section)) in masks:

@@ -15,6 +15,7 @@ from braidflow._base.errors import ArgumentError
 from braidflow._base.sizes import estimate, symbols_in
 from braidflow._compiler.ir.plan import Instruction, spec_of
 from braidflow._compiler.runtime import openblas
+from braidflow._tensor.layout.rules.arithmetic import HALF_PRECISION
 
 aten = torch.ops.aten
 MATMULS = (aten.mm.default, aten.addmm.default)
@@ -245,9 +246,8 @@ def is_widened(instruction: Instruction) -> bool:
 
 
 def _lacks_kernels(dtype: torch.dtype) -> bool:
-    is_half = dtype in (torch.bfloat16, torch.float16)
     is_free = os.environ.get("BRAIDFLOW_MATMUL") != "aten"
-    return is_half and is_free and not torch_internals.has_half_matmul(dtype)
+    return dtype in HALF_PRECISION and is_free and not torch_internals.has_half_matmul(dtype)
 
 
 def may_use_onednn() -> bool:
